@@ -1,0 +1,12 @@
+"""zeroskip turns the zeros in a PyTorch model into speed and memory.
+
+The names in ``__all__`` are the whole public interface.
+"""
+
+from zeroskip._errors import ZeroskipError
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ZeroskipError",
+]

@@ -1,0 +1,5 @@
+"""The one exception that bad input raises."""
+
+
+class ZeroskipError(ValueError):
+    """Bad input. The message names the layer or file, the cause and the remedy."""
