@@ -3,10 +3,14 @@
 The names in ``__all__`` are the whole public interface.
 """
 
+from zeroskip._compare import compare
 from zeroskip._errors import ZeroskipError
+from zeroskip._pruning import mask
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ZeroskipError",
+    "compare",
+    "mask",
 ]
