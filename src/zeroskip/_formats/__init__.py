@@ -1,0 +1,76 @@
+"""Packed weights. These formats are portable: files hold them, and kernels read them or derive their own."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from zeroskip._errors import ZeroskipError
+from zeroskip._formats.base import PackedWeight
+from zeroskip._formats.bitmask import BitmaskWeight
+from zeroskip._formats.dense import DenseWeight
+from zeroskip._formats.structure import StructureSearch
+from zeroskip._formats.vector import VectorWeight
+from zeroskip._patterns import Pattern, as_matrix, check_weight, parse_pattern
+
+__all__ = ["FORMATS", "BitmaskWeight", "DenseWeight", "PackedWeight", "VectorWeight", "from_parts", "pack"]
+
+FORMATS: dict[str, type[PackedWeight]] = {
+    kind._format: kind for kind in (BitmaskWeight, DenseWeight, VectorWeight)
+}
+
+
+def pack(weight: Tensor, pattern: str | None = None) -> PackedWeight:
+    """Stores a Linear or Conv2d weight without its zeros. Nothing is pruned and nothing is lost.
+
+    With no `pattern`, finds the structure of the zeros and takes the pattern with the fastest kernels.
+    A vector pattern holds any weight: it stores the zeros that lie inside a kept vector.
+    """
+    check_weight(weight)
+    wanted = None if pattern is None else parse_pattern(pattern)
+    with torch.inference_mode(False), torch.no_grad():
+        matrix, shape = as_matrix(weight.detach()), tuple(weight.shape)
+        return _pack_detected(matrix, shape) if wanted is None else _pack_as(matrix, shape, wanted)
+
+
+def _pack_as(matrix: Tensor, shape: tuple[int, ...], pattern: Pattern) -> PackedWeight:
+    if pattern.kind == "dense":
+        return DenseWeight._from_matrix(matrix, shape)
+    if pattern.kind in ("vector", "shuffled", "block"):
+        found = StructureSearch(matrix != 0).for_pattern(pattern)
+        return VectorWeight._from_matrix(matrix, shape, pattern, found.grouping)
+    return BitmaskWeight._from_matrix(matrix, shape)
+
+
+def _pack_detected(matrix: Tensor, shape: tuple[int, ...]) -> PackedWeight:
+    mask = matrix != 0
+    zeros = mask.numel() - int(mask.count_nonzero())
+    # Too few zeros to pay for one bit a weight.
+    if zeros * 16 <= mask.numel():
+        return DenseWeight._from_matrix(matrix, shape)
+    if found := StructureSearch(mask).detect():
+        return VectorWeight._from_matrix(matrix, shape, found.pattern, found.grouping)
+    return BitmaskWeight._from_matrix(matrix, shape)
+
+
+def from_parts(
+    format_name: str, shape: Sequence[int], pattern: str, parts: Mapping[str, Tensor]
+) -> PackedWeight:
+    """Rebuilds a weight from tensors that came from outside, and checks every index."""
+    if format_name not in FORMATS:
+        raise ZeroskipError(f"the packed format {format_name!r} is unknown to this version of zeroskip")
+    kind = FORMATS[format_name]
+    if set(parts) != set(kind._part_names):
+        raise ZeroskipError(f"a {format_name} weight needs {sorted(kind._part_names)}, not {sorted(parts)}")
+    if len(shape) not in (2, 4) or not all(type(size) is int and 0 < size < 2**31 for size in shape):
+        raise ZeroskipError(f"{list(shape)} is not the shape of a weight")
+    if not parts["values"].is_floating_point():
+        raise ZeroskipError(f"'values' is {parts['values'].dtype} and should be floating point")
+    # Kernels read 16 bytes at a time, and a tensor mapped from a file can start anywhere.
+    aligned = {
+        name: part.clone() if part.data_ptr() % 16 else part
+        for name, part in ((name, part.contiguous()) for name, part in parts.items())
+    }
+    weight = kind(shape, parse_pattern(pattern), aligned)
+    weight._validate()
+    return weight

@@ -1,0 +1,11 @@
+"""The kernel families. A new one is a folder here and a line below."""
+
+from zeroskip._kernels.dense import DenseFamily
+from zeroskip._kernels.problem import Family
+
+# With no measurement to go by, the first that can serve a layer runs it.
+_IN_ORDER: list[Family] = [
+    DenseFamily(),
+]
+
+FAMILIES = {family.name: family for family in _IN_ORDER}

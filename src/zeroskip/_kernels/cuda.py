@@ -1,0 +1,89 @@
+"""The host's half of the structs in _runtime/include, and a step that launches a CUDA kernel."""
+
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from zeroskip._kernels.problem import ACTIVATIONS, Problem, Step
+from zeroskip._runtime.launch import Launch
+from zeroskip._runtime.nvrtc import Variant
+
+DTYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+LARGEST_FILTER = 15
+"""`Window` has one bit for each filter row and column."""
+MOST_POSITIONS = 2**31 - 2**16
+"""Positions are counted in 32 bits, past the end of the last tile."""
+
+
+def variant_for(source: Path, dtype: torch.dtype, activation: str | None, **constants: int) -> Variant:
+    """Adds the constants that common.cuh and epilogue.cuh need."""
+    smooth = 0 if activation == "relu" else ACTIVATIONS.index(activation)
+    return Variant.of(source, DTYPE=DTYPE_CODES[dtype], SMOOTH_ACTIVATION=smooth, **constants)
+
+
+def layer_bytes(problem: Problem) -> bytes:
+    """`Layer` of layer.cuh, for a problem with no pool."""
+    x, y, convolution = problem.x, problem.y, problem.convolution
+    residual_strides = problem.residual.strides if problem.residual else (0, 0, 0, 0)
+    return struct.pack(
+        "12q18i",
+        *x.strides,
+        *residual_strides,
+        *y.strides,
+        y.shape[0],
+        *x.shape[2:],
+        *y.shape[2:],
+        y.positions,
+        x.shape[1] // convolution.groups,
+        *problem.filter,
+        *convolution.stride,
+        *convolution.padding,
+        *convolution.dilation,
+        ACTIVATIONS.index(problem.activation),
+        problem.bias_dtype == torch.float32,
+        x.strides[0] == 1,
+    )
+
+
+def cuda_step(
+    variant: Variant,
+    device: torch.device,
+    *,
+    blocks: int,
+    threads: int,
+    fixed: bytes,
+    tensors: Sequence[Tensor | None] = (),
+    shared_bytes: int = 0,
+    entry: str = "kernel",
+) -> Step:
+    """Launches a kernel whose one argument holds `Operands`, the addresses of `tensors`, then `fixed`."""
+    addresses = struct.pack(f"{len(tensors)}Q", *(0 if each is None else each.data_ptr() for each in tensors))
+    launch = Launch(
+        variant,
+        device,
+        blocks=blocks,
+        threads=threads,
+        pointers=5,
+        fixed=addresses + fixed,
+        shared_bytes=shared_bytes,
+        entry=entry,
+    )
+
+    def step(
+        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
+    ) -> object:
+        launch(
+            x.data_ptr(),
+            0 if scale is None else scale.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            0 if residual is None else residual.data_ptr(),
+            y.data_ptr(),
+        )
+        return tensors  # Naming them here keeps their memory alive as long as the step.
+
+    return step

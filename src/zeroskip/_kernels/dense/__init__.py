@@ -1,0 +1,120 @@
+"""The "dense" family: PyTorch's own product or convolution, then one pass for the whole epilogue.
+
+It serves every layer on every device. A sparse weight is unpacked anew for each call.
+"""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zeroskip._formats import PackedWeight
+from zeroskip._kernels.finish import prepare_finish
+from zeroskip._kernels.layout import Layout, Strided, merged_stride, strides_for
+from zeroskip._kernels.problem import Convolution, Problem, Step
+from zeroskip._kernels.staging import Staging, buffer, prepare_staged
+
+
+@dataclass(frozen=True)
+class MatrixProduct:
+    """For a pointwise layer whose positions are evenly spaced."""
+
+
+@dataclass(frozen=True)
+class LibraryConvolution:
+    layout: Layout
+
+
+class DenseFamily:
+    name = "dense"
+
+    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+        return None
+
+    def configs(self, problem: Problem, weight: PackedWeight) -> list[MatrixProduct | LibraryConvolution]:
+        product = [MatrixProduct()] if _position_axes(problem) else []
+        if product and problem.x.shape[2:] == (1, 1):
+            return [*product]
+        layouts: list[Layout] = ["channels_last", "standard"]
+        if problem.gpu is None and problem.x == buffer(problem.x.shape, "standard"):
+            layouts.reverse()
+        return [*product, *map(LibraryConvolution, layouts)]
+
+    def prepare(
+        self, problem: Problem, weight: PackedWeight, config: MatrixProduct | LibraryConvolution
+    ) -> Step:
+        # A twin, since the weight holds its plans and a cycle would delay freeing it.
+        twin = type(weight)(weight.shape, weight._pattern, weight._parts)
+        if isinstance(config, MatrixProduct):
+            return _prepare_product(problem, twin)
+        wanted = buffer(problem.x.shape, config.layout)
+        staging = Staging(x=None if problem.x.strides == wanted.strides else wanted)
+        return prepare_staged(problem, staging, partial(_prepare_convolution, twin, config.layout))
+
+
+def _position_axes(problem: Problem) -> tuple[int, int, int] | None:
+    """An order of batch, height and width in which the positions of x and y flatten into a matrix."""
+    if not problem.is_pointwise or problem.convolution.groups > 1 or problem.pool is not None:
+        return None
+    orders = ((0, 2, 3), (2, 3, 0))
+    return next(
+        (axes for axes in orders if all(_step(t, axes) is not None for t in (problem.x, problem.y))), None
+    )
+
+
+def _step(place: Strided, axes: tuple[int, int, int]) -> int | None:
+    return merged_stride([place.shape[axis] for axis in axes], [place.strides[axis] for axis in axes])
+
+
+def _prepare_product(problem: Problem, weight: PackedWeight) -> Step:
+    axes = _position_axes(problem)
+    assert axes is not None
+    x_matrix, y_matrix = (
+        ((place.positions, place.shape[1]), (_step(place, axes) or 0, place.strides[1] or 1))
+        for place in (problem.x, problem.y)
+    )
+    adds_bias = problem.bias_dtype == problem.dtype and not problem.has_scale
+    rest = replace(_epilogue(problem, problem.y), bias_dtype=None if adds_bias else problem.bias_dtype)
+    finish = (
+        None if rest == Problem(problem.y, problem.y, problem.dtype, problem.device) else prepare_finish(rest)
+    )
+
+    def step(
+        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
+    ) -> None:
+        tokens, out, matrix = x.as_strided(*x_matrix), y.as_strided(*y_matrix), weight._to_matrix().t()
+        if adds_bias and bias is not None:
+            torch.addmm(bias, tokens, matrix, out=out)
+        else:
+            torch.mm(tokens, matrix, out=out)
+        if finish is not None:
+            finish(y, scale, None if adds_bias else bias, residual, y)
+
+    return step
+
+
+def _prepare_convolution(weight: PackedWeight, layout: Layout, problem: Problem) -> Step:
+    shape, x_strides = problem.x.shape, strides_for(problem.x.shape, layout, is_linear=False)
+    filter_shape = (weight.shape[0], *problem.filter, -1)
+
+    @lru_cache(maxsize=2)
+    def finish_for(strides: tuple[int, ...]) -> Step:
+        return prepare_finish(_epilogue(problem, Strided.of(problem.unpooled_shape, strides)))
+
+    def step(
+        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
+    ) -> None:
+        filters = weight._to_matrix().reshape(filter_shape).permute(0, 3, 1, 2)
+        if layout == "standard":
+            filters = filters.contiguous()
+        with torch.autocast(problem.device.type, enabled=False):
+            product = F.conv2d(x.as_strided(shape, x_strides), filters, None, *problem.convolution)
+        finish_for(product.stride())(product, scale, bias, residual, y)
+
+    return step
+
+
+def _epilogue(problem: Problem, product: Strided) -> Problem:
+    return replace(problem, x=product, filter=(1, 1), convolution=Convolution(), allow_tf32=False)

@@ -1,0 +1,117 @@
+"""The epilogue and a change of layout as one pass, for kernels that cannot fuse them."""
+
+import math
+import struct
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zeroskip._kernels.cuda import DTYPE_CODES, cuda_step, variant_for
+from zeroskip._kernels.problem import ACTIVATIONS, Pool, Problem, Step
+from zeroskip._runtime import nvrtc
+
+SOURCE = Path(__file__).with_name("finish.cu")
+
+_RUN, _THREADS = 8, 128
+_CHANNEL, _ROW, _COLUMN = 1, 2, 3
+
+_TORCH_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+class _Axis(NamedTuple):
+    size: int = 1
+    x_stride: int = 0
+    residual_stride: int = 0
+    y_stride: int = 0
+    role: int | None = None
+    """Which of channel, row and column it is, where the kernel needs to know."""
+
+
+def prepare_finish(problem: Problem) -> Step:
+    """A step for a problem whose x is the product already. Without a pool, x may be y."""
+    gpu = problem.gpu
+    oldest = (8, 0) if problem.dtype == torch.bfloat16 else (7, 5)
+    if gpu is None or gpu.capability < oldest or problem.dtype not in DTYPE_CODES or nvrtc.why_unavailable():
+        return partial(_finish_in_torch, problem)
+    entry, axes, run, threads = _arrange(problem)
+    if threads >= 2**32 - _THREADS or max(axis.size for axis in axes) >= 2**31 - _THREADS:
+        return partial(_finish_in_torch, problem)
+    sizes, x_strides, residual_strides, y_strides, roles = zip(*axes, strict=True)
+    channel_axis, row_axis, column_axis = (
+        roles.index(role) if role in roles else -1 for role in (_CHANNEL, _ROW, _COLUMN)
+    )
+    fixed = struct.pack(
+        "12q15i",
+        *x_strides,
+        *residual_strides,
+        *y_strides,
+        *sizes,
+        channel_axis,
+        ACTIVATIONS.index(problem.activation),
+        problem.bias_dtype == torch.float32,
+        run,
+        *(problem.pool or Pool(1, 1, 0)),
+        row_axis,
+        column_axis,
+        *problem.x.shape[2:],
+    )
+    variant = variant_for(SOURCE, problem.dtype, problem.activation)
+    blocks = math.ceil(threads / _THREADS)
+    return cuda_step(variant, problem.device, blocks=blocks, threads=_THREADS, fixed=fixed, entry=entry)
+
+
+def _arrange(problem: Problem) -> tuple[str, list[_Axis], int, int]:
+    """The kernel, its four axes in order, the length of a thread's run, and the number of threads."""
+    axes = _merged_axes(problem)
+    first = axes[0]
+    across = next((axis for axis in axes[1:] if axis.x_stride == 1 and axis.size >= _RUN), None)
+    if problem.pool is None and across is not None and first.x_stride != 1:
+        axes.remove(across)
+        warps = math.ceil(first.size / 32) * math.ceil(across.size / 64) * axes[1].size * axes[2].size
+        return "transpose", [first, across, *axes[1:]], _RUN, 32 * warps
+    run = 1 if first.role in (_ROW, _COLUMN) else _RUN
+    threads = math.ceil(first.size / run) * math.prod(axis.size for axis in axes[1:])
+    return "pool" if problem.pool else "stream", axes, run, threads
+
+
+def _merged_axes(problem: Problem) -> list[_Axis]:
+    """Four axes, y's fastest first. Neighbours that nothing tells apart merge into longer runs."""
+    has_affine = problem.has_scale or problem.bias_dtype is not None
+    roles = [None, _CHANNEL if has_affine else None, *((_ROW, _COLUMN) if problem.pool else (None, None))]
+    residual_strides = problem.residual.strides if problem.residual else (0, 0, 0, 0)
+    given = map(_Axis, problem.y.shape, problem.x.strides, residual_strides, problem.y.strides, roles)
+    axes: list[_Axis] = []
+    for axis in sorted(given, key=lambda axis: (axis.size == 1, axis.y_stride)):
+        last = axes[-1] if axes else None
+        if last and last.role is axis.role is None and axis[1:4] == tuple(last.size * s for s in last[1:4]):
+            axes[-1] = last._replace(size=last.size * axis.size)
+        else:
+            axes.append(axis)
+    return axes + [_Axis()] * (4 - len(axes))
+
+
+def _finish_in_torch(
+    problem: Problem, x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
+) -> None:
+    result = problem.x.view(x)
+    if scale is not None:
+        result = result * scale[:, None, None]
+    if bias is not None:
+        result = result + bias[:, None, None]
+    if residual is not None and problem.residual is not None:
+        result = result + problem.residual.view(residual)
+    if problem.activation is not None:
+        result = _TORCH_ACTIVATIONS[problem.activation](result)
+    if problem.pool is not None:
+        result = F.max_pool2d(result, *problem.pool)
+    problem.y.view(y).copy_(result)

@@ -1,0 +1,185 @@
+// One pass from any strides to any strides: y = pool(activation(x * scale + bias + residual)).
+//
+// The host orders the four axes so that y runs fastest along axis 0, and a thread handles a run of up
+// to eight elements along it. Where x runs fastest along another axis, that is axis 1, and a thread of
+// `transpose` turns an 8 x 8 block in registers, so both sides move 16 bytes at a time.
+#include "epilogue.cuh"
+
+constexpr int RUN = 8, THREADS = 128;
+
+struct Arguments {
+  Operands operands;
+  i64 x_strides[4], residual_strides[4], y_strides[4];
+  int sizes[4];  // of y
+  int channel_axis, activation, bias_is_float;
+  int run, pool_size, pool_stride, pool_padding, row_axis, column_axis, height, width;  // for `pool`
+};
+
+struct Index {
+  int along[4];
+  __device__ i64 offset(const i64 (&strides)[4]) const {
+    return along[0] * strides[0] + along[1] * strides[1] + along[2] * strides[2] + along[3] * strides[3];
+  }
+  // These two keep `along` in registers, where a run-time subscript would not.
+  __device__ int get(int axis) const {
+    return axis == 0 ? along[0] : axis == 1 ? along[1] : axis == 2 ? along[2] : along[3];
+  }
+  __device__ void set(int axis, int value) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) along[i] = i == axis ? value : along[i];
+  }
+};
+
+constexpr int RUN_WORDS = RUN * sizeof(Element) / 4;
+
+struct Run {
+  union {
+    uint4 vectors[RUN_WORDS / 4];
+    u32 words[RUN_WORDS];
+    Element elements[RUN];
+  };
+};
+
+INLINE Run load_run(const Element* source, i64 stride, int count) {
+  Run run = {};
+  bool whole = stride == 1 && count == RUN;
+  if (whole && (u64)source % 16 == 0) {
+#pragma unroll
+    for (int i = 0; i < RUN_WORDS / 4; i++) run.vectors[i] = ((const uint4*)source)[i];
+  } else if (whole && (u64)source % 4 == 0) {
+#pragma unroll
+    for (int i = 0; i < RUN_WORDS; i++) run.words[i] = ((const u32*)source)[i];
+#if DTYPE != 2
+  } else if (whole) {  // Starts in the middle of a word.
+    u32 words[5] = {(u32)source[0] << 16, 0, 0, 0, source[7]};
+#pragma unroll
+    for (int i = 1; i < 4; i++) words[i] = ((const u32*)(source - 1))[i];
+#pragma unroll
+    for (int i = 0; i < 4; i++) run.words[i] = __byte_perm(words[i], words[i + 1], 0x5432);
+#endif
+  } else {
+#pragma unroll
+    for (int i = 0; i < RUN; i++)
+      if (i < count) run.elements[i] = source[i * stride];
+  }
+  return run;
+}
+
+INLINE void store_run(Element* destination, i64 stride, int count, const Run& run) {
+  if (stride == 1 && count == RUN && (u64)destination % 16 == 0) {
+#pragma unroll
+    for (int i = 0; i < RUN_WORDS / 4; i++) ((uint4*)destination)[i] = run.vectors[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < RUN; i++)
+      if (i < count) destination[i * stride] = run.elements[i];
+  }
+}
+
+// Applies all of the epilogue but the pool to the run that starts at `index` of x.
+INLINE Run finish_run(const Arguments& a, const Index& index, int count, Run run) {
+  const Operands& operands = a.operands;
+  if (!operands.scale && !operands.bias && !operands.residual && a.activation == IDENTITY) return run;
+  Run residual = {};
+  if (operands.residual)
+    residual = load_run(operands.residual + index.offset(a.residual_strides), a.residual_strides[0], count);
+  int channel = index.get(a.channel_axis);
+  Affine affine = affine_of(operands, a.bias_is_float, channel);
+  float values[RUN];
+#pragma unroll
+  for (int i = 0; i < RUN; i++) {
+    if (i > 0 && a.channel_axis == 0 && i < count) affine = affine_of(operands, a.bias_is_float, channel + i);
+    values[i] = affine(to_float(run.elements[i])) + to_float(residual.elements[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < RUN; i++) run.elements[i] = to_element(activate(values[i], a.activation));
+  return run;
+}
+
+// Splits a thread's number over the axes, of which the first two have `first` and `second` steps.
+INLINE Index index_of(const Arguments& a, u32 number, u32 first, u32 second) {
+  u32 rest = number / first, outer = rest / second;
+  return {{(int)(number % first), (int)(rest % second), (int)(outer % a.sizes[2]), (int)(outer / a.sizes[2])}};
+}
+
+INLINE u32 steps(int size, int step) { return ((u32)size + step - 1) / step; }
+
+extern "C" __global__ void __launch_bounds__(THREADS) stream(const __grid_constant__ Arguments a) {
+  Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x, steps(a.sizes[0], RUN), a.sizes[1]);
+  index.along[0] *= RUN;
+  await_previous_kernel();
+  if (index.along[3] >= a.sizes[3]) return;
+  int count = min(RUN, a.sizes[0] - index.along[0]);
+  Run run = load_run(a.operands.x + index.offset(a.x_strides), a.x_strides[0], count);
+  store_run(a.operands.y + index.offset(a.y_strides), a.y_strides[0], count, finish_run(a, index, count, run));
+}
+
+// A warp turns 32 x 64 elements: it reads 128 adjacent bytes and writes 64.
+extern "C" __global__ void __launch_bounds__(THREADS) transpose(const __grid_constant__ Arguments a) {
+  u32 warp = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
+  Index index = index_of(a, warp, steps(a.sizes[0], 4 * RUN), steps(a.sizes[1], 8 * RUN));
+  index.along[0] = (index.along[0] * 4 + lane / 8) * RUN;
+  index.along[1] = (index.along[1] * 8 + lane % 8) * RUN;
+  int count = min(RUN, a.sizes[0] - index.along[0]), runs = min(RUN, a.sizes[1] - index.along[1]);
+  await_previous_kernel();
+  if (index.along[3] >= a.sizes[3] || count <= 0 || runs <= 0) return;
+  const Element* source = a.operands.x + index.offset(a.x_strides);
+  Run block[RUN];
+#pragma unroll
+  for (int i = 0; i < RUN; i++) block[i] = load_run(source + i * a.x_strides[0], 1, i < count ? runs : 0);
+  Element* destination = a.operands.y + index.offset(a.y_strides);
+#pragma unroll
+  for (int j = 0; j < RUN; j++, index.along[1]++) {
+    if (j >= runs) break;
+    Run run;
+#pragma unroll
+    for (int i = 0; i < RUN; i++) run.elements[i] = block[i].elements[j];
+    store_run(destination + j * a.y_strides[1], a.y_strides[0], count, finish_run(a, index, count, run));
+  }
+}
+
+// NaN wins, as in PyTorch.
+INLINE Run larger(Run a, const Run& b) {
+#if DTYPE != 2 && __CUDA_ARCH__ >= 800
+#pragma unroll
+  for (int i = 0; i < RUN_WORDS; i++) asm("max.NaN." PTX_TYPE "x2 %0, %0, %1;" : "+r"(a.words[i]) : "r"(b.words[i]));
+#else
+#pragma unroll
+  for (int i = 0; i < RUN; i++) {
+    float value = to_float(b.elements[i]);
+    if (value > to_float(a.elements[i]) || value != value) a.elements[i] = b.elements[i];
+  }
+#endif
+  return a;
+}
+
+// A run lies along the batch or the channels. Where y runs fastest along a pooled axis, `run` is 1.
+extern "C" __global__ void __launch_bounds__(THREADS) pool(const __grid_constant__ Arguments a) {
+  Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x, steps(a.sizes[0], a.run), a.sizes[1]);
+  index.along[0] *= a.run;
+  await_previous_kernel();
+  if (index.along[3] >= a.sizes[3]) return;
+  int count = min(a.run, a.sizes[0] - index.along[0]);
+  Element* destination = a.operands.y + index.offset(a.y_strides);
+  int top = index.get(a.row_axis) * a.pool_stride - a.pool_padding;
+  int left = index.get(a.column_axis) * a.pool_stride - a.pool_padding;
+  Run best;
+#pragma unroll
+  for (int i = 0; i < RUN; i++) best.elements[i] = to_element(MINUS_INFINITY);
+  for (int row = max(top, 0); row < min(top + a.pool_size, a.height); row++)
+    for (int first = 0; first < a.pool_size; first += 3) {
+      // Three loads in flight. Reading an edge twice leaves a maximum as it is.
+      Index places[3];
+      Run runs[3];
+#pragma unroll
+      for (int i = 0; i < 3; i++) {
+        places[i] = index;
+        places[i].set(a.row_axis, row);
+        places[i].set(a.column_axis, max(0, min(left + min(first + i, a.pool_size - 1), a.width - 1)));
+        runs[i] = load_run(a.operands.x + places[i].offset(a.x_strides), a.x_strides[0], count);
+      }
+#pragma unroll
+      for (int i = 0; i < 3; i++) best = larger(best, finish_run(a, places[i], count, runs[i]));
+    }
+  store_run(destination, a.y_strides[0], count, best);
+}

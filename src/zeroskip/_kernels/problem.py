@@ -1,0 +1,102 @@
+"""What a kernel family is asked to compute, and what it must offer."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from zeroskip._formats import PackedWeight
+from zeroskip._kernels.layout import Strided
+from zeroskip._runtime.gpu import Gpu, gpu_of
+
+Pair = tuple[int, int]
+
+ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
+"""Kernels know an activation by its place here."""
+
+
+class Convolution(NamedTuple):
+    """A linear layer is the default one, over a 1 x 1 image."""
+
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+
+
+class Pool(NamedTuple):
+    """A square max pool."""
+
+    size: int
+    stride: int
+    padding: int
+
+    def output_size(self, size: int) -> int:
+        return (size + 2 * self.padding - self.size) // self.stride + 1
+
+
+@dataclass(frozen=True)
+class Problem:
+    """y = pool(activation(conv(x, weight) * scale + bias + residual)), with every size and stride known."""
+
+    x: Strided
+    y: Strided
+    dtype: torch.dtype
+    device: torch.device
+    filter: Pair = (1, 1)
+    convolution: Convolution = Convolution()  # noqa: RUF009
+    has_scale: bool = False
+    """A scale is always float32."""
+    bias_dtype: torch.dtype | None = None
+    """float32 or `dtype`. None without a bias."""
+    residual: Strided | None = None
+    activation: str | None = None
+    pool: Pool | None = None
+    allow_tf32: bool = False
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return gpu_of(self.device)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a plain matrix product at each position."""
+        return self.filter == (1, 1) and self.convolution[:2] == ((1, 1), (0, 0))
+
+    @property
+    def unpooled_shape(self) -> tuple[int, int, int, int]:
+        height, width = convolved_size(self.x.shape[2:], self.filter, self.convolution)
+        return self.y.shape[0], self.y.shape[1], height, width
+
+
+def convolved_size(image: Sequence[int], filter: Sequence[int], convolution: Convolution) -> Pair:
+    height, width = (
+        (size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
+        for size, taps, stride, padding, dilation in zip(image, filter, *convolution[:3], strict=True)
+    )
+    return height, width
+
+
+Step = Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor], object]
+"""step(x, scale, bias, residual, y) writes y.
+
+Of x, residual and y only the memory counts: their shapes and strides are the problem's, and the tensors
+may have another rank. A step runs on the current stream, never waits for it, and keeps no state.
+"""
+
+
+class Family(Protocol):
+    """One method's kernels. A configuration is a frozen dataclass, whose repr names it in the cache."""
+
+    name: str
+
+    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+        """Why it cannot serve, in words for the user. None if it can."""
+
+    def configs(self, problem: Problem, weight: Any) -> Sequence[Hashable]:
+        """The configurations worth timing. The first is the one to use without timing."""
+
+    def prepare(self, problem: Problem, weight: Any, config: Any) -> Step:
+        """Compiles and arranges whatever the step needs. Several threads may call it at once."""

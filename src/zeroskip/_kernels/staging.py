@@ -1,0 +1,86 @@
+"""Surrounds a kernel that wants its own layouts with the copies that give it them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeroskip._kernels.finish import prepare_finish
+from zeroskip._kernels.layout import ALIGNMENT, Layout, Quad, Strided, round_up, strides_for
+from zeroskip._kernels.problem import Problem, Step
+
+
+class Staging(NamedTuple):
+    """The buffers that a kernel reads and writes in place of the problem's own x and y.
+
+    A buffer may have a larger batch than the problem. Samples do not mix, so its contents do not matter.
+    """
+
+    x: Strided | None = None
+    y: Strided | None = None
+
+
+def buffer(shape: Quad, layout: Layout) -> Strided:
+    return Strided.of(shape, strides_for(shape, layout, is_linear=False))
+
+
+def aligned_buffer(shape: Quad) -> Strided:
+    """Feature-major, with the batch padded to whole 16-byte runs."""
+    return buffer((round_up(shape[0], ALIGNMENT), *shape[1:]), "feature_major")
+
+
+def inner_problem(problem: Problem, staging: Staging) -> Problem:
+    """What is left for the kernel. The copy out pools, and takes over a residual with what follows it."""
+    inner = replace(problem, x=staging.x or problem.x)
+    if staging.y is None:
+        return inner
+    activation = problem.activation if problem.residual is None else None
+    return replace(inner, y=staging.y, residual=None, activation=activation, pool=None)
+
+
+def prepare_staged(problem: Problem, staging: Staging, prepare: Callable[[Problem], Step]) -> Step:
+    step = prepare(inner_problem(problem, staging))
+    if staging.y is not None:
+        step = _with_copy_out(problem, staging.y, step)
+    if staging.x is not None:
+        step = _with_copy_in(problem, staging.x, step)
+    return step
+
+
+def _with_copy_in(problem: Problem, place: Strided, inner: Step) -> Step:
+    used = Strided.of(problem.x.shape, place.strides)
+    copy = prepare_finish(Problem(problem.x, used, problem.dtype, problem.device))
+
+    def step(
+        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
+    ) -> None:
+        staged = torch.empty_strided(place.shape, place.strides, dtype=problem.dtype, device=problem.device)
+        copy(x, None, None, None, staged)
+        inner(staged, scale, bias, residual, y)
+
+    return step
+
+
+def _with_copy_out(problem: Problem, place: Strided, inner: Step) -> Step:
+    copy = prepare_finish(
+        Problem(
+            Strided.of(problem.unpooled_shape, place.strides),
+            problem.y,
+            problem.dtype,
+            problem.device,
+            residual=problem.residual,
+            activation=None if problem.residual is None else problem.activation,
+            pool=problem.pool,
+        )
+    )
+
+    def step(
+        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
+    ) -> None:
+        staged = torch.empty_strided(place.shape, place.strides, dtype=problem.dtype, device=problem.device)
+        inner(x, scale, bias, None, staged)
+        copy(staged, None, None, residual, y)
+
+    return step

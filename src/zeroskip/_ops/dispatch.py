@@ -1,0 +1,124 @@
+"""Runs an operation: plans it once for each shape of input, then only launches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeroskip._errors import ZeroskipError
+from zeroskip._formats import PackedWeight
+from zeroskip._ops.operation import (
+    Operation,
+    allows_tf32,
+    check_call,
+    describe,
+    has_flat_tokens,
+    output_shape,
+    output_strides,
+)
+from zeroskip._ops.tuning import choose
+
+Plan = Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]
+
+NO_BACKWARD = (
+    "a packed layer has no backward pass. Train the pruned model under zeroskip.hold_masks and "
+    "accelerate it afterwards, or take a plain model back with zeroskip.to_dense."
+)
+
+# Keeps memory flat when the number of tokens never repeats.
+_MOST_PLANS = 128
+
+
+def run_eagerly(
+    operation: Operation,
+    x: Tensor,
+    weight: PackedWeight,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    # The key holds all that `check_call` and the kernels look at, so a hit needs no checks.
+    dtype = x.dtype
+    key = (
+        operation,
+        x.shape,
+        x.stride(),
+        dtype,
+        x.device,
+        x.data_ptr() & 15,
+        dtype is torch.float32 and allows_tf32(operation),
+        scale is not None and _signature(scale),
+        bias is not None and _signature(bias),
+        residual is not None and (_signature(residual), residual.data_ptr() & 15),
+    )
+    plan = weight._plans.get(key)
+    if plan is None:
+        plan = _plan(operation, x, weight, scale, bias, residual)
+        if len(weight._plans) >= _MOST_PLANS:
+            weight._plans.clear()
+        weight._plans[key] = plan
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, scale, bias, residual)):
+        return _WithoutBackward.apply(plan, x, scale, bias, residual)
+    return plan(x, scale, bias, residual)
+
+
+def _signature(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def simplified(
+    operation: Operation, x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """The same tensors, copied in the rare cases where no problem can describe their strides."""
+    if operation.is_linear:
+        x = x if has_flat_tokens(x) else x.contiguous()
+        residual = residual if residual is None or has_flat_tokens(residual) else residual.contiguous()
+    return (
+        x,
+        None if scale is None else scale.contiguous(),
+        None if bias is None else bias.contiguous(),
+        residual,
+    )
+
+
+def _plan(
+    operation: Operation,
+    x: Tensor,
+    weight: PackedWeight,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+) -> Plan:
+    check_call(operation, x, weight, scale, bias, residual)
+    shape = output_shape(operation, x, weight.shape)
+    strides, dtype, device = output_strides(operation, x, shape), x.dtype, x.device
+    if 0 in shape or x.is_meta:
+        return lambda *_: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    given = (x, scale, bias, residual)
+    x, scale, bias, residual = simple = simplified(operation, *given)
+    problem = describe(operation, x, weight, scale, bias, residual)
+    family, config = choose(problem, weight, operation.kernel)
+    step = family.prepare(problem, weight, config)
+
+    def plan(x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        y = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        step(x, scale, bias, residual, y)
+        return y
+
+    if all(before is after for before, after in zip(given, simple, strict=True)):
+        return plan
+    return lambda *tensors: plan(*simplified(operation, *tensors))
+
+
+class _WithoutBackward(torch.autograd.Function):
+    """Lets a forward pass run with gradients on, and refuses to give a wrong gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, *tensors: Any) -> Tensor:
+        return plan(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise ZeroskipError(NO_BACKWARD)

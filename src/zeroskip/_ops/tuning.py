@@ -1,0 +1,112 @@
+"""Chooses a family and a configuration: by measurement if there is one, or by each family's guess."""
+
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeroskip import _kernels
+from zeroskip._errors import ZeroskipError
+from zeroskip._formats import PackedWeight
+from zeroskip._kernels import FAMILIES
+from zeroskip._kernels.problem import Family, Problem
+from zeroskip._runtime import cache as disk_cache
+from zeroskip._runtime.timer import copies_to_overflow_cache, microseconds
+
+# Inside a model a small layer's data is in L2 anyway, and every copy makes tuning slower.
+_MOST_COPIES = 4
+
+
+class Measurement(NamedTuple):
+    config: str
+    microseconds: float
+
+
+_measurements: dict[str, Measurement] = {}
+
+
+def family_named(kernel: str, problem: Problem, weight: PackedWeight) -> Family:
+    """Raises unless that family can serve the problem."""
+    if kernel not in FAMILIES:
+        raise ZeroskipError(f"unknown kernel {kernel!r}. Use one of {', '.join(FAMILIES)}, or None to pick.")
+    if reason := FAMILIES[kernel].refusal(problem, weight):
+        raise ZeroskipError(f"kernel {kernel!r} cannot run this layer: {reason}. Pass kernel=None to pick.")
+    return FAMILIES[kernel]
+
+
+def choose(problem: Problem, weight: PackedWeight, kernel: str | None) -> tuple[Family, Hashable]:
+    if kernel is not None:
+        family = family_named(kernel, problem, weight)
+    else:
+        able = [family for family in FAMILIES.values() if family.refusal(problem, weight) is None]
+        known = [(found, family) for family in able if (found := _recall(_key(family, problem, weight)))]
+        family = min(known, key=lambda pair: pair[0].microseconds)[1] if known else able[0]
+    configs = family.configs(problem, weight)
+    found = _recall(_key(family, problem, weight))
+    return family, next((config for config in configs if found and repr(config) == found.config), configs[0])
+
+
+def measure(
+    family: Family,
+    problem: Problem,
+    weight: PackedWeight,
+    tensors: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor],
+) -> Measurement:
+    """Times each of the family's configurations on a step's tensors, and remembers the fastest."""
+    key = _key(family, problem, weight)
+    if found := _recall(key):
+        return found
+    x, scale, bias, residual, y = tensors
+    copies = copies_to_overflow_cache(weight.nbytes + x.nbytes + y.nbytes, problem.device, _MOST_COPIES)
+    weights = [weight, *(weight.to(copy=True) for _ in range(copies - 1))]
+    data = [tensors, *((_twin(x), scale, bias, residual, _twin(y)) for _ in range(copies - 1))]
+    configs = family.configs(problem, weight)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # Compiles side by side.
+        list(pool.map(partial(family.prepare, problem, weight), configs))
+
+    def time(config: Hashable) -> Measurement:
+        steps = [family.prepare(problem, each, config) for each in weights]
+        calls = [partial(step, *arguments) for step, arguments in zip(steps, data, strict=True)]
+        return Measurement(repr(config), microseconds(calls, problem.device, repeats=3))
+
+    found = _measurements[key] = min(map(time, configs), key=lambda measured: measured.microseconds)
+    disk_cache.write("tuning", key, json.dumps(found).encode())
+    weight._plans.clear()
+    return found
+
+
+def _twin(tensor: Tensor) -> Tensor:
+    """A copy with the same strides and alignment, whatever they are."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    offset = tensor.data_ptr() % 16 // tensor.element_size()
+    memory = tensor.new_empty(offset + span)[offset:]
+    return memory.copy_(tensor.as_strided((span,), (1,))).as_strided(tensor.shape, tensor.stride())
+
+
+def _recall(key: str) -> Measurement | None:
+    if key not in _measurements and (stored := disk_cache.read("tuning", key)):
+        _measurements[key] = Measurement(*json.loads(stored))
+    return _measurements.get(key)
+
+
+def _key(family: Family, problem: Problem, weight: PackedWeight) -> str:
+    machine = problem.gpu or (platform.node(), platform.machine(), torch.get_num_threads())
+    # Weights within a few percent of one size share their measurements.
+    size = f"{weight._parts['values'].numel() / weight.shape.numel():.2f}"
+    layer = (weight._format, weight._pattern.rows, weight._pattern.span, tuple(weight.shape), size)
+    return repr((_kernel_version(), torch.__version__, machine, family.name, layer, problem))
+
+
+@cache
+def _kernel_version() -> str:
+    """Changes whenever a kernel does."""
+    sources = sorted(path for path in Path(_kernels.__file__).parent.rglob("*.*") if path.suffix != ".pyc")
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -1,0 +1,1 @@
+"""Compiling, launching, timing and caching. It knows nothing of layers or of sparsity."""

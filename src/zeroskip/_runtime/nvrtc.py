@@ -1,0 +1,95 @@
+"""Compiles the package's CUDA sources with the NVRTC that PyTorch's wheels bring. It needs no GPU."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from zeroskip._runtime import cache as disk_cache
+
+_INCLUDE_FOLDER = Path(__file__).parent / "include"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One source file with values for its compile-time constants."""
+
+    source: Path
+    constants: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, source: Path, **constants: int) -> "Variant":
+        return cls(source, tuple((name, int(value)) for name, value in constants.items()))
+
+
+@cache
+def why_unavailable() -> str | None:
+    try:
+        _version()
+    except Exception as error:  # Missing bindings and a missing library raise unrelated types.
+        return f"NVRTC cannot be loaded through cuda.bindings ({error}); install a CUDA build of PyTorch"
+    return None
+
+
+@cache
+def cubin(variant: Variant, architecture: str) -> bytes:
+    """The compiled variant, from the disk cache if it is there."""
+    headers = sorted([*_INCLUDE_FOLDER.glob("*.cuh"), *variant.source.parent.glob("*.cuh")])
+    sources = [path.read_text() for path in (variant.source, *headers)]
+    key = repr((_version(), architecture, variant.constants, sources))
+    code = disk_cache.read("cubins", key)
+    if code is None:
+        code, _ = compile_variant(variant, architecture)
+        disk_cache.write("cubins", key, code)
+    return code
+
+
+def precompile(variants: Iterable[Variant], architecture: str) -> None:
+    """Compiles on all cores. NVRTC releases the interpreter lock."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda variant: cubin(variant, architecture), set(variants)))
+
+
+def compile_variant(variant: Variant, architecture: str) -> tuple[bytes, str]:
+    """The machine code and the assembler's report, which gives registers and spills."""
+    from cuda.bindings import nvrtc
+
+    options = [
+        f"--gpu-architecture={architecture}",
+        "--std=c++17",
+        "--ptxas-options=-v",
+        f"-I{_INCLUDE_FOLDER}",
+        f"-I{variant.source.parent}",
+        *(f"-D{name}={value}" for name, value in variant.constants),
+    ]
+    source = variant.source
+    program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(each) for each in options])
+        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        report = log.rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise RuntimeError(f"{source.name} {dict(variant.constants)} did not compile:\n{report}")
+        code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, code))
+        return bytes(code), report
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@cache
+def _version() -> tuple[int, int]:
+    from cuda.bindings import nvrtc
+
+    _, major, minor = nvrtc.nvrtcVersion()
+    return major, minor
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"NVRTC failed with {result[0]!r}")
+    return result[-1]

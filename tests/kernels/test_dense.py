@@ -1,0 +1,47 @@
+"""The dense family, and through it the pass that finishes and converts every other family's result."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from layer_cases import ACTIVATIONS, Case, cases, check_family, in_layout, vector_mask
+
+from zeroskip._ops import to_layout
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@settings(max_examples=150)
+@given(cases())
+def test_any_layer_on_the_cpu(case):
+    check_family("dense", case, vector_mask(case.weight, 4, 0.5), None, torch.float32, "cpu", integers=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@settings(max_examples=40)
+@given(cases())
+def test_any_layer_on_the_gpu(dtype, case):
+    check_family("dense", case, vector_mask(case.weight, 4, 0.5), None, dtype, "cuda")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(device, activation):
+    case = Case((40, 48), (72, 48), bias=True, residual="standard", activation=activation)
+    check_family("dense", case, torch.ones(case.weight), "dense", torch.float32, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    "shape", [(32, 72, 7, 7), (3, 5, 9, 11), (1, 130, 1, 1), (16, 3, 20, 24), (131, 200)]
+)
+def test_conversions_keep_every_value(device, dtype, shape):
+    x = torch.randn(shape, dtype=dtype, device=device)
+    layouts = ["standard", "feature_major", *(["channels_last"] if len(shape) == 4 else [])]
+    for source in [*layouts, "sliced"]:
+        for target in layouts:
+            converted = to_layout(in_layout(x, source), target, is_linear=len(shape) == 2)
+            assert torch.equal(converted, x)
+            if len(shape) == 4 and min(shape) > 1:
+                assert converted.stride() == in_layout(x, target).stride()
