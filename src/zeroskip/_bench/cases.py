@@ -1,0 +1,133 @@
+"""What a layer benchmark runs: a shape, a mask, a kernel and a layout."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zeroskip._formats import PackedWeight
+from zeroskip._kernels.layout import Layout
+from zeroskip._kernels.problem import Convolution, Pair, convolved_size
+from zeroskip._ops import Operation, conv2d, linear
+
+
+@dataclass(frozen=True)
+class Linear:
+    out_features: int
+    in_features: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"Linear {self.out_features} x {self.in_features} x {self.tokens}"
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        return "standard", "feature_major"
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.out_features, self.in_features
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.tokens, self.in_features
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.tokens, self.out_features
+
+    @property
+    def operation(self) -> Operation:
+        return Operation()
+
+    def dense(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(x, weight)
+
+    def sparse(self, x: Tensor, weight: PackedWeight, kernel: str | None) -> Tensor:
+        return linear(x, weight, kernel=kernel)
+
+
+@dataclass(frozen=True)
+class Conv:
+    """Padded by half the filter. `image` is the size of the input."""
+
+    batch: int
+    channels: int
+    filters: int
+    image: Pair
+    filter: Pair = (3, 3)
+    stride: int = 1
+
+    def __str__(self) -> str:
+        image, filter = ("{}x{}".format(*pair) for pair in (self.image, self.filter))
+        stride = f" at stride {self.stride}" if self.stride > 1 else ""
+        return f"Conv batch {self.batch}, {image}, {self.channels} to {self.filters}, {filter}{stride}"
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        return "standard", "channels_last", "feature_major"
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.filters, self.channels, *self.filter
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.batch, self.channels, *self.image
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.batch, self.filters, *convolved_size(self.image, self.filter, self._convolution)
+
+    @property
+    def operation(self) -> Operation:
+        return Operation(self._convolution)
+
+    def dense(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.conv2d(x, weight, None, *self._convolution)
+
+    def sparse(self, x: Tensor, weight: PackedWeight, kernel: str | None) -> Tensor:
+        return conv2d(x, weight, None, *self._convolution, kernel=kernel)
+
+    @property
+    def _convolution(self) -> Convolution:
+        return Convolution((self.stride, self.stride), (self.filter[0] // 2, self.filter[1] // 2))
+
+
+Layer = Linear | Conv
+
+
+@dataclass(frozen=True)
+class LayerCase:
+    layer: Layer
+    pattern: str | None
+    """None only with `matrix`: `pack` then finds it."""
+    sparsity: float | None = None
+    kernel: str | None = None
+    """None takes the fastest of those that skip zeros."""
+    layouts: tuple[Layout, ...] = ("feature_major",)
+    """Of the input and the output. Of several, the fastest counts."""
+    dtype: torch.dtype = torch.float16
+    tf32: bool = False
+    """Whether both sides may round float32 to TF32."""
+    uneven: bool = False
+    """Whether the longest group of rows keeps three times as many columns as the shortest."""
+    matrix: Path | None = None
+    """A file whose zeros replace the mask."""
+
+    def __str__(self) -> str:
+        details = [
+            str(self.layer),
+            self.matrix and self.matrix.name,
+            self.pattern,
+            None if self.sparsity is None else f"{self.sparsity * 100:.4g}%",
+            "uneven groups" if self.uneven else None,
+            "tf32" if self.tf32 else dtype_name(self.dtype),
+        ]
+        return ", ".join(detail for detail in details if detail)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

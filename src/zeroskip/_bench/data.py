@@ -1,0 +1,69 @@
+"""Random weights, masks and inputs, made on the device that uses them."""
+
+import math
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from zeroskip._bench.cases import LayerCase
+from zeroskip._errors import ZeroskipError
+from zeroskip._formats import PackedWeight, pack
+from zeroskip._kernels.layout import Layout
+from zeroskip._patterns import as_matrix, from_matrix, parse_pattern
+from zeroskip._pruning import mask
+
+
+def random_tensor(shape: tuple[int, ...], layout: Layout, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Standard normal values with no padding. Batch or tokens are the first axis."""
+    last = {"standard": None, "channels_last": 1, "feature_major": 0}[layout]
+    if last is None:
+        return torch.randn(shape, dtype=dtype, device=device)
+    stored = (*shape[:last], *shape[last + 1 :], shape[last])
+    return torch.randn(stored, dtype=dtype, device=device).movedim(-1, last)
+
+
+def random_weight(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Scaled so that outputs are about as large as inputs."""
+    return torch.randn(shape, dtype=dtype, device=device).mul_(math.prod(shape[1:]) ** -0.5)
+
+
+def sparse_weight(case: LayerCase, device: torch.device) -> tuple[Tensor, PackedWeight]:
+    """A pruned weight, as a plain tensor and packed."""
+    plain, packed = _pruned(
+        case.layer.weight_shape, case.pattern, case.sparsity, case.uneven, case.matrix, device
+    )
+    return plain.to(case.dtype), packed.to(case.dtype)
+
+
+@lru_cache(maxsize=4)
+def _pruned(
+    shape: tuple[int, ...],
+    pattern: str | None,
+    sparsity: float | None,
+    uneven: bool,
+    matrix: Path | None,
+    device: torch.device,
+) -> tuple[Tensor, PackedWeight]:
+    torch.manual_seed(0)
+    weight = random_weight(shape, torch.float32, device)
+    assert pattern is not None
+    kept = _uneven_mask(weight, pattern, sparsity) if uneven else mask(weight, pattern, sparsity)
+    weight *= kept
+    return weight, pack(weight, pattern)
+
+
+def _uneven_mask(weight: Tensor, pattern: str, sparsity: float | None) -> Tensor:
+    """The groups keep from half to one and a half times the mean number of columns."""
+    if parse_pattern(pattern).kind not in ("vector", "shuffled") or sparsity is None or sparsity <= 1 / 3:
+        raise ZeroskipError("uneven groups need a vector or shuffled pattern, and a sparsity above 1/3.")
+    widest = as_matrix(mask(weight, pattern, 1 - 1.5 * (1 - sparsity)))
+    columns, device = widest.shape[1], weight.device
+    fingerprints, group = (
+        (widest * torch.randint(2**31, (columns,), device=device)).sum(1).unique(return_inverse=True)
+    )
+    lengths = torch.linspace(0.5, 1.5, len(fingerprints), device=device) * (1 - sparsity) * columns
+    luck = torch.rand(len(fingerprints), columns, device=device)[group] + widest
+    rank = luck.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+    return from_matrix(widest & (rank < lengths.round()[group, None]), weight.shape)

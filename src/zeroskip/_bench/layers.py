@@ -1,0 +1,161 @@
+"""Times one sparse layer against the dense one."""
+
+import copy
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from rich.console import RenderableType
+from torch import Tensor
+
+from zeroskip._bench.cases import LayerCase
+from zeroskip._bench.data import random_tensor, sparse_weight
+from zeroskip._bench.dense import dense_microseconds
+from zeroskip._bench.reference import Reference
+from zeroskip._bench.timing import cold_microseconds, copies_for, library_settings
+from zeroskip._formats import PackedWeight
+from zeroskip._kernels.layout import Layout
+from zeroskip._ops import Operation, refusals, tune
+from zeroskip._ops.operation import describe, output_strides
+from zeroskip._ops.tuning import choose
+from zeroskip._report import Report, format_bytes, table
+
+
+@dataclass(repr=False)
+class LayerResult(Report):
+    case: str
+    pattern: str
+    sparsity: float
+    kernel: str
+    layout: str
+    """Of the input and the output. Any conversion that the kernel needs is inside the time."""
+    speedup: float
+    microseconds: float
+    config: str
+    untuned_microseconds: float
+    """With the configuration that a call gets when nothing has been timed."""
+    untuned_config: str
+    dense_microseconds: float
+    dense_layouts: dict[str, float]
+    worst_error: float
+    """The largest error of one element, as a share of what rounding explains."""
+    packed_bytes: int
+    dense_bytes: int
+
+    def parts(self) -> Iterator[RenderableType]:
+        layout = self.layout.replace("_", "-")
+        times = [
+            (f"{self.kernel}, tuned", layout, self.microseconds),
+            (f"{self.kernel}, untuned", layout, self.untuned_microseconds),
+            *(("PyTorch dense", name.replace("_", "-"), time) for name, time in self.dense_layouts.items()),
+        ]
+        yield self.case
+        yield table(
+            ("Kernel", "Layout", "Time, us", "Speed-up"),
+            [(*names, f"{time:,.1f}", f"{self.dense_microseconds / time:.2f}x") for *names, time in times],
+            right=("Time, us", "Speed-up"),
+        )
+        yield f"{self.speedup:.2f}x the speed of dense in its best layout."
+        if self.kernel == "dense":
+            yield "The 'dense' kernel skips no zeros: it unpacks the weight and calls PyTorch."
+        yield f"Input and output are {layout}; every conversion that the kernel makes in between is timed."
+        yield f"Checked: the worst element is off by {self.worst_error:.0%} of what rounding allows."
+        yield (
+            f"Weight: {self.pattern} at {self.sparsity:.1%}, {format_bytes(self.packed_bytes)} packed and "
+            f"{format_bytes(self.dense_bytes)} dense."
+        )
+
+
+class _Choice(NamedTuple):
+    microseconds: float
+    kernel: str
+    layout: Layout
+
+
+@torch.no_grad()
+def measure_layer(case: LayerCase, device: torch.device | str = "cuda") -> LayerResult:
+    """Tunes the kernel, checks its result, and then times it and the dense layer. A wrong result raises."""
+    device = torch.empty(0, device=device).device
+    plain, packed = sparse_weight(case, device)
+    with library_settings(tf32=case.tf32, search=True):
+        _, kernel, layout = min(_tuned_choices(case, packed))
+        run = _Run(case, packed, kernel, layout)
+        worst_error = run.check(plain)
+        tuned, untuned = run.microseconds()
+    dense = dense_microseconds(case.layer, case.dtype, case.tf32, device)
+    result = LayerResult(
+        case=str(case),
+        pattern=packed.pattern,
+        sparsity=packed.sparsity,
+        kernel=kernel,
+        layout=layout,
+        speedup=min(dense.values()) / tuned,
+        microseconds=tuned,
+        config=repr(run.tuned_config),
+        untuned_microseconds=untuned,
+        untuned_config=repr(run.untuned_config),
+        dense_microseconds=min(dense.values()),
+        dense_layouts=dict(dense),
+        worst_error=worst_error,
+        packed_bytes=packed.nbytes,
+        dense_bytes=plain.nbytes,
+    )
+    # The memory of finished graphs is given back only on request, and never during a capture.
+    torch.cuda.empty_cache()
+    return result
+
+
+def _tuned_choices(case: LayerCase, weight: PackedWeight) -> Iterator[_Choice]:
+    operation = case.layer.operation
+    for layout in case.layouts:
+        x = random_tensor(case.layer.input_shape, layout, case.dtype, weight.device)
+        for kernel in [case.kernel] if case.kernel else _sparse_kernels(operation, x, weight):
+            yield _Choice(tune(operation._replace(kernel=kernel), x, weight), kernel, layout)
+
+
+def _sparse_kernels(operation: Operation, x: Tensor, weight: PackedWeight) -> list[str]:
+    able = [name for name, reason in refusals(operation, x, weight).items() if reason is None]
+    return [name for name in able if name != "dense"] or able
+
+
+class _Run:
+    """One kernel in one layout: through the public call once tuned, and with its first guess."""
+
+    def __init__(self, case: LayerCase, weight: PackedWeight, kernel: str, layout: Layout) -> None:
+        self._case, self._weight, self._kernel = case, weight, kernel
+        self._new_input = partial(random_tensor, case.layer.input_shape, layout, case.dtype, weight.device)
+        # Tuning never saw this input, so memory that it left behind cannot pass for a result.
+        self._x = self._new_input()
+        self._problem = describe(case.layer.operation, self._x, weight, None, None, None)
+        self._family, self.tuned_config = choose(self._problem, weight, kernel)
+        self.untuned_config = self._family.configs(self._problem, weight)[0]
+
+    def check(self, plain: Tensor) -> float:
+        reference = Reference(self._case, self._x, plain)
+        tuned = self._case.layer.sparse(self._x, self._weight, self._kernel)
+        untuned = self._untuned_call(self._x, self._weight)
+        untuned()
+        return max(
+            reference.check(tuned, f"kernel {self._kernel!r} with {self.tuned_config}"),
+            reference.check(untuned.args[-1], f"kernel {self._kernel!r} with {self.untuned_config}"),
+        )
+
+    def microseconds(self) -> tuple[float, float]:
+        """Tuned and untuned."""
+        layer, device = self._case.layer, self._weight.device
+        nbytes = self._weight.nbytes + self._x.nbytes + math.prod(layer.output_shape) * self._x.itemsize
+        data = [(self._new_input(), copy.deepcopy(self._weight)) for _ in range(copies_for(nbytes, device))]
+        tuned = cold_microseconds([partial(layer.sparse, *each, self._kernel) for each in data], device)
+        if self.tuned_config == self.untuned_config:
+            return tuned, tuned
+        return tuned, cold_microseconds([self._untuned_call(*each) for each in data], device)
+
+    def _untuned_call(self, x: Tensor, weight: PackedWeight) -> partial[object]:
+        """Goes around the public call, which would recall the tuning. Its last argument is its output."""
+        layer = self._case.layer
+        y = x.new_empty_strided(layer.output_shape, output_strides(layer.operation, x, layer.output_shape))
+        step = self._family.prepare(self._problem, weight, self.untuned_config)
+        return partial(step, x, None, None, None, y.fill_(math.nan))

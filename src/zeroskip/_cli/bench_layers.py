@@ -1,0 +1,182 @@
+"""`zeroskip bench linear` and `conv`. Shfl-BW's benchmarks have other names for the flags; both work."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, cast
+
+import torch
+import typer
+
+from zeroskip._bench import Conv, LayerCase, Linear, measure_layer
+from zeroskip._bench.cases import Layer
+from zeroskip._cli import options
+from zeroskip._cli.output import show
+from zeroskip._errors import ZeroskipError
+from zeroskip._kernels.layout import Layout
+from zeroskip._patterns import parse_pattern
+
+_SHFL_BW = "Flags of Shfl-BW's benchmarks"
+_DEFAULT_SPARSITY = 0.75
+
+
+class LayoutChoice(StrEnum):
+    feature_major = "feature-major"
+    standard = "standard"
+    channels_last = "channels-last"
+    best = "best"
+
+
+class SparsityType(StrEnum):
+    block = "block"
+
+
+Pattern = Annotated[str | None, typer.Option(help=options.PATTERN_HELP, show_default=options.DEFAULT_PATTERN)]
+Kernel = Annotated[
+    str | None, typer.Option(help="One family, such as vector.", show_default="the fastest that skips zeros")
+]
+LayoutOption = Annotated[
+    LayoutChoice | None,
+    typer.Option(
+        help="Of the input and the output.", show_default="feature-major on a GPU, standard on a CPU"
+    ),
+]
+Tf32 = Annotated[bool, typer.Option("--tf32", help="Let both sides round float32 to TF32.")]
+Uneven = Annotated[bool, typer.Option("--uneven", help="Let the groups' lengths vary threefold.")]
+Density = Annotated[
+    float | None, typer.Option("--d", help="Density: 1 - sparsity.", rich_help_panel=_SHFL_BW)
+]
+Type = Annotated[
+    SparsityType | None, typer.Option(help="block means V x 1 vectors.", rich_help_panel=_SHFL_BW)
+]
+BlockSize = Annotated[int | None, typer.Option(help="V of vector:V.", rich_help_panel=_SHFL_BW)]
+RowPermute = Annotated[
+    bool, typer.Option("--row-permute", help="shuffled:V in place of vector:V.", rich_help_panel=_SHFL_BW)
+]
+
+
+def linear(
+    out_features: Annotated[int, typer.Option("--out", "--m", min=1, help="Output features.")] = 4096,
+    in_features: Annotated[int, typer.Option("--in", "--k", min=1, help="Input features.")] = 4096,
+    tokens: Annotated[int, typer.Option("--tokens", "--n", min=1)] = 4096,
+    pattern: Pattern = None,
+    sparsity: options.Sparsity = None,
+    uneven: Uneven = False,
+    kernel: Kernel = None,
+    layout: LayoutOption = None,
+    dtype: options.Dtype = None,
+    tf32: Tf32 = False,
+    device: options.Device = None,
+    as_json: options.Json = False,
+    density: Density = None,
+    sparsity_type: Type = None,
+    block_size: BlockSize = None,
+    row_permute: RowPermute = False,
+) -> None:
+    """Time one Linear layer against dense."""
+    mask = _mask(pattern, sparsity, density, sparsity_type, block_size, row_permute, uneven)
+    _run(Linear(out_features, in_features, tokens), mask, kernel, layout, dtype, tf32, device, as_json)
+
+
+def conv(
+    batch: Annotated[int, typer.Option("--batch", "--B", min=1)] = 16,
+    height: Annotated[int, typer.Option("--height", "--H", min=1, help="Of the input.")] = 14,
+    width: Annotated[int | None, typer.Option("--width", "--W", min=1, show_default="the height")] = None,
+    channels: Annotated[int, typer.Option("--in", "--C", min=1, help="Input channels.")] = 512,
+    filters: Annotated[int, typer.Option("--out", "--F", min=1, help="Output channels.")] = 2048,
+    filter_height: Annotated[int, typer.Option("--filter-height", "--R", min=1)] = 3,
+    filter_width: Annotated[
+        int | None, typer.Option("--filter-width", "--S", min=1, show_default="the filter's height")
+    ] = None,
+    stride: Annotated[int, typer.Option(min=1)] = 1,
+    pattern: Pattern = None,
+    sparsity: options.Sparsity = None,
+    uneven: Uneven = False,
+    kernel: Kernel = None,
+    layout: LayoutOption = None,
+    dtype: options.Dtype = None,
+    tf32: Tf32 = False,
+    device: options.Device = None,
+    as_json: options.Json = False,
+    density: Density = None,
+    sparsity_type: Type = None,
+    block_size: BlockSize = None,
+    row_permute: RowPermute = False,
+) -> None:
+    """Time one Conv2d layer, padded by half its filter, against dense."""
+    mask = _mask(pattern, sparsity, density, sparsity_type, block_size, row_permute, uneven)
+    image, filter = (height, width or height), (filter_height, filter_width or filter_height)
+    _run(
+        Conv(batch, channels, filters, image, filter, stride),
+        mask,
+        kernel,
+        layout,
+        dtype,
+        tf32,
+        device,
+        as_json,
+    )
+
+
+@dataclass(frozen=True)
+class _Mask:
+    pattern: str | None
+    sparsity: float | None
+    uneven: bool = False
+    matrix: Path | None = None
+
+
+def _mask(
+    pattern: str | None,
+    sparsity: float | None,
+    density: float | None,
+    sparsity_type: SparsityType | None,
+    block_size: int | None,
+    row_permute: bool,
+    uneven: bool,
+) -> _Mask:
+    if sparsity_type or block_size is not None or row_permute:
+        if pattern is not None:
+            raise ZeroskipError(
+                "--pattern and --sparsity-type, --block-size or --row-permute say the same. Give one."
+            )
+        pattern = f"{'shuffled' if row_permute else 'vector'}:{64 if block_size is None else block_size}"
+    if density is not None:
+        if sparsity is not None or not 0 < density <= 1:
+            raise ZeroskipError("--d is the share of weights kept, such as 0.25, and replaces --sparsity.")
+        sparsity = 1 - density
+    pattern = pattern or options.DEFAULT_PATTERN
+    if sparsity is None and parse_pattern(pattern).fixed_sparsity is None:
+        sparsity = _DEFAULT_SPARSITY
+    return _Mask(pattern, sparsity, uneven)
+
+
+def _run(
+    layer: Layer,
+    mask: _Mask,
+    kernel: str | None,
+    layout: LayoutChoice | None,
+    precision: options.Precision | None,
+    tf32: bool,
+    device_name: str | None,
+    as_json: bool,
+) -> None:
+    device = options.choose_device(device_name)
+    dtype = torch.float32 if tf32 and precision is None else options.choose_dtype(precision, device)
+    if tf32 and (dtype != torch.float32 or device.type != "cuda"):
+        raise ZeroskipError("--tf32 needs float32 and a GPU.")
+    layouts = _layouts(layer, layout, device)
+    case = LayerCase(
+        layer, mask.pattern, mask.sparsity, kernel, layouts, dtype, tf32, mask.uneven, mask.matrix
+    )
+    show(measure_layer(case, device), as_json)
+
+
+def _layouts(layer: Layer, choice: LayoutChoice | None, device: torch.device) -> tuple[Layout, ...]:
+    if choice is None:
+        return ("feature_major" if device.type == "cuda" else "standard",)
+    if choice is LayoutChoice.best:
+        return layer.layouts
+    if choice.name not in layer.layouts:
+        raise ZeroskipError(f"a Linear has no {choice} layout. Use standard, feature-major or best.")
+    return (cast(Layout, choice.name),)
