@@ -2,9 +2,11 @@
 
 from zeroskip._kernels.dense import DenseFamily
 from zeroskip._kernels.problem import Family
+from zeroskip._kernels.vector import VectorFamily
 
 # With no measurement to go by, the first that can serve a layer runs it.
 _IN_ORDER: list[Family] = [
+    VectorFamily(),
     DenseFamily(),
 ]
 

@@ -35,6 +35,11 @@ class Strided(NamedTuple):
         batch, _, height, width = self.shape
         return batch * height * width
 
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
     def as_tokens(self) -> "Strided | None":
         """The same memory with every position a token, if they run (height, width, batch) in a row."""
         axes = (2, 3, 0)

@@ -1,7 +1,7 @@
 """What a kernel family is asked to compute, and what it must offer."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -69,6 +69,13 @@ class Problem:
     def unpooled_shape(self) -> tuple[int, int, int, int]:
         height, width = convolved_size(self.x.shape[2:], self.filter, self.convolution)
         return self.y.shape[0], self.y.shape[1], height, width
+
+    def flattened(self) -> "Problem":
+        """A pointwise feature-major convolution as a linear layer, whose batch size no longer matters."""
+        x, y, residual = self.x.as_tokens(), self.y.as_tokens(), self.residual and self.residual.as_tokens()
+        if self.is_pointwise and self.pool is None and x and y and (residual or self.residual is None):
+            return replace(self, x=x, y=y, residual=residual)
+        return self
 
 
 def convolved_size(image: Sequence[int], filter: Sequence[int], convolution: Convolution) -> Pair:

@@ -31,6 +31,28 @@ def aligned_buffer(shape: Quad) -> Strided:
     return buffer((round_up(shape[0], ALIGNMENT), *shape[1:]), "feature_major")
 
 
+def aligned_staging(problem: Problem, *, allow_short_run: bool) -> Staging:
+    """Stages what is not feature-major in whole, aligned 16-byte runs.
+
+    With `allow_short_run`, a row of tokens may end in a shorter run.
+    """
+    is_tokens = problem.x.shape[2:] == problem.unpooled_shape[2:] == (1, 1)
+    whole_runs = problem.x.shape[0] % ALIGNMENT == 0 or (allow_short_run and is_tokens)
+    x_fits = whole_runs and _is_in_runs(problem.x)
+    outputs = [problem.y] if problem.residual is None else [problem.y, problem.residual]
+    y_fits = whole_runs and problem.pool is None and all(_is_in_runs(y) and y.as_tokens() for y in outputs)
+    x, y = aligned_buffer(problem.x.shape), aligned_buffer(problem.unpooled_shape)
+    if whole_runs:  # The kernel keeps the real batch, so that it matches the tensor that is not staged.
+        x, y = Strided.of(problem.x.shape, x.strides), Strided.of(problem.unpooled_shape, y.strides)
+    return Staging(None if x_fits else x, None if y_fits else y)
+
+
+def _is_in_runs(place: Strided) -> bool:
+    batch_stride, *others = place.strides
+    batch_is_adjacent = batch_stride == 1 or place.shape[0] == 1
+    return place.aligned and batch_is_adjacent and all(stride % ALIGNMENT == 0 for stride in others)
+
+
 def inner_problem(problem: Problem, staging: Staging) -> Problem:
     """What is left for the kernel. The copy out pools, and takes over a residual with what follows it."""
     inner = replace(problem, x=staging.x or problem.x)

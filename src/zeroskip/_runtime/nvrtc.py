@@ -60,6 +60,7 @@ def compile_variant(variant: Variant, architecture: str) -> tuple[bytes, str]:
     options = [
         f"--gpu-architecture={architecture}",
         "--std=c++17",
+        "--device-as-default-execution-space",
         "--ptxas-options=-v",
         f"-I{_INCLUDE_FOLDER}",
         f"-I{variant.source.parent}",

@@ -154,7 +154,7 @@ INLINE Run larger(Run a, const Run& b) {
 }
 
 // A run lies along the batch or the channels. Where y runs fastest along a pooled axis, `run` is 1.
-extern "C" __global__ void __launch_bounds__(THREADS) pool(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 5) pool(const __grid_constant__ Arguments a) {
   Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x, steps(a.sizes[0], a.run), a.sizes[1]);
   index.along[0] *= a.run;
   await_previous_kernel();

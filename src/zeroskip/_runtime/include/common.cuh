@@ -60,6 +60,9 @@ INLINE void await_previous_kernel() {
 #endif
 }
 
+// The shuffle tells the compiler that all lanes agree.
+INLINE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 #if __CUDA_ARCH__ >= 800

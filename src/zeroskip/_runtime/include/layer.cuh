@@ -43,10 +43,9 @@ struct Tap {
 struct Window {
   i64 corner;
   u32 inside;
-  __device__ bool holds(u32 tap_bits) const { return (tap_bits & ~inside) == 0; }
 };
 
-// A negative `column` stands for none, and no window holds it.
+// A negative `column` stands for none, and it lies inside no window.
 INLINE Tap tap_of(const Layer& layer, int column, int first_channel) {
   if (column < 0) return {0, NO_TAP};
   u32 channel = column, r = 0, s = 0;

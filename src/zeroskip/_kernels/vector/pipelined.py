@@ -1,0 +1,111 @@
+"""Configurations and launcher of pipelined.cu, the Hopper kernel for large feature-major layers."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from zeroskip._kernels.cuda import variant_for
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.vector.groups import Groups, group_step
+from zeroskip._runtime.nvrtc import Variant
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+
+_MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
+_RESERVED_BYTES_A_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class Pipelined:
+    length: int
+    """V."""
+    width: int
+    """Positions of one consumer warpgroup."""
+    column_teams: int
+    """Consumer warpgroups side by side, which share a stage's weights."""
+    depth: int
+    """Kept columns in a stage."""
+    blocks: int
+    """Resident on one multiprocessor."""
+    most_stages: int = 8
+
+    @property
+    def tile(self) -> int:
+        return self.width * self.column_teams
+
+    @property
+    def threads(self) -> int:
+        return 128 + 128 * self._row_teams * self.column_teams
+
+    @property
+    def stages(self) -> int:
+        room = _MULTIPROCESSOR_SHARED_BYTES // self.blocks - _RESERVED_BYTES_A_BLOCK
+        return min(self.most_stages, (room - self._patch_bytes) // self._stage_bytes)
+
+    @property
+    def _row_teams(self) -> int:
+        return math.ceil(self.length / 64)
+
+    @property
+    def _stage_bytes(self) -> int:
+        """With its two barriers."""
+        return 2 * self.depth * (self.tile + 64 * self._row_teams) + 16
+
+    @property
+    def _patch_bytes(self) -> int:
+        return max(self.length, 16) * self.column_teams * (2 * self.width + 16)
+
+    def variant(self, problem: Problem) -> Variant:
+        return variant_for(
+            _SOURCE,
+            problem.dtype,
+            problem.activation,
+            LENGTH=self.length,
+            WIDTH=self.width,
+            COLUMN_TEAMS=self.column_teams,
+            DEPTH=self.depth,
+            STAGES=self.stages,
+            BLOCKS=self.blocks,
+        )
+
+    def prepare(self, problem: Problem, groups: Groups) -> Step:
+        assert problem.gpu is not None
+        tiles = len(groups.rows) * math.ceil(problem.y.positions / self.tile)
+        return group_step(
+            self.variant(problem),
+            problem,
+            groups,
+            blocks=min(tiles, self.blocks * problem.gpu.multiprocessors),
+            threads=self.threads,
+            shared_bytes=self.stages * self._stage_bytes + self._patch_bytes,
+        )
+
+
+def pipelined_configs(length: int) -> list[Pipelined]:
+    if length == 128:
+        shapes = [
+            (256, 1, 32, 1),
+            (256, 1, 64, 1),
+            (128, 2, 32, 1),
+            (192, 1, 32, 1),
+            (128, 1, 64, 1),
+            (64, 1, 64, 2),
+        ]
+    else:
+        shapes = [
+            (256, 2, 32, 1),
+            (256, 2, 16, 1),
+            (128, 4, 32, 1),
+            (192, 2, 32, 1),
+            (128, 2, 32, 1),
+            (128, 2, 64, 1),
+            (256, 1, 32, 1),
+            (192, 1, 64, 1),
+            (128, 1, 32, 2),
+            (128, 1, 64, 2),
+            (128, 1, 64, 1),
+            (64, 1, 64, 2),
+            (64, 1, 32, 4),
+            (64, 2, 32, 2),
+        ]
+    return [Pipelined(length, *shape) for shape in shapes]

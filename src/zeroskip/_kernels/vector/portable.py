@@ -1,0 +1,85 @@
+"""Configurations and launcher of the Triton kernel, which serves whatever the CUDA kernels do not."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeroskip._kernels.layout import ALIGNMENT, Strided
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.vector.groups import Groups
+
+
+@dataclass(frozen=True)
+class Portable:
+    tile: int
+    """Positions in a program."""
+    depth: int
+    """Kept columns in a step."""
+    warps: int
+    stages: int
+    run: int
+    """Positions loaded at once: 8 from aligned feature-major tensors, 1 from any other."""
+
+    def arguments(self, problem: Problem, groups: Groups) -> dict[str, Any]:
+        """All of the kernel's arguments but a step's own."""
+        import triton.language as tl
+
+        places = [problem.x, problem.residual or problem.y, problem.y]
+        # The margin covers padding and the last tile.
+        is_small = max(groups.values.numel(), problem.y.positions, *(each.span for each in places)) < 2**30
+        x_strides, residual_strides, y_strides = map(self._strides, places)
+        return {
+            **groups._asdict(),
+            "groups": len(groups.rows),
+            "batch": problem.y.shape[0] // self.run,
+            "runs": problem.y.positions // self.run,
+            "image": (*problem.x.shape[2:], *problem.y.shape[2:]),
+            "x_strides": x_strides,
+            "residual_strides": residual_strides,
+            "y_strides": y_strides,
+            "CHANNELS": problem.x.shape[1] // problem.convolution.groups if problem.filter != (1, 1) else 0,
+            "FILTER": problem.filter,
+            "STRIDE": problem.convolution.stride,
+            "PADDING": problem.convolution.padding,
+            "DILATION": problem.convolution.dilation,
+            "ACTIVATION": problem.activation,
+            "PRECISION": "tf32" if problem.allow_tf32 else "ieee",
+            "INDEX": tl.int32 if is_small else tl.int64,
+            "RUN": self.run,
+            "LENGTH": groups.rows.shape[1],
+            "WIDTH": self.tile,
+            "DEPTH": self.depth,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
+    def prepare(self, problem: Problem, groups: Groups) -> Step:
+        from zeroskip._kernels.vector.portable_kernel import gather_product
+
+        launch = gather_product[(len(groups.rows) * math.ceil(problem.y.positions / self.tile),)]
+        arguments = self.arguments(problem, groups)
+
+        def step(
+            x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
+        ) -> None:
+            with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
+                launch(x, scale, bias, residual, y, **arguments)
+
+        return step
+
+    def _strides(self, place: Strided) -> tuple[int, ...]:
+        return tuple(stride // self.run for stride in place.strides)
+
+
+def portable_configs(length: int, element_bytes: int, *, aligned: bool) -> list[Portable]:
+    """All fit in the 99 KB of shared memory of the smallest GPUs served."""
+    warps = 8 if length == 128 else 4
+    if not aligned:
+        return [Portable(32, 32, 4, 2, 1)]
+    if element_bytes == 4:
+        return [Portable(128, 16, warps, 3, ALIGNMENT), Portable(64, 32, 4, 3, ALIGNMENT)]
+    return [Portable(128, 32, 4, 5, ALIGNMENT), Portable(256, 32, warps, 4, ALIGNMENT)]

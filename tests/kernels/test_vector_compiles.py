@@ -1,0 +1,94 @@
+"""Every vector kernel compiles for the GPUs that it serves, with no GPU here."""
+
+import pytest
+import torch
+from compile_checks import assert_compiles_cleanly
+from layer_cases import vector_mask
+
+import zeroskip as zs
+from zeroskip._kernels import finish
+from zeroskip._kernels.cuda import variant_for
+from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Problem
+from zeroskip._kernels.staging import buffer
+from zeroskip._kernels.vector.direct import direct_configs
+from zeroskip._kernels.vector.groups import groups_of
+from zeroskip._kernels.vector.pipelined import pipelined_configs
+from zeroskip._kernels.vector.portable import portable_configs
+
+LENGTHS = (16, 32, 64, 128)
+SMALLEST_SHARED_MEMORY = 99 * 1024
+
+
+def conv_problem(dtype=torch.float16, activation="relu", **options):
+    x, y = buffer((8, 64, 14, 14), "feature_major"), buffer((8, 128, 14, 14), "feature_major")
+    convolution = Convolution((1, 1), (1, 1))
+    return Problem(x, y, dtype, torch.device("cpu"), (3, 3), convolution, activation=activation, **options)
+
+
+@pytest.mark.parametrize(
+    "config", [each for length in LENGTHS for each in pipelined_configs(length)], ids=str
+)
+def test_pipelined(config):
+    assert_compiles_cleanly(config.variant(conv_problem()), "sm_90a", "HGMMA")
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("config", sorted({c for v in LENGTHS for c in direct_configs(v)}, key=str), ids=str)
+def test_direct(config, architecture):
+    assert_compiles_cleanly(config.variant(conv_problem()), architecture, "HMMA.16816")
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS[2:])
+def test_bfloat16_and_smooth_activations(activation):
+    problem = conv_problem(torch.bfloat16, activation)
+    assert_compiles_cleanly(pipelined_configs(64)[0].variant(problem), "sm_90a", "F32.BF16")
+    assert_compiles_cleanly(direct_configs(64)[0].variant(problem), "sm_80", "F32.BF16")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "architecture"),
+    [(torch.float16, "sm_75"), (torch.bfloat16, "sm_80"), (torch.float32, "sm_90a")],
+)
+def test_finish(dtype, architecture):
+    assert_compiles_cleanly(variant_for(finish.SOURCE, dtype, "relu"), architecture, "STG.E.128")
+
+
+def compile_portable(config, problem, length, capability):
+    """Compiles the call that the launcher would make."""
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import create_function_from_signature
+
+    from zeroskip._kernels.vector.portable_kernel import gather_product as kernel
+
+    shape = (128, 64, 3, 3)
+    weight = zs.pack(
+        (torch.randn(shape) * vector_mask(shape, length, 0.25)).to(problem.dtype), f"shuffled:{length}"
+    )
+    x, arguments = torch.empty(8, dtype=problem.dtype), config.arguments(problem, groups_of(problem, weight))
+    target = GPUTarget("cuda", capability, 32)
+    backend = triton.compiler.make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *description = kernel._pack_args(backend, arguments, *bind(x, x.float(), x, x, x, **arguments))
+    return triton.compile(triton.compiler.ASTSource(kernel, *description), target, options.__dict__)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("dtype", "length", "aligned"),
+    [
+        (torch.float16, 128, True),
+        (torch.bfloat16, 16, True),
+        (torch.float32, 64, True),
+        (torch.float16, 32, False),
+    ],
+)
+def test_portable(capability, dtype, length, aligned):
+    problem = conv_problem(dtype, allow_tf32=dtype == torch.float32)
+    for config in portable_configs(length, dtype.itemsize, aligned=aligned):
+        compiled = compile_portable(config, problem, length, capability)
+        assert "mma" in compiled.asm["ptx"]
+        if aligned:
+            assert "cp.async.cg" in compiled.asm["ptx"]
+        if capability == 80:
+            assert compiled.metadata.shared <= SMALLEST_SHARED_MEMORY

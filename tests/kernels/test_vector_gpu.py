@@ -1,0 +1,142 @@
+"""The vector kernels on a GPU, against PyTorch's dense result in float64."""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from layer_cases import ACTIVATIONS, Case, assert_as_accurate, cases, check_family, in_layout, vector_mask
+
+import zeroskip as zs
+from zeroskip._kernels.problem import Convolution
+from zeroskip._kernels.vector import choice
+
+pytestmark = pytest.mark.gpu
+
+LENGTHS = [16, 32, 64, 128]
+LARGE_CASES = [
+    Case((4099, 520), (1000, 520), bias=True, residual="feature_major", activation="relu"),
+    Case((1, 4096), (520, 4096), layout="standard", bias=True),
+    Case((24, 64, 19, 17), (264, 64, 3, 3), Convolution((1, 1), (1, 1)), scale=True, bias=True),
+    Case((16, 3, 40, 40), (64, 3, 7, 7), Convolution((2, 2), (3, 3)), layout="standard"),
+    Case((32, 64, 28, 28), (256, 64, 1, 1), scale=True, residual="feature_major", activation="relu"),
+    Case((3, 256, 9, 9), (256, 64, 3, 3), Convolution((1, 1), (2, 2), (2, 2), 4), layout="channels_last"),
+]
+
+
+@pytest.fixture
+def only_triton(monkeypatch):
+    """What a GPU gets where the CUDA kernels cannot serve."""
+    monkeypatch.setattr(choice, "_suits_cuda_kernels", lambda problem: False)
+
+
+def check(case, length, dtype, density=0.3, **options):
+    mask = vector_mask(case.weight, length, density, uneven=True)
+    check_family("vector", case, mask, f"shuffled:{length}", dtype, "cuda", **options)
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+@settings(max_examples=40)
+@given(cases())
+def test_any_layer_matches_exactly(length, case):
+    check(case, length, torch.float16, integers=True)
+
+
+@pytest.mark.parametrize("case", LARGE_CASES)
+@pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_large_layers(case, length, dtype):
+    check(case, length, dtype)
+
+
+@pytest.mark.usefixtures("only_triton")
+@pytest.mark.parametrize(("case", "length"), zip(LARGE_CASES, [128, 64, 64, 32, 64, 16], strict=True))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_the_portable_kernel(case, length, dtype):
+    check(case, length, dtype)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(activation):
+    check(
+        Case((136, 80), (200, 80), bias=True, residual="feature_major", activation=activation),
+        64,
+        torch.float16,
+    )
+
+
+@pytest.mark.parametrize("density", [0.0, 2.0])
+def test_empty_and_full_weights(density):
+    check(Case((520, 96), (192, 96), bias=True), 64, torch.float16, density, integers=True)
+
+
+def test_a_filter_wider_than_the_cuda_kernels_take():
+    check(Case((2, 4, 20, 20), (32, 4, 1, 17), Convolution((1, 1), (0, 8))), 16, torch.float16)
+
+
+def small_layer():
+    weight = (torch.randn(256, 256) * vector_mask((256, 256), 64, 0.25) / 8).cuda().half()
+    return weight, zs.pack(weight)
+
+
+@pytest.mark.parametrize("tokens", [4, 2048])
+def test_a_chain_replayed_as_a_graph_reads_new_data(tokens):
+    weight, packed = small_layer()
+    x = in_layout(torch.randn(tokens, 256, device="cuda").half(), "feature_major")
+
+    def chain(layer, y):
+        for _ in range(6):
+            y = layer(y)
+        return y
+
+    def sparse():
+        return chain(lambda y: zs.linear(y, packed, kernel="vector"), x)
+
+    sparse()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = sparse()
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        exact = chain(lambda y: F.linear(y, weight.double()), x.double())
+        assert_as_accurate(y, exact, chain(lambda y: F.linear(y, weight), x))
+
+
+def test_threads_on_their_own_streams():
+    _, packed = small_layer()
+    xs = [torch.randn(512, 256, device="cuda").half() for _ in range(4)]
+    expected = [zs.linear(x, packed, kernel="vector") for x in xs]
+    torch.cuda.synchronize()
+    matches = []
+
+    def work(index):
+        with torch.cuda.stream(torch.cuda.Stream() if index else None):
+            results = [zs.linear(xs[index], packed, kernel="vector") for _ in range(50)]
+            matches.append(all(torch.equal(y, expected[index]) for y in results))
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert matches == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [(torch.float16, "feature_major"), (torch.float16, "standard"), (torch.float32, "feature_major")],
+)
+def test_tensors_past_two_billion_elements(dtype, layout):
+    tokens = 2**23 + 4096
+    if torch.cuda.mem_get_info()[0] < 5 * tokens * 256 * dtype.itemsize:
+        pytest.skip("needs more free GPU memory")
+    weight = torch.randint(-2, 3, (256, 256)).mul(vector_mask((256, 256), 64, 0.25)).to("cuda", dtype)
+    x = torch.empty(tokens, 256, device="cuda", dtype=dtype)
+    x = (x if layout == "standard" else x.view(256, tokens).t()).random_(-2, 3)
+    y = zs.linear(x, zs.pack(weight), kernel="vector")
+    for part in (slice(1000), slice(2**23 - 500, 2**23 + 500), slice(-1000, None)):
+        assert torch.equal(y[part].double(), F.linear(x[part].double(), weight.double()))
+    del x, y
+    torch.cuda.empty_cache()

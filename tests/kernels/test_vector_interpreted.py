@@ -1,0 +1,44 @@
+"""The Triton kernel on a CPU. Triton chooses its interpreter on import, so these run in a process of their own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from layer_cases import ACTIVATIONS, Case, cases, check_family, vector_mask
+
+pytest.importorskip("triton", minversion="3.7", reason="older interpreters fail on loops under NumPy 2.4")
+
+if os.environ.get("TRITON_INTERPRET") != "1":
+
+    def test_under_the_interpreter():
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+        done = subprocess.run(
+            command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout
+
+else:
+
+    @settings(max_examples=30)
+    @given(cases(most_rows=40), st.sampled_from([16, 32]), st.sampled_from([torch.float16, torch.float32]))
+    def test_any_layer_matches_exactly(case, length, dtype):
+        mask = vector_mask(case.weight, length, 0.3, uneven=True)
+        check_family("vector", case, mask, f"shuffled:{length}", dtype, "cpu", integers=True)
+
+    @pytest.mark.parametrize("activation", ACTIVATIONS)
+    @pytest.mark.parametrize("length", [64, 128])
+    def test_epilogue(activation, length):
+        case = Case(
+            (24, 80), (200, 80), bias=True, scale=True, residual="feature_major", activation=activation
+        )
+        check_family("vector", case, vector_mask(case.weight, length, 0.5), None, torch.float16, "cpu")
+
+    def test_a_weight_of_zeros_gives_the_bias():
+        case = Case((8, 32), (32, 32), bias=True)
+        check_family(
+            "vector", case, torch.zeros(case.weight), "vector:16", torch.float32, "cpu", integers=True
+        )
