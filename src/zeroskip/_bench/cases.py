@@ -1,4 +1,4 @@
-"""What a layer benchmark runs: a shape, a mask, a kernel and a layout."""
+"""What a benchmark runs: a layer with its mask, kernel and layout, or a whole network."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zeroskip._bench.networks import Network
 from zeroskip._formats import PackedWeight
 from zeroskip._kernels.layout import Layout
 from zeroskip._kernels.problem import Convolution, Pair, convolved_size
@@ -122,11 +123,31 @@ class LayerCase:
             str(self.layer),
             self.matrix and self.matrix.name,
             self.pattern,
-            None if self.sparsity is None else f"{self.sparsity * 100:.4g}%",
+            percent(self.sparsity),
             "uneven groups" if self.uneven else None,
             "tf32" if self.tf32 else dtype_name(self.dtype),
         ]
         return ", ".join(detail for detail in details if detail)
+
+
+@dataclass(frozen=True)
+class ModelCase:
+    network: Network
+    pattern: str | None
+    """None keeps the zeros that the network has."""
+    sparsity: float | None = None
+    batch: int = 32
+    dtype: torch.dtype = torch.float16
+    compile_sparse: bool = False
+    """Whether the accelerated model also runs under torch.compile, which fuses the work between layers."""
+
+    def __str__(self) -> str:
+        details = [self.network.name, f"batch {self.batch}", self.pattern, percent(self.sparsity)]
+        return ", ".join([*filter(None, details), dtype_name(self.dtype)])
+
+
+def percent(share: float | None) -> str | None:
+    return None if share is None else f"{share * 100:.4g}%"
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zeroskip._bench.cases import Conv, Layer, Linear
 from zeroskip._bench.data import random_tensor, random_weight
-from zeroskip._bench.timing import cold_microseconds, copies_for, library_settings
+from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision
 from zeroskip._kernels.layout import Layout
 
 
@@ -19,7 +19,7 @@ def dense_microseconds(
 ) -> dict[str, float]:
     """The time in each layout. Nothing is converted: the output has the input's layout."""
     time = partial(_time, layer, dtype, device)
-    with library_settings(tf32=tf32, search=True):
+    with float32_precision(tf32=tf32), cudnn_search(True):
         times = {"standard": time("standard", layer.dense)}
         if isinstance(layer, Linear):
             return {**times, "feature_major": time("feature_major", _feature_major_product)}

@@ -15,7 +15,7 @@ from zeroskip._bench.cases import LayerCase
 from zeroskip._bench.data import random_tensor, sparse_weight
 from zeroskip._bench.dense import dense_microseconds
 from zeroskip._bench.reference import Reference
-from zeroskip._bench.timing import cold_microseconds, copies_for, library_settings
+from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision
 from zeroskip._formats import PackedWeight
 from zeroskip._kernels.layout import Layout
 from zeroskip._ops import Operation, refusals, tune
@@ -80,7 +80,7 @@ def measure_layer(case: LayerCase, device: torch.device | str = "cuda") -> Layer
     """Tunes the kernel, checks its result, and then times it and the dense layer. A wrong result raises."""
     device = torch.empty(0, device=device).device
     plain, packed = sparse_weight(case, device)
-    with library_settings(tf32=case.tf32, search=True):
+    with float32_precision(tf32=case.tf32), cudnn_search(True):
         _, kernel, layout = min(_tuned_choices(case, packed))
         run = _Run(case, packed, kernel, layout)
         worst_error = run.check(plain)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._bench.cases import LayerCase
-from zeroskip._bench.timing import library_settings
+from zeroskip._bench.timing import cudnn_search, float32_precision
 from zeroskip._errors import ZeroskipError
 
 # TF32 keeps ten bits of both factors, and may truncate them.
@@ -19,7 +19,7 @@ class Reference:
     def __init__(self, case: LayerCase, x: Tensor, weight: Tensor) -> None:
         precise = torch.float64 if case.dtype == torch.float32 else torch.float32
         weight = weight.to(precise)
-        with library_settings(tf32=False, search=False):
+        with float32_precision(tf32=False), cudnn_search(False):
             self._wanted = case.layer.dense(x.to(precise, memory_format=torch.contiguous_format), weight)
         rounding = _TF32_EPSILON if case.tf32 else torch.finfo(case.dtype).eps
         summing = torch.finfo(torch.float32).eps * math.sqrt(weight[0].numel())
@@ -39,7 +39,7 @@ class Reference:
             wrong = (shares > 1).nonzero()
             first = tuple(wrong[0].tolist())
             raise ZeroskipError(
-                f"{source} gave a wrong result, so it was not timed: {len(wrong):,} of {output.numel():,} "
+                f"{source} gave a wrong result: {len(wrong):,} of {output.numel():,} "
                 f"elements are off. The first, at {list(first)}, is {float(output[first]):.5g} and should "
                 f"be {float(self._wanted[first]):.5g}."
             )

@@ -1,7 +1,7 @@
 """Times calls whose data does not sit in the cache, under the settings that a fair comparison needs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -30,16 +30,26 @@ def cold_microseconds(calls: Sequence[Call], device: torch.device) -> float:
 
 
 @contextmanager
-def library_settings(*, tf32: bool, search: bool) -> Iterator[None]:
-    """Sets whether float32 may be rounded to TF32, and whether cuDNN times its algorithms."""
-    precision = "tf32" if tf32 else "ieee"
-    cudnn: Any = torch.backends.cudnn
-    with ExitStack() as stack:
-        for owner, name, value in (
-            (torch.backends.cuda.matmul, "fp32_precision", precision),
-            (cudnn.conv, "fp32_precision", precision),
-            (cudnn, "benchmark", search),
-        ):
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
+def float32_precision(*, tf32: bool) -> Iterator[None]:
+    """Sets whether products and convolutions may round float32 to TF32."""
+    # Not `fp32_precision`: after that is set, PyTorch's compiler raises when it reads these.
+    with (
+        _setting(torch.backends.cuda.matmul, "allow_tf32", tf32),
+        _setting(torch.backends.cudnn, "allow_tf32", tf32),
+    ):
         yield
+
+
+def cudnn_search(enabled: bool) -> AbstractContextManager[None]:
+    """Sets whether cuDNN times its algorithms and keeps the fastest."""
+    return _setting(torch.backends.cudnn, "benchmark", enabled)
+
+
+@contextmanager
+def _setting(owner: Any, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

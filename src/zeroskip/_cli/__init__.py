@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 import typer
 
-from zeroskip._cli import bench_layers
+from zeroskip._cli import bench_layers, bench_suite, doctor
 from zeroskip._cli.output import show_error
 from zeroskip._errors import ZeroskipError
 
@@ -20,7 +20,9 @@ app = typer.Typer(
 bench = typer.Typer(help="Time sparse against dense, with a check of each result.", no_args_is_help=True)
 bench.command()(bench_layers.linear)
 bench.command()(bench_layers.conv)
+bench.command()(bench_suite.suite)
 app.add_typer(bench, name="bench")
+app.command()(doctor.doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

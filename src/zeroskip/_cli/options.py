@@ -1,6 +1,8 @@
 """The options that several commands share."""
 
+import tempfile
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -44,3 +46,16 @@ def choose_dtype(precision: Precision | None, device: torch.device) -> torch.dty
     if precision is None:
         return torch.float16 if device.type == "cuda" else torch.float32
     return getattr(torch, precision.value)
+
+
+def check_output(path: Path) -> None:
+    """Raises now, and not after the slow work, if the file cannot be written."""
+    if path.is_dir():
+        raise ZeroskipError(f"cannot write {path}: it is a folder. Name a file.")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ZeroskipError(
+            f"cannot write {path}: {error.strerror} ({path.parent}). Name a file in a folder that exists and "
+            "can be written."
+        ) from error

@@ -2,14 +2,18 @@
 
 import json
 import sys
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from zeroskip._progress import showing
+from zeroskip._progress import showing, track
 from zeroskip._report import Report
+
+_errors = Console(stderr=True, highlight=False)
 
 
 def show(report: Report, as_json: bool) -> None:
@@ -21,21 +25,34 @@ def show(report: Report, as_json: bool) -> None:
         print(report)
 
 
+def say(message: str) -> None:
+    _errors.print(Text(message), soft_wrap=True)
+
+
 def show_error(message: str) -> None:
-    Console(stderr=True, soft_wrap=True).print(Text.assemble(("Error: ", "bold red"), message))
+    _errors.print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
 
 
 def progress_bars() -> AbstractContextManager[None]:
     """Draws the library's long loops inside the block, if there is a terminal to draw on."""
-    console = Console(stderr=True)
-    columns = (
+    progress = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
+        console=_errors,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        disable=not _errors.is_terminal,
     )
-    return showing(
-        Progress(
-            *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-        )
-    )
+    return showing(progress)
+
+
+@contextmanager
+def stage(description: str) -> Iterator[None]:
+    """One step of a command: a bar while it runs, and a line with its time when it has ended."""
+    start = time.perf_counter()
+    for _ in track(iter([None]), description):
+        yield
+    say(f"{description}: {time.perf_counter() - start:.1f} s")

@@ -1,0 +1,179 @@
+"""Runs rows of benchmarks one after another, and keeps their results in a JSON file."""
+
+import json
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import RenderableType
+from rich.text import Text
+
+from zeroskip._bench.cases import LayerCase
+from zeroskip._bench.environment import Environment
+from zeroskip._bench.layers import measure_layer
+from zeroskip._bench.models import measure_model
+from zeroskip._bench.rows import Row
+from zeroskip._errors import ZeroskipError
+from zeroskip._progress import track
+from zeroskip._report import Report, table
+
+_STYLES = {"failed": "bold red", "below floor": "red", "meets target": "green"}
+
+
+@dataclass
+class Outcome:
+    name: str
+    case: str
+    floor: float | None
+    target: float | None
+    commit: str | None = None
+    """A resumed file may hold rows of several commits."""
+    seconds: float = 0.0
+    result: dict[str, Any] | None = None
+    error: str | None = None
+
+    @property
+    def status(self) -> str:
+        if self.result is None:
+            return "failed"
+        if self.floor is None or self.target is None:
+            return "measured"
+        speedup = self.result["speedup"]
+        return (
+            "meets target"
+            if speedup >= self.target
+            else "meets floor"
+            if speedup >= self.floor
+            else "below floor"
+        )
+
+    @property
+    def summary(self) -> str:
+        figure = self.error if self.result is None else f"{self.result['speedup']:.2f}x"
+        return f"{self.name}: {figure} ({self.status}, {self.seconds:.1f} s)"
+
+
+@dataclass(repr=False)
+class SuiteReport(Report):
+    environment: Environment
+    rows: list[Outcome]
+
+    def parts(self) -> Iterator[RenderableType]:
+        versions = ", ".join(
+            f"{name} {version}" for name, version in self.environment.versions.items() if version
+        )
+        yield f"{self.environment.device}; {versions}"
+        figures = ("Sparse, us", "Dense, us", "Speed-up", "Untuned", "Floor", "Target")
+        yield table(("Row", *figures, "Status"), map(_cells, self.rows), right=figures)
+        for row in self.rows:
+            if row.error:
+                yield f"{row.name}: {row.error}"
+
+
+def _cells(row: Outcome) -> list[str | Text]:
+    result = row.result or {}
+    sparse, dense, untuned = (result.get(f"{kind}microseconds") for kind in ("", "dense_", "untuned_"))
+    ratios = (result.get("speedup"), untuned and dense / untuned, row.floor, row.target)
+    return [
+        row.name,
+        *("" if time is None else f"{time:,.1f}" for time in (sparse, dense)),
+        *("" if ratio is None else f"{ratio:.2f}x" for ratio in ratios),
+        Text(row.status, _STYLES.get(row.status, "")),
+    ]
+
+
+def select(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
+    """The rows that a name, a group such as `vector` or a wildcard picks. No names pick all."""
+
+    def picks(name: str, row: Row) -> bool:
+        return fnmatchcase(row.name, name) or row.name.startswith(f"{name}/")
+
+    for name in names:
+        if not any(picks(name, row) for row in rows):
+            raise ZeroskipError(f"no row is called {name!r}. `zeroskip bench suite --list` names them.")
+    return [row for row in rows if not names or any(picks(name, row) for name in names)]
+
+
+def run_suite(
+    rows: Sequence[Row],
+    device: torch.device,
+    output: Path,
+    *,
+    resume: bool = False,
+    finished: Callable[[Outcome], object] = lambda outcome: None,
+) -> SuiteReport:
+    """Rewrites `output` after every row. With `resume`, the rows that it holds results for are kept."""
+    environment = Environment.of(device)
+    outcomes = _read_outcomes(output, environment) if resume and output.exists() else {}
+    waiting = [row for row in rows if row.name not in outcomes or outcomes[row.name].result is None]
+    for row in track(waiting, "Benchmarking"):
+        outcome = _run(row, device) if _still_works(device) else _run_in_new_process(row, device)
+        outcome.commit = environment.commit
+        outcomes[row.name] = outcome
+        _write(SuiteReport(environment, list(outcomes.values())), output)
+        finished(outcome)
+    return SuiteReport(environment, [outcomes[row.name] for row in rows])
+
+
+def _run(row: Row, device: torch.device) -> Outcome:
+    outcome, case, start = _blank(row), row.case, time.perf_counter()
+    try:
+        result = measure_layer(case, device) if isinstance(case, LayerCase) else measure_model(case, device)
+        outcome.result = result.to_dict()
+    except Exception as error:  # Whatever one row does, the others still run.
+        outcome.error = _describe(error)
+    outcome.seconds = time.perf_counter() - start
+    return outcome
+
+
+def _still_works(device: torch.device) -> bool:
+    """After a fault in a kernel, every later call of the process fails."""
+    try:
+        torch.rand(1, device=device).item()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _run_in_new_process(row: Row, device: torch.device) -> Outcome:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        future = pool.submit(_run, row, device)
+    if (error := future.exception()) is None:
+        return future.result()
+    return _blank(row, _describe(error))
+
+
+def _blank(row: Row, error: str | None = None) -> Outcome:
+    return Outcome(row.name, str(row.case), row.floor, row.target, error=error)
+
+
+def _describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, ZeroskipError) else f"{type(error).__name__}: {str(error)[:1000]}"
+
+
+def _read_outcomes(path: Path, environment: Environment) -> dict[str, Outcome]:
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        device = stored["environment"]["device"]
+        outcomes = {row["name"]: Outcome(**row) for row in stored["rows"]}
+    except (ValueError, KeyError, TypeError) as error:
+        raise ZeroskipError(
+            f"{path} does not hold results of this suite ({error}). Choose another --output."
+        ) from error
+    if device != environment.device:
+        raise ZeroskipError(
+            f"{path} was measured on {device}, and this is {environment.device}. Choose another --output."
+        )
+    return outcomes
+
+
+def _write(report: SuiteReport, path: Path) -> None:
+    draft = path.with_name(f".{path.name}.partial")
+    draft.write_text(json.dumps(report.to_dict(), indent=2) + "\n", encoding="utf-8")
+    draft.replace(path)

@@ -1,0 +1,136 @@
+"""`zeroskip doctor`: what this machine can run, found by running it."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import typer
+from rich.console import RenderableType
+
+from zeroskip._bench.cases import Conv, LayerCase, Linear
+from zeroskip._bench.data import random_tensor, sparse_weight
+from zeroskip._bench.environment import Environment, device_name, installed_version
+from zeroskip._bench.reference import Reference
+from zeroskip._bench.timing import float32_precision
+from zeroskip._cli import options
+from zeroskip._cli.output import progress_bars, show
+from zeroskip._kernels import FAMILIES
+from zeroskip._ops import refusals
+from zeroskip._progress import track
+from zeroskip._report import Report, format_bytes, table
+from zeroskip._runtime import nvrtc
+from zeroskip._runtime.cache import cache_folder
+
+_OPTIONAL = {
+    "timm": "timm models",
+    "torchvision": "torchvision models",
+    "transformers": "Hugging Face models",
+    "pillow": "images for calibration",
+    "matplotlib": "--plot",
+    "scikit-learn": "the demo",
+}
+_MASKS = (("shuffled:64", 0.75), ("vector:8", 0.9), ("2:4", None), ("unstructured", 0.9))
+_LAYERS = (Linear(128, 256, 64), Conv(8, 64, 128, (8, 8)))
+
+
+@dataclass
+class KernelCheck:
+    kernel: str
+    status: str
+    """works, unavailable or broken."""
+    detail: str
+
+
+@dataclass(repr=False)
+class Diagnosis(Report):
+    environment: Environment
+    gpus: list[str]
+    compiler: str
+    cache: str
+    packages: dict[str, str | None]
+    kernels: list[KernelCheck]
+
+    def parts(self) -> Iterator[RenderableType]:
+        packages = [
+            (name, version or f"not installed; needed only for {_OPTIONAL[name]}")
+            for name, version in self.packages.items()
+        ]
+        facts = [
+            *((name, version) for name, version in self.environment.versions.items() if version),
+            *packages,
+            ("GPUs", "\n".join(self.gpus) or f"none: {_why_no_gpu()}"),
+            ("CUDA compiler", self.compiler),
+            ("cache", self.cache),
+        ]
+        yield table(("Part", "Found"), facts)
+        yield f"\nOn {self.environment.device}, with small layers checked against PyTorch:"
+        yield table(
+            ("Kernel", "Status", "Detail"), [(row.kernel, row.status, row.detail) for row in self.kernels]
+        )
+
+
+def doctor(device: options.Device = None, as_json: options.Json = False) -> None:
+    """Say what this machine can run. Exits with 1 if a kernel is broken."""
+    chosen = options.choose_device(device)
+    with progress_bars():
+        kernels = [_check(kernel, chosen) for kernel in track(FAMILIES, "Trying the kernels")]
+    diagnosis = Diagnosis(
+        Environment.of(chosen),
+        [_describe_gpu(index) for index in range(torch.cuda.device_count())],
+        nvrtc.why_unavailable() or "NVRTC, from PyTorch's wheels",
+        _describe_cache(),
+        {name: installed_version(name) for name in _OPTIONAL},
+        kernels,
+    )
+    show(diagnosis, as_json)
+    if any(kernel.status == "broken" for kernel in kernels):
+        raise typer.Exit(1)
+
+
+def _check(kernel: str, device: torch.device) -> KernelCheck:
+    dtype = options.choose_dtype(None, device)
+    served, reasons = [], []
+    for pattern, sparsity in _MASKS:
+        for layer in _LAYERS:
+            case = LayerCase(layer, pattern, sparsity, kernel, dtype=dtype)
+            try:
+                reason = _try(case, kernel, device)
+            except Exception as error:  # A diagnosis goes on, whatever it finds.
+                return KernelCheck(kernel, "broken", f"{case}: {error}")
+            (reasons if reason else served).append(reason or pattern)
+    if served:
+        return KernelCheck(kernel, "works", ", ".join(dict.fromkeys(served)))
+    return KernelCheck(kernel, "unavailable", "; ".join(dict.fromkeys(reasons)))
+
+
+@torch.no_grad()
+def _try(case: LayerCase, kernel: str, device: torch.device) -> str | None:
+    """Why the kernel cannot serve, or None once it has given the right result."""
+    plain, packed = sparse_weight(case, device)
+    x = random_tensor(case.layer.input_shape, "standard", case.dtype, device)
+    with float32_precision(tf32=False):
+        if reason := refusals(case.layer.operation, x, packed)[kernel]:
+            return reason
+        Reference(case, x, plain).check(case.layer.sparse(x, packed, kernel), "it")
+    return None
+
+
+def _describe_gpu(index: int) -> str:
+    properties = torch.cuda.get_device_properties(index)
+    name, memory = device_name(torch.device("cuda", index)), format_bytes(properties.total_memory)
+    return f"cuda:{index} {name}, sm_{properties.major}{properties.minor}, {memory}"
+
+
+def _why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return "this build of PyTorch has no CUDA"
+    return "PyTorch finds no NVIDIA GPU with a working driver"
+
+
+def _describe_cache() -> str:
+    folder = cache_folder().absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    if nearest.is_dir() and os.access(nearest, os.W_OK):
+        return str(folder)
+    return f"{folder} cannot be written, so every run compiles and tunes anew. Set ZEROSKIP_CACHE_DIR."
