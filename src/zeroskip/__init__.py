@@ -7,16 +7,20 @@ from zeroskip._compare import compare
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight, pack
 from zeroskip._ops import conv2d, linear
-from zeroskip._pruning import mask
+from zeroskip._pruning import Schedule, finetune, hold_masks, mask, prune
 
 __version__ = "0.1.0"
 
 __all__ = [
     "PackedWeight",
+    "Schedule",
     "ZeroskipError",
     "compare",
     "conv2d",
+    "finetune",
+    "hold_masks",
     "linear",
     "mask",
     "pack",
+    "prune",
 ]

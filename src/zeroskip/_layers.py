@@ -29,7 +29,7 @@ def layer_kind(module: nn.Module) -> LayerKind | None:
     return None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Layer:
     """A Linear, a Conv2d or a GPT-2 Conv1D, under its name in the model."""
 

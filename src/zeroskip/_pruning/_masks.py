@@ -1,5 +1,6 @@
 """Which weights a pattern keeps, given a score for each."""
 
+import copy
 import numbers
 from dataclasses import dataclass
 
@@ -63,7 +64,7 @@ def parse_target(name: str | Pattern, sparsity: float | None) -> Target:
     share = check_sparsity(sparsity)
     if fixed is not None and abs(share - fixed) > 5e-3:
         raise ZeroskipError(
-            f"pattern '{pattern}' always has a sparsity of {fixed:.4g}, not {share:g}. Leave the sparsity out."
+            f"pattern '{pattern}' always has a sparsity of {fixed:.4g}, not {share:g}. Leave it out."
         )
     return Target(pattern, share if fixed is None else fixed)
 
@@ -125,9 +126,19 @@ class Selector:
             return final
         return top_columns(scores.masked_fill(final, torch.inf), kept_count(scores.shape[1], sparsity))
 
+    @property
+    def shares_columns(self) -> bool:
+        return self.target.pattern.kind in ("vector", "shuffled", "block")
+
+    def at(self, sparsity: float) -> "Selector":
+        """The same row groups at another sparsity."""
+        other = copy.copy(self)
+        other.target = Target(self.target.pattern, sparsity)
+        return other
+
     def whole_vectors(self, kept: Tensor) -> Tensor:
         """`kept`, widened so that the rows of a vector agree."""
-        if self.target.pattern.kind not in ("vector", "shuffled", "block"):
+        if not self.shares_columns:
             return kept
         return self._spread(self._group_sums(kept.float()) > 0, len(kept))
 

@@ -1,0 +1,97 @@
+"""Calibration data: checked, cut into pieces of a bounded size, and split into a part to fit and one to judge."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from zeroskip._batches import batch_arguments, iterate_batches, map_tensors, real_tokens, tensors_in
+from zeroskip._errors import ZeroskipError
+
+MAX_PIECES = 512
+"""Every piece's activations are held at once, so a longer stream is cut short."""
+_MAX_BYTES = 2**29
+_PIECE_VALUES = 2_500_000
+_PIECE_TOKENS = 4096
+_HELD_OUT = 8
+"""One sample in this many is kept out of the fit."""
+
+
+@dataclass
+class Calibration:
+    first: Any
+    """The first batch, uncut."""
+    fit: list[Any]
+    held_out: list[Any]
+    truncated: bool
+
+
+def gather(batches: Any, *, opaque: bool) -> Calibration:
+    """Reads the batches once. `opaque` ones, which only the user's `forward` understands, are never cut."""
+    pieces: list[Any] = []
+    first, size, truncated = None, 0, False
+    for index, batch in enumerate(iterate_batches(batches, "calibration")):
+        if truncated := len(pieces) >= MAX_PIECES or size >= _MAX_BYTES:
+            break
+        inputs = batch if opaque else _inputs(batch)
+        tensors = list(tensors_in(inputs))
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            raise ZeroskipError(f"calibration batch {index} holds NaN or infinity. Remove or repair it.")
+        if _is_empty(inputs, tensors):
+            continue
+        size += sum(tensor.nbytes for tensor in tensors)
+        # A loader may reuse its buffers.
+        inputs = inputs if isinstance(batches, list | tuple | Tensor) else map_tensors(inputs, Tensor.clone)
+        first = first if pieces else inputs
+        pieces += [inputs] if opaque else _cut(inputs)
+    if not pieces:
+        raise ZeroskipError("the calibration data is empty. Pass some batches, or leave `calibration` out.")
+    if len(pieces) >= _HELD_OUT or (opaque and len(pieces) > 1):
+        held = range(min(_HELD_OUT, len(pieces)) // 2, len(pieces), _HELD_OUT)
+        fit = [piece for index, piece in enumerate(pieces) if index not in held]
+        return Calibration(first, fit, [pieces[index] for index in held], truncated)
+    fit, held_out = (pieces, []) if opaque else _split_last(pieces)
+    return Calibration(first, fit, held_out, truncated)
+
+
+def sample_count(batch: Any) -> int:
+    """The length that the batch's tensors share. 1 where they share none, or may be one unbatched sample."""
+    tensors = list(tensors_in(batch))
+    lengths = {len(tensor) if tensor.ndim else 0 for tensor in tensors}
+    return max(1, lengths.pop()) if len(lengths) == 1 and tensors[0].ndim > 1 else 1
+
+
+def _inputs(batch: Any) -> Tensor | dict[str, Any]:
+    args, kwargs = batch_arguments(batch)
+    return args[0] if args else kwargs
+
+
+def _is_empty(inputs: Any, tensors: list[Tensor]) -> bool:
+    tokens = real_tokens(inputs)
+    if tensors and not any(tensor.numel() for tensor in tensors):
+        return True
+    return (isinstance(inputs, Mapping) and not inputs) or (tokens is not None and not tokens.any())
+
+
+def _samples(batch: Any, start: int, stop: int) -> Any:
+    return map_tensors(batch, lambda tensor: tensor[start:stop])
+
+
+def _cut(batch: Any) -> list[Any]:
+    count = sample_count(batch)
+    if count == 1:
+        return [batch]
+    first = next(tensors_in(batch))
+    step = max(1, (_PIECE_VALUES if first.is_floating_point() else _PIECE_TOKENS) // max(1, first[0].numel()))
+    return [_samples(batch, start, start + step) for start in range(0, count, step)]
+
+
+def _split_last(pieces: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Holds out the last samples of too few pieces to spare one in eight."""
+    *fit, last = pieces
+    count = sample_count(last)
+    spare = max(1, sum(map(sample_count, pieces)) // _HELD_OUT)
+    if count > spare:
+        return [*fit, _samples(last, 0, count - spare)], [_samples(last, count - spare, count)]
+    return (fit, [last]) if fit else (pieces, [])

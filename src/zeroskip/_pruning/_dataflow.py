@@ -1,0 +1,210 @@
+"""What feeds and what follows each layer, learnt by watching one batch run."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from zeroskip._batches import tensors_in
+from zeroskip._layers import Layer
+from zeroskip._pruning._stepping import Norm, Operation, Run, Site, Stage
+
+_COPIES = {"dropout", "dropout2d", "contiguous", "clone", "to", "float", "type_as"}
+_RESHAPES = {"view", "reshape"}
+_SUMS = {"add", "iadd", "radd"}
+_POOLS = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
+_ELEMENTWISE = {
+    *(
+        "relu",
+        "relu6",
+        "leaky_relu",
+        "elu",
+        "gelu",
+        "silu",
+        "mish",
+        "hardswish",
+        "hardtanh",
+        "sigmoid",
+        "tanh",
+    ),
+    *("mul", "imul", "rmul", "pow", "square", *_SUMS, *_COPIES),
+}
+
+Mark = tuple[Site | None, int, str]
+"""Finds an operation again in another run: the last site before it, the operations since, and its name."""
+
+
+class Marker:
+    """Gives the marks of one run's operations, which it must see in order. It may see one twice."""
+
+    def __init__(self) -> None:
+        self.mark: Mark = (None, 0, "")
+        self._last: Operation | None = None
+
+    def see(self, operation: Operation) -> Mark:
+        if operation is not self._last:
+            site, since = (operation.site, 0) if operation.site else (self.mark[0], self.mark[1] + 1)
+            self.mark, self._last = (site, since, operation.name), operation
+        return self.mark
+
+
+@dataclass(eq=False)
+class Node:
+    """One operation. An input that no operation made, such as a constant, is None."""
+
+    index: int
+    name: str
+    mark: Mark
+    site: Site | None
+    inputs: list["Node | None"]
+    weights: list[Tensor]
+    has_options: bool
+    shape: tuple[int, ...] = ()
+    users: list["Node | None"] = field(default_factory=list)
+    """None stands for the model's output."""
+
+
+@dataclass(frozen=True)
+class Tail:
+    """What a layer's output goes through, in this order, before anything else sees it."""
+
+    end: Mark | None = None
+    """The last of these operations."""
+    norm: Norm | None = None
+    residual: Mark | None = None
+    """The operation whose result is added, where that result exists before the layer runs."""
+
+
+@dataclass(frozen=True)
+class Feeders:
+    """All that must be reordered along with a layer's input channels."""
+
+    layers: list[Layer]
+    vectors: list[Tensor]
+    """Their biases, and the tensors of the BatchNorms on the way."""
+
+
+class Dataflow:
+    def __init__(self, stage: Stage, batch: Any):
+        self.calls: dict[Site, list[Node]] = {}
+        """In the order of first use."""
+        self._uses: Counter[int] = Counter()
+        makers = WeakTensorKeyDictionary()
+        marker = Marker()
+        with Run(stage, batch, {}) as run:
+            for index, operation in enumerate(run.operations()):
+                tensors = list(tensors_in((operation.args, operation.kwargs)))
+                weights = [tensor for tensor in tensors if id(tensor) in stage.tensors]
+                inputs = [makers.get(tensor) for tensor in tensors if id(tensor) not in stage.tensors]
+                name, mark = operation.name.strip("_"), marker.see(operation)
+                node = Node(index, name, mark, operation.site, inputs, weights, bool(operation.kwargs))
+                self._record(node)
+                for result in _results(run):
+                    makers[result], node.shape = node, () if result.is_nested else tuple(result.shape)
+        for tensor in tensors_in(run.output):
+            if tensor in makers:
+                makers[tensor].users.append(None)
+        idle = [layer for layer in stage.layers if layer not in self.calls]
+        self._idle_widths = {
+            layer.weight.shape[1]
+            for layer in idle
+            if not layer.is_plain or not self._uses[id(layer.module.weight)]
+        }
+
+    def _record(self, node: Node) -> None:
+        if node.name != "get":  # Reading an attribute, such as the device.
+            self._uses.update(map(id, node.weights))
+        for source in dict.fromkeys(node.inputs):
+            if source is not None:
+                source.users.append(node)
+        if node.site is not None:
+            self.calls.setdefault(node.site, []).append(node)
+
+    def multiplies(self, layer: Layer) -> int:
+        """For the batch that was watched."""
+        return sum(math.prod(call.shape) for call in self.calls.get(layer, ())) * layer.weight[0].numel()
+
+    def tail(self, layer: Layer) -> Tail:
+        if len(self.calls.get(layer, ())) != 1:
+            return Tail()
+        start = end = self.calls[layer][0]
+        norm = None
+        source, user = _next_step(start)
+        if user and isinstance(user.site, Norm) and self._is_channel_norm(user, layer):
+            norm, end, (source, user) = user.site, user, _next_step(user)
+        if user and user.name in _SUMS and len(user.inputs) == 2 and not user.has_options:
+            other = user.inputs[user.inputs[0] is source]
+            if (
+                other
+                and other.index < start.index
+                and other.shape == source.shape
+                and self._is_unique(other.mark)
+            ):
+                return Tail(user.mark, norm, other.mark)
+        return Tail(end.mark, norm)
+
+    def _is_unique(self, mark: Mark) -> bool:
+        return mark[0] is None or len(self.calls[mark[0]]) == 1
+
+    def feeders(self, layer: Layer) -> Feeders | None:
+        """None unless the layer's input is made channel by channel from other layers, for it alone."""
+        width = layer.weight.shape[1]
+        # A layer that did not run, such as a head for training, may read the same channels.
+        if not self._is_private(layer) or width in self._idle_widths:
+            return None
+        consumer = self.calls[layer][0]
+        inside: dict[Node, None] = {}
+        waiting = list(consumer.inputs)
+        while waiting:
+            node = waiting.pop()
+            if node is None or not self._keeps_channels(node, layer, width):
+                return None
+            if node not in inside and not isinstance(node.site, Layer):
+                waiting += node.inputs
+            inside[node] = None
+        passages = {node for node in inside if not isinstance(node.site, Layer)} | {consumer}
+        if any(user not in passages for node in inside for user in node.users):
+            return None
+        layers = [node.site for node in inside if isinstance(node.site, Layer)]
+        return Feeders(layers, [tensor for node in inside for tensor in node.weights if tensor.ndim == 1])
+
+    def _is_private(self, layer: Layer) -> bool:
+        """Whether the layer is ungrouped, runs once, and is the only user of its weight and bias."""
+        calls = self.calls.get(layer, [])
+        if len(calls) != 1 or layer.groups != 1 or len(calls[0].inputs) != 1:
+            return False
+        return all(self._uses[id(tensor)] == 1 for tensor in calls[0].weights)
+
+    def _is_channel_norm(self, node: Node, layer: Layer) -> bool:
+        on_channels = len(node.shape) == (4 if layer.kind == "conv2d" else 2)
+        return on_channels and len(node.inputs) == 1 and all(self._uses[id(t)] == 1 for t in node.weights)
+
+    def _keeps_channels(self, node: Node, consumer: Layer, width: int) -> bool:
+        is_conv = consumer.kind == "conv2d"
+        if len(node.shape) < (4 if is_conv else 1) or node.shape[1 if is_conv else -1] != width:
+            return False
+        if isinstance(node.site, Layer):
+            return self._is_private(node.site) and (node.site.kind == "conv2d") == is_conv
+        if node.site is not None:
+            return self._is_channel_norm(node, consumer)
+        return not node.weights and node.name in _ELEMENTWISE | (_POOLS if is_conv else _RESHAPES)
+
+
+def _results(run: Run) -> list[Tensor]:
+    try:
+        return list(tensors_in(run.execute()))
+    except Exception:  # The model gets the error when it resumes.
+        return []
+
+
+def _next_step(node: Node) -> tuple[Node, Node | None]:
+    """The only operation that computes on this node's result, and the copy or view through which it does."""
+    while len(node.users) == 1 and (user := node.users[0]) is not None:
+        reshapes = user.name in _RESHAPES and len(node.shape) < 4 and user.shape[-1:] == node.shape[-1:]
+        if user.name not in _COPIES and not reshapes:
+            return node, user
+        node = user
+    return node, None

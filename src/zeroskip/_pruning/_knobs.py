@@ -1,0 +1,18 @@
+K = dict(
+    damp=0.01,
+    dampn=0.1,
+    rows=32768,
+    residual=1.0,
+    fisher=4,
+    tau=0.3,
+    temp=2.0,
+    sw=0.0,
+    var=1.0,
+    sens="direct",
+    stages=7,
+    its=4,
+    probe=1,
+    refit=1,
+    cache=None,
+    power=1.0,
+)

@@ -1,0 +1,165 @@
+"""Shares a budget of multiplies or of time out between the layers, so that the model suffers least."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from zeroskip._errors import ZeroskipError
+from zeroskip._layers import Layer
+from zeroskip._patterns import Pattern
+from zeroskip._progress import track
+from zeroskip._pruning._masks import Target
+from zeroskip._pruning._sensitivity import Curves
+
+DENSE = Target(Pattern("dense"), 0.0)
+
+_MOST = 0.97
+_CHOICES = 64
+_TIMED_LEVELS = (0.25, 0.5, 0.75, 0.9)
+
+
+@dataclass(frozen=True)
+class Timings:
+    """What "auto" needs to know about the hardware. All times are in the same unit."""
+
+    patterns: Sequence[Pattern]
+    """The patterns that are worth trying here."""
+    layer: Callable[[str, Pattern, float], float]
+    """The named layer's time at a pattern and sparsity, "dense" included. Infinite where no kernel serves."""
+    rest: float
+    """The time of all that is not a Linear or Conv2d layer."""
+    baseline: float | None = None
+    """The time that a speed-up is counted from. By default, that of every layer dense plus the rest."""
+
+
+class Option(NamedTuple):
+    target: Target
+    cost: float
+    harm: float
+
+
+def plan_budget(
+    curves: Mapping[Layer, Curves], multiplies: Mapping[Layer, int], pattern: Pattern, sparsity: float
+) -> dict[Layer, Target]:
+    """Removes the share `sparsity` of these layers' multiplies."""
+    menus = []
+    for layer, by_pattern in curves.items():
+        shares = _sparsities(layer, pattern, step=None, most=max(_MOST, (1 + sparsity) / 2))
+        options = [
+            Option(Target(pattern, s), multiplies[layer] * (1 - s), by_pattern[pattern].at(s)) for s in shares
+        ]
+        menus.append([Option(DENSE, multiplies[layer], 0.0), *options])
+    chosen = allocate(menus, (1 - sparsity) * sum(multiplies[layer] for layer in curves))
+    return {layer: option.target for layer, option in zip(curves, chosen, strict=True)}
+
+
+class SpeedPlanner:
+    """Times the candidates first, so that a request that cannot be met fails before any costly work."""
+
+    def __init__(self, timings: Timings, layers: Sequence[Layer], chosen: Sequence[Layer], speedup: float):
+        self.dense = {layer: timings.layer(layer.name, DENSE.pattern, 0.0) for layer in layers}
+        self.all_dense = timings.rest + sum(self.dense.values())
+        self.baseline = timings.baseline or self.all_dense
+        self.times = {layer: self._faster_forms(timings, layer) for layer in track(chosen, "Timing patterns")}
+        self.wanted = self.baseline / speedup
+        best = self.speedup(
+            {layer: min(times, key=times.__getitem__) for layer, times in self.times.items() if times}
+        )
+        if best < speedup:
+            raise ZeroskipError(
+                f"a speed-up of {speedup:g} cannot be met: with every layer in its fastest pattern this model "
+                f"would reach {best:.2f} here, at a heavy cost in accuracy. Ask for less, or calibrate with the "
+                "larger batches that it will run on."
+            )
+
+    @property
+    def patterns(self) -> dict[Layer, list[Pattern]]:
+        return {
+            layer: list(dict.fromkeys(x.pattern for x in times))
+            for layer, times in self.times.items()
+            if times
+        }
+
+    def plan(self, curves: Mapping[Layer, Curves]) -> dict[Layer, Target]:
+        menus = [
+            [
+                Option(DENSE, self.dense[layer], 0.0),
+                *(
+                    Option(x, time, by_pattern[x.pattern].at(x.sparsity))
+                    for x, time in self.times[layer].items()
+                ),
+            ]
+            for layer, by_pattern in curves.items()
+        ]
+        fixed = self.all_dense - sum(self.dense[layer] for layer in curves)
+        chosen = allocate(menus, self.wanted - fixed)
+        return {layer: option.target for layer, option in zip(curves, chosen, strict=True)}
+
+    def speedup(self, targets: Mapping[Layer, Target]) -> float:
+        saved = sum(self.dense[layer] - self.times[layer][x] for layer, x in targets.items() if x != DENSE)
+        return self.baseline / max(self.all_dense - saved, 1e-30)
+
+    def _faster_forms(self, timings: Timings, layer: Layer) -> dict[Target, float]:
+        times = {}
+        for pattern in timings.patterns:
+            shares = _sparsities(
+                layer, pattern, step=32 if layer.weight[0].numel() >= 128 else 16, most=_TIMED_LEVELS[-1]
+            )
+            if not shares:
+                continue
+            # Timing is costly and time is close to linear in the kept columns, so a few points are enough.
+            timed = sorted({min(shares, key=lambda share: abs(share - level)) for level in _TIMED_LEVELS})
+            known = {s: time for s in timed if math.isfinite(time := timings.layer(layer.name, pattern, s))}
+            for share in shares:
+                if known and min(known) <= share <= max(known):
+                    times[Target(pattern, share)] = float(np.interp(share, list(known), list(known.values())))
+        return {target: time for target, time in times.items() if time < self.dense[layer]}
+
+
+def allocate(menus: Sequence[Sequence[Option]], limit: float) -> list[Option]:
+    """One option from each menu, for the least harm within the limit on cost; the cheapest if none fits.
+
+    A common price on cost is raised until the choices fit. What is then left over buys the best single
+    improvements.
+    """
+
+    def at_price(price: float) -> list[Option]:
+        return [
+            min(menu, key=lambda option: (option.harm + price * option.cost, option.cost)) for menu in menus
+        ]
+
+    limit *= 1 + 1e-9
+    low, high = -150.0, 150.0
+    for _ in range(50):
+        middle = (low + high) / 2
+        fits = sum(option.cost for option in at_price(math.exp(middle))) <= limit
+        low, high = (low, middle) if fits else (middle, high)
+    chosen = at_price(math.exp(high))
+    while True:
+        slack = limit - sum(option.cost for option in chosen)
+        gains = [
+            (now.harm - option.harm, option.cost - now.cost, index, position)
+            for index, (menu, now) in enumerate(zip(menus, chosen, strict=True))
+            for position, option in enumerate(menu)
+            if 0 < option.cost - now.cost <= slack and option.harm <= now.harm
+        ]
+        if not gains:
+            return chosen
+        *_, index, position = max(gains)
+        chosen[index] = menus[index][position]
+
+
+def _sparsities(layer: Layer, pattern: Pattern, step: int | None, most: float) -> list[float]:
+    """The sparsities on offer. The vector kernels take kept columns 32 at a time, so others waste work."""
+    if pattern.fixed_sparsity is not None:
+        return [pattern.fixed_sparsity]
+    if pattern.kind == "unstructured":
+        return np.linspace(0, most, _CHOICES + 1)[1:].tolist()
+    columns = layer.weight[0].numel()
+    if step is None:
+        step = next(step for step in (32, 16, 8, 4, 2, 1) if columns >= 16 * step or step == 1)
+    kept = range(step, columns, step * max(1, columns // (step * _CHOICES)))
+    return [1 - count / columns for count in reversed(kept) if 1 - count / columns <= most]
