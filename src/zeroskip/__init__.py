@@ -6,6 +6,8 @@ The names in ``__all__`` are the whole public interface.
 from zeroskip._compare import compare
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight, pack
+from zeroskip._io.checkpoint import read_checkpoint
+from zeroskip._io.matrix import read_matrix
 from zeroskip._ops import conv2d, linear
 from zeroskip._pruning import Schedule, finetune, hold_masks, mask, prune
 
@@ -23,4 +25,6 @@ __all__ = [
     "mask",
     "pack",
     "prune",
+    "read_checkpoint",
+    "read_matrix",
 ]

@@ -90,7 +90,8 @@ def doctor(device: options.Device = None, as_json: options.Json = False) -> None
 
 def _check(kernel: str, device: torch.device) -> KernelCheck:
     dtype = options.choose_dtype(None, device)
-    served, reasons = [], []
+    served: list[str] = []
+    obstacles: list[str] = []
     for pattern, sparsity in _MASKS:
         for layer in _LAYERS:
             case = LayerCase(layer, pattern, sparsity, kernel, dtype=dtype)
@@ -98,10 +99,13 @@ def _check(kernel: str, device: torch.device) -> KernelCheck:
                 reason = _try(case, kernel, device)
             except Exception as error:  # A diagnosis goes on, whatever it finds.
                 return KernelCheck(kernel, "broken", f"{case}: {error}")
-            (reasons if reason else served).append(reason or pattern)
+            if reason is None:
+                served.append(pattern)
+            elif pattern not in reason:  # One that names the pattern says nothing about this machine.
+                obstacles.append(reason)
     if served:
         return KernelCheck(kernel, "works", ", ".join(dict.fromkeys(served)))
-    return KernelCheck(kernel, "unavailable", "; ".join(dict.fromkeys(reasons)))
+    return KernelCheck(kernel, "unavailable", "; ".join(dict.fromkeys(obstacles)))
 
 
 @torch.no_grad()
