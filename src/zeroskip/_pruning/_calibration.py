@@ -13,7 +13,7 @@ MAX_PIECES = 512
 """Every piece's activations are held at once, so a longer stream is cut short."""
 _MAX_BYTES = 2**29
 _PIECE_VALUES = 2_500_000
-_PIECE_TOKENS = 4096
+_PIECE_TOKENS = 2048
 _HELD_OUT = 8
 """One sample in this many is kept out of the fit."""
 

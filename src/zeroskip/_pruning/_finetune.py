@@ -75,7 +75,7 @@ def finetune(
     _check(model, teacher, epochs, lr)
     batches = _repeatable(batches, epochs)
     total = epochs * _length(batches)
-    if schedule is not None and 0 < total < schedule.start + schedule.steps:
+    if isinstance(schedule, Schedule) and 0 < total < schedule.start + schedule.steps:
         raise ZeroskipError(
             f"the schedule takes {schedule.start + schedule.steps} steps, but training has only {total}. "
             "Shorten it, or add epochs."

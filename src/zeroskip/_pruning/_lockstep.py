@@ -81,7 +81,7 @@ def _visit(
     with ExitStack() as runs:
 
         def start(batch: Any, changes: Mapping[int, Tensor]) -> Cursor:
-            return Cursor(runs.enter_context(Run(stage, batch, changes, private=True)), taps)
+            return Cursor(runs.enter_context(Run(stage, batch, changes)), taps)
 
         lanes = [
             Lane(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -109,16 +109,16 @@ class Stage:
 class Run:
     """One batch on its way through the model. `changes` replaces tensors of the model, by their id."""
 
-    def __init__(self, stage: Stage, batch: Any, changes: Mapping[int, Tensor], *, private: bool = False):
+    def __init__(self, stage: Stage, batch: Any, changes: Mapping[int, Tensor]):
         self.stage, self.changes = stage, changes
         self.pending: Operation | None = None
         self.output: Any = None
         self._reply: tuple[Any, BaseException | None] | None = None
         self._requests: SimpleQueue[Operation | BaseException | None] = SimpleQueue()
         self._replies: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-        # Runs that take turns need their own modules, since a forward may keep state on `self`.
-        model = copy_model(stage.model, share_tensors=True) if private else stage.model
-        self._thread = threading.Thread(target=self._work, args=(model, batch), daemon=True)
+        self._thread = threading.Thread(
+            target=self._work, args=(_own_modules(stage.model), batch), daemon=True
+        )
 
     def __enter__(self) -> "Run":
         self._thread.start()
@@ -162,7 +162,7 @@ class Run:
                 self._reply = None, error
         result, failure = self._reply
         if failure is not None:
-            raise failure
+            _fail(failure)
         return result
 
     def answer(self, result: Any) -> None:
@@ -186,13 +186,8 @@ class Run:
 
     def _receive(self) -> None:
         message = self._requests.get()
-        if isinstance(message, Exception) and not isinstance(message, ZeroskipError | torch.OutOfMemoryError):
-            raise ZeroskipError(
-                f"the model fails on a calibration batch: {type(message).__name__}: {message}. Check that the "
-                "batch fits the model, or pass forward=lambda model, batch: ..."
-            ) from message
         if isinstance(message, BaseException):
-            raise message
+            _fail(message)
         self.pending = message
 
     def _work(self, model: nn.Module, batch: Any) -> None:
@@ -212,6 +207,28 @@ class Run:
         if error is not None:
             raise error
         return result
+
+
+def _fail(error: BaseException) -> NoReturn:
+    if not isinstance(error, Exception) or isinstance(error, ZeroskipError | torch.OutOfMemoryError):
+        raise error
+    raise ZeroskipError(
+        f"the model fails on a calibration batch: {type(error).__name__}: {error}. Check that the batch fits "
+        "the model, or pass forward=lambda model, batch: ..."
+    ) from error
+
+
+def _own_modules(model: nn.Module) -> nn.Module:
+    """Runs that take turns need modules of their own, since a forward may keep state on `self`."""
+    try:
+        twin = copy_model(model, share_tensors=True)
+    except (TypeError, RuntimeError, AttributeError):  # It holds something like a lock or an open file.
+        return model
+    for module in twin.modules():
+        # A transformer's cache of keys and values would hold on to every block's activations.
+        if getattr(config := getattr(module, "config", None), "use_cache", False):
+            setattr(config, "use_cache", False)  # noqa: B010
+    return twin
 
 
 class _Abandoned(BaseException):

@@ -84,7 +84,7 @@ def judge(
     sizes: dict[Layer, float] = defaultdict(float)
     tally: Tally | None = Tally()
     for batch in track(batches, "Judging"):
-        with Run(stage, batch, {}, private=True) as dense, Run(stage, batch, changes, private=True) as pruned:
+        with Run(stage, batch, {}) as dense, Run(stage, batch, changes) as pruned:
             marker = Marker()
             for first, second in zip(dense.operations(), pruned.operations(), strict=False):
                 if (first.name, first.site) != (second.name, second.site):
