@@ -3,6 +3,7 @@
 The names in ``__all__`` are the whole public interface.
 """
 
+from zeroskip._api import accelerate, explain, load, save, to_dense
 from zeroskip._compare import compare
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight, pack
@@ -17,14 +18,19 @@ __all__ = [
     "PackedWeight",
     "Schedule",
     "ZeroskipError",
+    "accelerate",
     "compare",
     "conv2d",
+    "explain",
     "finetune",
     "hold_masks",
     "linear",
+    "load",
     "mask",
     "pack",
     "prune",
     "read_checkpoint",
     "read_matrix",
+    "save",
+    "to_dense",
 ]

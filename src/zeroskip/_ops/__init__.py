@@ -1,8 +1,7 @@
 """Layers as calls: validate, pick a kernel, run it."""
 
 from zeroskip._ops.candidates import refusals, tune
-from zeroskip._ops.compiled import run
-from zeroskip._ops.conversion import to_layout
+from zeroskip._ops.compiled import run, to_layout
 from zeroskip._ops.functional import conv2d, linear
 from zeroskip._ops.operation import Operation
 

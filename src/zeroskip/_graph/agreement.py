@@ -1,0 +1,39 @@
+"""Tells whether two runs of a model gave the same results."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeroskip._batches import tensors_in
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Random numbers drawn inside do not advance the caller's generators."""
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        yield
+
+
+def relative_error(result: Any, expected: Any) -> float:
+    """The largest over the floating-point tensors. Infinite if the results are of another make."""
+    ours, theirs = list(tensors_in(result)), list(tensors_in(expected))
+    if [(tensor.shape, tensor.dtype) for tensor in ours] != [
+        (tensor.shape, tensor.dtype) for tensor in theirs
+    ]:
+        return math.inf
+    errors = [_error(*pair) for pair in zip(ours, theirs, strict=True) if pair[1].is_floating_point()]
+    return max(errors, default=0.0)
+
+
+def _error(result: Tensor, expected: Tensor) -> float:
+    if result.equal(expected):
+        return 0.0
+    # Where the model overflows by itself there is nothing to compare with.
+    known = expected.isfinite()
+    result, expected = (torch.where(known, tensor, 0).float() for tensor in (result, expected))
+    error = float((result - expected).norm() / expected.norm().clamp(min=1e-30))
+    return math.inf if math.isnan(error) else error

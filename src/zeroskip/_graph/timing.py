@@ -1,0 +1,169 @@
+"""Times one step with each kernel that could run it."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zeroskip._formats import PackedWeight
+from zeroskip._graph.capture import LayerCall
+from zeroskip._graph.specs import Spec
+from zeroskip._graph.steps import Step
+from zeroskip._graph.weights import LayerWeight
+from zeroskip._kernels.layout import Layout
+from zeroskip._nn.affine import activate
+from zeroskip._nn.forms import Form
+from zeroskip._nn.route import convolution_of, padded, pads_apart
+from zeroskip._ops import Operation, refusals, run, to_layout, tune
+from zeroskip._ops.operation import output_shape
+from zeroskip._runtime.timer import microseconds
+
+Size = int | Mapping[str, LayerCall]
+"""A count of tokens, which for a conv is its batch, or the calls that a further example made."""
+
+# Families are listed most promising first, and each one tried costs a compilation.
+_MOST_FAMILIES = 3
+# Of an input's values, the share of zeros from which a kernel that skips them is worth timing.
+_MANY_ZEROS = 0.6
+_MOST_ELEMENTS = 2**29
+
+
+class Timing(NamedTuple):
+    form: Form
+    kernel: str
+    microseconds: float
+
+
+def input_shape(step: Step, size: Size) -> tuple[int, ...] | None:
+    """The step's input at another size. None if that size does not concern it."""
+    if not isinstance(size, int):
+        call = size.get(step.name)
+        return call.x.shape if call and (step.is_linear or len(call.x.shape) == 4) else None
+    shape = (size, step.x.shape[-1]) if step.is_linear else (size, *step.x.shape[1:])
+    return shape if step.is_linear or math.prod(shape) <= _MOST_ELEMENTS else None
+
+
+@dataclass
+class Trial:
+    """A step with stand-ins for its tensors. `layout` is its zone's, and None for the dense model's own."""
+
+    step: Step
+    weight: LayerWeight
+    shape: tuple[int, ...]
+    layout: Layout | None
+    zeros: float = 0.0
+
+    @cached_property
+    def operation(self) -> Operation:
+        step = self.step
+        layout = (self.layout if step.inner_y else None) or step.y.layout(step.is_linear)
+        return Operation(convolution_of(self.weight.layer.module), step.activation, step.pool, layout)
+
+    @cached_property
+    def _tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        step, layer, dtype = self.step, self.weight.layer, self.step.y.dtype
+        x = step.x.resized(self.shape, self.layout if step.inner_x else None, step.is_linear).sample(
+            dtype, self.zeros if self.zeros >= _MANY_ZEROS else 0
+        )
+        x = padded(layer.module, x) if pads_apart(layer.module) else x
+        weight_shape = layer.module.weight.shape[:: -1 if layer.kind == "gpt2_conv1d" else 1]  # type: ignore[index]
+        scale = bias = residual = None
+        if step.norm is not None:
+            scale = bias = x.new_ones(weight_shape[0], dtype=torch.float32)
+        elif layer.bias is not None:
+            bias = layer.bias if layer.bias.dtype == dtype else layer.bias.float()
+        if step.residual is not None:
+            shape = output_shape(self.operation._replace(pool=None), x, weight_shape)
+            layout = self.layout if step.inner_residual else None
+            residual = step.residual.resized(shape, layout, step.is_linear).sample(dtype)
+        return x, scale, bias, residual
+
+    def packed(self, form: Form) -> PackedWeight:
+        return self.weight.for_timing(form).to(self.step.y.dtype)
+
+    def refusals(self, packed: PackedWeight) -> dict[str, str | None]:
+        x, *rest = self._tensors
+        return refusals(self.operation, x, packed, *rest)
+
+    def time(self, packed: PackedWeight, kernel: str) -> float:
+        x, *rest = self._tensors
+        return tune(self.operation._replace(kernel=kernel), x, packed, *rest)
+
+    def time_sparse(self, packed: PackedWeight, form: Form = "sparse") -> list[Timing]:
+        able = [name for name, reason in self.refusals(packed).items() if reason is None and name != "dense"]
+        return [Timing(form, kernel, self.time(packed, kernel)) for kernel in able[:_MOST_FAMILIES]]
+
+    def time_dense(self) -> list[Timing]:
+        """The dense family comes first."""
+        packed = self.packed("dense")
+        skipping = self.time_sparse(packed, "dense") if self.zeros >= _MANY_ZEROS else []
+        return [Timing("dense", "dense", self.time(packed, "dense")), *skipping]
+
+    def time_widened(self) -> list[Timing]:
+        """The vector kernels fuse everything, and read a feature-major map that cuDNN would have copied."""
+        if self.step.is_linear or self.layout != "feature_major":
+            return []
+        if self.weight.layer.groups > 1 and self.weight.layer.weight.shape[0] < 16 * self.weight.layer.groups:
+            return []
+        packed = self.packed("widened")
+        is_able = self.refusals(packed).get("vector", "absent") is None
+        return [Timing("widened", "vector", self.time(packed, "vector"))] if is_able else []
+
+    def time_by_the_clock(self, timing: Timing) -> tuple[float, float]:
+        """Eager calls, host time included: of this kernel, and of PyTorch's own ops for the same work."""
+        x, scale, bias, residual = self._tensors
+        operation, packed = self.operation._replace(kernel=timing.kernel), self.packed(timing.form)
+        dense = packed.to_dense()
+        own_bias = None if bias is None or scale is not None else bias.to(x.dtype)
+
+        def in_torch() -> None:
+            geometry = operation.convolution
+            y = F.linear(x, dense, own_bias) if geometry is None else F.conv2d(x, dense, own_bias, *geometry)
+            y = y if scale is None else F.batch_norm(y, scale, scale)
+            y = activate(y if residual is None else y.add_(residual), operation.activation)
+            if operation.pool is not None:
+                F.max_pool2d(y, *operation.pool)
+
+        calls = [lambda: run(operation, x, packed, scale, bias, residual), in_torch]
+        ours, theirs = clock_microseconds(calls, x.device, seconds=0.01)
+        return ours, theirs
+
+
+_conversions: dict[tuple[Spec, Layout], float] = {}
+
+
+def conversion_microseconds(spec: Spec, layout: Layout, is_linear: bool) -> float:
+    if (spec, layout) not in _conversions:
+        x = spec.sample(spec.dtype)
+        is_view = to_layout(x, layout, is_linear=is_linear).data_ptr() == x.data_ptr()
+        calls = [lambda: to_layout(x, layout, is_linear=is_linear)]
+        _conversions[spec, layout] = 0.0 if is_view else microseconds(calls, x.device, repeats=3)
+    return _conversions[spec, layout]
+
+
+def clock_microseconds(
+    calls: Sequence[Callable[[], Any]], device: torch.device, seconds: float
+) -> list[float]:
+    """The time of each call in a loop. They take turns, so that a busy spell harms them alike."""
+
+    def loop(call: Callable[[], Any], count: int) -> float:
+        wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
+        wait(device)
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        wait(device)
+        return (time.perf_counter() - start) / count
+
+    with torch.no_grad():
+        once = max(min(loop(call, 1), loop(call, 1)) for call in calls)
+        rounds = max(2, min(5, int(seconds / once)))
+        count = max(1, min(100, int(seconds / rounds / once)))
+        times = [[loop(call, count) for call in calls] for _ in range(rounds)]
+    return [1e6 * min(each) for each in zip(*times, strict=True)]

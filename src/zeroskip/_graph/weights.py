@@ -1,0 +1,74 @@
+"""The weights of a model's layers, as the planner sees them."""
+
+import copy
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from zeroskip._errors import ZeroskipError
+from zeroskip._formats import PackedWeight
+from zeroskip._layers import Layer, find_layers, tied_weights
+from zeroskip._nn.forms import Form, is_sparse, make_form
+from zeroskip._nn.packed import PackedLayer, why_unpackable
+
+
+class LayerWeight:
+    """Only the sparse form is kept, since the others are as large as the dense weight."""
+
+    def __init__(self, layer: Layer, obstacle: str | None) -> None:
+        self.layer = layer
+        self.obstacle = obstacle
+        """Why the layer must stay as it is, or None."""
+        self._kept: dict[Form, PackedWeight] = {}
+
+    @cached_property
+    def sparse(self) -> PackedWeight | None:
+        """None where too little of the weight is zero."""
+        if isinstance(self.layer.module, PackedLayer):
+            return self.layer.module._forms.get("sparse")
+        weight = self.layer.weight
+        if weight.is_meta:
+            raise ZeroskipError(f"layer {self.layer.name!r} is on the meta device. Load its weights first.")
+        if type(weight) is not Tensor or not weight.is_floating_point() or self.sparsity == 0:
+            return None
+        packed = make_form("sparse", weight)
+        return packed if is_sparse(packed) else None
+
+    @cached_property
+    def sparsity(self) -> float:
+        if isinstance(self.layer.module, PackedLayer):
+            return self.layer.module._smallest_form().sparsity
+        weight = self.layer.weight
+        return (
+            1 - int(weight.count_nonzero()) / weight.numel()
+            if type(weight) is Tensor and weight.numel()
+            else 0
+        )
+
+    @property
+    def pattern(self) -> str:
+        return "dense" if self.sparse is None else self.sparse.pattern
+
+    def for_timing(self, form: Form) -> PackedWeight:
+        """Whatever a kernel derives from it goes when it does."""
+        if form == "sparse":
+            assert self.sparse is not None
+            return copy.copy(self.sparse)
+        module = self.layer.module
+        dense = module._smallest_form().to_dense() if isinstance(module, PackedLayer) else self.layer.weight
+        return make_form(form, dense)
+
+    def for_running(self, form: Form) -> PackedWeight:
+        if form not in self._kept:
+            self._kept[form] = self.for_timing(form)
+        return self._kept[form]
+
+
+def layer_weights(model: nn.Module) -> dict[str, LayerWeight]:
+    ties = tied_weights(model)
+    return {
+        layer.name: LayerWeight(
+            layer, f"tied to {ties[layer.name]}" if layer.name in ties else why_unpackable(layer.module)
+        )
+        for layer in find_layers(model)
+    }

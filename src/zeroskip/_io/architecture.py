@@ -1,0 +1,58 @@
+"""What a file says of a model's structure, so that it is never loaded into another."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from zeroskip._layers import layer_kind
+from zeroskip._nn.packed import ANCHOR, PackedLayer, dense_class
+
+
+class Slot(NamedTuple):
+    """A place in a module that holds a tensor."""
+
+    module: nn.Module
+    attribute: str
+    role: str
+    """"parameter", "buffer" or "non_persistent"."""
+
+    @property
+    def tensor(self) -> Tensor:
+        return getattr(self.module, self.attribute)
+
+
+def tensor_slots(model: nn.Module) -> dict[str, Slot]:
+    """Under every name: a shared module or tensor is listed once for each."""
+    return {
+        f"{prefix}.{slot.attribute}" if prefix else slot.attribute: slot
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for slot in _own_slots(module)
+    }
+
+
+def _own_slots(module: nn.Module) -> Iterator[Slot]:
+    is_packed = isinstance(module, PackedLayer)
+    if is_packed:
+        yield Slot(module, "weight", "parameter")
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            yield Slot(module, name, "parameter")
+    for name, buffer in module._buffers.items():
+        if buffer is not None and not (is_packed and name == ANCHOR):
+            yield Slot(
+                module, name, "non_persistent" if name in module._non_persistent_buffers_set else "buffer"
+            )
+
+
+def describe_layers(model: nn.Module) -> dict[str, dict[str, Any]]:
+    return {name: _describe(module) for name, module in model.named_modules() if layer_kind(module)}
+
+
+def _describe(layer: nn.Module) -> dict[str, Any]:
+    description: dict[str, Any] = {"class": dense_class(layer).__name__.removeprefix("Parametrized")}
+    if isinstance(layer, nn.Conv2d):
+        for name in ("stride", "padding", "dilation", "groups", "padding_mode"):
+            value = getattr(layer, name)
+            description[name] = [int(each) for each in value] if isinstance(value, tuple | list) else value
+    return description

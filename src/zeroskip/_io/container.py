@@ -1,0 +1,119 @@
+"""The safetensors file around a saved model: its version, its checksums, and writing it atomically."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from zeroskip._errors import ZeroskipError
+from zeroskip._io.examples import dtype_name
+
+VERSION = 1
+
+_VERSION_KEY, _MANIFEST_KEY, _DIGEST_KEY = "zeroskip.version", "zeroskip.manifest", "zeroskip.sha256"
+
+
+def write_container(path: Path, manifest: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """The file is whole and on disk before it takes the place of an old one."""
+    stored = _separate(tensors)
+    text = json.dumps({**manifest, "contents": {key: _summary(each) for key, each in stored.items()}})
+    metadata = {_VERSION_KEY: str(VERSION), _MANIFEST_KEY: text, _DIGEST_KEY: _digest(text)}
+    try:
+        target = path.resolve()
+        with tempfile.TemporaryDirectory(prefix=".zeroskip-", dir=target.parent) as folder:
+            draft, ordinary = Path(folder) / "draft", Path(folder) / "ordinary"
+            ordinary.touch()
+            save_file(stored, draft, metadata)
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            shutil.copymode(target if target.is_file() else ordinary, draft)
+            draft.replace(target)
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ZeroskipError(f"cannot write {path}: {cause}. Any file that was there is unchanged.") from error
+
+
+class Container:
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        metadata = file.metadata() or {}
+        if _VERSION_KEY not in metadata:
+            raise ZeroskipError(
+                "zeroskip.save did not write it. For a checkpoint use zeroskip.read_checkpoint."
+            )
+        if metadata[_VERSION_KEY] != str(VERSION):
+            raise ZeroskipError(
+                f"its format version is {metadata[_VERSION_KEY][:20]!r}, and this release reads version "
+                f"{VERSION}. Upgrade zeroskip."
+            )
+        text = metadata.get(_MANIFEST_KEY, "")
+        if metadata.get(_DIGEST_KEY) != _digest(text):
+            raise damaged("its manifest does not match its checksum")
+        self.manifest: dict[str, Any] = json.loads(text)
+        if set(file.keys()) != set(self.manifest["contents"]):
+            raise damaged("it does not hold the tensors that its manifest lists")
+
+    def shape(self, key: str) -> list[int]:
+        return list(self._file.get_slice(key).get_shape())
+
+    def tensor(self, key: str) -> Tensor:
+        # A copy, since the file's own memory is unaligned and changes if the file does.
+        tensor = self._file.get_tensor(key).clone()
+        if _summary(tensor) != self.manifest["contents"][key]:
+            raise damaged(f"the tensor {key!r} does not match its checksum")
+        return tensor
+
+
+@contextmanager
+def open_container(path: Path) -> Iterator[Container]:
+    """Any ZeroskipError inside the block comes out naming the file."""
+    if not path.is_file():
+        raise ZeroskipError(
+            f"cannot load {path}: {'it is a folder' if path.is_dir() else 'there is no such file'}."
+        )
+    try:
+        try:
+            file = safe_open(path, "pt")
+        except SafetensorError as error:
+            raise ZeroskipError(f"it is damaged or not a safetensors file ({error}).") from error
+        with file:
+            yield Container(file)
+    except (ZeroskipError, OSError) as error:
+        raise ZeroskipError(f"cannot load {path}: {error}") from error
+
+
+def damaged(cause: str) -> ZeroskipError:
+    return ZeroskipError(f"it is damaged: {cause}. Copy or save it again.")
+
+
+def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous, on the CPU, and each in memory of its own, as safetensors wants them."""
+    stored, seen = {}, set()
+    for key, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        memory = tensor.untyped_storage()
+        stored[key] = (
+            tensor.clone() if memory.data_ptr() in seen or memory.nbytes() != tensor.nbytes else tensor
+        )
+        seen.add(memory.data_ptr())
+    return stored
+
+
+def _summary(tensor: Tensor) -> dict[str, Any]:
+    raw = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+    return {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape), "crc32": zlib.crc32(raw.data)}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

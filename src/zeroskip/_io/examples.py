@@ -1,0 +1,85 @@
+"""Describes a model's arguments by their shapes, and makes stand-ins for them from the description."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeroskip._batches import Arguments
+
+MOST_ELEMENTS = 2**30
+"""In all the tensors of one example."""
+
+
+class _UndescribableError(Exception):
+    pass
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype
+
+
+def describe_example(example: Arguments) -> dict[str, Any] | None:
+    """Plain values for JSON, with none of the example's data. None if it holds other objects."""
+    try:
+        return _describe(example)
+    except _UndescribableError:
+        return None
+
+
+def _describe(value: Any) -> dict[str, Any]:
+    if isinstance(value, Tensor) and not value.is_nested:
+        # An attention mask of zeros would hide every token, and an index above 1 might be out of range.
+        is_one = not (value.is_floating_point() or value.is_complex()) and bool((value > 0).any())
+        is_padding = value.dtype == torch.bool and 2 * int(value.sum()) < value.numel()
+        return {
+            "tensor": list(value.shape),
+            "dtype": dtype_name(value.dtype),
+            "order": sorted(range(value.ndim), key=lambda axis: -value.stride(axis))
+            if not value.is_contiguous()
+            else list(range(value.ndim)),
+            "fill": int(is_one and not is_padding),
+        }
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {"dict": {key: _describe(item) for key, item in value.items()}}
+    if type(value) in (tuple, list):
+        return {type(value).__name__: [_describe(item) for item in value]}
+    if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
+        return {"value": value}
+    raise _UndescribableError
+
+
+def make_example(description: Any, device: torch.device, dtype: torch.dtype | None) -> Arguments:
+    """Raises ValueError, TypeError, KeyError or RuntimeError for a description that makes no sense."""
+    room = MOST_ELEMENTS
+    generator = torch.Generator(device).manual_seed(0)
+
+    def make(item: Any) -> Any:
+        nonlocal room
+        if "tensor" in item:
+            room -= abs(math.prod(int(size) for size in item["tensor"]))
+            if room < 0:
+                raise ValueError(f"the example has more than {MOST_ELEMENTS} elements")
+            own = dtype_named(item["dtype"])
+            kind = dtype if dtype is not None and own.is_floating_point else own
+            tensor = torch.empty_permuted(item["tensor"], item["order"], dtype=kind, device=device)
+            return (
+                tensor.normal_(generator=generator) if own.is_floating_point else tensor.fill_(item["fill"])
+            )
+        if "dict" in item:
+            return {key: make(each) for key, each in dict(item["dict"]).items()}
+        if "value" in item:
+            return item["value"]
+        return tuple(map(make, item["tuple"])) if "tuple" in item else list(map(make, item["list"]))
+
+    args, kwargs = make(description)
+    return tuple(args), dict(kwargs)

@@ -1,0 +1,270 @@
+"""Reads a saved model into the user's own modules. Nothing is changed until all of it has been checked."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from zeroskip._batches import Arguments, model_device, model_dtype
+from zeroskip._errors import ZeroskipError
+from zeroskip._formats import PackedWeight, from_parts
+from zeroskip._io.architecture import Slot, describe_layers, tensor_slots
+from zeroskip._io.container import Container, damaged, open_container
+from zeroskip._io.examples import make_example
+from zeroskip._layers import copy_model, layer_kind, live_masks, resolve_masks
+from zeroskip._nn.packed import pack_layer, why_unpackable
+from zeroskip._nn.record import Record, is_accelerated, undo_acceleration
+from zeroskip._progress import track
+
+Device = torch.device | str | int
+Placement = Device | Mapping[str, Device] | None
+
+_MOST_TOKENS = 2**20
+_MOST_SIZES = 64
+
+
+@dataclass
+class Loaded:
+    model: nn.Module
+    record: Record | None = None
+    """None unless it was saved accelerated. Its sparse layers are then packed, and not yet planned."""
+    example: Arguments | None = None
+    sizes: tuple[int | Arguments, ...] = ()
+
+
+def load_model(path: Path, model_or_factory: Any, device: Placement, dtype: torch.dtype | None) -> Loaded:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ZeroskipError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
+    devices = _devices(device)
+    with open_container(path) as container, torch.inference_mode(False):
+        model = model_or_factory if isinstance(model_or_factory, nn.Module) else _build(model_or_factory)
+        with _reading():
+            entries = container.manifest["tensors"]
+            slots = _checked_slots(container, _plain_view(model))
+            _check_placement(devices, model)
+            values = {
+                name: _read(container, name, entry, _device_of(name, slots.get(name), devices, model), dtype)
+                for name, entry in track(entries.items(), "Loading")
+                if "same_as" not in entry
+            }
+            record = _record(container.manifest["acceleration"])
+    _make_plain(model)
+    _assign(model, entries, values, keep_packed=record is not None)
+    if record is None:
+        return Loaded(model)
+    record.frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+    return _with_examples(model, record, dtype)
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """A manifest can match its checksum and still make no sense, if zeroskip did not write it."""
+    try:
+        yield
+    except (ZeroskipError, torch.OutOfMemoryError):
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, SafetensorError) as error:
+        raise damaged(f"its manifest makes no sense ({type(error).__name__}: {error})") from error
+
+
+def _build(factory: Callable[[], nn.Module]) -> nn.Module:
+    if not callable(factory):
+        raise ZeroskipError(
+            f"it needs a model, or a function that builds one, not a {type(factory).__name__}."
+        )
+    try:
+        with _parameters_on_meta():
+            model = factory()
+    except (NotImplementedError, RuntimeError):  # It moves or reads its parameters, and they have no values.
+        model = factory()
+    if not isinstance(model, nn.Module):
+        raise ZeroskipError(
+            f"the factory returned a {type(model).__name__}. It must return a torch.nn.Module."
+        )
+    return model
+
+
+@contextlib.contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Buffers and other tensors stay real, since a file cannot restore those that are plain attributes."""
+    thread = threading.get_ident()
+
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if threading.get_ident() != thread or type(parameter) is not nn.Parameter or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(on_meta):
+        yield
+
+
+def _plain_view(model: nn.Module) -> nn.Module:
+    """The model under the names that a file uses, which a live mask changes."""
+    if any(live_masks(module) for module in model.modules()):
+        model = copy_model(model, share_tensors=True)
+        resolve_masks(model)
+    return model
+
+
+def _make_plain(model: nn.Module) -> None:
+    if is_accelerated(model):
+        undo_acceleration(model)
+    resolve_masks(model)
+
+
+def _checked_slots(container: Container, model: nn.Module) -> dict[str, Slot]:
+    manifest, slots = container.manifest, tensor_slots(model)
+    entries = manifest["tensors"]
+
+    def mismatch(cause: str) -> ZeroskipError:
+        return ZeroskipError(
+            f"it holds another architecture ({manifest['model']}) than this {type(model).__name__}: {cause}. "
+            "Build the model as it was when it was saved."
+        )
+
+    owners: dict[tuple[int, str], str] = {}
+    for name, entry in entries.items():
+        first = entry.get("same_as", name)
+        if "same_as" in entries[first] or entry["role"] not in ("parameter", "buffer", "non_persistent"):
+            raise damaged(f"the entry of {name!r} makes no sense")
+        packed = entries[first].get("packed")
+        shape = (
+            container.shape(first)
+            if packed is None
+            else packed["shape"][:: -1 if packed["transposed"] else 1]
+        )
+        # A buffer that is not persistent may be a cache, which a model makes or grows as it runs.
+        if (
+            entry["role"] == "non_persistent"
+            and packed is None
+            and (name not in slots or slots[name].role == entry["role"])
+        ):
+            continue
+        if name not in slots:
+            raise mismatch(f"the model has no {name!r}")
+        if shape != list(slots[name].tensor.shape):
+            raise mismatch(
+                f"{name!r} is {shape} in the file and {list(slots[name].tensor.shape)} in the model"
+            )
+        if owners.setdefault((id(slots[name].module), slots[name].attribute), first) != first:
+            raise mismatch(f"{name!r} belongs to a shared module in the model, and not in the file")
+        if slots[name].tensor.is_floating_point() != ("float" in _dtype_in_file(container, first, packed)):
+            raise mismatch(f"{name!r} is {slots[name].tensor.dtype} in the model and not in the file")
+    for name, slot in slots.items():
+        if name not in entries and (slot.role != "non_persistent" or slot.tensor.is_meta):
+            raise mismatch(f"the file has no {name!r}")
+    saved = manifest["layers"]
+    for name, layer in describe_layers(model).items():
+        for key, value in layer.items():
+            if (found := saved.get(name, {}).get(key)) != value:
+                raise mismatch(f"layer {name!r} has {key} {found} in the file and {value} in the model")
+    return slots
+
+
+def _dtype_in_file(container: Container, name: str, packed: Any) -> str:
+    return container.manifest["contents"][name if packed is None else f"{name}:values"]["dtype"]
+
+
+def _devices(device: Placement) -> dict[str, torch.device]:
+    given = device if isinstance(device, Mapping) else {} if device is None else {"": device}
+    try:
+        return {prefix: torch.empty(0, device=each).device for prefix, each in given.items()}
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise ZeroskipError(f"cannot use device={device!r}: {str(error).splitlines()[0]}") from error
+
+
+def _check_placement(devices: Mapping[str, torch.device], model: nn.Module) -> None:
+    if unknown := set(devices) - set(dict(model.named_modules(remove_duplicate=False))):
+        raise ZeroskipError(f"device names {min(unknown)!r}, which is not a module of the model.")
+
+
+def _device_of(
+    name: str, slot: Slot | None, devices: Mapping[str, torch.device], model: nn.Module
+) -> torch.device:
+    """The device of the nearest named module, or else wherever the model has the tensor."""
+    prefixes = [prefix for prefix in devices if not prefix or name.startswith(f"{prefix}.")]
+    if prefixes:
+        return devices[max(prefixes, key=len)]
+    own = model_device(model) if slot is None else slot.tensor.device
+    return torch.device("cpu") if own.type == "meta" else own
+
+
+def _read(
+    container: Container, name: str, entry: Any, device: torch.device, dtype: torch.dtype | None
+) -> Tensor | PackedWeight:
+    if (packed := entry.get("packed")) is None:
+        tensor = container.tensor(name)
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+    parts = {part: container.tensor(f"{name}:{part}") for part in packed["parts"]}
+    try:
+        return from_parts(packed["format"], packed["shape"], packed["pattern"], parts).to(device, dtype)
+    except ZeroskipError as error:
+        raise ZeroskipError(
+            f"in the packed weight {name!r}, {error}. Upgrade zeroskip, or save it again."
+        ) from error
+
+
+def _assign(model: nn.Module, entries: Any, values: dict[str, Any], *, keep_packed: bool) -> None:
+    slots = tensor_slots(model)
+    holders: dict[str, list[Slot]] = {name: [] for name in values}
+    for name, entry in entries.items():
+        prefix, _, attribute = name.rpartition(".")
+        with contextlib.suppress(AttributeError):  # A cache of a module that this model lacks.
+            slot = slots.get(name) or Slot(model.get_submodule(prefix), attribute, "non_persistent")
+            if name in slots or attribute in slot.module._buffers:
+                holders[entry.get("same_as", name)].append(slot)
+    for name, own in holders.items():
+        value, own = values.pop(name), list(dict.fromkeys(own))
+        if isinstance(value, PackedWeight):
+            module, transposed = own[0].module, entries[name]["packed"]["transposed"]
+            is_layer = own[0].attribute == "weight" and layer_kind(module) and len(own) == 1
+            if keep_packed and is_layer and why_unpackable(module) is None:
+                pack_layer(module, {"sparse": value})
+                continue
+            value = value.to_dense().t().contiguous() if transposed else value.to_dense()
+        if parameters := [slot.tensor for slot in own if slot.role == "parameter"]:
+            value = nn.Parameter(value, parameters[0].requires_grad)
+        for slot in own:
+            if slot.role == "parameter":
+                setattr(slot.module, slot.attribute, value)
+            else:
+                slot.module._buffers[slot.attribute] = value
+
+
+def _record(saved: Any) -> Record | None:
+    if saved is None:
+        return None
+    ((device_type, caution),) = saved["caution"].items()
+    sizes = list(saved["tune_for"])[:_MOST_SIZES]
+    if saved["goal"] not in ("speed", "memory") or caution not in (0, 1, 2):
+        raise ValueError("an unknown goal")
+    return Record(
+        saved["goal"], bool(saved["cuda_graph"]), saved["example"], sizes, [], device_type, int(caution)
+    )
+
+
+def _with_examples(model: nn.Module, record: Record, dtype: torch.dtype | None) -> Loaded:
+    device = model_device(model)
+    if record.example is None or device.type == "meta":
+        record.notes.append("Not tuned, since there is no example to run. zeroskip.accelerate tunes it.")
+        return Loaded(model, record)
+    # The model may have been cast between `accelerate` and `save`.
+    dtype = dtype or model_dtype(model)
+    try:
+        example = make_example(record.example, device, dtype)
+        sizes = tuple(
+            size if type(size) is int else make_example(size, device, dtype)
+            for size in record.tune_for
+            if size is not None and (type(size) is not int or 0 < size <= _MOST_TOKENS)
+        )
+    except (ValueError, TypeError, LookupError, RuntimeError, ArithmeticError) as error:
+        record.notes.append(f"Not tuned, since the saved example could not be made: {error}.")
+        return Loaded(model, record)
+    return Loaded(model, record, example, sizes)

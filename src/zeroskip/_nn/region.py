@@ -1,0 +1,108 @@
+"""A module's method, replaced on the instance by fused code that gives way wherever it might be wrong."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from zeroskip._nn.affine import Affine
+
+
+class Program:
+    """Generated source and its globals. Unlike a function or a GraphModule, it pickles as it is."""
+
+    def __init__(
+        self, source: str, names: Mapping[str, Any], imports: Mapping[str, str] | None = None
+    ) -> None:
+        self._source = source
+        self._names = {name: value for name, value in names.items() if not isinstance(value, ModuleType)}
+        self._imports = imports or {
+            name: value.__name__ for name, value in names.items() if isinstance(value, ModuleType)
+        }
+        self._names.pop("NoneType", None)  # Annotations alone use it, and pickle cannot name it.
+        scope = self._names | {name: importlib.import_module(path) for name, path in self._imports.items()}
+        exec(compile(source, "<zeroskip fused forward>", "exec"), scope)
+        self.function: Callable[..., Any] = scope["forward"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self._source, self._names, self._imports)
+
+    def __deepcopy__(self, memo: Any) -> "Program":
+        return self
+
+
+class TensorSlot(NamedTuple):
+    """An argument that was a tensor. Its dtype and device count only if the code has one baked in."""
+
+    ndim: int
+    dtype_and_device: tuple[Any, Any] | None = None
+
+
+class Region:
+    """`program(module, parts, *tensors)` in place of one method of `module`."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        method: str,
+        slots: Mapping[int | str, Any],
+        program: Program,
+        parts: Sequence[Any],
+        bypassed: Iterable[nn.Module],
+        affines: Sequence[Affine],
+    ) -> None:
+        self.module = module
+        self.method = method
+        self.slots = list(slots.items())
+        """By position or keyword, each argument of the traced call: a `TensorSlot` or a constant."""
+        self.program = program
+        self.parts = list(parts)
+        self.affines = list(affines)
+        bypassed = list(bypassed)
+        self.hook_tables = [
+            table for each in bypassed for table in (each._forward_hooks, each._forward_pre_hooks)
+        ]
+        self.child_tables = [each._modules for each in (module, *bypassed) if each._modules]
+        self.children = [table.copy() for table in self.child_tables]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        if module.training:
+            for affine in self.affines:
+                affine.terms = None  # The norms' statistics are about to change.
+        elif (tensors := self._tensors(args, kwargs)) is not None and (is_compiling() or self.is_intact()):
+            return self.program.function(module, self.parts, *tensors)
+        return getattr(type(module), self.method)(module, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """transformers chooses what to pass by it."""
+        return inspect.signature(getattr(type(self.module), self.method).__get__(self.module))
+
+    def is_intact(self) -> bool:
+        """False once a module that the program does not call has been hooked or replaced."""
+        return not any(self.hook_tables) and self.child_tables == self.children
+
+    def _tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
+        """The program's arguments, or None if this call is not like the traced one."""
+        if len(args) + len(kwargs) != len(self.slots):
+            return None
+        tensors = []
+        for key, slot in self.slots:
+            if (key >= len(args)) if isinstance(key, int) else (key not in kwargs):
+                return None
+            value = args[key] if isinstance(key, int) else kwargs[key]
+            if not isinstance(slot, TensorSlot):
+                if type(value) is not type(slot) or value != slot:
+                    return None
+            elif not isinstance(value, Tensor) or value.ndim != slot.ndim:
+                return None
+            elif slot.dtype_and_device is None or slot.dtype_and_device == (value.dtype, value.device):
+                tensors.append(value)
+            else:
+                return None
+        return tensors
