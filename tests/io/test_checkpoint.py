@@ -278,3 +278,12 @@ def test_a_damaged_file_gives_tensors_or_our_error(read, sample, where, noise):
     for content in (sample[:at], sample[:at] + noise + sample[at + len(noise) :]):
         with contextlib.suppress(zs.ZeroskipError):
             assert all(isinstance(tensor, torch.Tensor) for tensor in read(content).values())
+
+
+def test_a_file_that_save_wrote(tmp_path):
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4)))
+    zs.prune(model, "shuffled:16", 0.75)
+    model[3].weight = model[0].weight
+    model.register_buffer("cache", torch.ones(2), persistent=False)
+    zs.save(model, tmp_path / "model.safetensors")
+    assert_same(zs.read_checkpoint(tmp_path), model.state_dict())

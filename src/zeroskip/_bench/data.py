@@ -10,6 +10,7 @@ from torch import Tensor
 from zeroskip._bench.cases import LayerCase
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight, pack
+from zeroskip._io.matrix import read_matrix
 from zeroskip._kernels.layout import Layout
 from zeroskip._patterns import as_matrix, from_matrix, parse_pattern
 from zeroskip._pruning import mask
@@ -37,6 +38,11 @@ def sparse_weight(case: LayerCase, device: torch.device) -> tuple[Tensor, Packed
     return plain.to(case.dtype), packed.to(case.dtype)
 
 
+def mask_in(matrix: Path) -> Tensor:
+    """The file's mask: False where it holds a zero."""
+    return read_matrix(matrix) != 0
+
+
 @lru_cache(maxsize=4)
 def _pruned(
     shape: tuple[int, ...],
@@ -48,8 +54,11 @@ def _pruned(
 ) -> tuple[Tensor, PackedWeight]:
     torch.manual_seed(0)
     weight = random_weight(shape, torch.float32, device)
-    assert pattern is not None
-    kept = _uneven_mask(weight, pattern, sparsity) if uneven else mask(weight, pattern, sparsity)
+    if matrix is not None:
+        kept = from_matrix(mask_in(matrix), shape).to(device)
+    else:
+        assert pattern is not None
+        kept = _uneven_mask(weight, pattern, sparsity) if uneven else mask(weight, pattern, sparsity)
     weight *= kept
     return weight, pack(weight, pattern)
 

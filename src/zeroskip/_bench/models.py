@@ -69,7 +69,8 @@ def measure_model(case: ModelCase, device: torch.device | str = "cuda") -> Model
         with cudnn_search(False):
             wanted = main_output(call(copy_model(pruned).float(), move(unseen, device, torch.float32)))
             pytorch_error = _error(call(pruned, unseen), wanted)
-        fast = zs.accelerate(pruned, example)
+        # Chooses kernels as for a graph. Inside the timer's own capture it launches them one by one.
+        fast = zs.accelerate(pruned, example, cuda_graph=device.type == "cuda")
         error = _checked_error(call(fast, unseen), wanted, pytorch_error)
         runs = {"accelerated": replay_microseconds(fast, example, device)}
         if case.compile_sparse:

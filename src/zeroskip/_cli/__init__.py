@@ -2,32 +2,56 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
 import typer
 
-from zeroskip._cli import bench_layers, bench_suite, doctor
+import zeroskip as zs
+from zeroskip._cli import bench_layers, bench_model, bench_suite, demo, doctor, optimize
 from zeroskip._cli.output import show_error
-from zeroskip._errors import ZeroskipError
 
-app = typer.Typer(
-    help="Turns the zeros in a PyTorch model into speed and memory.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo.demo)
+app.command()(optimize.optimize)
+app.command()(doctor.doctor)
 
 bench = typer.Typer(help="Time sparse against dense, with a check of each result.", no_args_is_help=True)
 bench.command()(bench_layers.linear)
 bench.command()(bench_layers.conv)
+bench.command()(bench_model.model)
 bench.command()(bench_suite.suite)
 app.add_typer(bench, name="bench")
-app.command()(doctor.doctor)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"zeroskip {zs.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Turns the zeros in a PyTorch model into speed and memory."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="zeroskip")
-    except (ZeroskipError, OSError, torch.OutOfMemoryError) as error:
+    except (zs.ZeroskipError, OSError) as error:
         show_error(str(error))
         sys.exit(1)
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        show_error(f"out of memory. Use smaller sizes, such as a lower --batch. ({str(error)[:200]})")
+        sys.exit(1)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # On a CPU, PyTorch raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

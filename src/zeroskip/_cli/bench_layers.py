@@ -10,14 +10,14 @@ import typer
 
 from zeroskip._bench import Conv, LayerCase, Linear, measure_layer
 from zeroskip._bench.cases import Layer
+from zeroskip._bench.data import mask_in
 from zeroskip._cli import options
 from zeroskip._cli.output import show
 from zeroskip._errors import ZeroskipError
 from zeroskip._kernels.layout import Layout
-from zeroskip._patterns import parse_pattern
+from zeroskip._kernels.problem import Pair
 
 _SHFL_BW = "Flags of Shfl-BW's benchmarks"
-_DEFAULT_SPARSITY = 0.75
 
 
 class LayoutChoice(StrEnum):
@@ -41,6 +41,9 @@ LayoutOption = Annotated[
         help="Of the input and the output.", show_default="feature-major on a GPU, standard on a CPU"
     ),
 ]
+Matrix = Annotated[
+    Path | None, typer.Option(help="A .smtx, .mtx, .npz or .npy file that gives the shape and the zeros.")
+]
 Tf32 = Annotated[bool, typer.Option("--tf32", help="Let both sides round float32 to TF32.")]
 Uneven = Annotated[bool, typer.Option("--uneven", help="Let the groups' lengths vary threefold.")]
 Density = Annotated[
@@ -56,12 +59,17 @@ RowPermute = Annotated[
 
 
 def linear(
-    out_features: Annotated[int, typer.Option("--out", "--m", min=1, help="Output features.")] = 4096,
-    in_features: Annotated[int, typer.Option("--in", "--k", min=1, help="Input features.")] = 4096,
+    out_features: Annotated[
+        int | None, typer.Option("--out", "--m", min=1, help="Output features.", show_default="4096")
+    ] = None,
+    in_features: Annotated[
+        int | None, typer.Option("--in", "--k", min=1, help="Input features.", show_default="4096")
+    ] = None,
     tokens: Annotated[int, typer.Option("--tokens", "--n", min=1)] = 4096,
     pattern: Pattern = None,
     sparsity: options.Sparsity = None,
     uneven: Uneven = False,
+    matrix: Matrix = None,
     kernel: Kernel = None,
     layout: LayoutOption = None,
     dtype: options.Dtype = None,
@@ -74,16 +82,21 @@ def linear(
     row_permute: RowPermute = False,
 ) -> None:
     """Time one Linear layer against dense."""
-    mask = _mask(pattern, sparsity, density, sparsity_type, block_size, row_permute, uneven)
-    _run(Linear(out_features, in_features, tokens), mask, kernel, layout, dtype, tf32, device, as_json)
+    mask = _mask(pattern, sparsity, density, sparsity_type, block_size, row_permute, uneven, matrix)
+    widths = _widths(matrix, (out_features, in_features), (4096, 4096))
+    _run(Linear(*widths, tokens), mask, kernel, layout, dtype, tf32, device, as_json)
 
 
 def conv(
     batch: Annotated[int, typer.Option("--batch", "--B", min=1)] = 16,
     height: Annotated[int, typer.Option("--height", "--H", min=1, help="Of the input.")] = 14,
     width: Annotated[int | None, typer.Option("--width", "--W", min=1, show_default="the height")] = None,
-    channels: Annotated[int, typer.Option("--in", "--C", min=1, help="Input channels.")] = 512,
-    filters: Annotated[int, typer.Option("--out", "--F", min=1, help="Output channels.")] = 2048,
+    channels: Annotated[
+        int | None, typer.Option("--in", "--C", min=1, help="Input channels.", show_default="512")
+    ] = None,
+    filters: Annotated[
+        int | None, typer.Option("--out", "--F", min=1, help="Output channels.", show_default="2048")
+    ] = None,
     filter_height: Annotated[int, typer.Option("--filter-height", "--R", min=1)] = 3,
     filter_width: Annotated[
         int | None, typer.Option("--filter-width", "--S", min=1, show_default="the filter's height")
@@ -92,6 +105,7 @@ def conv(
     pattern: Pattern = None,
     sparsity: options.Sparsity = None,
     uneven: Uneven = False,
+    matrix: Matrix = None,
     kernel: Kernel = None,
     layout: LayoutOption = None,
     dtype: options.Dtype = None,
@@ -104,10 +118,12 @@ def conv(
     row_permute: RowPermute = False,
 ) -> None:
     """Time one Conv2d layer, padded by half its filter, against dense."""
-    mask = _mask(pattern, sparsity, density, sparsity_type, block_size, row_permute, uneven)
+    mask = _mask(pattern, sparsity, density, sparsity_type, block_size, row_permute, uneven, matrix)
     image, filter = (height, width or height), (filter_height, filter_width or filter_height)
+    filters, channels = _widths(matrix, (filters, channels), (2048, 512), filter[0] * filter[1])
+    layer = Conv(batch, channels, filters, image, filter, stride)
     _run(
-        Conv(batch, channels, filters, image, filter, stride),
+        layer,
         mask,
         kernel,
         layout,
@@ -134,6 +150,7 @@ def _mask(
     block_size: int | None,
     row_permute: bool,
     uneven: bool,
+    matrix: Path | None,
 ) -> _Mask:
     if sparsity_type or block_size is not None or row_permute:
         if pattern is not None:
@@ -145,10 +162,29 @@ def _mask(
         if sparsity is not None or not 0 < density <= 1:
             raise ZeroskipError("--d is the share of weights kept, such as 0.25, and replaces --sparsity.")
         sparsity = 1 - density
-    pattern = pattern or options.DEFAULT_PATTERN
-    if sparsity is None and parse_pattern(pattern).fixed_sparsity is None:
-        sparsity = _DEFAULT_SPARSITY
-    return _Mask(pattern, sparsity, uneven)
+    if matrix is None:
+        return _Mask(*options.mask_or_default(pattern, sparsity), uneven)
+    if sparsity is not None or uneven:
+        raise ZeroskipError("--matrix brings its own zeros. Leave --sparsity, --d and --uneven out.")
+    return _Mask(pattern, None, matrix=matrix)
+
+
+def _widths(matrix: Path | None, given: tuple[int | None, int | None], default: Pair, taps: int = 1) -> Pair:
+    """Outputs and inputs. A file's columns run over the filter's taps, and then over the inputs."""
+    if matrix is None:
+        return given[0] or default[0], given[1] or default[1]
+    rows, columns = mask_in(matrix).shape
+    if columns % taps:
+        raise ZeroskipError(
+            f"{matrix} has {columns} columns, which a filter of {taps} taps does not divide. Set "
+            "--filter-height."
+        )
+    found = rows, columns // taps
+    if any(size not in (None, own) for size, own in zip(given, found, strict=True)):
+        raise ZeroskipError(
+            f"{matrix} has {found[0]} outputs and {found[1]} inputs. Leave --out and --in out."
+        )
+    return found
 
 
 def _run(

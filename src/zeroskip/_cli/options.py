@@ -9,8 +9,11 @@ import torch
 import typer
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._patterns import parse_pattern
+from zeroskip._pruning._masks import parse_target
 
 DEFAULT_PATTERN = "shuffled:64"
+_DEFAULT_SPARSITY = 0.75
 
 
 class Precision(StrEnum):
@@ -26,6 +29,22 @@ Device = Annotated[
 Dtype = Annotated[Precision | None, typer.Option(show_default="float16 on a GPU, float32 on a CPU")]
 Sparsity = Annotated[float | None, typer.Option(help="The share of zeros, such as 0.75.")]
 PATTERN_HELP = "unstructured, 2:4, vector:V, shuffled:V, block:V or V:2:M."
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="A timm or Hugging Face id, a torchvision name, a folder, or package.module:factory.",
+        show_default=False,
+    ),
+]
+Weights = Annotated[
+    Path | None, typer.Option(help="A checkpoint to load, so that no weights are downloaded.")
+]
+Batch = Annotated[int, typer.Option(min=1, help="The batch size to tune for and to time.")]
+Tokens = Annotated[int, typer.Option(min=1, help="Tokens in one sample of a text model.")]
+InputShape = Annotated[
+    str | None, typer.Option(help="Of one sample, as in 3,224,224.", show_default="the model's own")
+]
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -59,3 +78,21 @@ def check_output(path: Path) -> None:
             f"cannot write {path}: {error.strerror} ({path.parent}). Name a file in a folder that exists and "
             "can be written."
         ) from error
+
+
+def parse_shape(text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    sizes = text.lower().replace("x", ",").replace(" ", "").split(",")
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise ZeroskipError(f"--input-shape is {text!r}. Give one sample's sizes, as in 3,224,224.")
+    return tuple(map(int, sizes))
+
+
+def mask_or_default(pattern: str | None, sparsity: float | None) -> tuple[str, float | None]:
+    """A benchmark's pattern and sparsity, checked."""
+    pattern = pattern or DEFAULT_PATTERN
+    if sparsity is None and parse_pattern(pattern).fixed_sparsity is None:
+        sparsity = _DEFAULT_SPARSITY
+    parse_target(pattern, sparsity)
+    return pattern, sparsity

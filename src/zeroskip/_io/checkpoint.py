@@ -20,8 +20,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """A state dict on the CPU, with every mask applied, that a plain model can load.
 
     `path` is a .safetensors, .pt, .pth or .bin file, an index of shards, or a folder that holds one of them.
-    It takes the masks of torch.nn.utils.prune, torch.ao.pruning, ASP and ModelOpt, and the two bitmask
-    formats of compressed-tensors. Nothing in the file is ever run.
+    It takes the masks of torch.nn.utils.prune, torch.ao.pruning, ASP and ModelOpt, the two bitmask
+    formats of compressed-tensors, and what `save` wrote. Nothing in the file is ever run.
     """
     if not isinstance(path, str | os.PathLike):
         raise ZeroskipError(

@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._io.checkpoint_saved import is_saved_model, read_saved_model
+from zeroskip._io.matrix_entries import MOST_ELEMENTS
 
-MOST_ELEMENTS = 2**30
-"""Of a tensor that takes more memory than the file gives it, such as a sparse one."""
 _MOST_INFLATED_BYTES = 2**30
 _MOST_INDEX_BYTES = 2**26
 
@@ -122,8 +122,12 @@ def _read_file(path: Path) -> Any:
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
     try:
         with safe_open(path, "pt") as file:
+            if is_saved_model(file.metadata()):
+                return read_saved_model(file)
             # Copies, since a tensor that maps its file breaks when that file is written again.
             return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except ZeroskipError:
+        raise
     except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
         raise ZeroskipError(f"it is cut short or damaged ({error}). Copy or download it again.") from error
 

@@ -50,8 +50,8 @@ def _resolve_parametrized(
     if not masks:
         raise ZeroskipError(
             f"{name!r} was saved under a parametrization, and its mask was not: the values are unpruned. "
-            "Call sparsifier.squash_mask() before saving, or save {'model': model.state_dict(), 'sparsifier': "
-            "sparsifier.state_dict()}."
+            "Call sparsifier.squash_mask() before saving, or save {'model': model.state_dict(), "
+            "'sparsifier': sparsifier.state_dict()}."
         )
     state[name] = state.pop(original)
     for mask in masks:

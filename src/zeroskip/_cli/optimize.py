@@ -1,0 +1,190 @@
+"""`zeroskip optimize`: prune, accelerate, judge, save and time a model in one go."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import torch
+import typer
+from torch import nn
+
+import zeroskip as zs
+from zeroskip._batches import model_dtype, move
+from zeroskip._bench.race import race
+from zeroskip._cli import options
+from zeroskip._cli.inputs import Inputs
+from zeroskip._cli.optimize_report import Optimization
+from zeroskip._cli.output import progress_bars, say, show, stage
+from zeroskip._cli.sources import ModelRequest, open_model
+from zeroskip._layers import copy_model, find_layers
+from zeroskip._pruning._request import Request
+
+# Trained weights hold a few zeros of their own, more so in half precision.
+_LEAST_SPARSITY = 0.1
+
+
+class Goal(StrEnum):
+    speed = "speed"
+    memory = "memory"
+
+
+def optimize(
+    model: options.Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .safetensors file to write.")],
+    pattern: Annotated[
+        str | None,
+        typer.Option(help=f"auto, {options.PATTERN_HELP}", show_default="keep the zeros that the model has"),
+    ] = None,
+    sparsity: options.Sparsity = None,
+    calibration: Annotated[
+        Path | None, typer.Option(help="A folder of images, a text file, or a .npy file of samples.")
+    ] = None,
+    samples: Annotated[
+        int, typer.Option(min=1, help="How many to calibrate on. Half as many more judge the result.")
+    ] = 256,
+    budget: Annotated[
+        bool, typer.Option("--budget", help="Share --sparsity out between the layers by their sensitivity.")
+    ] = False,
+    speedup: Annotated[float | None, typer.Option(help="What --pattern auto aims for, such as 1.3.")] = None,
+    method: Annotated[
+        str | None,
+        typer.Option(
+            help="second-order, activation or magnitude.", show_default="the best that the data allows"
+        ),
+    ] = None,
+    exclude: Annotated[list[str] | None, typer.Option(help="A layer to leave dense. Wildcards work.")] = None,
+    weights: options.Weights = None,
+    batch: options.Batch = 32,
+    tokens: options.Tokens = 128,
+    input_shape: options.InputShape = None,
+    goal: Annotated[
+        Goal, typer.Option(help="memory keeps a layer packed even where dense is faster.")
+    ] = Goal.speed,
+    cuda_graph: Annotated[bool, typer.Option(help="On a GPU, run the model as a CUDA graph.")] = True,
+    with_compiler: Annotated[
+        bool | None,
+        typer.Option(
+            "--compile/--no-compile",
+            help="Also time the dense model under torch.compile.",
+            show_default="on a GPU",
+        ),
+    ] = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Prune, accelerate and save a model, and report its speed, size and agreement with the dense one."""
+    if pattern is not None:
+        Request(pattern, sparsity, speedup, budget, calibration is not None).method(method)
+    elif budget or exclude or any(value is not None for value in (sparsity, speedup, method)):
+        raise zs.ZeroskipError("pruning needs a --pattern, such as 2:4 or shuffled:64.")
+    _check_paths(output, Path(model), weights, calibration)
+    place = options.choose_device(device)
+    precision, on_gpu = options.choose_dtype(dtype, place), place.type == "cuda"
+    request = ModelRequest(model, weights, False, precision, options.parse_shape(input_shape), tokens)
+
+    with progress_bars():
+        with stage(f"Loading {model}"):
+            source = open_model(request)
+            pruned = source.model.to(place)
+            if pattern is None:
+                _check_has_zeros(pruned, model)
+            data = _read_data(source.inputs, calibration, samples, batch)
+            dense = _cast(copy_model(pruned), precision)
+            example = move(data.example, place, precision)
+            source._replace(model=dense).check(example)
+        pruning = None
+        if pattern is not None:
+            with stage("Pruning"):
+                pruning = zs.prune(
+                    pruned,
+                    pattern,
+                    sparsity,
+                    calibration=data.calibration,
+                    method=method,
+                    exclude=exclude or (),
+                    budget=budget,
+                    speedup=speedup,
+                )
+        with stage("Choosing kernels"):
+            fast = zs.accelerate(
+                _cast(pruned, precision),
+                example,
+                goal=goal.value,
+                cuda_graph=cuda_graph and on_gpu,
+                inplace=True,
+            )
+        with stage(f"Saving {output}"):
+            zs.save(fast, output)
+        comparison = zs.compare(dense, fast, data.held_out) if data.held_out else None
+        with stage("Timing the whole model"):
+            with_compiler = on_gpu if with_compiler is None else with_compiler
+            speed = race(dense, fast, example, as_graphs=cuda_graph and on_gpu, with_compiler=with_compiler)
+    report = Optimization(
+        model=model,
+        output=str(output),
+        batch=batch,
+        dtype=str(precision).removeprefix("torch."),
+        pruning=pruning,
+        explanation=zs.explain(fast),
+        speed=speed,
+        file_bytes=output.stat().st_size,
+        comparison=comparison,
+        judged_on=data.judged_on,
+    )
+    show(report, as_json)
+
+
+class _Data(NamedTuple):
+    example: Any
+    calibration: list[Any] | None = None
+    held_out: list[Any] | None = None
+    judged_on: str | None = None
+
+
+def _read_data(inputs: Inputs, path: Path | None, count: int, batch: int) -> _Data:
+    if path is None:
+        return _Data(inputs.random(batch))
+    samples = inputs.read(path, count + max(1, count // 2))
+    for note in samples.notes:
+        say(note)
+    total = len(samples)
+    if total < 2:
+        raise zs.ZeroskipError(
+            f"{path} gives {total} {samples.noun}. At least two are needed, and a few hundred are best."
+        )
+    held = max(1, total - count, total // 3)
+    return _Data(
+        samples.example(batch),
+        samples.batches(0, total - held, batch),
+        samples.batches(total - held, total, batch),
+        f"{held} {samples.noun} kept out of the calibration",
+    )
+
+
+def _check_paths(output: Path, folder: Path, weights: Path | None, calibration: Path | None) -> None:
+    options.check_output(output)
+    for flag, path in (("--weights", weights), ("--calibration", calibration)):
+        if path is not None and not path.exists():
+            raise zs.ZeroskipError(f"{flag} names {path}, which does not exist.")
+        if path is not None and output.exists() and output.samefile(path):
+            raise zs.ZeroskipError(f"--output would replace {path}, the file of {flag}. Choose another name.")
+    if (
+        output.exists()
+        and output.name.startswith("model")
+        and output.resolve().parent in (folder.resolve(), weights and weights.resolve())
+    ):
+        raise zs.ZeroskipError(
+            f"--output would replace {output}, the model's own weights. Choose another name."
+        )
+
+
+def _check_has_zeros(model: nn.Module, name: str) -> None:
+    weights = (layer.weight for layer in find_layers(model))
+    if all(weight.count_nonzero() > (1 - _LEAST_SPARSITY) * weight.numel() for weight in weights):
+        raise zs.ZeroskipError(f"{name} is not pruned. Give a --pattern, such as 2:4, or pruned --weights.")
+
+
+def _cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """A model that came in that dtype is left alone: it may keep a few tensors in float32 on purpose."""
+    return model if model_dtype(model) == dtype else model.to(dtype)

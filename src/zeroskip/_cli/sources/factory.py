@@ -1,0 +1,46 @@
+"""A model that the user's own function builds: `package.module:factory` or `file.py:factory`."""
+
+import pkgutil
+import sys
+from pathlib import Path
+
+from torch import nn
+
+from zeroskip._cli.inputs import Arrays, Images, Inputs
+from zeroskip._cli.sources.source import ModelRequest, Source, explained
+from zeroskip._cli.sources.weights import load_weights
+from zeroskip._errors import ZeroskipError
+from zeroskip._layers import find_layers
+
+_USUAL_IMAGE = (224, 224)
+
+
+def open_factory(request: ModelRequest) -> Source:
+    module, _, function = request.name.rpartition(":")
+    folder = Path.cwd()
+    if module.endswith(".py"):
+        folder, module = Path(module).expanduser().absolute().parent, Path(module).stem
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    with explained(f"build {request.name}", "It must be importable, take no arguments and return the model."):
+        model = pkgutil.resolve_name(f"{module}:{function}")()
+    if not isinstance(model, nn.Module):
+        raise ZeroskipError(
+            f"{request.name} returned a {type(model).__name__}. It must return a torch.nn.Module."
+        )
+    if request.weights is not None:
+        load_weights(model, request.weights)
+    return Source(model.float(), _guess_inputs(model, request))
+
+
+def _guess_inputs(model: nn.Module, request: ModelRequest) -> Inputs:
+    layers = find_layers(model)
+    if not layers:
+        raise ZeroskipError(f"{request.name} has no Linear or Conv2d layer, so there is nothing to speed up.")
+    first = layers[0]
+    channels = first.weight.shape[1] * first.groups
+    shape = request.input_shape or ((channels, *_USUAL_IMAGE) if first.kind == "conv2d" else (channels,))
+    embedding = next(m for m in model.modules() if m is first.module or isinstance(m, nn.Embedding))
+    if isinstance(embedding, nn.Embedding):
+        return Arrays(request.input_shape or (request.tokens,), embedding.num_embeddings)
+    return Images(shape) if len(shape) == 3 and shape[0] in (1, 3) else Arrays(shape)

@@ -1,0 +1,58 @@
+"""What is asked for, and what is handed back, when a model is opened."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from zeroskip._batches import main_output, run_batch, tensors_in
+from zeroskip._cli.inputs import Inputs
+from zeroskip._errors import ZeroskipError
+
+
+class ModelRequest(NamedTuple):
+    name: str
+    weights: Path | None = None
+    random: bool = False
+    """Whether random weights will do where `weights` is None."""
+    dtype: torch.dtype = torch.float32
+    """A transformers model is loaded in it, to save memory. Any other comes in float32."""
+    input_shape: tuple[int, ...] | None = None
+    tokens: int = 128
+
+    @property
+    def downloads_weights(self) -> bool:
+        return self.weights is None and not self.random
+
+
+class Source(NamedTuple):
+    model: nn.Module
+    inputs: Inputs
+
+    def check(self, example: Any) -> None:
+        """Runs the model once, so that a wrong shape or dtype shows before the slow work."""
+        shapes = " and ".join(str(list(tensor.shape)) for tensor in tensors_in(example))
+        with (
+            explained(f"run the model on a batch of shape {shapes}", "Check --input-shape and the data."),
+            torch.no_grad(),
+        ):
+            output = main_output(run_batch(self.model, example))
+        if output.isnan().any():
+            raise ZeroskipError(
+                f"the model's output holds NaN in {output.dtype}. Check its weights, or try --dtype bfloat16."
+            )
+
+
+@contextmanager
+def explained(action: str, remedy: str) -> Iterator[None]:
+    """Turns whatever another library or the user's own code raises into one line."""
+    try:
+        yield
+    except (ZeroskipError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = next(iter(str(error).strip().splitlines()), "").rstrip(".")
+        raise ZeroskipError(f"cannot {action}: {type(error).__name__}: {cause}. {remedy}") from error

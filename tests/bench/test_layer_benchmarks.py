@@ -1,0 +1,79 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+import zeroskip as zs
+from zeroskip._bench import Conv, LayerCase, Linear, measure_layer
+from zeroskip._bench.data import random_tensor, sparse_weight
+from zeroskip._bench.reference import Reference
+from zeroskip._bench.timing import cold_microseconds
+from zeroskip._kernels import FAMILIES
+from zeroskip._kernels.layout import layout_of
+
+CPU = torch.device("cpu")
+CASE = LayerCase(Linear(64, 128, 23), "shuffled:16", 0.75, "dense")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("layer", [CASE.layer, Conv(3, 16, 32, (5, 6), stride=2)])
+def test_the_check_passes_rounding_and_catches_one_wrong_element(layer, dtype):
+    case = replace(CASE, layer=layer, dtype=dtype)
+    weight, _ = sparse_weight(case, CPU)
+    x = random_tensor(layer.input_shape, "feature_major", dtype, CPU)
+    reference, y = Reference(case, x, weight), layer.dense(x, weight).contiguous()
+    assert 0 < reference.check(y, "it") < 1
+    for fault in (0.1, torch.nan):
+        wrong = y.clone()
+        wrong.view(-1)[7] += fault
+        with pytest.raises(zs.ZeroskipError, match="wrong result: 1 of"):
+            reference.check(wrong, "it")
+
+
+def test_a_kernel_that_writes_nothing_gets_no_figure(monkeypatch):
+    monkeypatch.setattr(FAMILIES["dense"], "prepare", lambda *_: lambda *tensors: None)
+    with pytest.raises(zs.ZeroskipError, match="wrong result"):
+        measure_layer(replace(CASE, layer=Linear(32, 48, 5)), CPU)
+
+
+def test_inputs_have_their_layout_and_no_padding():
+    assert random_tensor((23, 128), "feature_major", torch.float16, CPU).stride() == (1, 23)
+    for layout in ("standard", "channels_last", "feature_major"):
+        assert layout_of(random_tensor((2, 3, 4, 5), layout, torch.float16, CPU), is_linear=False) == layout
+
+
+def test_uneven_groups_vary_threefold_at_the_same_sparsity():
+    weight, packed = sparse_weight(replace(CASE, layer=Linear(128, 256, 1), uneven=True), CPU)
+    lengths, rows = weight.count_nonzero(dim=1).unique(return_counts=True)
+    assert (lengths.min(), lengths.max(), set(rows.tolist())) == (32, 96, {16})
+    assert packed.sparsity == pytest.approx(0.75, abs=0.002)
+
+
+def test_the_baseline_is_the_fastest_layout_and_settings_are_put_back():
+    result = measure_layer(replace(CASE, layer=Conv(2, 16, 32, (4, 4), (1, 1)), dtype=torch.float32), CPU)
+    assert result.dense_layouts.keys() == {"standard", "channels_last", "as a matrix product"}
+    assert result.dense_microseconds == min(result.dense_layouts.values())
+    assert (torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark) == (True, False)
+
+
+@pytest.mark.gpu
+def test_each_timed_call_writes_its_own_output():
+    x, addresses = torch.ones(1024, device="cuda"), []
+
+    def call():
+        y = x + 1
+        addresses.append(y.data_ptr())
+        return y
+
+    assert cold_microseconds([call] * 3, x.device) > 0
+    assert all(a != b for a, b in itertools.combinations(addresses, 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", [Linear(1024, 1024, 1023), Conv(8, 128, 256, (14, 14))])
+def test_on_a_gpu(layer):
+    result = measure_layer(LayerCase(layer, "shuffled:64", 0.75, uneven=True))
+    assert result.kernel != "dense"
+    assert 0 < result.worst_error <= 1
+    assert min(result.microseconds, result.untuned_microseconds, result.dense_microseconds) > 0

@@ -1,0 +1,53 @@
+import contextlib
+
+import pytest
+import timm
+import torch
+from command_line import CNN, report, small_mlp
+
+import zeroskip as zs
+from zeroskip._bench import ModelCase, measure_model, models
+from zeroskip._bench.networks import LlamaBlocks, Network, make_sane
+
+
+@pytest.fixture
+def _without_compiler(monkeypatch):
+    monkeypatch.setattr(models, "compiled", lambda model, example: contextlib.nullcontext(model))
+
+
+def test_a_random_network_uses_every_layer_at_a_sane_size():
+    model, x = timm.create_model("resnet10t").eval(), torch.randn(2, 3, 32, 32)
+    zs.prune(model, "vector:16", 0.9)
+    make_sane(model, lambda batch: torch.randn(batch, 3, 32, 32))
+    with torch.no_grad():
+        before = model.forward_features(x)
+        model.layer1[0].conv1.weight.neg_()
+        assert 0.1 < before.std() < 10
+        assert not torch.allclose(model.forward_features(x), before, atol=0.01)
+
+
+@pytest.mark.usefixtures("_without_compiler")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_cnn_and_llama_blocks(device):
+    found = report("bench model", CNN, "--batch 8 --pattern shuffled:32 --device", device)
+    assert sum(found["kernels"].values()) == 4
+    assert found["speedup"] == found["dense_microseconds"] / found["microseconds"]
+    assert found["error"] < 0.05
+    blocks = Network(
+        "blocks",
+        lambda: LlamaBlocks(8, 128, 256, 4, 1),
+        lambda batch: torch.randn(batch, 8, 128),
+        prune_ends=True,
+    )
+    result = measure_model(ModelCase(blocks, "vector:32", 0.5, batch=1), device)
+    assert sum(result.kernels.values()) == 7
+    assert 0 < result.error < 0.05
+
+
+def test_a_wrong_model_gets_no_figure(monkeypatch):
+    monkeypatch.setattr(zs, "accelerate", lambda *_, **__: small_mlp())
+    case = ModelCase(
+        Network("mlp", small_mlp, lambda batch: torch.randn(batch, 12)), "2:4", dtype=torch.float32
+    )
+    with pytest.raises(zs.ZeroskipError, match="wrong result"):
+        measure_model(case, "cpu")

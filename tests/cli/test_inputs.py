@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import zeroskip as zs
+from zeroskip._cli.inputs import Arrays, Images, Texts
+
+UNNORMALISED = Images((3, 4, 4), (0.0,) * 3, (1.0,) * 3, crop=1.0)
+
+
+def test_a_folder_as_people_keep_one(tmp_path):
+    grey, nested = Image.new("L", (30, 7), 128), tmp_path / "cats" / "old"
+    nested.mkdir(parents=True)
+    grey.save(tmp_path / "grey.JPG")
+    grey.convert("CMYK").save(nested / "print.Jpeg")
+    grey.convert("RGBA").save(nested / "alpha.png")
+    grey.convert("P").save(nested / "palette.gif")
+    grey.save(nested / "really a png.jpg", "PNG")
+    Image.fromarray(np.full((1, 1), 128 << 8, np.uint16)).save(nested / "deep.tif")
+    (nested / "loop").symlink_to(tmp_path)
+    for stray in ("labels.csv", "._grey.JPG", "Thumbs.db", "broken.png"):
+        (tmp_path / stray).write_bytes(b"not an image")
+    samples = UNNORMALISED.read(tmp_path, 100)
+    torch.testing.assert_close(samples.data, torch.full((6, 3, 4, 4), 128 / 255), atol=0.01, rtol=0)
+    assert "Skipped 1 images" in samples.notes[0]
+    assert len(UNNORMALISED.read(tmp_path, 4)) == 4
+
+
+def test_an_image_is_turned_upright_cropped_and_normalised(tmp_path):
+    pixels = np.zeros((4, 12), np.uint8)
+    pixels[:, 4:6] = 255
+    orientation = Image.Exif()
+    orientation[0x0112] = 6  # To be turned clockwise, so that the left comes to the top.
+    Image.fromarray(pixels).save(tmp_path / "turned.png", exif=orientation)
+    image = Images((1, 4, 4), (0.5,), (0.5,), crop=1.0).read(tmp_path, 1).data
+    assert image[0, 0, :, 0].tolist() == [1, 1, -1, -1]
+
+
+def test_samples_come_from_all_over_sorted_data_and_batches_do_not_overlap(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(100)[:, None])
+    samples = Arrays((1,)).read(tmp_path / "x.npy", 30)
+    fit, held = (set(torch.cat(samples.batches(*span, 8)).flatten().tolist()) for span in ((0, 20), (20, 30)))
+    assert (len(fit), len(held), fit & held) == (20, 10, set())
+    assert max(fit) > 50
+
+
+def test_the_wrong_kind_of_data(tmp_path):
+    texts, binary = Texts(None, 8, 10, continuous=False, has_decoder=False), tmp_path / "data.bin"
+    binary.write_bytes(bytes(16))
+    for inputs, path, cause in (
+        (UNNORMALISED, tmp_path, "holds no image"),
+        (UNNORMALISED, binary, "folder of images"),
+        (texts, tmp_path, "Name a text file"),
+        (texts, binary, "not text"),
+        (Arrays((1,)), binary, "one sample in each row"),
+    ):
+        with pytest.raises(zs.ZeroskipError, match=cause):
+            inputs.read(path, 4)

@@ -1,0 +1,152 @@
+import json
+
+import numpy as np
+import pytest
+import safetensors.torch
+import timm
+import torch
+import torchvision
+import transformers
+from command_line import report
+
+import zeroskip as zs
+from zeroskip._cli.sources import ModelRequest, open_model
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", "on", "mat"]
+SIZES = {
+    "vocab_size": 10,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+def assert_same_weights(model, wanted):
+    torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "build"),
+    [
+        ("timm/test_resnet.r160_in1k", lambda: timm.create_model("test_resnet", num_classes=7)),
+        ("test_resnet", lambda: timm.create_model("test_resnet")),
+        ("shufflenet_v2_x0_5", lambda: torchvision.models.shufflenet_v2_x0_5(num_classes=7)),
+    ],
+)
+def test_a_named_model_takes_weights_with_any_number_of_classes(tmp_path, name, build):
+    model = build()
+    torch.save(model.state_dict(), tmp_path / "weights.pth")
+    source = open_model(ModelRequest(name, tmp_path / "weights.pth"))
+    assert_same_weights(source.model, model)
+    assert source.inputs.random(2).shape == (2, 3, *[160 if "resnet" in name else 224] * 2)
+
+
+def test_a_timm_folder(tmp_path):
+    model = timm.create_model("test_resnet", num_classes=3)
+    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    assert_same_weights(open_model(ModelRequest(str(tmp_path))).model, model)
+
+
+def test_a_factory_in_a_file_with_tied_weights(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "restored after the test")
+    (tmp_path / "tied_network.py").write_text(
+        "from torch import nn\n"
+        "def build():\n"
+        "    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9, bias=False))\n"
+        "    model[1].weight = model[0].weight\n"
+        "    return model\n"
+    )
+    torch.save({"0.weight": torch.ones(9, 4)}, tmp_path / "weights.pt")
+    source = open_model(ModelRequest(f"{tmp_path}/tied_network.py:build", tmp_path / "weights.pt", tokens=5))
+    assert source.model(source.inputs.random(2)).tolist() == torch.full((2, 5, 9), 4).tolist()
+
+
+def save_with_tokenizer(model, folder):
+    model.save_pretrained(folder)
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}).save_pretrained(
+        folder
+    )
+    (folder / "text.txt").write_text("the cat sat\r\n\r\non the mat the cat sat\r\n" * 12, encoding="utf-16")
+
+
+@pytest.mark.parametrize(
+    ("build", "noun"),
+    [
+        (lambda: transformers.BertForSequenceClassification(transformers.BertConfig(**SIZES)), "lines"),
+        (
+            lambda: transformers.LlamaForCausalLM(
+                transformers.LlamaConfig(**SIZES, tie_word_embeddings=True)
+            ),
+            "passages",
+        ),
+        (
+            lambda: transformers.T5ForConditionalGeneration(
+                transformers.T5Config(vocab_size=10, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+            ),
+            "lines",
+        ),
+    ],
+)
+def test_a_transformers_folder_with_text(tmp_path, build, noun):
+    model, out = build(), tmp_path / "out.safetensors"
+    save_with_tokenizer(model, tmp_path)
+    assert_same_weights(open_model(ModelRequest(str(tmp_path))).model, model)
+    flags = "--pattern 2:4 --tokens 8 --batch 4 --device cpu"
+    found = report("optimize", tmp_path, flags, "--calibration", tmp_path / "text.txt", "-o", out)
+    assert noun in found["judged_on"]
+    assert 0.5 in {layer.sparsity for layer in zs.explain(zs.load(out, build)).layers}
+
+
+def test_a_compressed_tensors_folder(tmp_path):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+    zs.prune(model, "2:4")
+    model.save_pretrained(tmp_path)
+    state, prefix = dict(model.state_dict()), "model.layers.0.mlp.up_proj."
+    weight = state.pop(f"{prefix}weight")
+    state[f"{prefix}compressed"] = weight[weight != 0].view(32, 8)
+    state[f"{prefix}bitmask"] = torch.from_numpy(np.packbits(weight != 0, axis=1, bitorder="little"))
+    state[f"{prefix}shape"] = torch.tensor([[32], [16]])
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "sparsity_config": {"format": "sparse-24-bitmask"},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_same_weights(open_model(ModelRequest(str(tmp_path))).model, model)
+
+
+def test_a_vision_transformer_brings_its_preprocessing(tmp_path):
+    config = transformers.ViTConfig(**SIZES, image_size=16, patch_size=8)
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(
+        json.dumps({"image_mean": [0.5] * 3, "image_std": [0.25] * 3})
+    )
+    images = open_model(ModelRequest(str(tmp_path))).inputs
+    assert (images.shape, images.mean, images.std) == ((3, 16, 16), (0.5,) * 3, (0.25,) * 3)
+
+
+def test_weights_of_another_transformer_are_refused(tmp_path):
+    transformers.BertModel(transformers.BertConfig(**SIZES)).save_pretrained(tmp_path)
+    other = transformers.BertModel(transformers.BertConfig(**{**SIZES, "intermediate_size": 8}))
+    torch.save(other.state_dict(), tmp_path / "other.pt")
+    with pytest.raises(zs.ZeroskipError, match="3 have another shape"):
+        open_model(ModelRequest(str(tmp_path), tmp_path / "other.pt"))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("weights.safetensors", "Pass it as --weights"),
+        ("./no/such/folder", "no config.json"),
+        ("timm/no_such_network", "Unknown model"),
+        ("torchvision/no_such_network", "no classifier"),
+        ("no_such_module:build", "No module named"),
+        ("builtins:dict", "returned a dict"),
+        ("torch.nn:ReLU", "no Linear or Conv2d"),
+    ],
+)
+def test_a_bad_name(name, cause):
+    with pytest.raises(zs.ZeroskipError, match=cause):
+        open_model(ModelRequest(name))
