@@ -9,14 +9,25 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._formats.base import PackedWeight
 from zeroskip._formats.bitmask import BitmaskWeight
 from zeroskip._formats.dense import DenseWeight
-from zeroskip._formats.structure import StructureSearch
+from zeroskip._formats.structure import Structure, StructureSearch
+from zeroskip._formats.two_four import SharedTwoFourWeight, TwoFourWeight, detect_two_four, pack_two_four
 from zeroskip._formats.vector import VectorWeight
 from zeroskip._patterns import Pattern, as_matrix, check_weight, parse_pattern
 
-__all__ = ["FORMATS", "BitmaskWeight", "DenseWeight", "PackedWeight", "VectorWeight", "from_parts", "pack"]
+__all__ = [
+    "FORMATS",
+    "BitmaskWeight",
+    "DenseWeight",
+    "PackedWeight",
+    "TwoFourWeight",
+    "VectorWeight",
+    "from_parts",
+    "pack",
+]
 
 FORMATS: dict[str, type[PackedWeight]] = {
-    kind._format: kind for kind in (BitmaskWeight, DenseWeight, VectorWeight)
+    kind._format: kind
+    for kind in (BitmaskWeight, DenseWeight, SharedTwoFourWeight, TwoFourWeight, VectorWeight)
 }
 
 
@@ -24,7 +35,8 @@ def pack(weight: Tensor, pattern: str | None = None) -> PackedWeight:
     """Stores a Linear or Conv2d weight without its zeros. Nothing is pruned and nothing is lost.
 
     With no `pattern`, finds the structure of the zeros and takes the pattern with the fastest kernels.
-    A vector pattern holds any weight: it stores the zeros that lie inside a kept vector.
+    A vector pattern holds any weight: it stores the zeros that lie inside a kept vector. "2:4" and
+    "V:2:M" raise where the weight does not follow them.
     """
     check_weight(weight)
     wanted = None if pattern is None else parse_pattern(pattern)
@@ -36,6 +48,8 @@ def pack(weight: Tensor, pattern: str | None = None) -> PackedWeight:
 def _pack_as(matrix: Tensor, shape: tuple[int, ...], pattern: Pattern) -> PackedWeight:
     if pattern.kind == "dense":
         return DenseWeight._from_matrix(matrix, shape)
+    if pattern.kind in ("2:4", "V:2:M"):
+        return pack_two_four(matrix, shape, pattern)
     if pattern.kind in ("vector", "shuffled", "block"):
         found = StructureSearch(matrix != 0).for_pattern(pattern)
         return VectorWeight._from_matrix(matrix, shape, pattern, found.grouping)
@@ -48,9 +62,18 @@ def _pack_detected(matrix: Tensor, shape: tuple[int, ...]) -> PackedWeight:
     # Too few zeros to pay for one bit a weight.
     if zeros * 16 <= mask.numel():
         return DenseWeight._from_matrix(matrix, shape)
-    if found := StructureSearch(mask).detect():
+    found, two_four = StructureSearch(mask).detect(), detect_two_four(mask, shape)
+    if two_four and not (found and _is_faster(found, two_four, mask.numel())):
+        return pack_two_four(matrix, shape, two_four)
+    if found:
         return VectorWeight._from_matrix(matrix, shape, found.pattern, found.grouping)
     return BitmaskWeight._from_matrix(matrix, shape)
+
+
+def _is_faster(vectors: Structure, two_four: Pattern, size: int) -> bool:
+    """Compares rough shares of the dense time on a large layer. A gather costs less for longer vectors."""
+    vector_share = vectors.stored / size * (0.7 + 80 / vectors.pattern.rows)
+    return vector_share < (0.73 if two_four.span == 4 else 2 / two_four.span * (0.9 + 140 / two_four.rows))
 
 
 def from_parts(
