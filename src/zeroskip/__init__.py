@@ -3,14 +3,14 @@
 The names in ``__all__`` are the whole public interface.
 """
 
-from zeroskip._api import accelerate, explain, load, save, to_dense
+from zeroskip._api import accelerate, explain, inspect, load, prune, save, shard, to_dense
 from zeroskip._compare import compare
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight, pack
 from zeroskip._io.checkpoint import read_checkpoint
 from zeroskip._io.matrix import read_matrix
 from zeroskip._ops import conv2d, linear
-from zeroskip._pruning import Schedule, finetune, hold_masks, mask, prune
+from zeroskip._pruning import Schedule, finetune, hold_masks, mask
 
 __version__ = "0.1.0"
 
@@ -24,6 +24,7 @@ __all__ = [
     "explain",
     "finetune",
     "hold_masks",
+    "inspect",
     "linear",
     "load",
     "mask",
@@ -32,5 +33,6 @@ __all__ = [
     "read_checkpoint",
     "read_matrix",
     "save",
+    "shard",
     "to_dense",
 ]

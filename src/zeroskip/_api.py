@@ -2,18 +2,103 @@
 
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import nn
 
+from zeroskip import _pruning
+from zeroskip._batches import Forward
 from zeroskip._errors import ZeroskipError
-from zeroskip._graph import acceleration, explanation
+from zeroskip._graph import acceleration, explanation, inspection
+from zeroskip._graph.copies import plain_twin, with_own_tensors
+from zeroskip._graph.estimates import timings_for_pruning
 from zeroskip._io.loading import Placement, load_model
 from zeroskip._io.saving import save_model
 from zeroskip._layers import Model, check_model
-from zeroskip._pruning._targets import unwrap
+from zeroskip._nn import sharding
+from zeroskip._nn.record import is_accelerated
+from zeroskip._pruning._masks import SEARCH_SECONDS
+from zeroskip._pruning._summary import PruneReport
+from zeroskip._pruning._targets import Names, Sparsity, unwrap
+
+
+def inspect(
+    model: nn.Module,
+    example: Any = None,
+    *,
+    patterns: Iterable[str | tuple[str, float]] = inspection.DEFAULT_PATTERNS,
+) -> inspection.Inspection:
+    """Each layer's sparsity and structure, where the time goes, and what each of `patterns` would gain.
+
+    Nothing is pruned. Times are measured on the model's device, in its dtype, at the example's sizes. With
+    no example nothing is timed.
+    """
+    return inspection.inspect(unwrap(model), example, patterns)
+
+
+def prune(
+    model: nn.Module,
+    pattern: str,
+    sparsity: Sparsity = None,
+    *,
+    calibration: Iterable[Any] | None = None,
+    method: str | None = None,
+    exclude: Names = (),
+    include: Names = (),
+    budget: bool = False,
+    speedup: float | None = None,
+    forward: Forward | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    permute: bool = True,
+    time_limit: float = SEARCH_SECONDS,
+) -> PruneReport:
+    """Prunes the model's Linear and conv layers in place, and leaves plain weights that hold zeros.
+
+    If it fails, the model is as it was.
+
+    Args:
+        model: any module. The first and last layers, tied weights and depthwise convs stay dense.
+        pattern: "unstructured", "2:4", "vector:V", "shuffled:V", "block:V", "V:2:M" or "auto".
+        sparsity: the share of zeros in each layer, or a dict of shares by layer name.
+        calibration: batches of typical inputs. One sample in eight is kept out of the fit, for the report.
+        method: "second-order" (the default with calibration data), "activation" or "magnitude".
+        exclude: names of layers, or of modules around them, that stay untouched. Wildcards work.
+        include: names of layers to prune although they would stay dense by default.
+        budget: takes `sparsity` as a share of all the pruned layers' multiplies, and shares it out by each
+            layer's sensitivity.
+        speedup: what "auto" aims for over the fused dense model, on batches like the first of `calibration`.
+        forward: `lambda model, batch: output`, for batches that the model does not take as they are.
+        device: where to compute. Weights are fetched one layer at a time, and the model stays where it is.
+            "auto" times the whole model there.
+        dtype: the dtype in which "auto" times the model, if it will run in another than it has now.
+        permute: lets "second-order" reorder hidden channels so that 2:4 keeps more.
+        time_limit: the seconds that each layer's search for a row or channel order may take.
+    """
+    if is_accelerated(unwrap(model)):
+        raise ZeroskipError(
+            f"{type(model).__name__} is accelerated. Prune what zeroskip.to_dense gives back."
+        )
+    _check_dtype(dtype)
+    return _pruning.prune(
+        model,
+        pattern,
+        sparsity,
+        calibration=calibration,
+        method=method,
+        exclude=exclude,
+        include=include,
+        budget=budget,
+        speedup=speedup,
+        forward=forward,
+        device=device,
+        permute=permute,
+        time_limit=time_limit,
+        measure=partial(timings_for_pruning, forward=forward, device=device, dtype=dtype),
+    )
 
 
 def accelerate(
@@ -47,7 +132,7 @@ def to_dense(model: Model) -> Model:
     """A plain copy of an accelerated model, whose ordinary weights hold the zeros. It can be trained."""
     check_model(model)
     with torch.inference_mode(False):
-        return acceleration.with_own_tensors(acceleration.plain_twin(model))
+        return with_own_tensors(plain_twin(model))
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -68,11 +153,27 @@ def load(
     tuned for its device, and one that was only pruned comes back plain. `device` may also map the names of
     modules to devices. `dtype` defaults to the file's.
     """
+    _check_dtype(dtype)
     given = unwrap(model_or_factory) if isinstance(model_or_factory, nn.Module) else model_or_factory
     loaded = load_model(_as_path(path), given, device, dtype)
     if loaded.record is not None:
         acceleration.accelerate_loaded(loaded.model, loaded.record, loaded.example, loaded.sizes)
     return cast(Model, loaded.model)
+
+
+def shard(layer: nn.Module, group: Any, dim: int, *, gather: bool = True) -> nn.Module:
+    """This rank's share of a Linear, packed, as a module that can take the layer's place.
+
+    Every rank of `group`, which may be None for all, calls it with the same layer. `dim=0` splits the output
+    features and gathers them again, unless `gather=False`. `dim=1` splits the input features and sums the
+    results; it takes the whole input, or this rank's share as a `gather=False` layer gives it.
+    """
+    return sharding.shard(layer, group, dim, gather)
+
+
+def _check_dtype(dtype: Any) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ZeroskipError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
 
 
 def _as_path(path: Any) -> Path:

@@ -1,6 +1,5 @@
 """Plans a model, checks the result against the dense model, and hands it over."""
 
-import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -13,15 +12,15 @@ from torch import Tensor, nn
 from zeroskip._batches import Arguments, example_arguments, model_device, model_dtype
 from zeroskip._errors import ZeroskipError
 from zeroskip._graph.agreement import relative_error, repeatable
-from zeroskip._graph.capture import capture, run_example
+from zeroskip._graph.capture import capture, feeding, run_example
+from zeroskip._graph.copies import plain_twin, twin, with_own_tensors
 from zeroskip._graph.planning import Caution, Planner, Settings, ZonePlan, find_zones
 from zeroskip._graph.rewriting import apply_plan
 from zeroskip._graph.timing import Size, clock_microseconds
-from zeroskip._graph.weights import layer_weights
+from zeroskip._graph.weights import check_loaded, layer_weights
 from zeroskip._io.examples import describe_example
-from zeroskip._layers import Model, resolve_masks
-from zeroskip._nn.packed import PackedLayer
-from zeroskip._nn.record import RECORD, Record, is_accelerated, undo_acceleration
+from zeroskip._layers import Model
+from zeroskip._nn.record import RECORD, Record, make_plain
 from zeroskip._nn.replay import Replay, copied
 
 GOALS = ("speed", "memory")
@@ -38,9 +37,10 @@ def accelerate(
 ) -> Model:
     if goal not in GOALS:
         raise ZeroskipError(f"unknown goal {goal!r}. Use 'speed' or 'memory'.")
+    check_loaded(model)
     arguments, sizes = example_arguments(example), _checked_sizes(tune_for)
     with torch.inference_mode(False), torch.no_grad():
-        source = plain_twin(model)
+        source = plain_twin(model).eval()
         record = Record(
             goal,
             bool(cuda_graph),
@@ -52,8 +52,8 @@ def accelerate(
         search = _Search(source, arguments, sizes, record, may_unpack=True)
         plans = search.best_plan(against_dense=goal == "speed")
         if inplace:
-            _make_plain(model)
-        result = search.applied(model if inplace else _twin(source), plans)
+            make_plain(model.eval())
+        result = search.applied(model if inplace else twin(source), plans)
         return search.finished(result if inplace else with_own_tensors(result))
 
 
@@ -69,48 +69,6 @@ def accelerate_loaded(model: Model, record: Record, example: Arguments | None, s
             record.notes.append(f"Not tuned, since the saved example could not be run: {error}")
             search = _Search(model, None, (), record, may_unpack=False)
         return search.finished(search.applied(model, search.best_plan(against_dense=False)))
-
-
-def plain_twin(model: Model) -> Model:
-    """A plain model in eval mode that shares the parameters of this one."""
-    twin = _twin(model)
-    _make_plain(twin)
-    return twin
-
-
-def with_own_tensors(model: Model) -> Model:
-    """A deep copy. Packed weights never change, so they are not copied."""
-    return copy.deepcopy(model, _packed_weights(model))
-
-
-def _packed_weights(model: nn.Module) -> dict[int, Any]:
-    layers = [module for module in model.modules() if isinstance(module, PackedLayer)]
-    return {id(weight): weight for layer in layers for weight in layer._forms.values()}
-
-
-def _twin(model: Model) -> Model:
-    """New modules, parameters and buffers around the same weights, so that a run leaves `model` as it was."""
-    memo = _packed_weights(model)
-    for module in model.modules():
-        memo |= {id(v): v.detach() for v in vars(module).values() if isinstance(v, Tensor) and not v.is_leaf}
-    for parameter in model.parameters():
-        if type(parameter) is nn.Parameter:
-            memo[id(parameter)] = nn.Parameter(
-                parameter.data, parameter.requires_grad and not parameter.is_inference()
-            )
-    try:
-        return copy.deepcopy(model, memo)
-    except (TypeError, RuntimeError) as error:
-        raise ZeroskipError(
-            f"{type(model).__name__} cannot be copied: {error}. Keep open files, locks and the like outside it."
-        ) from error
-
-
-def _make_plain(model: nn.Module) -> None:
-    if is_accelerated(model):
-        undo_acceleration(model)
-    resolve_masks(model)
-    model.eval()
 
 
 def _checked_sizes(tune_for: Any) -> list[int | Arguments]:
@@ -137,10 +95,10 @@ class _Search:
     ) -> None:
         self._source, self._example, self._record = source, example, record
         self._examples = [] if example is None else [example, *(s for s in sizes if not isinstance(s, int))]
-        self._found = None if example is None else capture(_twin(source), example)
+        self._found = None if example is None else capture(twin(source), feeding(example))
         self._weights = layer_weights(source)
         measured: list[Size] = [
-            size if isinstance(size, int) else capture(_twin(source), size, with_traces=False).calls
+            size if isinstance(size, int) else capture(twin(source), feeding(size), with_traces=False).calls
             for size in sizes
         ]
         self._is_graphed = record.cuda_graph and record.device_type == "cuda"
@@ -208,9 +166,9 @@ class _Search:
     def _error(self, plans: Sequence[ZonePlan], *, strict: bool) -> float:
         assert self._found is not None
         assert self._example is not None
-        trial = self.applied(_twin(self._source), plans)
+        trial = self.applied(twin(self._source), plans)
         try:
-            return relative_error(run_example(trial, self._example), self._found.output)
+            return relative_error(run_example(trial, feeding(self._example)), self._found.output)
         except Exception as error:
             if not strict:
                 return math.inf
@@ -220,7 +178,7 @@ class _Search:
 
     def _is_slower_than_dense(self, plans: Sequence[ZonePlan]) -> bool:
         """Races the two whole models, as the user will run them, on every example."""
-        models = [self.applied(_twin(self._source), plans), _twin(self._source)]
+        models = [self.applied(twin(self._source), plans), twin(self._source)]
         for model in models if self._is_graphed else []:
             self._graph(model)
         with repeatable():

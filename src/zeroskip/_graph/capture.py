@@ -42,18 +42,28 @@ class Capture:
     output: Any = None
 
 
-def run_example(model: nn.Module, example: Arguments) -> Any:
-    """Leaves the example and the random generators as they were."""
-    args, kwargs = copied(example)
-    with torch.no_grad(), repeatable(), _layers_called():
+Feed = Callable[[nn.Module], Any]
+"""Runs a model on an example, and leaves the example as it was."""
+
+
+def feeding(example: Arguments) -> Feed:
+    def feed(model: nn.Module) -> Any:
+        args, kwargs = copied(example)
         return model(*args, **kwargs)
 
+    return feed
 
-def capture(model: nn.Module, example: Arguments, *, with_traces: bool = True) -> Capture:
+
+def run_example(model: nn.Module, feed: Feed) -> Any:
+    with torch.no_grad(), repeatable(), _layers_called():
+        return feed(model)
+
+
+def capture(model: nn.Module, feed: Feed, *, with_traces: bool = True) -> Capture:
     found = Capture()
     with _wrapped(model, _LayerWatcher(found.calls).wrap):
         try:
-            found.output = run_example(model, example)
+            found.output = run_example(model, feed)
         except Exception as error:
             raise ZeroskipError(
                 f"{type(model).__name__} failed on the example: {error}. The example must be what the model "
@@ -61,7 +71,7 @@ def capture(model: nn.Module, example: Arguments, *, with_traces: bool = True) -
             ) from error
     if with_traces:
         with _wrapped(model, _RegionFinder(model, found.traces).wrap):
-            run_example(model, example)
+            run_example(model, feed)
     return found
 
 

@@ -35,6 +35,8 @@ class Settings:
     caution: Caution = Caution.NONE
     may_unpack: bool = True
     """Whether a sparse layer's dense weight may be built, to be timed."""
+    times_dense: bool = True
+    """Whether each step is also timed dense in the layout that suits dense, for the report."""
 
 
 @dataclass
@@ -115,18 +117,18 @@ class Planner:
 
     def _plan_zone(self, zone: Zone) -> ZonePlan:
         best = None
-        for layout in self._layouts(zone):
+        for layout in self.layouts(zone):
             best = self._plan_in(zone, layout, math.inf if best is None else best.microseconds) or best
         assert best is not None
         for plan in best.steps:
-            if self._may_run_dense(plan.step):
+            if self._settings.times_dense and self._may_run_dense(plan.step):
                 timed = [
                     each.microseconds for each in plan.sizes[0].timings if each[:2] == ("dense", "dense")
                 ]
                 plan.dense_microseconds = min([self.dense_microseconds(plan.step, zone), *timed])
         return best
 
-    def _layouts(self, zone: Zone) -> list[Layout | None]:
+    def layouts(self, zone: Zone) -> list[Layout | None]:
         """The likeliest comes first, so that the others can be given up early. It also wins a tie."""
         if not zone.is_free or self._settings.caution:
             return [None]
@@ -139,7 +141,7 @@ class Planner:
         return [None, "channels_last", "feature_major"]
 
     def _plan_in(self, zone: Zone, layout: Layout | None, bound: float) -> ZonePlan | None:
-        total, plans = self._conversions(zone, layout), []
+        total, plans = self.conversions(zone, layout), []
         steps = (
             track(zone.steps, f"Timing {layout or 'standard'} layers") if len(zone.steps) > 8 else zone.steps
         )
@@ -150,7 +152,7 @@ class Planner:
             total += sum(size.chosen.microseconds for size in plans[-1].sizes)
         return ZonePlan(zone, layout, plans, total) if total < bound else None
 
-    def _conversions(self, zone: Zone, layout: Layout | None) -> float:
+    def conversions(self, zone: Zone, layout: Layout | None) -> float:
         if layout is None:
             return 0.0
         kind, step = zone.is_linear, zone.steps[0]

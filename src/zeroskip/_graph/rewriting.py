@@ -103,7 +103,7 @@ class _Rewriter:
             affine.watch()
         trace, module = self._trace, self._module
         program = Program(code.src, code.globals)
-        reached = dict.fromkeys(map(module.get_submodule, trace.reached))
+        reached = list(dict.fromkeys(map(module.get_submodule, trace.reached)))
         vars(module)[trace.method] = Region(
             module, trace.method, trace.slots, program, self._parts, reached, affines
         )

@@ -32,7 +32,8 @@ class Spec:
     def sample(self, dtype: torch.dtype, zeros: float = 0.0) -> Tensor:
         """Random values, of which a share are zero."""
         span = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        memory = torch.empty(span, dtype=dtype, device=self.device).uniform_(-1, 1)
+        generator = torch.Generator(self.device).manual_seed(0)
+        memory = torch.empty(span, dtype=dtype, device=self.device).uniform_(-1, 1, generator=generator)
         if zeros:
             memory.sub_(2 * zeros - 1).relu_()
         return memory.as_strided(self.shape, self.strides)

@@ -1,6 +1,7 @@
 """Traces one call of a module with torch.fx, and accepts the graph only if it does what the module does."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,11 +16,15 @@ from zeroskip._graph.agreement import relative_error, repeatable
 from zeroskip._graph.specs import Spec
 from zeroskip._layers import layer_kind
 from zeroskip._nn.affine import normalize
+from zeroskip._nn.packed import PackedLayer
 from zeroskip._nn.region import TensorSlot
 from zeroskip._nn.replay import CONSTANTS, copied
 
 Arguments = Mapping[int | str, Any]
 """A call's arguments, by position or keyword."""
+
+# fx patches nn.Module for the whole process while it traces.
+_tracing_alone = threading.Lock()
 
 
 @dataclass(eq=False)
@@ -61,7 +66,7 @@ def trace(
     while True:
         tracer = _Tracer(method, arguments, is_hooked, opaque)
         try:
-            with _state_kept(module):
+            with _tracing_alone, _weights_as_parameters(module), _state_kept(module):
                 graph = tracer.trace(module)
             break
         except Exception:  # The model's own code can raise anything when it meets a proxy.
@@ -157,6 +162,7 @@ class _Tracer(fx.Tracer):
     ) -> None:
         super().__init__()
         self.traced_func_name = method
+        self._thread = threading.get_ident()
         self._arguments, self._is_hooked, self._opaque = arguments, is_hooked, opaque
         self.inside: list[nn.Module] = []
         """The modules being traced through. After a failure, those that it happened in."""
@@ -182,6 +188,8 @@ class _Tracer(fx.Tracer):
         )
 
     def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
         name = self.path_of_module(module)
         if self._is_norm_with_activation(module) and len(args) == 1:
             self.inlined[name] = None
@@ -195,9 +203,25 @@ class _Tracer(fx.Tracer):
         self.inside.pop()
         return result
 
+    def getattr(self, name: str, value: Any, cache: dict[str, Any]) -> Any:
+        return super().getattr(name, value, cache) if threading.get_ident() == self._thread else value
+
     def _is_norm_with_activation(self, module: nn.Module) -> bool:
         is_known = vocabulary.library_name(module) == "timm.BatchNormAct2d"
         return is_known and vocabulary.has_statistics(module) and not self._is_hooked(module)
+
+
+@contextmanager
+def _weights_as_parameters(root: nn.Module) -> Iterator[None]:
+    """So that code which reads a packed layer's weight is traced as it would be for a dense layer."""
+    layers = [module for module in root.modules() if isinstance(module, PackedLayer)]
+    for layer in layers:
+        layer._parameters["weight"] = nn.Parameter(torch.empty(layer.weight.shape, device="meta"))
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer._parameters["weight"]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The weights of a model's layers, as the planner sees them."""
 
 import copy
+import math
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -27,8 +28,6 @@ class LayerWeight:
         if isinstance(self.layer.module, PackedLayer):
             return self.layer.module._forms.get("sparse")
         weight = self.layer.weight
-        if weight.is_meta:
-            raise ZeroskipError(f"layer {self.layer.name!r} is on the meta device. Load its weights first.")
         if type(weight) is not Tensor or not weight.is_floating_point() or self.sparsity == 0:
             return None
         packed = make_form("sparse", weight)
@@ -37,11 +36,12 @@ class LayerWeight:
     @cached_property
     def sparsity(self) -> float:
         if isinstance(self.layer.module, PackedLayer):
-            return self.layer.module._smallest_form().sparsity
+            packed = self.layer.module._smallest_form()
+            return math.nan if packed.device.type == "meta" else packed.sparsity
         weight = self.layer.weight
         return (
             1 - int(weight.count_nonzero()) / weight.numel()
-            if type(weight) is Tensor and weight.numel()
+            if type(weight) is Tensor and weight.numel() and not weight.is_meta
             else 0
         )
 
@@ -62,6 +62,12 @@ class LayerWeight:
         if form not in self._kept:
             self._kept[form] = self.for_timing(form)
         return self._kept[form]
+
+
+def check_loaded(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise ZeroskipError(f"{name!r} is on the meta device and has no values. Load the model first.")
 
 
 def layer_weights(model: nn.Module) -> dict[str, LayerWeight]:

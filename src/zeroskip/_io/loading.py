@@ -20,7 +20,7 @@ from zeroskip._io.container import Container, damaged, open_container
 from zeroskip._io.examples import make_example
 from zeroskip._layers import copy_model, layer_kind, live_masks, resolve_masks
 from zeroskip._nn.packed import pack_layer, why_unpackable
-from zeroskip._nn.record import Record, is_accelerated, undo_acceleration
+from zeroskip._nn.record import Record, make_plain
 from zeroskip._progress import track
 
 Device = torch.device | str | int
@@ -40,8 +40,6 @@ class Loaded:
 
 
 def load_model(path: Path, model_or_factory: Any, device: Placement, dtype: torch.dtype | None) -> Loaded:
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise ZeroskipError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
     devices = _devices(device)
     with open_container(path) as container, torch.inference_mode(False):
         model = model_or_factory if isinstance(model_or_factory, nn.Module) else _build(model_or_factory)
@@ -55,7 +53,7 @@ def load_model(path: Path, model_or_factory: Any, device: Placement, dtype: torc
                 if "same_as" not in entry
             }
             record = _record(container.manifest["acceleration"])
-    _make_plain(model)
+    make_plain(model)
     _assign(model, entries, values, keep_packed=record is not None)
     if record is None:
         return Loaded(model)
@@ -111,12 +109,6 @@ def _plain_view(model: nn.Module) -> nn.Module:
         model = copy_model(model, share_tensors=True)
         resolve_masks(model)
     return model
-
-
-def _make_plain(model: nn.Module) -> None:
-    if is_accelerated(model):
-        undo_acceleration(model)
-    resolve_masks(model)
 
 
 def _checked_slots(container: Container, model: nn.Module) -> dict[str, Slot]:

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from zeroskip._kernels.finish import prepare_finish
 from zeroskip._kernels.layout import Layout, Strided, strides_for
 from zeroskip._kernels.problem import Problem, Step
+from zeroskip._nn.changes import Replacements
 
 
 def activate(x: Tensor, activation: str | None) -> Tensor:
@@ -36,18 +37,20 @@ class Affine:
         """Computes the terms now, and anew after a state dict is loaded."""
         for module in (self.norm, self.layer):
             if module is not None:
-                module.register_load_state_dict_post_hook(self)
+                module.register_load_state_dict_post_hook(self.forget)
         self.on(self.norm.running_var.device)
 
-    def __call__(self, *_: object) -> None:
-        """Forgets the terms. It is the hook itself, so that `to_dense` can tell it from the user's."""
-        self.terms = None
+    def forget(self, *_: object) -> None:
+        if self.terms is not None:
+            self.terms = None
+            Replacements.count += 1
 
     def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         terms = self.terms
         if terms is None or terms[0].device != device:
             terms = self._compute()
             if not is_compiling():
+                self.forget()
                 self.terms = terms
         return terms
 

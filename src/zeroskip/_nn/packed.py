@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight
 from zeroskip._layers import layer_kind
+from zeroskip._nn.changes import Replacements
 from zeroskip._nn.forms import Form, make_form
 from zeroskip._nn.light_weight import READ_ONLY, LightWeight
 from zeroskip._nn.route import Choice, Route
@@ -34,13 +35,15 @@ class PackedLayer(nn.Module):
     _shared_input: tuple[SharedInput, int] | None
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._shared_input is not None and not is_compiling():
+        if self._shared_input is not None:
             shared, place = self._shared_input
             input = shared.converted(input, place)
         return self._route.run(self, input)
 
     @property
     def weight(self) -> Tensor:
+        if "weight" in self._parameters:  # Only while fx traces, which must see what a dense layer shows.
+            return cast(Tensor, self.__getattr__("weight"))
         if is_compiling():
             dense = unpack_traced(self._smallest_form())
             return dense.t() if self._transposed else dense
@@ -65,10 +68,17 @@ class PackedLayer(nn.Module):
         """As the dense class stores it."""
         return LightWeight(self._smallest_form(), self._transposed).unpacked()
 
+    def _replace_forms(self, forms: dict[Form, PackedWeight]) -> None:
+        if forms != self._forms:
+            self._forms = forms
+            Replacements.count += 1
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
         anchor = self.get_buffer(ANCHOR)
-        self._forms = {form: weight.to(anchor.device, anchor.dtype) for form, weight in self._forms.items()}
+        self._replace_forms(
+            {form: each.to(anchor.device, anchor.dtype) for form, each in self._forms.items()}
+        )
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -89,7 +99,7 @@ class PackedLayer(nn.Module):
         else:
             new = new.unpacked() if isinstance(new, LightWeight) else new
             new = (new.t() if self._transposed else new).to(old.device, old.dtype)
-            self._forms = {form: make_form(form, new) for form in self._forms}
+            self._replace_forms({form: make_form(form, new) for form in self._forms})
 
 
 @cache

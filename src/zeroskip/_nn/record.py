@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from zeroskip._layers import resolve_masks
 from zeroskip._nn.affine import Affine
 from zeroskip._nn.packed import PackedLayer, unpack_layer
 from zeroskip._nn.region import Region
@@ -53,8 +54,9 @@ def is_accelerated(model: nn.Module) -> bool:
     return any(isinstance(module, PackedLayer) or DECISION in vars(module) for module in model.modules())
 
 
-def undo_acceleration(model: nn.Module) -> None:
-    """Makes the model plain again, in place."""
+def make_plain(model: nn.Module) -> None:
+    """In place: no packed layer, no fused code and no live mask is left."""
+    resolve_masks(model)
     modules = list(model.modules())
     for module in modules:
         if isinstance(module, PackedLayer):
@@ -63,7 +65,9 @@ def undo_acceleration(model: nn.Module) -> None:
             if isinstance(value, Region | Replay | Decision):
                 del vars(module)[name]
         hooks = module._load_state_dict_post_hooks
-        for key in [key for key, hook in hooks.items() if isinstance(hook, Affine | Replay)]:
+        for key in [
+            key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), Affine)
+        ]:
             del hooks[key]
     for module in modules:
         if record := vars(module).pop(RECORD, None):

@@ -2,14 +2,14 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from zeroskip._nn.affine import Affine
+from zeroskip._nn.changes import Structure
 
 
 class Program:
@@ -52,7 +52,7 @@ class Region:
         slots: Mapping[int | str, Any],
         program: Program,
         parts: Sequence[Any],
-        bypassed: Iterable[nn.Module],
+        bypassed: Sequence[nn.Module],
         affines: Sequence[Affine],
     ) -> None:
         self.module = module
@@ -62,19 +62,14 @@ class Region:
         self.program = program
         self.parts = list(parts)
         self.affines = list(affines)
-        bypassed = list(bypassed)
-        self.hook_tables = [
-            table for each in bypassed for table in (each._forward_hooks, each._forward_pre_hooks)
-        ]
-        self.child_tables = [each._modules for each in (module, *bypassed) if each._modules]
-        self.children = [table.copy() for table in self.child_tables]
+        self.structure = Structure([module, *bypassed], bypassed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
         if module.training:
             for affine in self.affines:
-                affine.terms = None  # The norms' statistics are about to change.
-        elif (tensors := self._tensors(args, kwargs)) is not None and (is_compiling() or self.is_intact()):
+                affine.forget()  # The norms' statistics are about to change.
+        elif (tensors := self._tensors(args, kwargs)) is not None and self.structure.is_intact():
             return self.program.function(module, self.parts, *tensors)
         return getattr(type(module), self.method)(module, *args, **kwargs)
 
@@ -82,10 +77,6 @@ class Region:
     def __signature__(self) -> inspect.Signature:
         """transformers chooses what to pass by it."""
         return inspect.signature(getattr(type(self.module), self.method).__get__(self.module))
-
-    def is_intact(self) -> bool:
-        """False once a module that the program does not call has been hooked or replaced."""
-        return not any(self.hook_tables) and self.child_tables == self.children
 
     def _tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
         """The program's arguments, or None if this call is not like the traced one."""

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import itertools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from zeroskip._nn.packed import PackedLayer
+from zeroskip._nn.changes import Replacements, Structure
 
 CONSTANTS = (type(None), bool, int, float, str)
 
@@ -38,12 +37,37 @@ def copied(value: Any) -> Any:
     )
 
 
+class _State:
+    """Enough to tell that the model has been moved, cast, loaded, hooked or given another module."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        self._structure = Structure(modules, modules[1:])
+        self.has_hooks = not self._structure.is_intact()
+        self._replacements = Replacements.count
+        tables: list[Any] = [table for each in modules for table in (each._parameters, each._buffers)]
+        # Holding the memory keeps a graph from ever reading what has been freed.
+        self._memory = [
+            (table, name, tensor.detach())
+            for table in tables
+            for name, tensor in table.items()
+            if tensor is not None and tensor.numel()
+        ]
+
+    def is_current(self) -> bool:
+        ends = self._memory[:1] + self._memory[-1:]
+        return (
+            self._replacements == Replacements.count
+            and all(table[name].data_ptr() == memory.data_ptr() for table, name, memory in ends)
+            and self._structure.is_intact() != self.has_hooks
+        )
+
+
 class Replay:
     """The model's `forward`. A call that no graph can stand for runs as it would have."""
 
     def __init__(self, model: nn.Module, inner: Callable[..., Any] | None) -> None:
         self.__setstate__({"model": model, "inner": inner})
-        model.register_load_state_dict_post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self.model, "inner": self.inner}
@@ -59,8 +83,6 @@ class Replay:
         return inspect.signature(type(self.model).forward.__get__(self.model))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if args and args[0] is self.model:  # As the hook that follows load_state_dict.
-            return self._forget()
         if is_compiling() or self.model.training:
             return self._eagerly(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))
@@ -68,7 +90,7 @@ class Replay:
         if key is None or torch.cuda.is_current_stream_capturing():
             return self._eagerly(*args, **kwargs)
         with self._lock:
-            if self._graphs and not self._is_current():
+            if self._state is not None and not self._state.is_current():
                 self._forget()
             if key in self._seen and key not in self._graphs and len(self._graphs) < _MOST_GRAPHS:
                 self._graphs[key] = self._try_capture(leaves, structure)
@@ -95,41 +117,21 @@ class Replay:
     def _forget(self) -> None:
         self._graphs: dict[Hashable, _Captured | None] = {}
         self._seen: set[Hashable] = set()
+        self._state: _State | None = None
         self._failure = ""
 
-    def _note_state(self) -> None:
-        """Remembers enough to tell later that the model was moved, cast, hooked or given another module."""
-        modules = list(self.model.modules())
-        tensors = itertools.islice(itertools.chain(self.model.parameters(), self.model.buffers()), 1)
-        # Holding the memory keeps its address from being used again.
-        self._memory = [(tensor, tensor.detach()) for tensor in tensors]
-        self._tables: list[Any] = [
-            table for each in modules[1:] for table in (each._forward_hooks, each._forward_pre_hooks)
-        ]
-        self._children = [each._modules for each in modules if each._modules]
-        self._children_then = [table.copy() for table in self._children]
-        packed = next((each for each in modules if isinstance(each, PackedLayer)), None)
-        self._packed = None if packed is None else (packed, packed._forms)
-
-    def _is_current(self) -> bool:
-        return (
-            all(tensor.data_ptr() == memory.data_ptr() for tensor, memory in self._memory)
-            and (self._packed is None or self._packed[0]._forms is self._packed[1])
-            and self._children == self._children_then
-            and (self._hooked or not any(self._tables))
-        )
-
     def _try_capture(self, leaves: list[Any], structure: Any) -> _Captured | None:
-        self._note_state()
-        self._hooked = any(self._tables)
-        if self._hooked:
+        self._state = _State(self.model)
+        if self._state.has_hooks:
             self._failure = "a graph would not call its modules' hooks"
             return None
         try:
-            return self._capture(leaves, structure)
+            captured = self._capture(leaves, structure)
         except RuntimeError as error:
             self._failure = str(error).splitlines()[0]
             return None
+        self._state = _State(self.model)  # The first run may have recomputed a norm's terms.
+        return captured
 
     def _capture(self, leaves: list[Any], structure: Any) -> _Captured:
         device = next(leaf.device for leaf in leaves if isinstance(leaf, Tensor))

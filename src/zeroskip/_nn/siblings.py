@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from zeroskip._kernels.layout import Layout
 from zeroskip._ops.compiled import to_layout
@@ -15,16 +16,19 @@ class SharedInput:
     def __init__(self, readers: int, layout: Layout, is_linear: bool) -> None:
         self._settings = readers, layout, is_linear
         self._thread = threading.local()
+        self.held: Any = None
 
     def converted(self, x: Tensor, place: int) -> Tensor:
         readers, layout, is_linear = self._settings
         if not is_linear and x.ndim != 4:
             return x
-        source, converted, turn = getattr(self._thread, "held", None) or (None, x, 0)
-        version = None if x.is_inference() else x._version
+        # The compiler cannot follow a thread's own storage, and leaves none of this in what it makes.
+        holder = self if is_compiling() else self._thread
+        version = None if is_compiling() or x.is_inference() else x._version
+        source, converted, turn = getattr(holder, "held", None) or (None, x, None)
         if source is not x or turn != (place, version):
             converted = to_layout(x, layout, is_linear=is_linear)
-        self._thread.held = (x, converted, (place + 1, version)) if place + 1 < readers else None
+        holder.held = (x, converted, (place + 1, version)) if place + 1 < readers else None
         return converted
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,0 +1,118 @@
+"""Small pruned models, and ways to steer the planner without timing anything."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import zeroskip as zs
+from zeroskip._batches import example_arguments, main_output, move
+from zeroskip._graph import acceleration, planning, timing
+from zeroskip._layers import find_layers, tied_weights
+
+
+def pruned(model, pattern="vector:16", sparsity=0.5, skip=()):
+    """In eval mode, with every untied layer masked and norms that are not the identity."""
+    ties = tied_weights(model)
+    with torch.no_grad():
+        for layer in find_layers(model):
+            if layer.name not in (*skip, *ties) and not layer.is_depthwise:
+                layer.weight.mul_(zs.mask(layer.weight, pattern, sparsity))
+            if layer.bias is not None:
+                layer.bias.normal_(0, 0.1)
+        for norm in model.modules():
+            if isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.affine and norm.track_running_stats:
+                norm.weight.uniform_(0.7, 1.3), norm.running_var.uniform_(0.7, 1.3)
+                norm.bias.normal_(0, 0.1), norm.running_mean.normal_(0, 0.1)
+    return model.eval()
+
+
+def call(model, example):
+    args, kwargs = example_arguments(example)
+    with torch.no_grad():
+        return model(*args, **kwargs)
+
+
+def assert_same(fast, dense, example, tolerance=1e-4):
+    """Against the dense model in float64, as a share of the output's size."""
+    ours = main_output(call(fast, example))
+    wanted = main_output(call(copy.deepcopy(dense).double(), move(example, ours.device, torch.float64)))
+    assert ours.shape == wanted.shape
+    assert (ours - wanted).abs().max() <= tolerance * wanted.abs().max()
+
+
+def layers_of(fast):
+    return {layer.name: layer for layer in zs.explain(fast).layers}
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs, stride):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.relu = nn.ReLU(inplace=True)
+        self.down = nn.Identity()
+        if stride > 1:
+            self.down = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+
+    def forward(self, x):
+        y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        y += self.down(x)
+        return self.relu(y)
+
+
+class TinyResNet(nn.Module):
+    def __init__(self, width=16, stride=2):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, width, 3, 1, 1), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+        )
+        self.blocks = nn.Sequential(Block(width, width, 1), Block(width, 2 * width, stride))
+        self.fc = nn.Linear(2 * width, 10)
+
+    def forward(self, x):
+        x = F.adaptive_avg_pool2d(self.blocks(self.stem(x)), 1)
+        return self.fc(x.view(x.size(0), -1))
+
+
+class GatedMlp(nn.Module):
+    def __init__(self, width=32):
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.gate, self.up = nn.Linear(width, 2 * width), nn.Linear(width, 2 * width, bias=False)
+        self.down = nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        y = self.norm(x)
+        return x + self.down(F.silu(self.gate(y)) * self.up(y))
+
+
+def tiny_resnet(width=16):
+    return pruned(TinyResNet(width), skip=("stem.0", "fc"))
+
+
+def images(batch=2, size=12):
+    return torch.randn(batch, 3, size, size)
+
+
+def steer(monkeypatch, layout="feature_major", tune=None):
+    """Has the planner take this layout wherever a zone can, with every kernel timed by `tune`."""
+
+    def layouts(self, zone):
+        is_allowed = zone.is_free and not (zone.is_linear and layout == "channels_last")
+        return [layout if is_allowed and not self._settings.caution else None]
+
+    if layout != "any":
+        monkeypatch.setattr(planning.Planner, "layouts", layouts)
+    monkeypatch.setattr(
+        timing, "tune", tune or (lambda operation, *_: 2.0 if operation.kernel == "dense" else 1.0)
+    )
+    monkeypatch.setattr(planning, "conversion_microseconds", lambda *_: 0.0)
+    monkeypatch.setattr(acceleration, "clock_microseconds", lambda *_: [1.0, 2.0])
+
+
+@pytest.fixture
+def feature_major(monkeypatch):
+    steer(monkeypatch)

@@ -1,0 +1,209 @@
+"""An accelerated model behaves like any other module."""
+
+import copy
+import gc
+import inspect
+import io
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from model_cases import GatedMlp, TinyResNet, assert_same, call, feature_major, images, pruned, tiny_resnet  # noqa: F401
+from torch import nn
+
+import zeroskip as zs
+
+pytestmark = pytest.mark.usefixtures("feature_major")
+
+
+@pytest.fixture
+def pair():
+    model = tiny_resnet()
+    return zs.accelerate(model, images(), goal="memory"), model
+
+
+def test_it_keeps_its_class_names_and_signature(pair):
+    fast, model = pair
+    assert type(fast) is TinyResNet
+    assert [name for name, _ in fast.named_modules()] == [name for name, _ in model.named_modules()]
+    assert inspect.signature(fast.forward) == inspect.signature(model.forward)
+    assert isinstance(fast.blocks[0].conv1, nn.Conv2d)
+    assert "pattern=vector:16" in repr(fast)
+
+
+def test_the_original_is_untouched_and_independent():
+    model = tiny_resnet().train()
+    before = copy.deepcopy(model)
+    generator, x = torch.get_rng_state(), torch.ones(2, 3, 12, 12)
+    fast = zs.accelerate(model, x, goal="memory")
+    assert torch.equal(torch.get_rng_state(), generator)
+    fast.half().fc.weight.zero_()
+    assert model.training
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert [sorted(vars(m)) for m in model.modules()] == [sorted(vars(m)) for m in before.modules()]
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+
+def test_inplace_lets_go_of_the_dense_weights():
+    model = tiny_resnet()
+    dense, weight = copy.deepcopy(model), weakref.ref(model.blocks[0].conv1.weight.untyped_storage())
+    assert zs.accelerate(model, images(), goal="memory", inplace=True) is model
+    gc.collect()
+    assert weight() is None
+    assert_same(model, dense, images())
+
+
+def through_torch_save(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), through_torch_save]
+)
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_copies_stand_alone(duplicate, cuda_graph):
+    model, other = tiny_resnet(), tiny_resnet()
+    fast = zs.accelerate(model, images(), goal="memory", cuda_graph=cuda_graph)
+    twin = duplicate(fast)
+    assert_same(twin, model, images())
+    twin.load_state_dict(other.state_dict())
+    assert_same(twin, other, images())
+    assert_same(fast, model, images())
+
+
+def test_its_state_dict_is_the_dense_models(pair):
+    fast, model = pair
+    assert list(fast.state_dict()) == list(model.state_dict())
+    torch.testing.assert_close(fast.state_dict(), model.state_dict(), rtol=0, atol=0)
+    state = model.state_dict()
+    with pytest.raises(RuntimeError, match=r"size mismatch for blocks.0.conv1.weight"):
+        fast.load_state_dict(state | {"blocks.0.conv1.weight": torch.ones(2, 2)})
+    del state["blocks.0.conv2.weight"]
+    assert fast.load_state_dict(state, strict=False).missing_keys == ["blocks.0.conv2.weight"]
+
+
+def test_it_takes_weights_with_another_pattern(pair):
+    other = pruned(TinyResNet(), "unstructured", 0.3)
+    pair[0].load_state_dict(other.state_dict())
+    assert_same(pair[0], other, images())
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-5), (torch.bfloat16, 5e-2)])
+def test_casts(pair, dtype, tolerance):
+    fast, model = pair
+    assert fast.to(dtype).blocks[0].conv1.weight.dtype == dtype
+    assert_same(fast, model, images().to(dtype), tolerance)
+    with pytest.raises(zs.ZeroskipError, match="dtype"):
+        fast(images())
+
+
+def test_channels_last_and_meta(pair):
+    fast, model = pair
+    assert_same(
+        fast.to(memory_format=torch.channels_last), model, images().to(memory_format=torch.channels_last)
+    )
+    assert fast.to("meta")(images().to("meta")).shape == (2, 10)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize(
+    ("build", "make"), [(tiny_resnet, images), (lambda: pruned(GatedMlp()), lambda: torch.randn(5, 32))]
+)
+def test_autocast(build, make, inside):
+    model, x = build(), make()
+    with torch.autocast("cpu", torch.bfloat16, enabled=inside):
+        fast = zs.accelerate(model, x, goal="memory")
+    assert not zs.explain(fast).notes
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(call(fast, x), call(model, x), rtol=0.03, atol=0.03)
+    assert_same(fast, model, x)
+
+
+def test_inference_mode():
+    with torch.inference_mode():
+        model = tiny_resnet()
+        fast = zs.accelerate(model, images(), goal="memory")
+        x = images()
+        torch.testing.assert_close(fast(x), model(x))
+    assert fast(x.clone()).shape == (2, 10)
+
+
+def test_a_backward_pass_raises(pair):
+    y = pair[0](images().requires_grad_())
+    with pytest.raises(zs.ZeroskipError, match="no backward pass"):
+        y.sum().backward()
+
+
+def test_threads():
+    model, inputs = pruned(GatedMlp()), [torch.randn(tokens, 32) for tokens in range(1, 33)]
+    fast = zs.accelerate(model, inputs[4], goal="memory")
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(fast, inputs)), [call(model, x) for x in inputs])
+
+
+def test_a_later_hook_sees_the_dense_models_tensors(pair):
+    x, seen = images(), []
+    for model in pair:
+        with model.blocks[0].bn1.register_forward_hook(lambda _, __, y: seen.append(y.clone())):
+            call(model, x)
+    torch.testing.assert_close(*seen, check_stride=True)
+    assert pair[0].forward.structure.is_intact()
+
+
+def test_a_replaced_module_is_used(pair):
+    for model in pair:
+        model.blocks[0].relu = nn.Tanh()
+    assert_same(*pair, images())
+
+
+def test_statistics_gathered_in_training_mode_count(pair):
+    x = images(4)
+    for model in pair:
+        call(model.train(), x)
+        model.eval()
+    assert_same(*pair, images())
+
+
+def test_an_empty_batch():
+    fast = zs.accelerate(pruned(GatedMlp()), torch.randn(5, 32), goal="memory")
+    assert fast(torch.randn(0, 32)).shape == (0, 32)
+
+
+def test_to_dense_is_plain_and_trainable():
+    model = tiny_resnet()
+    model.fc.bias.requires_grad_(False)
+    plain = zs.to_dense(zs.accelerate(model, images(), goal="memory", cuda_graph=True))
+    assert [sorted(vars(m)) for m in plain.modules()] == [sorted(vars(m)) for m in model.modules()]
+    assert b"zeroskip" not in pickle.dumps(plain)
+    plain(images()).sum().backward()
+    assert [name for name, parameter in plain.named_parameters() if parameter.grad is None] == ["fc.bias"]
+
+
+def test_accelerating_twice(pair):
+    assert_same(zs.accelerate(pair[0], images(3)), pair[1], images())
+    assert_same(*pair, images())
+
+
+def test_the_light_weight():
+    model, x = pruned(nn.Linear(48, 32)), torch.randn(3, 48)
+    fast = zs.accelerate(model, x, goal="memory")
+    weight = fast.weight
+    assert (weight.shape, weight.dtype, weight.device) == ((32, 48), torch.float32, x.device)
+    assert list(fast.parameters()) == [fast.bias]
+    torch.testing.assert_close(F.linear(x, weight, bias=fast.bias), call(model, x))
+    torch.testing.assert_close(x @ weight.T, x @ model.weight.T)
+    assert (weight.detach().cpu().numpy() == model.weight.detach().numpy()).all()
+    for change in (
+        weight.zero_,
+        weight.data.zero_,
+        lambda: weight.__setitem__(0, 1),
+        lambda: setattr(fast, "weight", x),
+    ):
+        with pytest.raises(zs.ZeroskipError, match="cannot be changed in place"):
+            change()
