@@ -8,6 +8,7 @@ import zeroskip as zs
 from zeroskip._bench import Conv, LayerCase, Linear, measure_layer
 from zeroskip._bench.data import random_tensor, sparse_weight
 from zeroskip._bench.reference import Reference
+from zeroskip._bench.rivals import rival_microseconds
 from zeroskip._bench.timing import cold_microseconds
 from zeroskip._kernels import FAMILIES
 from zeroskip._kernels.layout import layout_of
@@ -77,3 +78,19 @@ def test_on_a_gpu(layer):
     assert result.kernel != "dense"
     assert 0 < result.worst_error <= 1
     assert min(result.microseconds, result.untuned_microseconds, result.dense_microseconds) > 0
+
+
+@pytest.mark.parametrize(
+    ("pattern", "sparsity", "device", "rival"),
+    [
+        ("unstructured", 0.9, "cpu", "torch CSR"),
+        pytest.param("unstructured", 0.9, "cuda", "cuSPARSE CSR", marks=pytest.mark.gpu),
+        pytest.param("2:4", None, "cuda", "cuSPARSELt, tuned", marks=pytest.mark.gpu),
+        pytest.param("block:64", 0.75, "cuda", "torch BSR", marks=pytest.mark.gpu),
+    ],
+)
+def test_rivals(pattern, sparsity, device, rival):
+    dtype = torch.float16 if device == "cuda" else torch.float32
+    case = LayerCase(Linear(256, 512, 64), pattern, sparsity, dtype=dtype)
+    found = rival_microseconds(case, sparse_weight(case, torch.device(device))[0])
+    assert isinstance(found[rival], float), found

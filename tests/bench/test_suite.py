@@ -1,13 +1,15 @@
 import json
 import pickle
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
 
 import zeroskip as zs
-from zeroskip._bench import LayerCase, Linear, suite
+from zeroskip._bench import Conv, LayerCase, Linear, suite
 from zeroskip._bench.rows import ROWS, Row
+from zeroskip._bench.sweeps import mask_rows, paper_rows
 
 CPU = torch.device("cpu")
 CASE = LayerCase(Linear(32, 32, 8), "vector:16", 0.5, "dense", dtype=torch.float32)
@@ -51,3 +53,19 @@ def test_after_a_fault_in_the_device_rows_run_in_a_new_process(tmp_path, monkeyp
     monkeypatch.setattr(suite, "_still_works", lambda device: False)
     monkeypatch.setattr(suite, "measure_layer", None)
     assert suite.run_suite([GOOD], CPU, tmp_path / "results.json").rows[0].status == "meets floor"
+
+
+def test_the_papers_workloads():
+    rows = paper_rows()
+    assert len({row.name for row in rows}) == len(rows)
+    kinds = Counter(type(row.case.layer) for row in suite.select(rows, ["shfl-bw"]))
+    assert kinds == {Linear: 27, Conv: 2 * 22}
+
+
+def test_a_folder_of_masks(tmp_path):
+    (tmp_path / "0.9").mkdir()
+    for name in ("0.9/bottleneck_2_block_group4_1_1.smtx", "attention.smtx", "notes.txt"):
+        (tmp_path / name).write_text("2, 18, 1\n0 1 1\n5\n")
+    rows = mask_rows(tmp_path)
+    assert [row.case.layer for row in rows] == [Conv(1, 2, 2, (7, 7)), Linear(2, 18, 256)]
+    assert [row.status for row in suite.run_suite(rows, CPU, tmp_path / "out.json").rows] == ["measured"] * 2

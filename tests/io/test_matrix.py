@@ -102,7 +102,7 @@ def test_other_ways_of_typing_give_the_same_matrix(read, retype):
     [
         ("coordinate real general", "1 2 3\n1 2 1\n1 2 2\n1 1 0", [[0, 3]]),
         ("coordinate pattern symmetric", "2 2 2\n1 1\n2 1", [[1, 1], [1, 0]]),
-        ("coordinate integer skew-symmetric", "2 2 1\n2 1 5", [[0, -5], [5, 0]]),
+        ("coordinate integer skew-symmetric", "2 2 2\n2 1 5\n2 2 7", [[0, -5], [5, 7]]),
         ("coordinate real symmetric", "2 2 1\n1 2 5", [[0, 5], [5, 0]]),
         ("coordinate real general", "1 2 0", [[0, 0]]),
         ("array real general", "2 2\n1\n2\n3\n4", [[1, 3], [2, 4]]),

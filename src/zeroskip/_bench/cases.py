@@ -117,6 +117,8 @@ class LayerCase:
     """Whether the longest group of rows keeps three times as many columns as the shortest."""
     matrix: Path | None = None
     """A file whose zeros replace the mask."""
+    rivals: bool = False
+    """Whether to time other libraries' sparse kernels too."""
 
     def __str__(self) -> str:
         details = [

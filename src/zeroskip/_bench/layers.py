@@ -15,6 +15,7 @@ from zeroskip._bench.cases import LayerCase
 from zeroskip._bench.data import random_tensor, sparse_weight
 from zeroskip._bench.dense import dense_microseconds
 from zeroskip._bench.reference import Reference
+from zeroskip._bench.rivals import rival_microseconds
 from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision
 from zeroskip._formats import PackedWeight
 from zeroskip._kernels.layout import Layout
@@ -40,6 +41,8 @@ class LayerResult(Report):
     untuned_config: str
     dense_microseconds: float
     dense_layouts: dict[str, float]
+    rivals: dict[str, float | str]
+    """Other libraries' microseconds, or why they failed."""
     worst_error: float
     """The largest error of one element, as a share of what rounding explains."""
     packed_bytes: int
@@ -51,6 +54,7 @@ class LayerResult(Report):
             (f"{self.kernel}, tuned", layout, self.microseconds),
             (f"{self.kernel}, untuned", layout, self.untuned_microseconds),
             *(("PyTorch dense", name.replace("_", "-"), time) for name, time in self.dense_layouts.items()),
+            *((name, "its own", time) for name, time in self.rivals.items() if not isinstance(time, str)),
         ]
         yield self.case
         yield table(
@@ -59,6 +63,7 @@ class LayerResult(Report):
             right=("Time, us", "Speed-up"),
         )
         yield f"{self.speedup:.2f}x the speed of dense in its best layout."
+        yield from (f"{name} failed: {why}" for name, why in self.rivals.items() if isinstance(why, str))
         if self.kernel == "dense":
             yield "The 'dense' kernel skips no zeros: it unpacks the weight and calls PyTorch."
         yield f"Input and output are {layout}; every conversion that the kernel makes in between is timed."
@@ -85,6 +90,7 @@ def measure_layer(case: LayerCase, device: torch.device | str = "cuda") -> Layer
         run = _Run(case, packed, kernel, layout)
         worst_error = run.check(plain)
         tuned, untuned = run.microseconds()
+        rivals = rival_microseconds(case, plain) if case.rivals else {}
     dense = dense_microseconds(case.layer, case.dtype, case.tf32, device)
     result = LayerResult(
         case=str(case),
@@ -99,6 +105,7 @@ def measure_layer(case: LayerCase, device: torch.device | str = "cuda") -> Layer
         untuned_config=repr(run.untuned_config),
         dense_microseconds=min(dense.values()),
         dense_layouts=dict(dense),
+        rivals=rivals,
         worst_error=worst_error,
         packed_bytes=packed.nbytes,
         dense_bytes=plain.nbytes,

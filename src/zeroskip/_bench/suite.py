@@ -69,7 +69,7 @@ class SuiteReport(Report):
             f"{name} {version}" for name, version in self.environment.versions.items() if version
         )
         yield f"{self.environment.device}; {versions}"
-        figures = ("Sparse, us", "Dense, us", "Speed-up", "Untuned", "Floor", "Target")
+        figures = ("Sparse, us", "Dense, us", "Speed-up", "Untuned", "Rival", "Floor", "Target")
         yield table(("Row", *figures, "Status"), map(_cells, self.rows), right=figures)
         for row in self.rows:
             if row.error:
@@ -78,8 +78,10 @@ class SuiteReport(Report):
 
 def _cells(row: Outcome) -> list[str | Text]:
     result = row.result or {}
-    sparse, dense, untuned = (result.get(f"{kind}microseconds") for kind in ("", "dense_", "untuned_"))
-    ratios = (result.get("speedup"), untuned and dense / untuned, row.floor, row.target)
+    dense: Any = result.get("dense_microseconds")
+    sparse, untuned = result.get("microseconds"), result.get("untuned_microseconds")
+    rival = min((time for time in result.get("rivals", {}).values() if isinstance(time, float)), default=None)
+    ratios = (*(time and dense / time for time in (sparse, untuned, rival)), row.floor, row.target)
     return [
         row.name,
         *("" if time is None else f"{time:,.1f}" for time in (sparse, dense)),

@@ -8,12 +8,13 @@ import torch
 import typer
 
 import zeroskip as zs
-from zeroskip._cli import bench_layers, bench_model, bench_suite, demo, doctor, optimize
+from zeroskip._cli import bench_layers, bench_model, bench_suite, demo, doctor, inspect, optimize
 from zeroskip._cli.output import show_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
 app.command()(optimize.optimize)
+app.command()(inspect.inspect)
 app.command()(doctor.doctor)
 
 bench = typer.Typer(help="Time sparse against dense, with a check of each result.", no_args_is_help=True)

@@ -74,6 +74,7 @@ def linear(
     layout: LayoutOption = None,
     dtype: options.Dtype = None,
     tf32: Tf32 = False,
+    rivals: options.Rivals = False,
     device: options.Device = None,
     as_json: options.Json = False,
     density: Density = None,
@@ -84,7 +85,7 @@ def linear(
     """Time one Linear layer against dense."""
     mask = _mask(pattern, sparsity, density, sparsity_type, block_size, row_permute, uneven, matrix)
     widths = _widths(matrix, (out_features, in_features), (4096, 4096))
-    _run(Linear(*widths, tokens), mask, kernel, layout, dtype, tf32, device, as_json)
+    _run(Linear(*widths, tokens), mask, kernel, layout, dtype, tf32, device, as_json, rivals=rivals)
 
 
 def conv(
@@ -196,6 +197,7 @@ def _run(
     tf32: bool,
     device_name: str | None,
     as_json: bool,
+    rivals: bool = False,
 ) -> None:
     device = options.choose_device(device_name)
     dtype = torch.float32 if tf32 and precision is None else options.choose_dtype(precision, device)
@@ -203,7 +205,7 @@ def _run(
         raise ZeroskipError("--tf32 needs float32 and a GPU.")
     layouts = _layouts(layer, layout, device)
     case = LayerCase(
-        layer, mask.pattern, mask.sparsity, kernel, layouts, dtype, tf32, mask.uneven, mask.matrix
+        layer, mask.pattern, mask.sparsity, kernel, layouts, dtype, tf32, mask.uneven, mask.matrix, rivals
     )
     show(measure_layer(case, device), as_json)
 

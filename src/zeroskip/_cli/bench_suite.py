@@ -1,12 +1,15 @@
 """`zeroskip bench suite`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from zeroskip._bench.rows import ROWS
+from zeroskip._bench.cases import LayerCase
+from zeroskip._bench.rows import ROWS, Row
 from zeroskip._bench.suite import run_suite, select
+from zeroskip._bench.sweeps import mask_rows, paper_rows
 from zeroskip._cli import options
 from zeroskip._cli.output import progress_bars, say, show
 from zeroskip._errors import ZeroskipError
@@ -21,12 +24,18 @@ def suite(
         Path, typer.Option("--output", "-o", help="The JSON file, rewritten after each row.")
     ] = Path("zeroskip-suite.json"),
     resume: Annotated[bool, typer.Option("--resume", help="Keep the results that the file holds.")] = False,
+    papers: Annotated[
+        bool, typer.Option("--papers", help="Add Shfl-BW's workloads, and curves of speed against sparsity.")
+    ] = False,
+    masks: Annotated[Path | None, typer.Option(help="Add a row for each matrix file in this folder.")] = None,
+    rivals: options.Rivals = False,
     list_rows: Annotated[bool, typer.Option("--list", help="Name the rows and run nothing.")] = False,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Rerun the published speed figures on one GPU. Exits with 1 if a row fails."""
-    rows = select(ROWS, [name.strip() for names in only or [] for name in names.split(",")])
+    known = [*ROWS, *(paper_rows() if papers else ()), *(mask_rows(masks) if masks else ())]
+    rows = select(known, [name.strip() for names in only or [] for name in names.split(",")])
     if list_rows:
         width = max(len(row.name) for row in rows)
         print("\n".join(f"{row.name:{width}}  {row.case}" for row in rows))
@@ -37,8 +46,13 @@ def suite(
             "the suite needs an NVIDIA GPU. On a CPU use `zeroskip bench linear`, conv or model."
         )
     options.check_output(output)
+    rows = [_with_rivals(row) for row in rows] if rivals else rows
     with progress_bars():
         report = run_suite(rows, chosen, output, resume=resume, finished=lambda outcome: say(outcome.summary))
     show(report, as_json)
     if any(row.error for row in report.rows):
         raise typer.Exit(1)
+
+
+def _with_rivals(row: Row) -> Row:
+    return replace(row, case=replace(row.case, rivals=True)) if isinstance(row.case, LayerCase) else row

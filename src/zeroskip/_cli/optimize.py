@@ -4,18 +4,17 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import torch
 import typer
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._batches import model_dtype, move
+from zeroskip._batches import move
 from zeroskip._bench.race import race
 from zeroskip._cli import options
 from zeroskip._cli.inputs import Inputs
 from zeroskip._cli.optimize_report import Optimization
 from zeroskip._cli.output import progress_bars, say, show, stage
-from zeroskip._cli.sources import ModelRequest, open_model
+from zeroskip._cli.sources import ModelRequest, cast_model, open_model
 from zeroskip._layers import copy_model, find_layers
 from zeroskip._pruning._request import Request
 
@@ -90,7 +89,7 @@ def optimize(
             if pattern is None:
                 _check_has_zeros(pruned, model)
             data = _read_data(source.inputs, calibration, samples, batch)
-            dense = _cast(copy_model(pruned), precision)
+            dense = cast_model(copy_model(pruned), precision)
             example = move(data.example, place, precision)
             source._replace(model=dense).check(example)
         pruning = None
@@ -105,10 +104,11 @@ def optimize(
                     exclude=exclude or (),
                     budget=budget,
                     speedup=speedup,
+                    dtype=precision,
                 )
         with stage("Choosing kernels"):
             fast = zs.accelerate(
-                _cast(pruned, precision),
+                cast_model(pruned, precision),
                 example,
                 goal=goal.value,
                 cuda_graph=cuda_graph and on_gpu,
@@ -162,29 +162,18 @@ def _read_data(inputs: Inputs, path: Path | None, count: int, batch: int) -> _Da
     )
 
 
-def _check_paths(output: Path, folder: Path, weights: Path | None, calibration: Path | None) -> None:
+def _check_paths(output: Path, model: Path, weights: Path | None, calibration: Path | None) -> None:
     options.check_output(output)
     for flag, path in (("--weights", weights), ("--calibration", calibration)):
         if path is not None and not path.exists():
             raise zs.ZeroskipError(f"{flag} names {path}, which does not exist.")
-        if path is not None and output.exists() and output.samefile(path):
-            raise zs.ZeroskipError(f"--output would replace {path}, the file of {flag}. Choose another name.")
-    if (
-        output.exists()
-        and output.name.startswith("model")
-        and output.resolve().parent in (folder.resolve(), weights and weights.resolve())
-    ):
-        raise zs.ZeroskipError(
-            f"--output would replace {output}, the model's own weights. Choose another name."
-        )
+    inputs = [path for path in (weights, calibration) if path is not None]
+    inputs += [file for folder in (model, weights) if folder is not None for file in folder.glob("model*")]
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise zs.ZeroskipError(f"--output would replace {output}, which is an input. Choose another name.")
 
 
 def _check_has_zeros(model: nn.Module, name: str) -> None:
     weights = (layer.weight for layer in find_layers(model))
     if all(weight.count_nonzero() > (1 - _LEAST_SPARSITY) * weight.numel() for weight in weights):
         raise zs.ZeroskipError(f"{name} is not pruned. Give a --pattern, such as 2:4, or pruned --weights.")
-
-
-def _cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """A model that came in that dtype is left alone: it may keep a few tensors in float32 on purpose."""
-    return model if model_dtype(model) == dtype else model.to(dtype)

@@ -210,8 +210,6 @@ def _mirrored(entries: Entries, sign: int) -> Entries:
     off, above = rows != columns, rows < columns
     if np.isin(columns[above] * size + rows[above], rows * size + columns).any():
         raise ZeroskipError("its banner says symmetric, but it lists both triangles. Write 'general'.")
-    if sign < 0 and values[~off].any():
-        raise ZeroskipError("its banner says skew-symmetric, but its diagonal is not zero. Write 'general'.")
     return Entries(
         entries.shape,
         np.concatenate([rows, columns[off]]),

@@ -9,20 +9,24 @@ from typing import Any
 
 from zeroskip._cli.sources.factory import open_factory
 from zeroskip._cli.sources.hugging_face import open_transformers
-from zeroskip._cli.sources.source import ModelRequest, Source
+from zeroskip._cli.sources.source import ModelRequest, Source, cast_model
 from zeroskip._cli.sources.vision import open_timm, open_torchvision, torchvision_names
 from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
 
-__all__ = ["ModelRequest", "Source", "open_model"]
+__all__ = ["ModelRequest", "Source", "cast_model", "names_checkpoint", "open_model"]
 
 _FACTORY = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+_CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".index.json")
 _WAYS = (
     "Name a timm or Hugging Face id, a torchvision model, a folder with a config.json, or "
     "package.module:factory."
 )
+
+
+def names_checkpoint(name: str) -> bool:
+    return name.lower().endswith(_CHECKPOINT_SUFFIXES)
 
 
 def open_model(request: ModelRequest) -> Source:
@@ -35,7 +39,7 @@ def _open(request: ModelRequest) -> Source:
     name, path = request.name, Path(request.name).expanduser()
     if (path / "config.json").is_file():
         return _open_folder(request, path)
-    if path.suffix.lower() in _CHECKPOINT_SUFFIXES:
+    if names_checkpoint(name):
         raise ZeroskipError(f"{name} holds weights but no architecture. Pass it as --weights. {_WAYS}")
     if _FACTORY.fullmatch(name):
         return open_factory(request)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from zeroskip._batches import main_output, run_batch, tensors_in
+from zeroskip._batches import main_output, model_dtype, run_batch, tensors_in
 from zeroskip._cli.inputs import Inputs
 from zeroskip._errors import ZeroskipError
 
@@ -44,6 +44,11 @@ class Source(NamedTuple):
             raise ZeroskipError(
                 f"the model's output holds NaN in {output.dtype}. Check its weights, or try --dtype bfloat16."
             )
+
+
+def cast_model(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """A model that came in that dtype is left alone: it may keep a few tensors in float32 on purpose."""
+    return model if model_dtype(model) == dtype else model.to(dtype)
 
 
 @contextmanager

@@ -1,0 +1,96 @@
+"""What PyTorch and NVIDIA's libraries make of the same sparse Linear weight, each in its own layout."""
+
+import importlib
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeroskip._bench.cases import LayerCase, Linear
+from zeroskip._bench.data import random_tensor
+from zeroskip._bench.reference import Reference
+from zeroskip._bench.timing import cold_microseconds, copies_for
+from zeroskip._kernels.layout import Layout
+from zeroskip._patterns import parse_pattern
+
+Product = Callable[[Tensor], Tensor]
+"""Takes [tokens, in] and gives [tokens, out], with a copy of the weight of its own."""
+Rival = Callable[[Tensor, Tensor], Callable[[], Product]]
+"""Gets the pruned weight and an input to tune on, and gives a maker of products."""
+
+
+def rival_microseconds(case: LayerCase, weight: Tensor) -> dict[str, float | str]:
+    """The checked time of each library that applies, or else why it failed."""
+    found: dict[str, float | str] = {}
+    for name, rival, layout in _applicable(case, weight.device):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # They all warn of being prototypes.
+                found[name] = _time(case, weight, rival, layout)
+        except Exception as error:  # Each has limits of its own on shapes, dtypes and versions.
+            found[name] = f"{type(error).__name__}: {str(error).strip()[:200]}"
+    return found
+
+
+def _applicable(case: LayerCase, device: torch.device) -> Iterator[tuple[str, Rival, Layout]]:
+    if not isinstance(case.layer, Linear):
+        return
+    pattern = parse_pattern(case.pattern or "unstructured")
+    if pattern.kind in ("2:4", "V:2:M") and device.type == "cuda":
+        yield "cuSPARSELt, tuned", _cusparselt, "standard"
+    elif pattern.kind == "block" and device.type == "cuda":
+        yield "torch BSR", partial(_bsr, pattern.rows), "feature_major"
+    else:
+        yield "cuSPARSE CSR" if device.type == "cuda" else "torch CSR", _csr, "feature_major"
+
+
+def _time(case: LayerCase, weight: Tensor, rival: Rival, layout: Layout) -> float:
+    layer, device = case.layer, weight.device
+    new_input = partial(random_tensor, layer.input_shape, layout, case.dtype, device)
+    x = new_input()
+    new_product = rival(weight, new_input())
+    Reference(case, x, weight).check(new_product()(x), "it")
+    elements = int(weight.count_nonzero()) + x.numel() + math.prod(layer.output_shape)
+    copies = copies_for(elements * x.itemsize, device)
+    return cold_microseconds([partial(new_product(), new_input()) for _ in range(copies)], device)
+
+
+def _csr(weight: Tensor, x: Tensor) -> Callable[[], Product]:
+    csr = weight.to_sparse_csr()
+
+    def new_product() -> Product:
+        parts = csr.crow_indices().int(), csr.col_indices().int(), csr.values().clone()
+        own = torch.sparse_csr_tensor(*parts, csr.shape)
+        return lambda x: torch.mm(own, x.t()).t()
+
+    return new_product
+
+
+def _bsr(size: int, weight: Tensor, x: Tensor) -> Callable[[], Product]:
+    multiply = importlib.import_module("torch.sparse._triton_ops").bsr_dense_mm
+
+    def new_product() -> Product:
+        own = weight.to_sparse_bsr((size, size))
+        return lambda x: multiply(own, x.t()).t()
+
+    return new_product
+
+
+def _cusparselt(weight: Tensor, x: Tensor) -> Callable[[], Product]:
+    library: Any = importlib.import_module("torch._C")._cusparselt
+    tokens = len(x)
+    # It takes whole runs of 8 tokens. The padding is not charged to it.
+    padded = partial(torch.nn.functional.pad, pad=(0, 0, 0, -tokens % 8))
+    algorithm, splits, mode, *_ = library.mm_search(
+        torch._cslt_compress(weight), padded(x).t(), None, None, None, False
+    )
+    settings = {"alg_id": algorithm, "split_k": splits, "split_k_mode": int(mode)}
+
+    def new_product() -> Product:
+        own, inputs = torch._cslt_compress(weight), cache(padded)
+        return lambda x: torch._cslt_sparse_mm(own, inputs(x).t(), **settings).t()[:tokens]
+
+    return new_product

@@ -1,0 +1,103 @@
+"""Rows with no floor: the workloads of the papers, and folders of real masks."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from zeroskip._bench.cases import Conv, Layer, LayerCase, Linear
+from zeroskip._bench.data import mask_in
+from zeroskip._bench.rows import Row
+from zeroskip._errors import ZeroskipError
+
+# Out, tokens and in, from the scripts that come with Shfl-BW.
+_PRODUCTS = (
+    *((out, tokens, 1024) for out in (1024, 4096) for tokens in (960, 1056)),
+    (1024, 960, 4096),
+    (1024, 1056, 4096),
+    (33712, 1056, 1024),
+    *((4096, tokens, width) for tokens in (320, 640, 3200, 6400) for width in (1024, 2048)),
+    (4096, 64, 1024),
+    (4096, 128, 1024),
+    (32320, 320, 1024),
+    (32320, 640, 1024),
+    (1024, 16000, 1024),
+    (1024, 32000, 1024),
+    *((size, tokens, size) for size in (1024, 2048, 4096) for tokens in (size, 128)),
+)
+# The side of the image and the width of the 3x3 conv in each stage of ResNet-50.
+_STAGES = ((56, 64), (28, 128), (14, 256), (7, 512))
+_CURVES = {
+    "vector": ("shuffled:128", "shuffled:64", "vector:32", "vector:16"),
+    "clasp": ("vector:8", "vector:4"),
+}
+_SPARSITIES = (0.5, 0.75, 0.9, 0.95)
+_MATRIX_SUFFIXES = (".smtx", ".mtx", ".mtx.gz", ".npz", ".npy")
+_MASK_TOKENS = 256
+
+
+def paper_rows() -> list[Row]:
+    """Shfl-BW's products and ResNet-50 convs, and speed against sparsity for each length of vector."""
+    layers: list[Layer] = [Linear(out, width, tokens) for out, tokens, width in _PRODUCTS]
+    layers += [conv for batch in (16, 64) for conv in _resnet_convs(batch)]
+    rows = [
+        Row(f"shfl-bw/{_short_name(layer)}", LayerCase(layer, "shuffled:64", 0.75, "vector"))
+        for layer in layers
+    ]
+    for kernel, patterns in _CURVES.items():
+        cases = (
+            LayerCase(Linear(4096, 4096, 4096), pattern, share, kernel)
+            for pattern in patterns
+            for share in _SPARSITIES
+        )
+        rows += [Row(f"curve/{case.pattern}-{case.sparsity}", case) for case in cases]
+    return rows
+
+
+def mask_rows(folder: Path) -> list[Row]:
+    """A DLMC file of ResNet-50 is run as its conv at batch 1, and any other as a Linear."""
+    paths = sorted(path for path in folder.rglob("*") if path.name.lower().endswith(_MATRIX_SUFFIXES))
+    if not paths:
+        raise ZeroskipError(f"{folder} is not a folder with {', '.join(_MATRIX_SUFFIXES)} files in it.")
+    layers = ((path, _layer_of(path)) for path in paths)
+    return [
+        Row(
+            f"masks/{path.relative_to(folder).as_posix()}",
+            LayerCase(layer, None, layouts=layer.layouts, matrix=path),
+        )
+        for path, layer in layers
+    ]
+
+
+def _resnet_convs(batch: int) -> Iterator[Conv]:
+    """Each distinct one but the stem."""
+    inputs, before = 64, 56
+    for side, width in _STAGES:
+        image, outer, stride = (side, side), (before, before), before // side
+        yield from dict.fromkeys(
+            [
+                Conv(batch, inputs, width, outer, (1, 1)),
+                Conv(batch, width, width, outer, stride=stride),
+                Conv(batch, inputs, 4 * width, outer, (1, 1), stride),
+                Conv(batch, width, 4 * width, image, (1, 1)),
+                Conv(batch, 4 * width, width, image, (1, 1)),
+                Conv(batch, width, width, image),
+            ]
+        )
+        inputs, before = 4 * width, side
+
+
+def _short_name(layer: Layer) -> str:
+    if isinstance(layer, Linear):
+        return f"{layer.out_features}x{layer.in_features}x{layer.tokens}"
+    sizes = layer.batch, layer.image[0], layer.channels, layer.filters, layer.filter[0], layer.stride
+    return "b{}-h{}-c{}-f{}-r{}-s{}".format(*sizes)
+
+
+def _layer_of(path: Path) -> Layer:
+    rows, columns = mask_in(path).shape
+    found = re.match(r"bottleneck_([123])_block_group([1-4])_", path.name)
+    taps = 3 if found and found[1] == "2" else 1
+    if not found or columns % taps**2:
+        return Linear(rows, columns, _MASK_TOKENS)
+    side = _STAGES[int(found[2]) - 1][0]
+    return Conv(1, columns // taps**2, rows, (side, side), (taps, taps))

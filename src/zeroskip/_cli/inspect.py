@@ -1,0 +1,79 @@
+"""`zeroskip inspect`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from torch import nn
+
+import zeroskip as zs
+from zeroskip._batches import move
+from zeroskip._cli import options
+from zeroskip._cli.mask_plot import check_plot_path, plot_masks
+from zeroskip._cli.output import progress_bars, say, show
+from zeroskip._cli.sources import ModelRequest, cast_model, names_checkpoint, open_model
+from zeroskip._graph.inspection import DEFAULT_PATTERNS
+
+
+def inspect(
+    model: Annotated[
+        str, typer.Argument(help=f"{options.MODEL_HELP} A checkpoint alone is not timed.", show_default=False)
+    ],
+    weights: options.Weights = None,
+    pattern: Annotated[
+        str | None,
+        typer.Option(help=f"The one to estimate: {options.PATTERN_HELP}", show_default="four usual ones"),
+    ] = None,
+    sparsity: options.Sparsity = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw the masks into this .png, .svg or .pdf file.")
+    ] = None,
+    batch: options.Batch = 32,
+    tokens: options.Tokens = 128,
+    input_shape: options.InputShape = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show each layer's zeros and structure, where the time goes, and what each pattern would gain."""
+    patterns: Iterable[Any] = DEFAULT_PATTERNS
+    if pattern is not None or sparsity is not None:
+        patterns = [options.mask_or_default(pattern, sparsity)]
+    if plot is not None:
+        check_plot_path(plot)
+    place = options.choose_device(device)
+    precision = options.choose_dtype(dtype, place)
+    with progress_bars():
+        if names_checkpoint(model) and weights is None:
+            module, example = _layers_in(model), None
+        else:
+            source = open_model(
+                ModelRequest(model, weights, False, precision, options.parse_shape(input_shape), tokens)
+            )
+            module = cast_model(source.model.to(place), precision)
+            example = move(source.inputs.random(batch), place, precision)
+            source.check(example)
+        report = zs.inspect(module, example, patterns=patterns)
+    show(report, as_json)
+    if plot is not None:
+        plot_masks(module, report, plot)
+        say(f"Drew the masks into {plot}.")
+
+
+def _layers_in(path: str) -> nn.Module:
+    """A module that cannot run, with a layer for each weight of the checkpoint under its own name."""
+    root = nn.Module()
+    for name, weight in zs.read_checkpoint(path).items():
+        if not name.endswith("weight") or weight.ndim not in (2, 4) or not weight.is_floating_point():
+            continue
+        with torch.device("meta"):
+            layer = nn.Linear(1, 1, bias=False) if weight.ndim == 2 else nn.Conv2d(1, 1, 1, bias=False)
+        layer.weight = nn.Parameter(weight)
+        *outer, own = name.removesuffix(".weight").split(".")
+        parent: Any = root
+        for part in outer:
+            parent = parent._modules.setdefault(part, nn.Module())
+        parent._modules[own] = layer
+    return root
