@@ -258,3 +258,13 @@ def test_another_thread_can_run_a_model_while_one_is_traced():
 
     assert layers_of(zs.accelerate(pruned(Convs(body)), maps(2), goal="memory"))["a"].fused == ("relu",)
     assert all(torch.equal(result, other(x)) for result in results)
+
+
+def test_a_block_that_turns_autocast_off_still_does():
+    def body(m, x):
+        with torch.autocast("cpu", enabled=False):
+            return m.a(x).relu()
+
+    fast = zs.accelerate(pruned(Convs(body)), maps(2), goal="memory")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert fast(maps(2)).dtype == torch.float32

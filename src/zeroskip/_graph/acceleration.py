@@ -29,7 +29,7 @@ GOALS = ("speed", "memory")
 _TOLERANCES = {torch.float16: 0.03, torch.bfloat16: 0.1}
 _TOLERANCE = 0.01
 # How much slower than dense the whole model may measure before a plan is given up.
-_NOISE = 1.02
+_NOISE = 1.03
 
 
 def accelerate(
@@ -175,6 +175,10 @@ class _Search:
             raise ZeroskipError(
                 f"{type(trial).__name__} fails once its layers are packed: {error}"
             ) from error
+
+    def _loses_twice(self, plans: Sequence[ZonePlan]) -> bool:
+        """One lost race may be a busy machine."""
+        return self._is_slower_than_dense(plans) and self._is_slower_than_dense(plans)
 
     def _is_slower_than_dense(self, plans: Sequence[ZonePlan]) -> bool:
         """Races the two whole models, as the user will run them, on every example."""

@@ -24,7 +24,7 @@ def twin(model: Model) -> Model:
         return copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
         raise ZeroskipError(
-            f"{type(model).__name__} cannot be copied: {error}. Keep open files, locks and the like outside it."
+            f"{type(model).__name__} cannot be copied: {error}. Keep open files and locks outside it."
         ) from error
 
 

@@ -157,7 +157,7 @@ class Estimator:
         return min(1.0, self.dense_microseconds / max(1e-9, sum((times | self._apart).values())))
 
     def _fit_of(self, timing: Timing) -> float:
-        """On a GPU the cause is a warm cache, which helps every kernel. On a CPU it is PyTorch's own epilogue."""
+        """On a GPU the cause is a warm cache, which helps every kernel. On a CPU it helps dense alone."""
         return self._fit if timing.kernel == "dense" or model_device(self._model).type == "cuda" else 1.0
 
     def _layouts_for_a_mix(self, zone: Zone) -> list[Layout | None]:
@@ -205,7 +205,7 @@ def timings_for_pruning(
         return Estimator(model, lambda each: run_batch(each, copied(batch), forward)).timings()
     except torch.OutOfMemoryError as error:
         raise ZeroskipError(
-            f"the pattern 'auto' times the whole model, which does not fit on {device or model_device(model)}. "
+            "the pattern 'auto' times the whole model, which does not fit on the device. "
             "Name a pattern, with budget=True."
         ) from error
 

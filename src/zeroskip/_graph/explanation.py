@@ -62,10 +62,10 @@ class Explanation(Report):
         headers = ("layer", "pattern", "zeros", "kernel", "fused", "time", "vs dense", "size", "reason")
         yield table(headers, map(_row, self.layers), right=numbers)
         yield ""
-        if self.microseconds and self.dense_microseconds:
-            yield f"Layers: {_against(self.microseconds, self.dense_microseconds)} for dense with the same fusion."
-        if self.model_microseconds and self.dense_model_microseconds:
-            yield f"Whole model: {_against(self.model_microseconds, self.dense_model_microseconds)} for the unfused dense model."
+        if layers := _against(self.microseconds, self.dense_microseconds):
+            yield f"Layers: {layers} for dense with the same fusion."
+        if whole := _against(self.model_microseconds, self.dense_model_microseconds):
+            yield f"Whole model: {whole} for the unfused dense model."
         yield f"Size: {format_bytes(self.bytes)} against {format_bytes(self.dense_bytes)} dense."
         yield from self.notes
 
@@ -126,7 +126,9 @@ def _row(layer: LayerExplanation) -> list[str]:
     ]
 
 
-def _against(ours: float, dense: float) -> str:
+def _against(ours: float | None, dense: float | None) -> str:
+    if not (ours and dense):
+        return ""
     return f"{dense / ours:.2f}x, at {format_microseconds(ours)} against {format_microseconds(dense)}"
 
 

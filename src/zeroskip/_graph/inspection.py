@@ -77,7 +77,7 @@ class Inspection(Report):
         rows = (_row(layer, labels if self.microseconds else None) for layer in self.layers)
         yield table(["layer", "shape", "pattern", "zeros", *timed, "note"], rows, right=["zeros", *timed])
         yield ""
-        yield f"{self.sparsity:.1%} of the layers' weights are zero. Dense, the model takes {format_bytes(self.bytes)}."
+        yield f"{self.sparsity:.1%} of the weights are zero. Dense, the model takes {format_bytes(self.bytes)}."
         if self.microseconds is None or self.other_microseconds is None:
             yield "Nothing was timed, since there is no example."
             return
@@ -88,7 +88,7 @@ class Inspection(Report):
         yield ""
         headers = ("pruned to", "whole model", "time", "faster layers", "size")
         yield table(headers, map(_estimate_row, self.estimates), right=headers[1:])
-        yield "Estimated from each layer's measured time. They say nothing of accuracy: zeroskip.prune reports that."
+        yield "Estimated from the layers' measured times. What each costs in accuracy, zeroskip.prune reports."
 
 
 def inspect(model: nn.Module, example: Any, patterns: Iterable[Any]) -> Inspection:
@@ -119,7 +119,7 @@ def _targets(patterns: Any) -> dict[str, Target]:
     for given in [patterns] if isinstance(patterns, str) or not isinstance(patterns, Iterable) else patterns:
         if not isinstance(given, str) and not (isinstance(given, tuple | list) and len(given) == 2):
             raise ZeroskipError(
-                f"patterns holds {given!r}. It takes names such as '2:4', and pairs such as ('shuffled:64', 0.75)."
+                f"patterns holds {given!r}. It takes names, as in '2:4', and pairs, as in ('vector:64', 0.5)."
             )
         target = parse_target(given, None) if isinstance(given, str) else parse_target(*given)
         share = "" if target.pattern.fixed_sparsity else f" {100 * target.sparsity:g}%"

@@ -128,7 +128,7 @@ class _Rewriter:
         source = vocabulary.input_of(twin)
         if norm := vocabulary.norm_of(node):
             follower = next(iter(node.users)) if len(node.users) == 1 else None
-            activation = vocabulary.activation_of(follower) if follower in plan.zone.passing else None  # type: ignore[arg-type]
+            activation = vocabulary.activation_of(follower) if follower in plan.zone.passing else None
             replaced = [twin, self._twins[follower]] if follower and activation else [twin]
             with graph.inserting_before(twin):
                 part = self._part(Affine(self._module.get_submodule(norm)))

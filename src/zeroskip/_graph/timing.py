@@ -72,7 +72,7 @@ class Trial:
             dtype, self.zeros if self.zeros >= _MANY_ZEROS else 0
         )
         x = padded(layer.module, x) if pads_apart(layer.module) else x
-        weight_shape = layer.module.weight.shape[:: -1 if layer.kind == "gpt2_conv1d" else 1]  # type: ignore[index]
+        weight_shape = self.weight.shape
         scale = bias = residual = None
         if step.norm is not None:
             scale = bias = x.new_ones(weight_shape[0], dtype=torch.float32)
@@ -109,7 +109,7 @@ class Trial:
         """The vector kernels fuse everything, and read a feature-major map that cuDNN would have copied."""
         if self.step.is_linear or self.layout != "feature_major":
             return []
-        if self.weight.layer.groups > 1 and self.weight.layer.weight.shape[0] < 16 * self.weight.layer.groups:
+        if self.weight.layer.groups > 1 and self.weight.shape[0] < 16 * self.weight.layer.groups:
             return []
         packed = self.packed("widened")
         is_able = self.refusals(packed).get("vector", "absent") is None

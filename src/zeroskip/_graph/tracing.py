@@ -146,12 +146,20 @@ class _Observer(fx.Interpreter):
         value = super().run_node(node)
         if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
             node.meta["spec"] = Spec.of(value)
-            # A layer's output can be a view of a tensor that nothing else reaches.
             inputs = [self.env[each] for each in node.all_input_nodes]
             node.meta["is_view"] = not vocabulary.is_in_place(node) and any(
-                type(each) is Tensor and torch._C._is_alias_of(each, value) for each in inputs
+                type(each) is Tensor and _memory(each) == _memory(value) for each in inputs
             )
         return value
+
+
+def _memory(tensor: Tensor) -> int | None:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
 
 
 class _Tracer(fx.Tracer):
@@ -162,7 +170,7 @@ class _Tracer(fx.Tracer):
     ) -> None:
         super().__init__()
         self.traced_func_name = method
-        self._thread = threading.get_ident()
+        self._thread, self._autocast_depth = threading.get_ident(), _autocast_depth()
         self._arguments, self._is_hooked, self._opaque = arguments, is_hooked, opaque
         self.inside: list[nn.Module] = []
         """The modules being traced through. After a failure, those that it happened in."""
@@ -176,6 +184,11 @@ class _Tracer(fx.Tracer):
             for key, value in self._arguments.items()
         }
         return lambda: call_with(root_fn.__get__(self.root), arguments), []
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        if _autocast_depth() != self._autocast_depth:
+            raise fx.proxy.TraceError("a graph would lose the autocast block")
+        return super().create_node(*args, **kwargs)
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return (

@@ -4,6 +4,7 @@ import copy
 import math
 from functools import cached_property
 
+import torch
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
@@ -44,6 +45,12 @@ class LayerWeight:
             if type(weight) is Tensor and weight.numel() and not weight.is_meta
             else 0
         )
+
+    @property
+    def shape(self) -> torch.Size:
+        """Output features first."""
+        module = self.layer.module
+        return (module._smallest_form() if isinstance(module, PackedLayer) else self.layer.weight).shape
 
     @property
     def pattern(self) -> str:

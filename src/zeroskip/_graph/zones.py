@@ -132,7 +132,7 @@ class _Search:
         return node if node in self._inner else None
 
     def _converting_readers(self, node: Node) -> dict[Node, Node]:
-        """The readers of an outer tensor that want it converted beforehand. A lone step converts by itself."""
+        """The readers of an outer tensor that want it converted first. A lone step converts by itself."""
         starts = [
             user for user in node.users if user in self._step_of and user is self._step_of[user].nodes[0]
         ]

@@ -44,7 +44,7 @@ def _describe(value: Any) -> dict[str, Any]:
         return {
             "tensor": list(value.shape),
             "dtype": dtype_name(value.dtype),
-            "order": sorted(range(value.ndim), key=lambda axis: -value.stride(axis))
+            "order": sorted(range(value.ndim), key=lambda axis: -value.stride()[axis])
             if not value.is_contiguous()
             else list(range(value.ndim)),
             "fill": int(is_one and not is_padding),

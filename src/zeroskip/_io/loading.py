@@ -94,7 +94,7 @@ def _parameters_on_meta() -> Iterator[None]:
     """Buffers and other tensors stay real, since a file cannot restore those that are plain attributes."""
     thread = threading.get_ident()
 
-    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if threading.get_ident() != thread or type(parameter) is not nn.Parameter or parameter.is_meta:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

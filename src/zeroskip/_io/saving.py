@@ -85,8 +85,8 @@ def _check_state_is_tensors(model: nn.Module) -> None:
             module._save_to_state_dict(state, "", keep_vars=True)
             if extra := set(state) - set(module._parameters) - set(module._buffers):
                 raise ZeroskipError(
-                    f"module {prefix!r} keeps {min(extra)!r} outside its parameters and buffers, where a file "
-                    "cannot hold it. Register it as a buffer, or use torch.save."
+                    f"module {prefix!r} keeps {min(extra)!r} outside its parameters and buffers, where a "
+                    "file cannot hold it. Register it as a buffer, or use torch.save."
                 )
 
 

@@ -86,7 +86,7 @@ class PackedLayer(nn.Module):
         destination[f"{prefix}weight"] = self._dense_weight()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         *_, missing_keys, _, errors = rest
         key, old = f"{prefix}weight", self.weight
         super()._load_from_state_dict({k: v for k, v in state_dict.items() if k != key}, prefix, *rest)
@@ -103,12 +103,12 @@ class PackedLayer(nn.Module):
 
 
 @cache
-def _packed_class(dense_class: type[nn.Module]) -> type[PackedLayer]:
+def _packed_class(dense_class: Any) -> type[PackedLayer]:
     members = {"_dense_class": dense_class, "__module__": __name__, "__repr__": nn.Module.__repr__}
     return type(f"Packed{dense_class.__name__}", (PackedLayer, dense_class), members)
 
 
-def _blank(dense_class: type[nn.Module]) -> PackedLayer:
+def _blank(dense_class: Any) -> PackedLayer:
     return object.__new__(_packed_class(dense_class))
 
 
@@ -143,7 +143,7 @@ def pack_layer(
     first_form, first = next(iter(forms.items()))
     if not isinstance(module, PackedLayer):
         del module._parameters["weight"]
-        module.__class__ = _packed_class(type(module))
+        module.__class__ = _packed_class(cast(Any, type(module)))
     layer = cast(PackedLayer, module)
     layer.register_buffer(ANCHOR, torch.empty(0, dtype=first.dtype, device=first.device), persistent=False)
     layer._forms = dict(forms)

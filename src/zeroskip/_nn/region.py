@@ -24,7 +24,9 @@ class Program:
             name: value.__name__ for name, value in names.items() if isinstance(value, ModuleType)
         }
         self._names.pop("NoneType", None)  # Annotations alone use it, and pickle cannot name it.
-        scope = self._names | {name: importlib.import_module(path) for name, path in self._imports.items()}
+        scope: dict[str, Any] = self._names | {
+            name: importlib.import_module(path) for name, path in self._imports.items()
+        }
         exec(compile(source, "<zeroskip fused forward>", "exec"), scope)
         self.function: Callable[..., Any] = scope["forward"]
 

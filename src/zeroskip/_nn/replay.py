@@ -185,7 +185,7 @@ def _other_workers() -> bool:
     return sum(not thread.daemon for thread in threading.enumerate()) > 1
 
 
-def _key(leaves: list[Any], structure: Any) -> Hashable | None:
+def _key(leaves: list[Any], structure: Any) -> tuple[Any, ...] | None:
     tensors = [leaf for leaf in leaves if not isinstance(leaf, CONSTANTS)]
     if not tensors or not all(isinstance(leaf, Tensor) and leaf.is_cuda for leaf in tensors):
         return None

@@ -76,7 +76,7 @@ def shard(module: nn.Module, group: Any, dim: int, gather: bool) -> nn.Module:
         return _split_by_vectors(weight, bias, packed._parts["rows"].long(), group)
     if weight.shape[dim] % ranks:
         raise ZeroskipError(
-            f"{ranks} ranks do not divide the layer's {weight.shape[dim]} {('output', 'input')[dim]} features."
+            f"{ranks} ranks do not divide the {weight.shape[dim]} {('output', 'input')[dim]} features."
         )
     size = weight.shape[dim] // ranks
     part = weight.narrow(dim, rank * size, size)
