@@ -3,11 +3,13 @@ import contextlib
 import pytest
 import timm
 import torch
+import torchvision
 from command_line import CNN, report, small_mlp
 
 import zeroskip as zs
 from zeroskip._bench import ModelCase, measure_model, models
-from zeroskip._bench.networks import LlamaBlocks, Network, make_sane
+from zeroskip._bench.networks import LlamaBlocks, Network
+from zeroskip._bench.random_weights import make_sane
 
 
 @pytest.fixture
@@ -24,6 +26,15 @@ def test_a_random_network_uses_every_layer_at_a_sane_size():
         model.layer1[0].conv1.weight.neg_()
         assert 0.1 < before.std() < 10
         assert not torch.allclose(model.forward_features(x), before, atol=0.01)
+
+
+def test_residual_branches_are_damped():
+    model = torchvision.models.resnet18()
+    make_sane(model, lambda batch: torch.randn(batch, 3, 32, 32))
+    damped = {
+        name for name, value in model.named_parameters() if name.endswith("weight") and (value == 0.2).all()
+    }
+    assert damped == {f"layer{block}.bn2.weight" for block in ("1.0", "1.1", "2.1", "3.1", "4.1")}
 
 
 @pytest.mark.usefixtures("_without_compiler")

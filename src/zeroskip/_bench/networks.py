@@ -1,4 +1,4 @@
-"""Whole networks with random weights. Speed does not depend on the values, but a check needs sane ones."""
+"""The whole networks that the suite times. Their weights are random, so nothing is downloaded."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,15 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zeroskip._batches import evaluating
-from zeroskip._bench.timing import cudnn_search
-from zeroskip._bench.whole import call
 from zeroskip._extras import require
-from zeroskip._layers import find_layers
-
-# Small enough to keep a deep residual network from amplifying rounding errors.
-_BRANCH_SCALE = 0.3
-_SAMPLES_FOR_STATISTICS = 8
 
 
 @dataclass(frozen=True)
@@ -88,26 +80,3 @@ class LlamaBlocks(nn.Module):
             output = layer(hidden, position_embeddings=(self.cos, self.sin))
             hidden = output[0] if isinstance(output, tuple) else output
         return hidden
-
-
-@torch.no_grad()
-def make_sane(model: nn.Module, example: Callable[[int], Any]) -> None:
-    """Lets every layer of a random, perhaps pruned, model count, with activations of an ordinary size."""
-    _open_branches(model)
-    for layer in find_layers(model):
-        weight = layer.weight
-        weight.mul_((weight.numel() / weight.count_nonzero().clamp_min(1)).sqrt())
-    norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
-    if norms:
-        with evaluating(model), cudnn_search(False):
-            for norm in norms:
-                norm.train().momentum = 1.0
-            call(model, example(_SAMPLES_FOR_STATISTICS))
-
-
-def _open_branches(model: nn.Module) -> None:
-    """Some libraries start each residual branch with a scale of zero, which would hide its layers."""
-    for name, parameter in model.named_parameters():
-        is_scale = name.endswith(("weight", "gamma", "layer_scale")) and parameter.squeeze().ndim == 1
-        if is_scale and parameter.abs().max() < 1e-3:
-            parameter.fill_(_BRANCH_SCALE)

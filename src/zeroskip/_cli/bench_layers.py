@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import torch
 import typer
@@ -217,4 +217,4 @@ def _layouts(layer: Layer, choice: LayoutChoice | None, device: torch.device) ->
         return layer.layouts
     if choice.name not in layer.layouts:
         raise ZeroskipError(f"a Linear has no {choice} layout. Use standard, feature-major or best.")
-    return (cast(Layout, choice.name),)
+    return (choice.name,)

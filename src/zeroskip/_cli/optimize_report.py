@@ -13,12 +13,12 @@ from zeroskip._graph.explanation import Explanation
 from zeroskip._pruning._summary import PruneReport
 from zeroskip._report import Report, format_bytes
 
-_REMEDIES = (
-    "  With calibration data only, prune less: --pattern 2:4, a lower --sparsity with --budget, or --pattern "
-    "auto --speedup 1.2.\n"
-    "  With training data, fine-tune: zs.finetune(zs.to_dense(zs.load(FILE, model)).float(), batches, "
-    "teacher=dense),\n  then pass its state dict as --weights, with no --pattern."
-)
+_REMEDIES = """\
+- With calibration data only, prune less: --pattern 2:4, or unstructured, or a lower
+  --sparsity with --budget, or --pattern auto --speedup 1.2.
+- With training data, fine-tune it, and pass its state dict as --weights with no --pattern:
+    model = zs.to_dense(zs.load(FILE, build_model)).float()
+    zs.finetune(model, batches, teacher=dense)"""
 _ADVICE = {
     "good": "",
     "fair": f"The loss is noticeable: check the model on your own task. To win it back:\n{_REMEDIES}",

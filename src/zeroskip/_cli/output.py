@@ -1,7 +1,6 @@
 """Reports go to standard output. Progress and errors go to standard error."""
 
 import json
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from zeroskip._progress import showing, track
-from zeroskip._report import Report
+from zeroskip._report import TEXT_WIDTH, Report
 
 _errors = Console(stderr=True, highlight=False)
 
@@ -19,10 +18,14 @@ _errors = Console(stderr=True, highlight=False)
 def show(report: Report, as_json: bool) -> None:
     if as_json:
         print(json.dumps(report.to_dict(), indent=2))
-    elif sys.stdout.isatty():
-        Console(highlight=False).print(report)
-    else:
-        print(report)
+        return
+    # A narrow terminal wraps whole lines, which reads better than names folded inside their cells.
+    console = Console(highlight=False)
+    options = console.options.update_width(max(console.width, TEXT_WIDTH))
+    for segments in console.render_lines(report, options, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
 
 
 def say(message: str) -> None:
