@@ -1,5 +1,6 @@
 """The public verbs that work on a whole model."""
 
+import gc
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -120,7 +121,10 @@ def accelerate(
     packed, even where that is slower. `cuda_graph=True` replays the model as a CUDA graph. `model` is
     untouched unless `inplace=True`.
     """
-    return acceleration.accelerate(cast(Model, unwrap(model)), example, goal, tune_for, cuda_graph, inplace)
+    fast = acceleration.accelerate(cast(Model, unwrap(model)), example, goal, tune_for, cuda_graph, inplace)
+    if inplace or torch.cuda.is_initialized():
+        gc.collect()  # Traced graphs are cycles, and would keep the dense weights alive.
+    return fast
 
 
 def explain(model: nn.Module) -> explanation.Explanation:

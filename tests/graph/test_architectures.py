@@ -198,14 +198,18 @@ def test_pipeline():
     assert ours == {"label": theirs["label"], "score": pytest.approx(theirs["score"], rel=1e-4)}
 
 
-def test_an_example_that_holds_a_cache_is_left_as_it_was():
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_an_example_that_holds_a_cache_is_left_as_it_was(tmp_path):
     model, ids = pruned(llama()), torch.randint(1, 64, (1, 5))
     cache = call(model, {"input_ids": ids[:, :4]}).past_key_values
     fast = zs.accelerate(model, {"input_ids": ids[:, 4:], "past_key_values": cache})
     assert cache.get_seq_length() == 4
     assert_same(fast, model, {"input_ids": ids})
+    zs.save(fast, tmp_path / "model")
+    assert not zs.explain(zs.load(tmp_path / "model", llama)).notes
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_transformer_encoder(tmp_path):
     def build():
         return nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2)

@@ -56,6 +56,15 @@ def read_after_change(m, x):
     return m.b(y)
 
 
+def growing(m, x):
+    maps, total = [m.a(x)], 0
+    for layer in (m.b, m.c, m.b):
+        joined = torch.cat(maps, 1)
+        maps.append(layer(maps[-1]))
+        total = total + (joined.relu_() if layer is m.c else joined).mean((2, 3)).sum(1)
+    return total + torch.cat(maps, 1).mean((2, 3)).sum(1)
+
+
 def stores(m, x):
     m.last = m.a(x)
     return m.b(m.last.relu())
@@ -76,7 +85,8 @@ BODIES = {
     "keyword": lambda m, x: m.b(input=torch.relu(input=m.a(input=x))),
     "constant": lambda m, x: m.b(m.a(x) + torch.ones(16, 1, 1)),
     **{
-        body.__name__: body for body in (aliased_add, changed_slice, changed_input, read_after_change, stores)
+        body.__name__: body
+        for body in (aliased_add, changed_slice, changed_input, read_after_change, growing, stores)
     },
 }
 

@@ -77,11 +77,12 @@ def test_tune_for_keeps_two_forms(monkeypatch, further):
     model = pruned(nn.Linear(32, 32))
     fast = zs.accelerate(model, torch.randn(100, 32), tune_for=[further])
     assert "vector at other sizes" in zs.explain(fast).layers[0].reason
+    assert set(fast._forms) == {"sparse", "dense"}
     monkeypatch.setattr(timing, "tune", None)  # An unseen size is not timed.
-    for tokens, form in ((2, "sparse"), (9, "sparse"), (11, "dense"), (500, "dense")):
+    for tokens, form in ((2, "sparse"), (9, "sparse"), (11, None), (500, None)):
         [each._plans.clear() for each in fast._forms.values()]
         assert_same(fast, model, torch.randn(tokens, 32))
-        assert [name for name, each in fast._forms.items() if each._plans] == [form]
+        assert [name for name, each in fast._forms.items() if each._plans] == ([form] if form else [])
 
 
 def test_a_size_that_the_chosen_kernel_refuses_still_runs(monkeypatch):

@@ -147,6 +147,19 @@ def test_the_examples_values_stay_out_of_the_file(path):
     }
 
 
+def test_an_example_that_cannot_be_saved_leaves_the_model_packed(path):
+    class Sliced(GatedMlp):
+        def forward(self, x, rows=slice(None)):
+            return super().forward(x[rows])
+
+    model = pruned(Sliced())
+    zs.save(zs.accelerate(model, (torch.randn(3, 32), slice(2))), path)
+    fast = zs.load(path, Sliced)
+    assert all(layer.packed for layer in zs.explain(fast).layers)
+    assert "Not tuned" in zs.explain(fast).notes[0]
+    assert_same(fast, model, torch.randn(3, 32))
+
+
 def swapped(name, module):
     model = TinyResNet()
     model.set_submodule(name, module)

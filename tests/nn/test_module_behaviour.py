@@ -1,7 +1,6 @@
 """An accelerated model behaves like any other module."""
 
 import copy
-import gc
 import inspect
 import io
 import pickle
@@ -51,7 +50,6 @@ def test_inplace_lets_go_of_the_dense_weights():
     model = tiny_resnet()
     dense, weight = copy.deepcopy(model), weakref.ref(model.blocks[0].conv1.weight.untyped_storage())
     assert zs.accelerate(model, images(), goal="memory", inplace=True) is model
-    gc.collect()
     assert weight() is None
     assert_same(model, dense, images())
 

@@ -102,15 +102,12 @@ class _Search:
             for size in sizes
         ]
         self._is_graphed = record.cuda_graph and record.device_type == "cuda"
-        self._settings = Settings(
-            record.goal, self._is_graphed, measured, Caution(record.caution), may_unpack
-        )
+        goal = "memory" if example is None else record.goal  # With nothing to time, packed layers stay so.
+        self._settings = Settings(goal, self._is_graphed, measured, Caution(record.caution), may_unpack)
 
     def best_plan(self, *, against_dense: bool) -> list[ZonePlan]:
         plans = self._correct_plan()
-        while (
-            against_dense and self._is_slower_than_dense(plans) and self._settings.caution < Caution.ALL_DENSE
-        ):
+        while against_dense and self._loses_twice(plans) and self._settings.caution < Caution.ALL_DENSE:
             self._record.caution += 1
             self._settings = replace(self._settings, caution=Caution(self._record.caution))
             plans = self._correct_plan()
@@ -192,6 +189,8 @@ class _Search:
                 )
                 for example in self._examples
             ]
+        for model in models:  # A graph that waited for the garbage collector could go during a capture.
+            vars(model).pop("forward", None)
         self._record.microseconds, self._record.dense_microseconds = times[0]
         is_changed = any(not step.is_plain for plan in plans for step in plan.steps)
         return is_changed and any(ours > _NOISE * theirs for ours, theirs in times)

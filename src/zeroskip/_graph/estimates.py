@@ -92,9 +92,13 @@ class Estimator:
             for model in (fused, plain) if device.type == "cuda" else ():
                 vars(model)["forward"] = Replay(model, vars(model).get("forward"))
                 self._feed(model), self._feed(model)
-            return min(
-                clock_microseconds([lambda: self._feed(fused), lambda: self._feed(plain)], device, 0.1)
-            )
+            times = clock_microseconds([lambda: self._feed(fused), lambda: self._feed(plain)], device, 0.1)
+        for model in (
+            fused,
+            plain,
+        ):  # A graph that waited for the garbage collector could go during a capture.
+            vars(model).pop("forward", None)
+        return min(times)
 
     @cached_property
     def dense_times(self) -> dict[str, float]:

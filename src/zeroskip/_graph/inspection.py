@@ -77,7 +77,7 @@ class Inspection(Report):
         rows = (_row(layer, labels if self.microseconds else None) for layer in self.layers)
         yield table(["layer", "shape", "pattern", "zeros", *timed, "note"], rows, right=["zeros", *timed])
         yield ""
-        yield f"{self.sparsity:.1%} of the weights are zero. Dense, the model takes {format_bytes(self.bytes)}."
+        yield f"{self.sparsity:.1%} of the weights are zero. Dense, it takes {format_bytes(self.bytes)}."
         if self.microseconds is None or self.other_microseconds is None:
             yield "Nothing was timed, since there is no example."
             return
@@ -88,7 +88,7 @@ class Inspection(Report):
         yield ""
         headers = ("pruned to", "whole model", "time", "faster layers", "size")
         yield table(headers, map(_estimate_row, self.estimates), right=headers[1:])
-        yield "Estimated from the layers' measured times. What each costs in accuracy, zeroskip.prune reports."
+        yield "Estimated from the layers' measured times. zeroskip.prune tells the cost in accuracy."
 
 
 def inspect(model: nn.Module, example: Any, patterns: Iterable[Any]) -> Inspection:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from zeroskip._graph import vocabulary
@@ -13,8 +12,10 @@ from zeroskip._graph.planning import Settings, StepPlan, ZonePlan
 from zeroskip._graph.reasons import decision_for_planned, decision_for_unplanned
 from zeroskip._graph.tracing import Trace
 from zeroskip._graph.weights import LayerWeight
+from zeroskip._graph.zones import Zone, growing_concatenations
 from zeroskip._kernels.layout import Layout
 from zeroskip._nn.affine import Affine
+from zeroskip._nn.concatenation import concatenate, concatenate_growing
 from zeroskip._nn.packed import PackedLayer, pack_layer, unpack_layer
 from zeroskip._nn.record import DECISION
 from zeroskip._nn.region import Program, Region
@@ -92,6 +93,8 @@ class _Rewriter:
         for plan in plans:
             for node in plan.zone.passing if plan.layout is not None else []:
                 self._adapt(node, plan)
+            if plan.layout == "feature_major":
+                self._concatenate(plan.zone)
             for step in plan.steps:
                 if not step.is_plain:
                     self._fuse(step)
@@ -136,9 +139,7 @@ class _Rewriter:
         elif vocabulary.is_global_pool(node):
             with graph.inserting_before(twin):
                 self._replace([twin], graph.call_method("mean", (source, (2, 3), True)))
-        elif plan.layout != "feature_major":
-            return
-        elif vocabulary.is_pool(node):
+        elif vocabulary.is_pool(node) and plan.layout == "feature_major":
             # With batch and channels swapped, a feature-major map is channels-last.
             with graph.inserting_before(twin):
                 pooled = graph.node_copy(twin)
@@ -146,9 +147,20 @@ class _Rewriter:
                 pooled.update_arg(0, graph.call_method("transpose", (source, 0, 1)))
             with graph.inserting_before(twin):
                 self._replace([twin], graph.call_method("transpose", (pooled, 0, 1)))
-        elif vocabulary.is_channel_concatenation(node):
-            with graph.inserting_before(twin):
-                self._replace([twin], graph.call_function(concatenate_feature_major, (list(source),)))
+
+    def _concatenate(self, zone: Zone) -> None:
+        for series in growing_concatenations(zone):
+            twins, graph = [self._twins[node] for node in series], self._graph
+            with graph.inserting_before(twins[0]):
+                state = (
+                    [graph.call_function(dict), series[-1].meta["spec"].shape[1]] if len(series) > 1 else []
+                )
+            for twin in twins:
+                with graph.inserting_before(twin):
+                    function = concatenate_growing if state else concatenate
+                    self._replace(
+                        [twin], graph.call_function(function, (list(vocabulary.input_of(twin)), *state))
+                    )
 
     def _fuse(self, plan: StepPlan) -> None:
         step = plan.step
@@ -177,7 +189,3 @@ class _Rewriter:
             for source in sources:
                 if source.op == "get_attr" and not source.users:
                     self._graph.erase_node(source)
-
-
-def concatenate_feature_major(maps: Sequence[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([each.permute(1, 2, 3, 0) for each in maps]).permute(3, 0, 1, 2)

@@ -70,6 +70,27 @@ def zones_in(trace: Trace, steps: list[Step]) -> list[Zone]:
     return zones
 
 
+def growing_concatenations(zone: Zone) -> list[list[Node]]:
+    """The zone's concatenations, in series where each one's list starts with the list of the one before."""
+    series: list[list[Node]] = []
+    open_series: list[list[Node]] = []
+    leaving = dict(zone.exits)
+    for node in sorted(filter(vocabulary.is_channel_concatenation, zone.passing)):
+        # The results of a series share memory, so nothing may change one.
+        if node in leaving or any(map(vocabulary.is_in_place, node.users)):
+            series.append([node])
+            continue
+        maps = list(vocabulary.input_of(node))
+        for candidate in open_series:
+            earlier = list(vocabulary.input_of(candidate[-1]))
+            if maps[: len(earlier)] == earlier:
+                candidate.append(node)
+                break
+        else:
+            open_series.append([node])
+    return series + open_series
+
+
 class _Search:
     """Finds the zones of one kind of layer."""
 

@@ -29,9 +29,18 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def describe_example(example: Arguments) -> dict[str, Any] | None:
-    """Plain values for JSON, with none of the example's data. None if it holds other objects."""
+    """Plain values for JSON, with none of the example's data. None if its arguments hold other objects.
+
+    A keyword argument that does, such as a cache of keys and values, is taken to be optional and left out.
+    """
+    args, kwargs = example
+    described = {key: found for key, value in kwargs.items() if (found := _try_describe(value))}
+    return (positional := _try_describe(args)) and {"tuple": [positional, {"dict": described}]}
+
+
+def _try_describe(value: Any) -> dict[str, Any] | None:
     try:
-        return _describe(example)
+        return _describe(value)
     except _UndescribableError:
         return None
 

@@ -19,6 +19,8 @@ from zeroskip._ops.compiled import run_adapting
 from zeroskip._ops.dispatch import run_eagerly
 from zeroskip._ops.operation import Operation, output_shape
 
+_PLAIN_PRODUCT = Operation(layout="standard", kernel="dense")
+
 
 class Choice(NamedTuple):
     form: Form
@@ -80,6 +82,8 @@ class Route:
     def run(self, layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
         form, operation = self._option_for(x) if self.limits else self.options[0]
         weight = layer._forms[form]
+        if form == "dense" and operation == _PLAIN_PRODUCT and self.affine is None and residual is None:
+            return F.linear(x, weight._to_matrix(), layer.bias)  # Nothing costs the host less.
         if self.affine is not None:
             scale, bias = self.affine.on(x.device)
         else:

@@ -1,0 +1,31 @@
+"""`torch.cat` along the channels of feature-major maps, where it only puts one after the other."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+
+def concatenate(maps: Sequence[Tensor]) -> Tensor:
+    return torch.cat([each.permute(1, 2, 3, 0) for each in maps]).permute(3, 0, 1, 2)
+
+
+def concatenate_growing(maps: Sequence[Tensor], state: dict[str, Any], most_channels: int) -> Tensor:
+    """For a list that grows from call to call, as in DenseNet: only the new maps are copied.
+
+    The calls share `state`, which starts empty, and their results share memory.
+    """
+    if is_compiling():  # The compiler fuses a `cat` into whatever reads it.
+        return concatenate(maps)
+    if not state:
+        batch, _, height, width = maps[0].shape
+        memory = maps[0].new_empty(most_channels, height, width, batch).permute(3, 0, 1, 2)
+        state.update(memory=memory, maps=0, channels=0)
+    memory, channels = state["memory"], state["channels"]
+    for each in maps[state["maps"] :]:
+        memory.narrow(1, channels, each.shape[1]).copy_(each)
+        channels += each.shape[1]
+    state.update(maps=len(maps), channels=channels)
+    return memory.narrow(1, 0, channels)
