@@ -1,0 +1,21 @@
+// The library's entries. Each takes a plan and the five tensors of a step, and returns zero on success.
+// The compiler is given LANES and REGISTERS, the width and the number of the machine's vector registers.
+#include "few_tokens.h"
+#include "pool.h"
+#include "tiled.h"
+
+#define TENSORS const float *x, const float *scale, const float *bias, const float *residual, float *y
+#define OPERANDS ((Operands){x, scale, bias, residual, y})
+
+int run_layer(const Layer* layer, TENSORS) {
+  i64 units = layer->row_tiles * layer->line_tiles * layer->groups * layer->chunks;
+  return run_job(run_tiles, units, layer->grain, layer, OPERANDS);
+}
+
+int run_few_tokens(const FewTokens* layer, TENSORS) {
+  return run_job(run_bands, layer->bands, layer->grain, layer, OPERANDS);
+}
+
+int run_pool(const Pool* pool, TENSORS) {
+  return run_job(run_pool_rows, pool->planes * pool->pooled_height, pool->grain, pool, OPERANDS);
+}

@@ -1,0 +1,69 @@
+// What Python passes to the kernels. library.py mirrors these structures field by field.
+#pragma once
+
+#include "simd.h"
+
+// In elements.
+typedef struct {
+  i64 sample, channel, row, column;
+} Strides;
+
+typedef struct {
+  const float *x, *scale, *bias, *residual;
+  float* y;
+} Operands;
+
+// One slice's entries in one block. A slice is `share` rows that keep the same columns.
+typedef struct {
+  uint16_t slice;  // Within its chunk.
+  uint16_t count;
+} Run;
+
+// A convolution or a product. See tiling.py for lines, tiles and panels, and arrangement.py for the weight.
+typedef struct {
+  Strides x, y, residual;
+  i64 x_span, height, width;
+  i64 stride_y, stride_x;
+  i64 activation;
+
+  i64 batch, line_height, line_width;  // The line's three axes.
+  i64 samples_run_fastest;
+  i64 rows;  // Of the output, unless the line covers them: then one.
+  i64 tile_rows, tile_vectors;
+  i64 row_tiles, line_tiles;
+  i64 copies, panel_rows;
+  const i64* copy_shifts;  // [copies][2], down and right.
+  const i64* row_shifts;   // [panel_rows]
+
+  i64 groups, channels;  // The channels of one group.
+  i64 block_channels, blocks;
+  i64 share, chunk_slices, chunks;  // The chunks of one group.
+  i64 chunks_at_once;
+  const int32_t* output_rows;  // [groups][chunks][chunk_slices][share], or -1.
+  const i64* starts;           // [groups][blocks][chunks], each one's first entry.
+  const Run* runs;             // [groups][blocks][chunks][chunk_slices]
+  const uint16_t* places;      // [entries], in vectors from the start of the panel.
+  const float* values;         // [entries][share]
+
+  i64 grain;  // The fewest chunks of a tile that are worth a thread.
+} Layer;
+
+// A product with so few tokens that the lanes hold rows. A band is LANES rows.
+typedef struct {
+  Strides x, y, residual;
+  i64 tokens, features, activation;
+  i64 share, bands;
+  const int32_t* output_rows;  // [bands][LANES], or -1.
+  const i64* starts;           // [bands + 1], in steps.
+  const uint16_t* columns;     // [steps][LANES / share]. Padding names the column after the last.
+  const float* values;         // [steps][LANES]
+  i64 grain;
+} FewTokens;
+
+// A max pool from [planes][height][width][depth] to the same order.
+typedef struct {
+  i64 planes, height, width, depth;
+  i64 pooled_height, pooled_width;
+  i64 size, stride, padding;
+  i64 grain;
+} Pool;

@@ -1,0 +1,111 @@
+// The epilogue for sums that cannot go straight from registers to the output.
+#pragma once
+
+#include "activation.h"
+#include "panel.h"
+
+// The sums of some rows, [count][pitch].
+typedef struct {
+  const Layer* layer;
+  const Operands* operands;
+  const Tile* tile;
+  const vec* sums;
+  i64 pitch;
+  const int32_t* output_rows;
+} Finished;
+
+INLINE vec scaled(const Operands* operands, i64 row, vec sum) {
+  return sum * (operands->scale ? operands->scale[row] : 1) + (operands->bias ? operands->bias[row] : 0);
+}
+
+// How many lanes there are, if they come first and are adjacent. Otherwise zero.
+INLINE int adjacent_lanes(const Lanes* lanes) {
+  if (lanes->whole) return LANES;
+  int count = 1;
+  while (count < LANES && lanes->offsets[count] == lanes->offsets[0] + count) count++;
+  return count == LANES || lanes->offsets[count] < 0 ? count : 0;
+}
+
+INLINE void scatter(float* to, const Lanes* lanes, int adjacent, vec value) {
+  const int half = LANES / 2;
+  float parts[LANES];
+  if (adjacent == LANES) {
+    store(to + lanes->offsets[0], value);
+    return;
+  }
+  store(parts, value);
+  if (adjacent >= half) {  // Two halves that overlap.
+    memcpy(to + lanes->offsets[0], parts, half * sizeof(float));
+    memcpy(to + lanes->offsets[0] + adjacent - half, parts + adjacent - half, half * sizeof(float));
+  } else {
+    for (int lane = 0; lane < LANES && lanes->offsets[lane] >= 0; lane++) to[lanes->offsets[lane]] = parts[lane];
+  }
+}
+
+static void write_by_position(const Finished* done, i64 first, i64 end) {
+  const Layer* layer = done->layer;
+  const Operands* operands = done->operands;
+  const Tile* tile = done->tile;
+  int adjacent[MOST_VECTORS];
+  for (i64 vector = 0; vector < tile->vectors; vector++) adjacent[vector] = adjacent_lanes(&tile->y[vector]);
+  for (i64 slot = first; slot < end; slot++) {
+    i64 row = done->output_rows[slot];
+    if (row < 0) continue;
+    for (i64 i = 0, vector = 0; i < tile->rows * tile->vectors; i++) {
+      vec value = scaled(operands, row, done->sums[slot * done->pitch + i]);
+      if (operands->residual) {
+        const float* residual = operands->residual + row * layer->residual.channel + tile->residual_rows[i];
+        value += gather(residual, &tile->residual[vector]);
+      }
+      float* y = operands->y + row * layer->y.channel + tile->y_rows[i];
+      scatter(y, &tile->y[vector], adjacent[vector], activate(value, layer->activation));
+      if (++vector == tile->vectors) vector = 0;
+    }
+  }
+}
+
+// For vector i of LANES consecutive rows, where the channels of the output are adjacent.
+INLINE void write_square(const Finished* done, i64 slot, i64 i, i64 vector) {
+  const Operands* operands = done->operands;
+  const Tile* tile = done->tile;
+  i64 row = done->output_rows[slot], activation = done->layer->activation;
+  i64 residual_pitch = done->layer->residual.channel;
+  vec square[LANES];
+  UNROLL for (int k = 0; k < LANES; k++) square[k] = done->sums[(slot + k) * done->pitch + i];
+  transpose(square);
+  vec scale = operands->scale ? load(operands->scale + row) : splat(1);
+  vec bias = operands->bias ? load(operands->bias + row) : splat(0);
+  UNROLL for (int lane = 0; lane < LANES; lane++) {
+    i64 offset = lane_offset(&tile->y[vector], lane);
+    if (offset < 0) continue;
+    vec value = square[lane] * scale + bias;
+    if (operands->residual) {
+      i64 place = tile->residual_rows[i] + lane_offset(&tile->residual[vector], lane);
+      value += load(operands->residual + row * residual_pitch + place);
+    }
+    store(operands->y + row + tile->y_rows[i] + offset, activate(value, activation));
+  }
+}
+
+INLINE bool are_consecutive(const int32_t* rows) {
+  bool consecutive = rows[0] >= 0;
+  for (int k = 1; k < LANES; k++) consecutive &= rows[k] == rows[0] + k;
+  return consecutive;
+}
+
+// `count` is a multiple of LANES.
+OUT_OF_LINE void write_output(const Finished* done, i64 count) {
+  const Layer* layer = done->layer;
+  if (layer->y.channel != 1 || (done->operands->residual && layer->residual.channel != 1)) {
+    write_by_position(done, 0, count);
+    return;
+  }
+  for (i64 slot = 0; slot < count; slot += LANES) {
+    if (!are_consecutive(done->output_rows + slot)) {
+      write_by_position(done, slot, slot + LANES);
+      continue;
+    }
+    for (i64 row = 0, i = 0; row < done->tile->rows; row++)
+      for (i64 vector = 0; vector < done->tile->vectors; vector++) write_square(done, slot, i++, vector);
+  }
+}

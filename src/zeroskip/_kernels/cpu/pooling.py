@@ -1,0 +1,44 @@
+"""Follows a layer with pool.h. PyTorch's own max pool takes longer than a sparse convolution."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from zeroskip._kernels.cpu import library
+from zeroskip._kernels.cpu.tiling import LEAST_WORK
+from zeroskip._kernels.layout import Layout
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.staging import buffer
+
+
+def prepare_pooled(problem: Problem, prepare: Callable[[Problem], Step]) -> Step:
+    assert problem.pool is not None
+    batch, channels, height, width = problem.unpooled_shape
+    depths: dict[Layout, int] = {"standard": 1, "channels_last": channels, "feature_major": batch}
+    layout = next(each for each in depths if buffer(problem.y.shape, each).strides == problem.y.strides)
+    unpooled, depth = buffer(problem.unpooled_shape, layout), depths[layout]
+    convolve = prepare(replace(problem, y=unpooled, pool=None))
+    pool = library.native_step(
+        "run_pool",
+        library.Pool,
+        planes=batch * channels // depth,
+        height=height,
+        width=width,
+        depth=depth,
+        pooled_height=problem.y.shape[2],
+        pooled_width=problem.y.shape[3],
+        grain=math.ceil(LEAST_WORK / (width * depth)),
+        **problem.pool._asdict(),
+    )
+
+    def step(
+        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
+    ) -> None:
+        staged = torch.empty(unpooled.span, dtype=torch.float32, device=problem.device)
+        convolve(x, scale, bias, residual, staged)
+        pool(staged, None, None, None, y)
+
+    return step

@@ -1,0 +1,78 @@
+// Vectors of LANES floats, in the extensions that GCC and Clang share: AVX-512, AVX2, NEON or SSE.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if LANES == 16
+#define EACH_LANE(f, a) \
+  f(0, a), f(1, a), f(2, a), f(3, a), f(4, a), f(5, a), f(6, a), f(7, a), f(8, a), f(9, a), f(10, a), \
+      f(11, a), f(12, a), f(13, a), f(14, a), f(15, a)
+#elif LANES == 8
+#define EACH_LANE(f, a) f(0, a), f(1, a), f(2, a), f(3, a), f(4, a), f(5, a), f(6, a), f(7, a)
+#else
+#define EACH_LANE(f, a) f(0, a), f(1, a), f(2, a), f(3, a)
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define OUT_OF_LINE static __attribute__((noinline))
+
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ivec){__VA_ARGS__})
+#endif
+
+typedef int64_t i64;
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4)));
+
+INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
+
+INLINE vec load(const float* from) { return *(const unaligned_vec*)from; }
+INLINE void store(float* to, vec value) { *(unaligned_vec*)to = value; }
+
+#define SAME(lane, value) value
+INLINE vec splat(float value) { return (vec){EACH_LANE(SAME, value)}; }
+
+INLINE vec choose(ivec condition, vec yes, vec no) {
+  return (vec)((condition & (ivec)yes) | (~condition & (ivec)no));
+}
+
+// Lane i gets value[index[i]], or zero where the index is negative.
+INLINE vec permute(vec value, ivec index) {
+#ifdef __clang__
+  ivec wrapped = index & (LANES - 1);
+#define PICK(lane, source) source[wrapped[lane]]
+  vec moved = {EACH_LANE(PICK, value)};
+#else
+  vec moved = __builtin_shuffle(value, index);
+#endif
+  return (vec)((ivec)moved & (index >= 0));
+}
+
+// Each round swaps the off-diagonal quarters of every square of side 2 * size.
+#define UPPER(lane, size) ((lane) & (size) ? LANES + (lane) - (size) : (lane))
+#define LOWER(lane, size) ((lane) & (size) ? LANES + (lane) : (lane) + (size))
+#define SWAP_QUARTERS(square, size)                             \
+  UNROLL for (int i = 0; i < LANES; i++) if (!(i & size)) {     \
+    vec a = square[i], b = square[i | size];                    \
+    square[i] = SHUFFLE(a, b, EACH_LANE(UPPER, size));          \
+    square[i | size] = SHUFFLE(a, b, EACH_LANE(LOWER, size));   \
+  }
+
+INLINE void transpose(vec square[LANES]) {
+  SWAP_QUARTERS(square, 1)
+  SWAP_QUARTERS(square, 2)
+#if LANES > 4
+  SWAP_QUARTERS(square, 4)
+#endif
+#if LANES > 8
+  SWAP_QUARTERS(square, 8)
+#endif
+}

@@ -1,0 +1,114 @@
+"""Compiles the package's C sources with the machine's own compiler, and loads them."""
+
+import ctypes
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from zeroskip._runtime import cache as disk_cache
+
+_COMPILERS = ("cc", "gcc", "clang")
+_FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread")
+_REMEDY = "install GCC or Clang, or name one in the environment variable CC"
+
+
+class NativeError(RuntimeError):
+    """Says why C code cannot run here, and what to do about it."""
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    lanes: int
+    """The floats in one vector register."""
+    registers: int
+    flags: tuple[str, ...] = ()
+
+
+AVX512 = InstructionSet("AVX-512", 16, 32, ("-march=skylake-avx512", "-mprefer-vector-width=512"))
+AVX2 = InstructionSet("AVX2", 8, 16, ("-march=haswell",))
+NEON = InstructionSet("NEON", 4, 32)
+BASELINE = InstructionSet("baseline", 4, 16)
+
+
+@cache
+def instruction_set() -> InstructionSet:
+    """The one that PyTorch's own kernels use, so ATEN_CPU_CAPABILITY limits both."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return NEON
+    return {"AVX512": AVX512, "AVX2": AVX2}.get(torch.backends.cpu.get_cpu_capability(), BASELINE)
+
+
+def options_for(target: InstructionSet) -> list[str]:
+    return [*_FLAGS, *target.flags, f"-DLANES={target.lanes}", f"-DREGISTERS={target.registers}"]
+
+
+def load(source: Path, target: InstructionSet) -> ctypes.CDLL:
+    """The compiled source, from the disk cache if it is there. Its headers lie beside it."""
+    if sys.platform == "win32":
+        raise NativeError("its C kernels do not build on Windows; use WSL")
+    texts = [path.read_text() for path in (source, *sorted(source.parent.glob("*.h")))]
+    system = (sys.platform, platform.machine(), platform.libc_ver())
+    key = repr((system, os.environ.get("CC"), options_for(target), texts))
+    code = disk_cache.read("libraries", key)
+    if code is None:
+        code = _compile(source, target)
+        disk_cache.write("libraries", key, code)
+    return _open(code)
+
+
+def torch_parallel_for() -> ctypes.c_void_p:
+    """The address of the function that runs a loop on PyTorch's threads."""
+    try:
+        # The search covers the libraries that this one depends on.
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
+    except (OSError, AttributeError) as error:
+        raise NativeError(f"this build of PyTorch does not share its threads ({error})") from error
+
+
+def _compiler() -> list[str]:
+    if named := os.environ.get("CC", "").strip():
+        return shlex.split(named)
+    if found := next(filter(None, map(shutil.which, _COMPILERS)), None):
+        return [found]
+    raise NativeError(f"no C compiler was found; {_REMEDY}")
+
+
+def _compile(source: Path, target: InstructionSet) -> bytes:
+    try:
+        compiler = _compiler()
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder) / "library.so"
+            command = [*compiler, *options_for(target), str(source), "-o", str(output)]
+            finished = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if not finished.returncode:
+                return output.read_bytes()
+    except (OSError, ValueError) as error:
+        raise NativeError(f"the C compiler could not be run ({error}); {_REMEDY}") from error
+    lines = finished.stderr.strip().splitlines() or [f"exit status {finished.returncode}"]
+    cause = next((line for line in lines if "error" in line), lines[0])
+    raise NativeError(f"{compiler[0]} could not compile {source.name} ({cause}); {_REMEDY}")
+
+
+def _open(code: bytes) -> ctypes.CDLL:
+    """From a private copy of the checked bytes. Some systems let no code run from the temporary folder."""
+    failure = None
+    for parent in (None, disk_cache.cache_folder()):
+        try:
+            with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
+                path = Path(folder) / "library.so"
+                path.write_bytes(code)
+                return ctypes.CDLL(str(path))
+        except OSError as error:
+            failure = failure or error
+    raise NativeError(
+        f"the compiled kernels could not be loaded ({failure}); set TMPDIR to a folder that allows programs"
+    )
