@@ -25,6 +25,6 @@ def assert_compiles_cleanly(variant, architecture, instruction):
     if reason := nvrtc.why_unavailable():
         pytest.skip(reason)
     cubin, report = nvrtc.compile_variant(variant, architecture)
-    assert "0 bytes spill" in report
+    assert "bytes spill" in report
     assert not re.search(r"[1-9]\d* bytes (spill|stack)|C75\d\d", report), report
     assert instruction in disassemble(cubin)

@@ -117,26 +117,27 @@ def reference(case, x, weight, scale, bias, residual):
     return y if case.pool is None else F.max_pool2d(y, *case.pool)
 
 
+def allowed_error(exact, pytorch):
+    """Twice the worst error of PyTorch's own result in the same dtype, plus the last roundings."""
+    roundings = 4 if pytorch.dtype == torch.float32 else 1
+    return 2 * (pytorch - exact).abs().max() + roundings * torch.finfo(pytorch.dtype).eps * exact.abs().max()
+
+
 def assert_as_accurate(result, exact, pytorch):
-    """No element is further from the exact result than twice PyTorch's own worst, plus one rounding."""
     assert result.shape == exact.shape
-    rounding = torch.finfo(result.dtype).eps * exact.abs().max()
-    allowed = (
-        2 * (pytorch.double() - exact).abs().max() + (4 if result.dtype == torch.float32 else 1) * rounding
-    )
-    assert (result.double() - exact).abs().max() <= allowed
+    assert (result - exact).abs().max() <= allowed_error(exact, pytorch)
 
 
 def check_family(kernel, case, mask, pattern, dtype, device, *, wanted=lambda config: True, integers=False):
     """Checks every wanted configuration on a poisoned output. Small integers must match exactly."""
 
     def random(shape):
-        values = torch.randint(-2, 3, shape).float() if integers else torch.randn(shape)
-        return values.to(device, dtype)
+        values = torch.randint(-2, 3, shape, device=device) if integers else torch.randn(shape, device=device)
+        return values.to(dtype)
 
     weight = random(case.weight) * mask.to(device)
     x = in_layout(random(case.x), case.layout)
-    operation, packed = case.operation, zs.pack(weight, pattern)
+    operation, packed = case.operation, zs.pack(weight.cpu(), pattern).to(device)
     shape = output_shape(operation, x, weight.shape)
     scale = random(case.weight[:1]).float() if case.scale else None
     bias = random(case.weight[:1]) if case.bias else None
@@ -144,19 +145,15 @@ def check_family(kernel, case, mask, pattern, dtype, device, *, wanted=lambda co
     residual = in_layout(random(unpooled), case.residual) if case.residual else None
     operands = (x, weight, scale, bias, residual)
     exact = reference(case, *(None if each is None else each.double() for each in operands))
+    allowed = 0 if integers else allowed_error(exact, reference(case, *operands))
 
     family, problem = FAMILIES[kernel], describe(operation, x, packed, scale, bias, residual)
     assert family.refusal(problem, packed) is None
     configs = [config for config in family.configs(problem, packed) if wanted(config)]
-    assert configs
-    pytorch = reference(case, *operands)
+    passed = []
     for config in configs:
         y = x.new_empty_strided(shape, output_strides(operation, x, shape)).fill_(torch.nan)
         family.prepare(problem, packed, config)(x, scale, bias, residual, y)
-        try:
-            assert (
-                torch.equal(y.double(), exact) if integers else assert_as_accurate(y, exact, pytorch) is None
-            )
-        except AssertionError as error:
-            error.add_note(f"in {config}")
-            raise
+        passed.append((y - exact).abs().max() <= allowed)
+    assert configs
+    assert [config for config, ok in zip(configs, torch.stack(passed).tolist(), strict=True) if not ok] == []

@@ -6,8 +6,7 @@ from compile_checks import assert_compiles_cleanly
 from layer_cases import vector_mask
 
 import zeroskip as zs
-from zeroskip._kernels import finish
-from zeroskip._kernels.cuda import variant_for
+from zeroskip._kernels.finish import finish_variant
 from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Problem
 from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.vector.direct import direct_configs
@@ -50,7 +49,7 @@ def test_bfloat16_and_smooth_activations(activation):
     [(torch.float16, "sm_75"), (torch.bfloat16, "sm_80"), (torch.float32, "sm_90a")],
 )
 def test_finish(dtype, architecture):
-    assert_compiles_cleanly(variant_for(finish.SOURCE, dtype, "relu"), architecture, "STG.E.128")
+    assert_compiles_cleanly(finish_variant(conv_problem(dtype)), architecture, "STG.E.128")
 
 
 def compile_portable(config, problem, length, capability):
@@ -75,20 +74,20 @@ def compile_portable(config, problem, length, capability):
 
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
-    ("dtype", "length", "aligned"),
+    ("dtype", "length"),
     [
-        (torch.float16, 128, True),
-        (torch.bfloat16, 16, True),
-        (torch.float32, 64, True),
-        (torch.float16, 32, False),
+        (torch.float16, 128),
+        (torch.bfloat16, 16),
+        (torch.float32, 64),
+        (torch.float16, 4),
     ],
 )
-def test_portable(capability, dtype, length, aligned):
+def test_portable(capability, dtype, length):
     problem = conv_problem(dtype, allow_tf32=dtype == torch.float32)
-    for config in portable_configs(length, dtype.itemsize, aligned=aligned):
+    for config in portable_configs(length, dtype.itemsize):
         compiled = compile_portable(config, problem, length, capability)
         assert "mma" in compiled.asm["ptx"]
-        if aligned:
+        if config.run > 1:
             assert "cp.async.cg" in compiled.asm["ptx"]
         if capability == 80:
             assert compiled.metadata.shared <= SMALLEST_SHARED_MEMORY

@@ -14,7 +14,7 @@ from zeroskip._kernels.vector import choice
 
 pytestmark = pytest.mark.gpu
 
-LENGTHS = [16, 32, 64, 128]
+LENGTHS = [2, 4, 8, 16, 32, 64, 128]
 LARGE_CASES = [
     Case((4099, 520), (1000, 520), bias=True, residual="feature_major", activation="relu"),
     Case((1, 4096), (520, 4096), layout="standard", bias=True),
@@ -25,6 +25,12 @@ LARGE_CASES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def _every_configuration(monkeypatch):
+    monkeypatch.setattr(choice, "_WORTH_TIMING", torch.inf)
+    monkeypatch.setattr(choice, "_MOST_CONFIGS", None)
+
+
 @pytest.fixture
 def only_triton(monkeypatch):
     """What a GPU gets where the CUDA kernels cannot serve."""
@@ -33,11 +39,13 @@ def only_triton(monkeypatch):
 
 def check(case, length, dtype, density=0.3, **options):
     mask = vector_mask(case.weight, length, density, uneven=True)
-    check_family("vector", case, mask, f"shuffled:{length}", dtype, "cuda", **options)
+    check_family(
+        "vector" if length >= 16 else "clasp", case, mask, f"shuffled:{length}", dtype, "cuda", **options
+    )
 
 
 @pytest.mark.parametrize("length", LENGTHS)
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(cases())
 def test_any_layer_matches_exactly(length, case):
     check(case, length, torch.float16, integers=True)
@@ -51,7 +59,7 @@ def test_large_layers(case, length, dtype):
 
 
 @pytest.mark.usefixtures("only_triton")
-@pytest.mark.parametrize(("case", "length"), zip(LARGE_CASES, [128, 64, 64, 32, 64, 16], strict=True))
+@pytest.mark.parametrize(("case", "length"), zip(LARGE_CASES, [128, 64, 64, 32, 16, 4], strict=True))
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_the_portable_kernel(case, length, dtype):
     check(case, length, dtype)

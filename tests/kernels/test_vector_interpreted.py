@@ -1,4 +1,4 @@
-"""The Triton kernel on a CPU. Triton chooses its interpreter on import, so these run in a process of their own."""
+"""The Triton kernel on a CPU. Triton picks its interpreter on import, so these need their own process."""
 
 import os
 import subprocess
@@ -9,6 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layer_cases import ACTIVATIONS, Case, cases, check_family, vector_mask
+
+from zeroskip._kernels.vector import choice
 
 pytest.importorskip("triton", minversion="3.7", reason="older interpreters fail on loops under NumPy 2.4")
 
@@ -23,11 +25,23 @@ if os.environ.get("TRITON_INTERPRET") != "1":
 
 else:
 
+    @pytest.fixture(autouse=True)
+    def _every_configuration(monkeypatch):
+        monkeypatch.setattr(choice, "_WORTH_TIMING", torch.inf)
+
     @settings(max_examples=30)
-    @given(cases(most_rows=40), st.sampled_from([16, 32]), st.sampled_from([torch.float16, torch.float32]))
+    @given(cases(most_rows=40), st.sampled_from([4, 16, 32]), st.sampled_from([torch.float16, torch.float32]))
     def test_any_layer_matches_exactly(case, length, dtype):
         mask = vector_mask(case.weight, length, 0.3, uneven=True)
-        check_family("vector", case, mask, f"shuffled:{length}", dtype, "cpu", integers=True)
+        check_family(
+            "vector" if length >= 16 else "clasp",
+            case,
+            mask,
+            f"shuffled:{length}",
+            dtype,
+            "cpu",
+            integers=True,
+        )
 
     @pytest.mark.parametrize("activation", ACTIVATIONS)
     @pytest.mark.parametrize("length", [64, 128])

@@ -51,7 +51,8 @@ def _group_similar_rows(mask: Tensor, rows: Tensor, length: int, *, force: bool)
     support = mask[rows].float()
     sizes = support.sum(1)
     free = torch.ones(len(rows), dtype=torch.bool, device=mask.device)
-    groups, misfits = [], []
+    groups: list[Tensor] = []
+    misfits: list[Tensor] = []
     while (free & (sizes > 0)).any():
         members = torch.where(free, sizes, -1).argmax()[None]
         for _ in range(2):  # The second look sees the columns that the first row lacked by chance.

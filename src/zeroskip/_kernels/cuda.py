@@ -26,28 +26,43 @@ def variant_for(source: Path, dtype: torch.dtype, activation: str | None, **cons
     return Variant.of(source, DTYPE=DTYPE_CODES[dtype], SMOOTH_ACTIVATION=smooth, **constants)
 
 
-def layer_bytes(problem: Problem) -> bytes:
-    """`Layer` of layer.cuh, for a problem with no pool."""
+def divisor_bytes(value: int) -> bytes:
+    """`Divisor` of common.cuh, by Granlund and Montgomery's method."""
+    shift = (value - 1).bit_length()
+    return struct.pack("i2I", value, 2**32 * (2**shift - value) // value + 1, shift)
+
+
+def layer_bytes(problem: Problem, *, batch_first: bool = False) -> bytes:
+    """`Layer` of layer.cuh, for a problem with no pool.
+
+    Positions are numbered with the batch running fastest if it does so in x, or with `batch_first`.
+    """
     x, y, convolution = problem.x, problem.y, problem.convolution
-    residual_strides = problem.residual.strides if problem.residual else (0, 0, 0, 0)
-    return struct.pack(
+    batch, _, out_height, out_width = y.shape
+    group_channels = x.shape[1] // convolution.groups
+    batch_runs_fastest = batch_first or x.strides[0] == 1
+    fields = struct.pack(
         "12q18i",
         *x.strides,
-        *residual_strides,
+        *(problem.residual.strides if problem.residual else (0, 0, 0, 0)),
         *y.strides,
-        y.shape[0],
+        batch,
         *x.shape[2:],
-        *y.shape[2:],
+        out_height,
+        out_width,
         y.positions,
-        x.shape[1] // convolution.groups,
+        group_channels,
         *problem.filter,
         *convolution.stride,
         *convolution.padding,
         *convolution.dilation,
         ACTIVATIONS.index(problem.activation),
         problem.bias_dtype == torch.float32,
-        x.strides[0] == 1,
+        batch_runs_fastest,
     )
+    fastest = batch if batch_runs_fastest else out_height * out_width
+    divisors = (fastest, out_width, group_channels, problem.filter[1], *convolution.dilation)
+    return fields + b"".join(map(divisor_bytes, divisors))
 
 
 def cuda_step(

@@ -21,6 +21,11 @@ class Staging(NamedTuple):
     x: Strided | None = None
     y: Strided | None = None
 
+    @property
+    def microseconds(self) -> float:
+        """A guess at the time of the copies, on an H100."""
+        return sum(1.8 + each.span / 7e5 for each in self if each is not None)
+
 
 def buffer(shape: Quad, layout: Layout) -> Strided:
     return Strided.of(shape, strides_for(shape, layout, is_linear=False))
@@ -39,12 +44,31 @@ def aligned_staging(problem: Problem, *, allow_short_run: bool) -> Staging:
     is_tokens = problem.x.shape[2:] == problem.unpooled_shape[2:] == (1, 1)
     whole_runs = problem.x.shape[0] % ALIGNMENT == 0 or (allow_short_run and is_tokens)
     x_fits = whole_runs and _is_in_runs(problem.x)
-    outputs = [problem.y] if problem.residual is None else [problem.y, problem.residual]
-    y_fits = whole_runs and problem.pool is None and all(_is_in_runs(y) and y.as_tokens() for y in outputs)
+    y_fits = whole_runs and _writes_rows_of_runs(problem)
     x, y = aligned_buffer(problem.x.shape), aligned_buffer(problem.unpooled_shape)
     if whole_runs:  # The kernel keeps the real batch, so that it matches the tensor that is not staged.
         x, y = Strided.of(problem.x.shape, x.strides), Strided.of(problem.unpooled_shape, y.strides)
     return Staging(None if x_fits else x, None if y_fits else y)
+
+
+def pool_staging(problem: Problem) -> Staging:
+    """For a kernel that takes any strides, and only cannot pool."""
+    return Staging(y=None if problem.pool is None else buffer(problem.unpooled_shape, "feature_major"))
+
+
+def token_staging(problem: Problem) -> Staging:
+    """Stages a y whose channels are not aligned rows of positions. The batch size does not matter."""
+    if _writes_rows_of_runs(problem):
+        return Staging()
+    batch, _, height, width = shape = problem.unpooled_shape
+    return Staging(
+        y=Strided.of(shape, (1, round_up(height * width * batch, ALIGNMENT), width * batch, batch))
+    )
+
+
+def _writes_rows_of_runs(problem: Problem) -> bool:
+    rows = [each.as_tokens() for each in (problem.y, problem.residual) if each is not None]
+    return problem.pool is None and all(each is not None and _is_in_runs(each) for each in rows)
 
 
 def _is_in_runs(place: Strided) -> bool:

@@ -101,7 +101,7 @@ def _layout(name: str | None) -> Layout | None:
     spelled = str(name).replace("-", "_")
     if spelled not in _LAYOUTS:
         raise ZeroskipError(f"unknown layout {name!r}. Use one of {_LAYOUTS}.")
-    return cast(Layout, spelled)
+    return spelled
 
 
 def _pair(name: str, value: int | Sequence[int], least: int) -> Pair:

@@ -36,6 +36,6 @@ def gpu_of(device: torch.device) -> Gpu | None:
         properties.name,
         (properties.major, properties.minor),
         properties.multi_processor_count,
-        properties.shared_memory_per_block_optin,
+        properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         properties.L2_cache_size,
     )

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._kernels.cuda import DTYPE_CODES, cuda_step, variant_for
+from zeroskip._kernels.cuda import DTYPE_CODES, cuda_step, divisor_bytes, variant_for
 from zeroskip._kernels.problem import ACTIVATIONS, Pool, Problem, Step
 from zeroskip._runtime import nvrtc
 
-SOURCE = Path(__file__).with_name("finish.cu")
+_SOURCE = Path(__file__).with_name("finish.cu")
 
 _RUN, _THREADS = 8, 128
 _CHANNEL, _ROW, _COLUMN = 1, 2, 3
@@ -43,10 +43,11 @@ def prepare_finish(problem: Problem) -> Step:
     oldest = (8, 0) if problem.dtype == torch.bfloat16 else (7, 5)
     if gpu is None or gpu.capability < oldest or problem.dtype not in DTYPE_CODES or nvrtc.why_unavailable():
         return partial(_finish_in_torch, problem)
-    entry, axes, run, threads = _arrange(problem)
-    if threads >= 2**32 - _THREADS or max(axis.size for axis in axes) >= 2**31 - _THREADS:
-        return partial(_finish_in_torch, problem)
+    entry, axes, reach = _arrange(problem)
     sizes, x_strides, residual_strides, y_strides, roles = zip(*axes, strict=True)
+    steps = [math.ceil(size / step) for size, step in zip(sizes, (*reach, 1, 1), strict=True)]
+    if max(math.prod(steps), *sizes) >= 2**31 - _THREADS:
+        return partial(_finish_in_torch, problem)
     channel_axis, row_axis, column_axis = (
         roles.index(role) if role in roles else -1 for role in (_CHANNEL, _ROW, _COLUMN)
     )
@@ -59,29 +60,30 @@ def prepare_finish(problem: Problem) -> Step:
         channel_axis,
         ACTIVATIONS.index(problem.activation),
         problem.bias_dtype == torch.float32,
-        run,
+        reach[0],
         *(problem.pool or Pool(1, 1, 0)),
         row_axis,
         column_axis,
         *problem.x.shape[2:],
-    )
-    variant = variant_for(SOURCE, problem.dtype, problem.activation)
-    blocks = math.ceil(threads / _THREADS)
+    ) + b"".join(map(divisor_bytes, steps[:3]))
+    variant = finish_variant(problem)
+    blocks = math.ceil(math.prod(steps) * (32 if entry == "transpose" else 1) / _THREADS)
     return cuda_step(variant, problem.device, blocks=blocks, threads=_THREADS, fixed=fixed, entry=entry)
 
 
-def _arrange(problem: Problem) -> tuple[str, list[_Axis], int, int]:
-    """The kernel, its four axes in order, the length of a thread's run, and the number of threads."""
+def finish_variant(problem: Problem) -> nvrtc.Variant:
+    return variant_for(_SOURCE, problem.dtype, problem.activation)
+
+
+def _arrange(problem: Problem) -> tuple[str, list[_Axis], tuple[int, int]]:
+    """The kernel, its four axes in order, and how far one thread or warp reaches along the first two."""
     axes = _merged_axes(problem)
     first = axes[0]
     across = next((axis for axis in axes[1:] if axis.x_stride == 1 and axis.size >= _RUN), None)
     if problem.pool is None and across is not None and first.x_stride != 1:
         axes.remove(across)
-        warps = math.ceil(first.size / 32) * math.ceil(across.size / 64) * axes[1].size * axes[2].size
-        return "transpose", [first, across, *axes[1:]], _RUN, 32 * warps
-    run = 1 if first.role in (_ROW, _COLUMN) else _RUN
-    threads = math.ceil(first.size / run) * math.prod(axis.size for axis in axes[1:])
-    return "pool" if problem.pool else "stream", axes, run, threads
+        return "transpose", [first, across, *axes[1:]], (4 * _RUN, 8 * _RUN)
+    return "pool" if problem.pool else "stream", axes, (1 if first.role in (_ROW, _COLUMN) else _RUN, 1)
 
 
 def _merged_axes(problem: Problem) -> list[_Axis]:

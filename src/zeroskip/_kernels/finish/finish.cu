@@ -2,7 +2,7 @@
 //
 // The host orders the four axes so that y runs fastest along axis 0, and a thread handles a run of up
 // to eight elements along it. Where x runs fastest along another axis, that is axis 1, and a thread of
-// `transpose` turns an 8 x 8 block in registers, so both sides move 16 bytes at a time.
+// `transpose` turns an 8 x 8 block, so both sides move 16 bytes at a time.
 #include "epilogue.cuh"
 
 constexpr int RUN = 8, THREADS = 128;
@@ -13,6 +13,7 @@ struct Arguments {
   int sizes[4];  // of y
   int channel_axis, activation, bias_is_float;
   int run, pool_size, pool_stride, pool_padding, row_axis, column_axis, height, width;  // for `pool`
+  Divisor by_steps[3];  // How many threads, or warps of `transpose`, lie along each of the first axes.
 };
 
 struct Index {
@@ -96,16 +97,14 @@ INLINE Run finish_run(const Arguments& a, const Index& index, int count, Run run
   return run;
 }
 
-// Splits a thread's number over the axes, of which the first two have `first` and `second` steps.
-INLINE Index index_of(const Arguments& a, u32 number, u32 first, u32 second) {
-  u32 rest = number / first, outer = rest / second;
-  return {{(int)(number % first), (int)(rest % second), (int)(outer % a.sizes[2]), (int)(outer / a.sizes[2])}};
+INLINE Index index_of(const Arguments& a, u32 number) {
+  const Quotient first = a.by_steps[0].divide(number), second = a.by_steps[1].divide(first.whole);
+  const Quotient third = a.by_steps[2].divide(second.whole);
+  return {{first.rest, second.rest, third.rest, third.whole}};
 }
 
-INLINE u32 steps(int size, int step) { return ((u32)size + step - 1) / step; }
-
 extern "C" __global__ void __launch_bounds__(THREADS) stream(const __grid_constant__ Arguments a) {
-  Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x, steps(a.sizes[0], RUN), a.sizes[1]);
+  Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x);
   index.along[0] *= RUN;
   await_previous_kernel();
   if (index.along[3] >= a.sizes[3]) return;
@@ -114,27 +113,47 @@ extern "C" __global__ void __launch_bounds__(THREADS) stream(const __grid_consta
   store_run(a.operands.y + index.offset(a.y_strides), a.y_strides[0], count, finish_run(a, index, count, run));
 }
 
-// A warp turns 32 x 64 elements: it reads 128 adjacent bytes and writes 64.
+// A warp turns 32 x 64 elements. It reads 128 adjacent bytes of each of 32 rows, and then trades runs
+// through shared memory, so that neighbouring lanes also write neighbouring bytes.
 extern "C" __global__ void __launch_bounds__(THREADS) transpose(const __grid_constant__ Arguments a) {
-  u32 warp = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
-  Index index = index_of(a, warp, steps(a.sizes[0], 4 * RUN), steps(a.sizes[1], 8 * RUN));
-  index.along[0] = (index.along[0] * 4 + lane / 8) * RUN;
-  index.along[1] = (index.along[1] * 8 + lane % 8) * RUN;
-  int count = min(RUN, a.sizes[0] - index.along[0]), runs = min(RUN, a.sizes[1] - index.along[1]);
+  __shared__ Run traded[THREADS / 32][4 * 8 * RUN];
+  const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  Index corner = index_of(a, blockIdx.x * (THREADS / 32) + warp);
+  corner.along[0] *= 4 * RUN, corner.along[1] *= 8 * RUN;
   await_previous_kernel();
-  if (index.along[3] >= a.sizes[3] || count <= 0 || runs <= 0) return;
-  const Element* source = a.operands.x + index.offset(a.x_strides);
+  if (corner.along[3] >= a.sizes[3]) return;
+  auto place = [](u32 run, u32 row) { return (row * 4 + run) ^ row / RUN; };
+
+  Index from = corner;
+  from.along[0] += lane / 8 * RUN, from.along[1] += lane % 8 * RUN;
+  const Element* source = a.operands.x + from.offset(a.x_strides);
+  const int length = min(RUN, a.sizes[1] - from.along[1]), rows = a.sizes[0] - from.along[0];
   Run block[RUN];
+  if (length == RUN && rows >= RUN && ((u64)source | a.x_strides[0] * sizeof(Element)) % 16 == 0) {
 #pragma unroll
-  for (int i = 0; i < RUN; i++) block[i] = load_run(source + i * a.x_strides[0], 1, i < count ? runs : 0);
-  Element* destination = a.operands.y + index.offset(a.y_strides);
+    for (int i = 0; i < RUN; i++) block[i] = *(const Run*)(source + i * a.x_strides[0]);
+  } else {
 #pragma unroll
-  for (int j = 0; j < RUN; j++, index.along[1]++) {
-    if (j >= runs) break;
+    for (int i = 0; i < RUN; i++) block[i] = load_run(source + i * a.x_strides[0], 1, i < rows ? length : 0);
+  }
+#pragma unroll
+  for (int j = 0; j < RUN; j++) {
     Run run;
 #pragma unroll
     for (int i = 0; i < RUN; i++) run.elements[i] = block[i].elements[j];
-    store_run(destination + j * a.y_strides[1], a.y_strides[0], count, finish_run(a, index, count, run));
+    traded[warp][place(lane / 8, lane % 8 * RUN + j)] = run;
+  }
+  __syncwarp();
+
+  Index to = corner;
+  to.along[0] += lane % 4 * RUN, to.along[1] += lane / 4;
+  Element* destination = a.operands.y + to.offset(a.y_strides);
+  const int count = min(RUN, a.sizes[0] - to.along[0]);
+  if (count <= 0) return;
+#pragma unroll 2
+  for (u32 row = lane / 4; row < 8 * RUN && to.along[1] < a.sizes[1]; row += 8) {
+    store_run(destination, a.y_strides[0], count, finish_run(a, to, count, traded[warp][place(lane % 4, row)]));
+    to.along[1] += 8, destination += 8 * a.y_strides[1];
   }
 }
 
@@ -155,7 +174,7 @@ INLINE Run larger(Run a, const Run& b) {
 
 // A run lies along the batch or the channels. Where y runs fastest along a pooled axis, `run` is 1.
 extern "C" __global__ void __launch_bounds__(THREADS, 5) pool(const __grid_constant__ Arguments a) {
-  Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x, steps(a.sizes[0], a.run), a.sizes[1]);
+  Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x);
   index.along[0] *= a.run;
   await_previous_kernel();
   if (index.along[3] >= a.sizes[3]) return;

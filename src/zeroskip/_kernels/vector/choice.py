@@ -1,46 +1,113 @@
 """Which vector kernels can run a problem, what they need staged, and which is likely the fastest."""
 
+import importlib.util
+from functools import cache
+
 from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS
-from zeroskip._kernels.layout import ALIGNMENT, Strided
+from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.problem import Problem
-from zeroskip._kernels.staging import Staging, aligned_buffer, aligned_staging, buffer, inner_problem
+from zeroskip._kernels.staging import Staging, aligned_staging, inner_problem, pool_staging, token_staging
 from zeroskip._kernels.vector.direct import Direct, direct_configs
+from zeroskip._kernels.vector.groups import Load
 from zeroskip._kernels.vector.pipelined import Pipelined, pipelined_configs
 from zeroskip._kernels.vector.portable import Portable, portable_configs
+from zeroskip._kernels.vector.transposed import Transposed, transposed_configs
+from zeroskip._kernels.vector.unfolded import Unfolded, unfolded_input
 from zeroskip._runtime import nvrtc
+from zeroskip._runtime.gpu import Gpu
 
-Config = Pipelined | Direct | Portable
+CudaConfig = Pipelined | Transposed | Direct
+Config = CudaConfig | Unfolded | Portable
+
+# A configuration is timed if its guessed time is within this factor of the best guess.
+_WORTH_TIMING = 2.0
+_MOST_CONFIGS = 8
+
+_MOST_UNFOLDED_ELEMENTS = 2**27
+_SMALL_TENSOR = 2**30
+
+
+def ranked_configs(problem: Problem, weight: VectorWeight) -> list[Config]:
+    """Likeliest first. Empty only if the problem needs Triton and there is none."""
+    problem = problem.flattened()
+    stagings: dict[object, tuple[Load, float]] = {}
+
+    def guess(config: Config) -> float:
+        kind = (type(config), isinstance(config, Portable) and config.run)
+        if kind not in stagings:
+            staging = staging_for(problem, config)
+            stagings[kind] = Load.of(inner_problem(problem, staging), weight), staging.microseconds
+        load, copies = stagings[kind]
+        return copies + config.guess_microseconds(load)
+
+    guesses = {config: guess(config) for config in _able_configs(problem, weight)}
+    ranked = sorted(guesses, key=guesses.__getitem__)[:_MOST_CONFIGS]
+    return [config for config in ranked if guesses[config] <= _WORTH_TIMING * guesses[ranked[0]]]
 
 
 def staging_for(problem: Problem, config: Config) -> Staging:
-    if isinstance(config, Pipelined):
-        return aligned_staging(problem, allow_short_run=True)
-    if isinstance(config, Portable) and config.run > 1:
-        return aligned_staging(problem, allow_short_run=False)
-    return Staging(y=None if problem.pool is None else buffer(problem.unpooled_shape, "feature_major"))
+    match config:
+        case Direct() | Portable(run=1):
+            return pool_staging(problem)
+        case Unfolded():
+            return token_staging(problem)
+        case _:
+            return aligned_staging(problem, allow_short_run=isinstance(config, Pipelined))
 
 
-def ranked_configs(problem: Problem, weight: VectorWeight, *, has_triton: bool) -> list[Config]:
-    problem, length, gpu = problem.flattened(), weight._length, problem.gpu
+def cuda_configs(length: int, gpu: Gpu) -> list[CudaConfig]:
+    fitting = [each for each in transposed_configs(length) if each.shared_bytes <= gpu.shared_bytes]
+    return [*(pipelined_configs(length) if gpu.is_hopper else []), *fitting, *direct_configs(length)]
+
+
+def _able_configs(problem: Problem, weight: VectorWeight) -> list[Config]:
     configs: list[Config] = []
-    if gpu is not None and _suits_cuda_kernels(problem):
-        if gpu.is_hopper:
-            configs += pipelined_configs(length)
-        if problem.x.span < 2**30:
-            configs += direct_configs(length)
-    if has_triton and not any(isinstance(config, Pipelined) for config in configs):
-        for aligned in (True, False):
-            configs += portable_configs(length, problem.dtype.itemsize, aligned=aligned)
+    if problem.gpu is not None and _suits_cuda_kernels(problem):
+        configs += cuda_configs(weight._length, problem.gpu)
+        if not _is_small(problem, weight):
+            configs = [config for config in configs if isinstance(config, Pipelined)]
+        elif _is_worth_unfolding(problem):
+            configs += [Unfolded(config) for config in configs if isinstance(config, Pipelined)]
+    # Triton is slower to compile and to launch, so it waits until no CUDA kernel takes many positions.
+    if _has_triton() and not any(isinstance(config, Pipelined | Transposed) for config in configs):
+        configs += portable_configs(weight._length, problem.dtype.itemsize)
     return configs
 
 
 def _suits_cuda_kernels(problem: Problem) -> bool:
-    staged = inner_problem(problem, aligned_staging(problem, allow_short_run=True))
     return (
         problem.dtype in HALF_DTYPES
         and max(problem.filter) <= LARGEST_FILTER
-        and staged.y.positions <= MOST_POSITIONS
-        and staged.x.span < ALIGNMENT * 2**30
+        and _padded(problem).y.positions <= MOST_POSITIONS
+        and _largest_span(problem) < ALIGNMENT * _SMALL_TENSOR
         and nvrtc.why_unavailable() is None
     )
+
+
+def _is_small(problem: Problem, weight: VectorWeight) -> bool:
+    """Whether 32-bit offsets reach everything, which all but the pipelined kernel need."""
+    return max(_largest_span(problem), weight.nbytes) < _SMALL_TENSOR
+
+
+def _largest_span(problem: Problem) -> int:
+    padded = _padded(problem)
+    return max(each.span for each in (problem.x, problem.y, problem.residual, padded.x, padded.y) if each)
+
+
+def _padded(problem: Problem) -> Problem:
+    return inner_problem(problem, aligned_staging(problem, allow_short_run=False))
+
+
+def _is_worth_unfolding(problem: Problem) -> bool:
+    return (
+        problem.x.shape[0] % ALIGNMENT != 0
+        and problem.x.shape[2:] != (1, 1)
+        and problem.convolution.groups == 1
+        and unfolded_input(problem).span <= _MOST_UNFOLDED_ELEMENTS
+    )
+
+
+@cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from zeroskip._kernels.cuda import variant_for
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.vector.groups import Groups, group_step
+from zeroskip._kernels.vector.groups import Groups, Load, group_step
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -14,6 +14,8 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 
 @dataclass(frozen=True)
 class Direct:
+    length: int
+    """V."""
     rows: int
     """Of a group, in one block."""
     tiles: int
@@ -27,14 +29,25 @@ class Direct:
     def tile(self) -> int:
         return 8 * self.tiles * self.teams
 
-    def blocks(self, problem: Problem, groups: Groups) -> int:
-        return groups.rows.numel() // self.rows * math.ceil(problem.y.positions / self.tile)
+    @property
+    def _parts(self) -> int:
+        """Blocks that one group's rows take."""
+        return math.ceil(self.length / self.rows)
+
+    def guess_microseconds(self, load: Load) -> float:
+        warps = load.busiest(load.tiles(self.tile) * self._parts) * self.splits * self.teams
+        steps = max(1, math.ceil(load.kept / (32 * self.splits)))
+        gathers = self.tiles * (1 if load.positions_are_adjacent else min(load.positions, 8) / 4)
+        outputs = self.rows * self.tiles / self.splits
+        issue = warps * (0.04 + 0.001 * outputs + steps * (0.012 + 0.012 * gathers + 0.0002 * self.rows))
+        return 1.4 + issue + 0.25 * steps * math.ceil(warps / 16)
 
     def variant(self, problem: Problem) -> Variant:
         return variant_for(
             _SOURCE,
             problem.dtype,
             problem.activation,
+            LENGTH=self.length,
             ROWS=self.rows,
             TILES=self.tiles,
             SPLITS=self.splits,
@@ -46,9 +59,9 @@ class Direct:
             self.variant(problem),
             problem,
             groups,
-            blocks=self.blocks(problem, groups),
+            blocks=len(groups.rows) * self._parts * math.ceil(problem.y.positions / self.tile),
             threads=32 * self.splits * self.teams,
-            shared_bytes=4 * self.splits * self.rows * (self.tile + 2),
+            shared_bytes=4 * self.splits * self.rows * (self.tile | 8),
         )
 
 
@@ -75,4 +88,4 @@ def direct_configs(length: int) -> list[Direct]:
         (64, 2, 2, 2),
         (64, 4, 2, 2),
     ]
-    return list(dict.fromkeys(Direct(min(rows, length), *rest) for rows, *rest in shapes))
+    return list(dict.fromkeys(Direct(length, min(rows, max(length, 16)), *rest) for rows, *rest in shapes))

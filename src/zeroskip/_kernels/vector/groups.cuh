@@ -4,14 +4,15 @@
 
 struct Arguments {
   Operands operands;
-  const Element* values;     // [vectors, length]
+  const Element* values;     // [vectors, LENGTH]
   const int* columns;        // [vectors]
-  const int* rows;           // [groups, length]
+  const int* rows;           // [groups, LENGTH]
   const int* first;          // [groups]
   const int* last;           // [groups]
   const int* first_channel;  // [groups], or null for all zeros
   Layer layer;
-  int groups, length;
+  Divisor by_groups;
+  int groups_in_conv_group;
 };
 
 // One group's run of vectors.

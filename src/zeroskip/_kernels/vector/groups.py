@@ -1,5 +1,6 @@
 """The tables that tell a vector kernel which vectors and rows make up each of its groups."""
 
+import math
 import struct
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import cuda_step, layer_bytes
+from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._runtime.nvrtc import Variant
 
@@ -26,6 +27,37 @@ class Groups(NamedTuple):
     """Of each group's input, in a grouped convolution."""
 
 
+class Load(NamedTuple):
+    """The size of a product. The guesses of time made from it are fitted to an H200, and serve to rank."""
+
+    groups: int
+    kept: float
+    """Columns in an average group."""
+    columns: int
+    positions: int
+    positions_are_adjacent: bool
+    multiprocessors: int
+
+    @classmethod
+    def of(cls, problem: Problem, weight: VectorWeight) -> "Load":
+        groups = len(weight._parts["rows"])
+        return cls(
+            groups=max(groups, problem.convolution.groups),
+            kept=len(weight._parts["columns"]) / groups,
+            columns=weight._matrix_shape[1],
+            positions=problem.y.positions,
+            positions_are_adjacent=problem.x.strides[1] != 1,
+            multiprocessors=problem.gpu.multiprocessors if problem.gpu else 1,
+        )
+
+    def tiles(self, positions: int) -> int:
+        return self.groups * math.ceil(self.positions / positions)
+
+    def busiest(self, blocks: int) -> int:
+        """How many of these blocks one multiprocessor gets at most."""
+        return math.ceil(blocks / self.multiprocessors)
+
+
 def groups_of(problem: Problem, weight: VectorWeight) -> Groups:
     parts, conv_groups = weight._parts, problem.convolution.groups
     starts = parts["starts"]
@@ -38,16 +70,20 @@ def groups_of(problem: Problem, weight: VectorWeight) -> Groups:
 def _split(whole: Groups, shape: torch.Size, conv_groups: int) -> Groups:
     """Rows of different conv groups read different channels, so each such part becomes a group.
 
-    The parts share their vectors, and each ignores the rows of the others.
+    The parts share their vectors, and each ignores the rows of the others. Empty ones fill up the table
+    until every conv group has as many.
     """
-    owner = torch.where(whole.rows >= 0, whole.rows // (shape[0] // conv_groups), -1)
-    group = torch.arange(len(owner), device=owner.device)[:, None]
-    parts = (group * conv_groups + owner)[owner >= 0].unique()
-    group, conv_group = parts // conv_groups, parts % conv_groups
+    device = whole.rows.device
+    owner = torch.where(whole.rows >= 0, whole.rows // (shape[0] // conv_groups), conv_groups)
+    has_part = torch.zeros(conv_groups + 1, len(owner), dtype=torch.bool, device=device)
+    has_part = has_part.scatter_(0, owner.t().long(), True)[:-1]
+    members = int(has_part.sum(1).max())
+    is_real, group = (each[:, :members].flatten() for each in has_part.sort(descending=True, stable=True))
+    conv_group = torch.arange(conv_groups, device=device).repeat_interleave(members)
     return whole._replace(
         rows=torch.where(owner[group] == conv_group[:, None], whole.rows[group], -1),
         first=whole.first[group],
-        last=whole.last[group],
+        last=torch.where(is_real, whole.last[group], whole.first[group]),
         first_channel=(conv_group * shape[1]).int(),
     )
 
@@ -56,12 +92,15 @@ def group_step(
     variant: Variant, problem: Problem, groups: Groups, *, blocks: int, threads: int, shared_bytes: int
 ) -> Step:
     """Launches a CUDA kernel that takes `Arguments` of groups.cuh."""
+    count = len(groups.rows)
     return cuda_step(
         variant,
         problem.device,
         blocks=blocks,
         threads=threads,
         tensors=groups,
-        fixed=layer_bytes(problem) + struct.pack("2i", *groups.rows.shape),
+        fixed=layer_bytes(problem)
+        + divisor_bytes(count)
+        + struct.pack("i", count // problem.convolution.groups),
         shared_bytes=shared_bytes,
     )

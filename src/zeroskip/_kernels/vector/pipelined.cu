@@ -40,8 +40,8 @@ struct Tile {
 // Groups are sorted by length, so dealing every other round backwards evens out the blocks' work.
 INLINE Tile tile_in_round(const Arguments& a, u32 round) {
   u32 number = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-  u32 strip = number / a.groups;
-  return {(int)(number - strip * a.groups), strip * TILE, strip < (a.layer.positions + TILE - 1u) / TILE};
+  const Quotient strip = a.by_groups.divide(number);
+  return {strip.rest, (u32)strip.whole * TILE, strip.whole < (a.layer.positions + TILE - 1) / TILE};
 }
 
 // An empty group still takes a step, which clears the sums.
@@ -137,7 +137,8 @@ INLINE void produce(const Arguments& a, u32 stages, u32 full, u32 empty) {
 template <typename Visit>
 INLINE void for_each_piece(const Layer& layer, int lane_row, i64 row_stride, u32 start, Visit visit) {
   using Y = Cover<WIDTH>;
-  const int lane = threadIdx.x % 32;
+  u32 lane = threadIdx.x % 32;
+  asm volatile("" : "+r"(lane));  // Or the offsets are computed once, and crowd out the sums.
 #pragma unroll
   for (int base = 0; base < (LENGTH < 16 ? LENGTH : 16); base += Y::ROWS) {
     int slot = base + lane / Y::LANES, row = __shfl_sync(ALL_LANES, lane_row, slot);
@@ -208,7 +209,7 @@ INLINE void consume(const Arguments& a, u32 stages, u32 full, u32 empty, char* p
   Tile tile = tile_in_round(a, 0);
   Span next_span = span_of(a, tile.group);
   int next_row = row_of(tile);
-  await_previous_kernel();
+  await_previous_kernel_after((next_span.count + 1) | next_row);
   Ring<STAGES> ring;
   float sums[WIDTH / 2];
   for (u32 round = 1; tile.exists; round++) {
@@ -218,11 +219,7 @@ INLINE void consume(const Arguments& a, u32 stages, u32 full, u32 empty, char* p
     next_span = span_of(a, tile.group), next_row = row_of(tile);
 
     if (a.operands.residual && has_rows) load_patch(a, patch, lane_row, start);
-    Affine affines[2];
-#pragma unroll
-    for (int i = 0; i < 2; i++)
-      affines[i] = affine_of(a.operands, a.layer.bias_is_float,
-                             max(0, __shfl_sync(ALL_LANES, lane_row, lane / 4 + 8 * i)));
+    const LoadedAffine loaded = load_affine(a.operands, a.layer.bias_is_float, max(0, lane_row));
 
     u32 previous = 0;
     for (int step = 0; step < steps; step++) {
@@ -244,6 +241,12 @@ INLINE void consume(const Arguments& a, u32 stages, u32 full, u32 empty, char* p
     if (lane == 0) barrier_arrive(empty + 8 * previous);
 
     if (!has_rows) continue;
+    const Affine own = loaded.widened(a.layer.bias_is_float);
+    Affine affines[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      affines[i] = {__shfl_sync(ALL_LANES, own.scale, lane / 4 + 8 * i),
+                    __shfl_sync(ALL_LANES, own.bias, lane / 4 + 8 * i)};
     if (a.operands.residual) {
       await_copies();
       __syncwarp();

@@ -2,17 +2,32 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from zeroskip._kernels.cuda import variant_for
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.vector.groups import Groups, group_step
+from zeroskip._kernels.vector.groups import Groups, Load, group_step
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 
 _MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES_A_BLOCK = 1024
+_MOST_STAGES = 8
+
+_SHAPES = [
+    (256, 2, 32, 1),
+    (256, 2, 16, 1),
+    (128, 4, 32, 1),
+    (192, 2, 32, 1),
+    (128, 1, 64, 1),
+    (128, 1, 64, 2),
+    (64, 2, 32, 2),
+    (64, 1, 64, 2),
+    (64, 1, 32, 4),
+]
+_SHAPES_FOR_128_ROWS = [(256, 1, 64, 1), (256, 1, 32, 1), (128, 1, 64, 1), (64, 1, 64, 2)]
 
 
 @dataclass(frozen=True)
@@ -27,7 +42,6 @@ class Pipelined:
     """Kept columns in a stage."""
     blocks: int
     """Resident on one multiprocessor."""
-    most_stages: int = 8
 
     @property
     def tile(self) -> int:
@@ -40,7 +54,7 @@ class Pipelined:
     @property
     def stages(self) -> int:
         room = _MULTIPROCESSOR_SHARED_BYTES // self.blocks - _RESERVED_BYTES_A_BLOCK
-        return min(self.most_stages, (room - self._patch_bytes) // self._stage_bytes)
+        return min(_MOST_STAGES, (room - self._patch_bytes) // self._stage_bytes)
 
     @property
     def _row_teams(self) -> int:
@@ -54,6 +68,11 @@ class Pipelined:
     @property
     def _patch_bytes(self) -> int:
         return max(self.length, 16) * self.column_teams * (2 * self.width + 16)
+
+    def guess_microseconds(self, load: Load) -> float:
+        tiles, steps = load.busiest(load.tiles(self.tile)), max(1, math.ceil(load.kept / self.depth))
+        traffic = steps * self.depth * (self.tile + self.length) / 45e3 + self.tile * self.length / 12e3
+        return 1.1 + tiles * traffic + math.ceil(tiles / self.blocks) * (0.093 * steps + 0.0042 * self.width)
 
     def variant(self, problem: Problem) -> Variant:
         return variant_for(
@@ -71,41 +90,20 @@ class Pipelined:
     def prepare(self, problem: Problem, groups: Groups) -> Step:
         assert problem.gpu is not None
         tiles = len(groups.rows) * math.ceil(problem.y.positions / self.tile)
+        # No more blocks than these rounds need: an equal number of tiles each evens out uneven groups.
+        rounds = math.ceil(tiles / (self.blocks * problem.gpu.multiprocessors))
         return group_step(
             self.variant(problem),
             problem,
             groups,
-            blocks=min(tiles, self.blocks * problem.gpu.multiprocessors),
+            blocks=math.ceil(tiles / rounds),
             threads=self.threads,
             shared_bytes=self.stages * self._stage_bytes + self._patch_bytes,
         )
 
 
+@cache
 def pipelined_configs(length: int) -> list[Pipelined]:
-    if length == 128:
-        shapes = [
-            (256, 1, 32, 1),
-            (256, 1, 64, 1),
-            (128, 2, 32, 1),
-            (192, 1, 32, 1),
-            (128, 1, 64, 1),
-            (64, 1, 64, 2),
-        ]
-    else:
-        shapes = [
-            (256, 2, 32, 1),
-            (256, 2, 16, 1),
-            (128, 4, 32, 1),
-            (192, 2, 32, 1),
-            (128, 2, 32, 1),
-            (128, 2, 64, 1),
-            (256, 1, 32, 1),
-            (192, 1, 64, 1),
-            (128, 1, 32, 2),
-            (128, 1, 64, 2),
-            (128, 1, 64, 1),
-            (64, 1, 64, 2),
-            (64, 1, 32, 4),
-            (64, 2, 32, 2),
-        ]
-    return [Pipelined(length, *shape) for shape in shapes]
+    if length < 16:
+        return []
+    return [Pipelined(length, *shape) for shape in (_SHAPES_FOR_128_ROWS if length == 128 else _SHAPES)]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zeroskip._kernels.layout import ALIGNMENT, Strided
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.vector.groups import Groups
+from zeroskip._kernels.vector.groups import Groups, Load
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,11 @@ class Portable:
     stages: int
     run: int
     """Positions loaded at once: 8 from aligned feature-major tensors, 1 from any other."""
+
+    def guess_microseconds(self, load: Load) -> float:
+        programs = load.busiest(load.tiles(self.tile))
+        gathers = load.kept * (self.tile + 64) / (30e3 if self.run > 1 else 8e3)
+        return 3 + programs * (0.5 + gathers) + 0.1 * load.kept / self.depth
 
     def arguments(self, problem: Problem, groups: Groups) -> dict[str, Any]:
         """All of the kernel's arguments but a step's own."""
@@ -75,11 +80,9 @@ class Portable:
         return tuple(stride // self.run for stride in place.strides)
 
 
-def portable_configs(length: int, element_bytes: int, *, aligned: bool) -> list[Portable]:
+def portable_configs(length: int, element_bytes: int) -> list[Portable]:
     """All fit in the 99 KB of shared memory of the smallest GPUs served."""
-    warps = 8 if length == 128 else 4
-    if not aligned:
-        return [Portable(32, 32, 4, 2, 1)]
+    warps, any_strides = 8 if length == 128 else 4, Portable(32, 32, 4, 2, 1)
     if element_bytes == 4:
-        return [Portable(128, 16, warps, 3, ALIGNMENT), Portable(64, 32, 4, 3, ALIGNMENT)]
-    return [Portable(128, 32, 4, 5, ALIGNMENT), Portable(256, 32, warps, 4, ALIGNMENT)]
+        return [Portable(128, 16, warps, 3, ALIGNMENT), any_strides]
+    return [Portable(128, 32, 4, 5, ALIGNMENT), Portable(256, 32, warps, 4, ALIGNMENT), any_strides]

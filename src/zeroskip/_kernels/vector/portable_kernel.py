@@ -84,8 +84,10 @@ def gather_product(
     if first_channel is not None:
         corner += tl.load(first_channel + group).to(INDEX) * x_strides[1] * RUN
 
-    slot, end = tl.arange(0, LENGTH), tl.load(last + group)
-    sums = tl.zeros((LENGTH, WIDTH), tl.float32)
+    # A product has at least 16 rows, so a shorter group is repeated.
+    ROWS: tl.constexpr = max(LENGTH, 16)
+    slot, end = tl.arange(0, ROWS) % LENGTH, tl.load(last + group)
+    sums = tl.zeros((ROWS, WIDTH), tl.float32)
     for start in range(tl.load(first + group), end, DEPTH):
         k = start + tl.arange(0, DEPTH)
         column = tl.load(columns + k, mask=k < end, other=0)
@@ -109,7 +111,7 @@ def gather_product(
         sums = tl.dot(weights, inputs, sums, input_precision=PRECISION)
 
     row = tl.load(rows + group * LENGTH + slot).to(INDEX)
-    stored = (row >= 0)[:, None] & exists[None, :]
+    stored = ((row >= 0) & (tl.arange(0, ROWS) < LENGTH))[:, None] & exists[None, :]
     if scale is not None:
         sums *= tl.load(scale + row, mask=row >= 0)[:, None]
     if bias is not None:

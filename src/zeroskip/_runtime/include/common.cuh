@@ -51,6 +51,20 @@ INLINE float low_of(u32 pair) { return to_float((Element)pair); }
 INLINE float high_of(u32 pair) { return to_float((Element)(pair >> 16)); }
 #endif
 
+struct Quotient {
+  int whole, rest;
+};
+
+// Division of a number below 2^31 by a multiplication. Written by `divisor_bytes` in _kernels/cuda.py.
+struct Divisor {
+  int value;
+  u32 multiplier, shift;
+  __device__ Quotient divide(u32 n) const {
+    int whole = (__umulhi(n, multiplier) + n) >> shift;
+    return {whole, (int)n - whole * value};
+  }
+};
+
 // On Hopper a kernel starts while the one before it still runs, which hides its launch and its set-up.
 // Until this returns it may read its weight and touch nothing else. It then lets the next kernel start.
 INLINE void await_previous_kernel() {
@@ -58,6 +72,13 @@ INLINE void await_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// The same, but not before `nonzero` has been computed. The assembler would otherwise wait first, and
+// leave the set-up for afterwards.
+INLINE void await_previous_kernel_after(u32 nonzero) {
+  asm volatile("" : "+r"(nonzero));
+  if (nonzero) await_previous_kernel();
 }
 
 // The shuffle tells the compiler that all lanes agree.

@@ -15,14 +15,7 @@ enum Activation { IDENTITY, RELU, GELU, GELU_TANH, SILU };
 
 INLINE float sigmoid_times(float value, float logit) { return __fdividef(value, 1.f + __expf(-logit)); }
 
-// A costly activation is compiled in as SMOOTH_ACTIVATION. With 0 there, one variant serves both the
-// identity and ReLU. NaN passes through each of them, as in PyTorch.
-INLINE float activate(float value, int activation) {
-  if (SMOOTH_ACTIVATION == GELU) return 0.5f * value * (1.f + erff(value * 0.70710678f));
-  if (SMOOTH_ACTIVATION == GELU_TANH)
-    return sigmoid_times(value, value * (1.59576912f + 0.07135482f * value * value));
-  if (SMOOTH_ACTIVATION == SILU) return sigmoid_times(value, value);
-  float floor = activation == RELU ? 0.f : MINUS_INFINITY;
+INLINE float at_least(float value, float floor) {
 #if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(floor));
   return value;
@@ -31,17 +24,50 @@ INLINE float activate(float value, int activation) {
 #endif
 }
 
+// By formula 7.1.26 of Abramowitz and Stegun, which is good to 1.5e-7 at half the cost of erff.
+INLINE float gelu(float value) {
+  const float size = fminf(fabsf(value), 10.f), t = __fdividef(1.f, fmaf(size, 0.231641888f, 1.f));
+  const float series = (((0.5307027145f * t - 0.7265760135f) * t + 0.7107068705f) * t - 0.142248368f) * t + 0.127414796f;
+  return at_least(value, 0.f) - size * t * series * __expf(-0.5f * size * size);
+}
+
+// A costly activation is compiled in as SMOOTH_ACTIVATION. With 0 there, one variant serves both the
+// identity and ReLU. NaN passes through each of them, as in PyTorch.
+INLINE float activate(float value, int activation) {
+  if (SMOOTH_ACTIVATION == GELU) return gelu(value);
+  if (SMOOTH_ACTIVATION == GELU_TANH)
+    return sigmoid_times(value, value * (1.59576912f + 0.07135482f * value * value));
+  if (SMOOTH_ACTIVATION == SILU) return sigmoid_times(value, value);
+  return at_least(value, activation == RELU ? 0.f : MINUS_INFINITY);
+}
+
 // One output channel's scale and bias.
 struct Affine {
   float scale = 1.f, bias = 0.f;
   __device__ float operator()(float sum) const { return fmaf(sum, scale, bias); }
 };
 
-INLINE Affine affine_of(const Operands& operands, bool bias_is_float, int channel) {
-  Affine affine;
+// The same as it comes from memory. Widening waits for the load, so it can be left until after the product.
+struct LoadedAffine {
+  float scale = 1.f;
+  u32 bias_bits = 0;
+  __device__ Affine widened(bool bias_is_float) const {
+    return {scale, bias_is_float || DTYPE == 2 ? __uint_as_float(bias_bits) : to_float((Element)bias_bits)};
+  }
+};
+
+INLINE LoadedAffine load_affine(const Operands& operands, bool bias_is_float, int channel) {
+  LoadedAffine affine;
   if (operands.scale) affine.scale = operands.scale[channel];
-  if (operands.bias)
-    affine.bias = bias_is_float ? ((const float*)operands.bias)[channel]
-                                : to_float(((const Element*)operands.bias)[channel]);
+  if (operands.bias) {
+    if (bias_is_float)
+      asm volatile("ld.global.u32 %0, [%1];" : "=r"(affine.bias_bits) : "l"((const u32*)operands.bias + channel));
+    else
+      asm volatile("ld.global.u16 %0, [%1];" : "=r"(affine.bias_bits) : "l"((const u16*)operands.bias + channel));
+  }
   return affine;
+}
+
+INLINE Affine affine_of(const Operands& operands, bool bias_is_float, int channel) {
+  return load_affine(operands, bias_is_float, channel).widened(bias_is_float);
 }

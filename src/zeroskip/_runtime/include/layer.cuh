@@ -1,4 +1,7 @@
 // A convolution as a matrix product: which input element a weight column meets at an output position.
+//
+// Small layers are bound by this arithmetic, so it has no loop and no division. `Offset` is int where the
+// host has checked that the tensors are small.
 #pragma once
 #include "epilogue.cuh"
 
@@ -13,20 +16,24 @@ struct Layer {
   int group_channels, filter_height, filter_width;
   int stride_rows, stride_columns, padding_rows, padding_columns, dilation_rows, dilation_columns;
   int activation, bias_is_float, batch_runs_fastest;
+  Divisor by_fastest;  // the batch, or the pixels of one sample
+  Divisor by_out_width, by_group_channels, by_filter_width, by_dilation_rows, by_dilation_columns;
 };
 
 // One output pixel of one sample.
 struct Position {
   int sample, row, column;
-  __device__ i64 offset(const Strides& s) const { return sample * s.batch + row * s.row + column * s.column; }
+
+  template <typename Offset = i64>
+  __device__ Offset offset(const Strides& s) const {
+    return sample * (Offset)s.batch + row * (Offset)s.row + column * (Offset)s.column;
+  }
 };
 
 INLINE Position position_of(const Layer& layer, u32 n) {
-  u32 batch = layer.batch, pixels = layer.out_height * layer.out_width;
-  if (pixels == 1) return {(int)n, 0, 0};
-  u32 sample = layer.batch_runs_fastest ? n % batch : n / pixels;
-  u32 pixel = layer.batch_runs_fastest ? n / batch : n % pixels;
-  return {(int)sample, (int)(pixel / layer.out_width), (int)(pixel % layer.out_width)};
+  const Quotient split = layer.by_fastest.divide(n);
+  const Quotient pixel = layer.by_out_width.divide(layer.batch_runs_fastest ? split.whole : split.rest);
+  return {layer.batch_runs_fastest ? split.rest : split.whole, pixel.whole, pixel.rest};
 }
 
 // Taps as bits: bit r for filter row r, and bit 15 + s for filter column s. Filters are at most 15 x 15.
@@ -46,31 +53,29 @@ struct Window {
 };
 
 // A negative `column` stands for none, and it lies inside no window.
+template <typename Offset = i64>
 INLINE Tap tap_of(const Layer& layer, int column, int first_channel) {
-  if (column < 0) return {0, NO_TAP};
-  u32 channel = column, r = 0, s = 0;
-  if (layer.filter_height * layer.filter_width > 1) {
-    u32 tap = channel / layer.group_channels;
-    channel -= tap * layer.group_channels;
-    r = tap / layer.filter_width;
-    s = tap - r * layer.filter_width;
-  }
-  return {(first_channel + channel) * layer.x.channel + r * layer.dilation_rows * layer.x.row +
-              s * layer.dilation_columns * layer.x.column,
-          1u << r | 1u << (COLUMN_TAP_SHIFT + s)};
+  const Quotient channel = layer.by_group_channels.divide(max(column, 0));
+  const Quotient tap = layer.by_filter_width.divide(channel.whole);
+  const Position place = {0, tap.whole * layer.dilation_rows, tap.rest * layer.dilation_columns};
+  return {(first_channel + channel.rest) * (Offset)layer.x.channel + place.offset<Offset>(layer.x),
+          column < 0 ? NO_TAP : 1u << tap.whole | 1u << COLUMN_TAP_SHIFT << tap.rest};
 }
 
+// The taps t along one axis with 0 <= start + t dilation < size.
+INLINE u32 taps_inside(int start, int size, const Divisor& by_dilation) {
+  auto taps_before = [&](int distance) {
+    return min(by_dilation.divide(max(0, distance + by_dilation.value - 1)).whole, COLUMN_TAP_SHIFT);
+  };
+  return (1u << taps_before(size - start)) - (1u << taps_before(-start));
+}
+
+template <typename Offset = i64>
 INLINE Window window_of(const Layer& layer, u32 n) {
-  if (n >= layer.positions) return {0, 0};
-  Position out = position_of(layer, n);
-  Position corner = {out.sample, out.row * layer.stride_rows - layer.padding_rows,
-                     out.column * layer.stride_columns - layer.padding_columns};
-  u32 inside = 0;
-#pragma unroll 1
-  for (int r = 0; r < layer.filter_height; r++)
-    inside |= (u32)((u32)(corner.row + r * layer.dilation_rows) < layer.height) << r;
-#pragma unroll 1
-  for (int s = 0; s < layer.filter_width; s++)
-    inside |= (u32)((u32)(corner.column + s * layer.dilation_columns) < layer.width) << (COLUMN_TAP_SHIFT + s);
-  return {corner.offset(layer.x), inside};
+  const Position out = position_of(layer, n);
+  const Position corner = {out.sample, out.row * layer.stride_rows - layer.padding_rows,
+                           out.column * layer.stride_columns - layer.padding_columns};
+  const u32 inside = taps_inside(corner.row, layer.height, layer.by_dilation_rows) |
+                     taps_inside(corner.column, layer.width, layer.by_dilation_columns) << COLUMN_TAP_SHIFT;
+  return {corner.offset<Offset>(layer.x), n < layer.positions ? inside : 0};
 }

@@ -1,0 +1,71 @@
+"""A convolution with no aligned runs, as unfold.cu followed by the pipelined product.
+
+Only the input is expanded. The weight stays packed, and the product gathers its kept columns as ever.
+"""
+
+import math
+import struct
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, variant_for
+from zeroskip._kernels.layout import ALIGNMENT, Strided, round_up
+from zeroskip._kernels.problem import Convolution, Problem, Step
+from zeroskip._kernels.vector.groups import Groups, Load
+from zeroskip._kernels.vector.pipelined import Pipelined
+from zeroskip._runtime.nvrtc import Variant
+
+_SOURCE = Path(__file__).with_name("unfold.cu")
+
+_BLOCK_COLUMNS, _BLOCK_POSITIONS, _THREADS = 32, 128, 128
+
+
+def unfolded_input(problem: Problem) -> Strided:
+    """Each output position as a token, with a feature for each column of the weight."""
+    batch, _, height, width = problem.unpooled_shape
+    positions, columns = batch * height * width, problem.x.shape[1] * math.prod(problem.filter)
+    return Strided((positions, columns, 1, 1), (1, round_up(positions, ALIGNMENT), 0, 0))
+
+
+def unfold_variant(problem: Problem) -> Variant:
+    return variant_for(_SOURCE, problem.dtype, None)
+
+
+@dataclass(frozen=True)
+class Unfolded:
+    product: Pipelined
+
+    def guess_microseconds(self, load: Load) -> float:
+        return 1.8 + load.columns * load.positions / 1.5e6 + self.product.guess_microseconds(load)
+
+    def prepare(self, problem: Problem, groups: Groups) -> Step:
+        tokens, y = unfolded_input(problem), problem.y.as_tokens()
+        assert y is not None
+        residual = problem.residual and problem.residual.as_tokens()
+        pointwise = replace(
+            problem, x=tokens, y=y, residual=residual, filter=(1, 1), convolution=Convolution()
+        )
+        multiply = self.product.prepare(pointwise, groups)
+        columns, pitch = tokens.shape[1], tokens.strides[1]
+        strips = math.ceil(pitch / _BLOCK_POSITIONS)
+        unfold = cuda_step(
+            unfold_variant(problem),
+            problem.device,
+            blocks=strips * math.ceil(columns / _BLOCK_COLUMNS),
+            threads=_THREADS,
+            fixed=layer_bytes(problem, batch_first=True)
+            + divisor_bytes(strips)
+            + struct.pack("2i", columns, pitch),
+        )
+
+        def step(
+            x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
+        ) -> None:
+            unfolded = torch.empty(columns * pitch, dtype=problem.dtype, device=problem.device)
+            unfold(x, None, None, None, unfolded)
+            multiply(unfolded, scale, bias, residual, y)
+
+        return step

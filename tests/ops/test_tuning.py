@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+import zeroskip as zs
+from zeroskip._kernels.dense import LibraryConvolution
+from zeroskip._kernels.problem import Convolution
+from zeroskip._ops import Operation, refusals, tune, tuning
+from zeroskip._ops.operation import describe
+
+OPERATION = Operation(Convolution(), kernel="dense")
+
+
+@pytest.fixture
+def timings(monkeypatch, tmp_path):
+    """Each timing reports less than the one before, so the last configuration wins."""
+    taken = []
+
+    def microseconds(calls, device, repeats):
+        calls[0]()
+        taken.append(100.0 - len(taken))
+        return taken[-1]
+
+    monkeypatch.setenv("ZEROSKIP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "_measurements", {})
+    monkeypatch.setattr(tuning, "microseconds", microseconds)
+    return taken
+
+
+def chosen(x, weight):
+    return tuning.choose(describe(OPERATION, x, weight, None, None, None), weight, "dense")[1]
+
+
+def test_the_fastest_configuration_is_used_and_survives_the_process(timings):
+    x, weight = torch.randn(2, 4, 6, 6), zs.pack(torch.randn(8, 4, 3, 3))
+    assert chosen(x, weight) == LibraryConvolution("standard")
+    assert tune(OPERATION, x, weight) == 99
+    tuning._measurements.clear()
+    assert chosen(x, weight) == LibraryConvolution("channels_last")
+    assert tune(OPERATION, x, weight) == 99
+    assert len(timings) == 2
+
+
+def test_another_size_is_not_timed_until_asked(timings):
+    weight = zs.pack(torch.randn(8, 4, 3, 3))
+    tune(OPERATION, torch.randn(2, 4, 6, 6), weight)
+    assert chosen(torch.randn(3, 4, 6, 6), weight) == LibraryConvolution("standard")
+    assert len(timings) == 2
+
+
+def test_every_kernel_says_why_it_cannot_serve():
+    reasons = refusals(Operation(), torch.randn(2, 32), zs.pack(torch.randn(32, 32), "vector:16"))
+    assert reasons["dense"] is None
+    assert "NVIDIA GPU" in reasons["vector"]

@@ -1,0 +1,70 @@
+import struct
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from zeroskip._kernels.cuda import divisor_bytes
+from zeroskip._runtime import cache, nvrtc
+
+
+@pytest.fixture
+def folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("ZEROSKIP_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def only_entry(folder):
+    (path,) = (path for path in folder.rglob("*") if path.is_file())
+    return path
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
+def test_a_damaged_entry_is_a_miss(folder, damage):
+    cache.write("section", "key", b"content")
+    assert cache.read("section", "key") == b"content"
+    path = only_entry(folder)
+    path.write_bytes(damage(path.read_bytes()))
+    assert cache.read("section", "key") is None
+
+
+def test_a_home_that_cannot_be_written_is_no_error(monkeypatch, tmp_path):
+    (tmp_path / "home").touch()  # A file, since permissions do not stop root.
+    for name in ("ZEROSKIP_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    cache.write("section", "key", b"content")
+    assert cache.read("section", "key") is None
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_two_processes_never_show_a_reader_half_an_entry(folder):
+    contents = [bytes([value]) * 200_000 for value in range(40)]
+    cache.write("section", "key", contents[0])
+    with ProcessPoolExecutor(2, get_context("fork")) as pool:
+        writes = [pool.submit(cache.write, "section", "key", content) for content in contents]
+        while not all(write.done() for write in writes):
+            assert cache.read("section", "key") in contents
+    assert only_entry(folder)
+
+
+def test_a_kernel_is_compiled_once_and_again_when_its_entry_is_damaged(folder, monkeypatch):
+    if reason := nvrtc.why_unavailable():
+        pytest.skip(reason)
+    compiled = []
+    monkeypatch.setattr(nvrtc, "compile_variant", lambda *what: (compiled.append(what) or b"code", ""))
+    variant, in_a_new_process = nvrtc.Variant.of(Path(__file__), SIZE=1), nvrtc.cubin.__wrapped__
+    assert in_a_new_process(variant, "sm_80") == in_a_new_process(variant, "sm_80") == b"code"
+    assert len(compiled) == 1
+    only_entry(folder).write_bytes(b"rubbish")
+    assert in_a_new_process(variant, "sm_80") == b"code"
+    assert len(compiled) == 2
+
+
+@given(st.integers(0, 2**31 - 1), st.integers(1, 2**31 - 1) | st.integers(1, 300))
+def test_the_kernels_division_is_exact(number, divisor):
+    _, multiplier, shift = struct.unpack("i2I", divisor_bytes(divisor))
+    assert ((number * multiplier >> 32) + number) % 2**32 >> shift == number // divisor
