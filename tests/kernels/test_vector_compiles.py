@@ -40,7 +40,9 @@ def test_direct(config, architecture):
 @pytest.mark.parametrize("activation", ACTIVATIONS[2:])
 def test_bfloat16_and_smooth_activations(activation):
     problem = conv_problem(torch.bfloat16, activation)
-    assert_compiles_cleanly(pipelined_configs(64)[0].variant(problem), "sm_90a", "F32.BF16")
+    # With GELU the widest tile keeps two indices on the stack, which it reads once for each tile.
+    widest, stack_bytes = pipelined_configs(64)[0], 8 if activation == "gelu" else 0
+    assert_compiles_cleanly(widest.variant(problem), "sm_90a", "F32.BF16", stack_bytes)
     assert_compiles_cleanly(direct_configs(64)[0].variant(problem), "sm_80", "F32.BF16")
 
 

@@ -137,8 +137,7 @@ INLINE void produce(const Arguments& a, u32 stages, u32 full, u32 empty) {
 template <typename Visit>
 INLINE void for_each_piece(const Layer& layer, int lane_row, i64 row_stride, u32 start, Visit visit) {
   using Y = Cover<WIDTH>;
-  u32 lane = threadIdx.x % 32;
-  asm volatile("" : "+r"(lane));  // Or the offsets are computed once, and crowd out the sums.
+  const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int base = 0; base < (LENGTH < 16 ? LENGTH : 16); base += Y::ROWS) {
     int slot = base + lane / Y::LANES, row = __shfl_sync(ALL_LANES, lane_row, slot);
