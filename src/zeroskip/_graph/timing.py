@@ -102,18 +102,21 @@ class Trial:
     def time_dense(self) -> list[Timing]:
         """The dense family comes first."""
         packed = self.packed("dense")
-        skipping = self.time_sparse(packed, "dense") if self.zeros >= _MANY_ZEROS else []
+        may_skip = self.zeros >= _MANY_ZEROS and packed.device.type != "cpu"
+        skipping = self.time_sparse(packed, "dense") if may_skip else []
         return [Timing("dense", "dense", self.time(packed, "dense")), *skipping]
 
     def time_widened(self) -> list[Timing]:
-        """The vector kernels fuse everything, and read a feature-major map that cuDNN would have copied."""
-        if self.step.is_linear or self.layout != "feature_major":
+        """These kernels fuse everything, and read a layout that PyTorch's convolution would have copied."""
+        kernel = "cpu" if self.step.x.device.type == "cpu" else "vector"
+        may_gain = self.weight.sparse is None if kernel == "cpu" else self.layout == "feature_major"
+        if self.step.is_linear or not may_gain:
             return []
         if self.weight.layer.groups > 1 and self.weight.shape[0] < 16 * self.weight.layer.groups:
             return []
         packed = self.packed("widened")
-        is_able = self.refusals(packed).get("vector", "absent") is None
-        return [Timing("widened", "vector", self.time(packed, "vector"))] if is_able else []
+        is_able = self.refusals(packed).get(kernel, "absent") is None
+        return [Timing("widened", kernel, self.time(packed, kernel))] if is_able else []
 
     def time_by_the_clock(self, timing: Timing) -> tuple[float, float]:
         """Eager calls, host time included: of this kernel, and of PyTorch's own ops for the same work."""
