@@ -12,6 +12,7 @@ import json
 import random
 import resource
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import zeroskip as zs
+from zeroskip._bench.timing import cudnn_search
+from zeroskip._bench.whole import channels_last, compiled, replay_microseconds
 
 BATCH = 32
 
@@ -48,8 +51,9 @@ def load_model(weights, device):
 
 
 @torch.no_grad()
-def logits(model, pixels, device):
-    return torch.cat([model(x).float().cpu() for x in batches(pixels, device, 4 if device == "cpu" else 100)])
+def logits(model, pixels, device, dtype=torch.float32):
+    parts = batches(pixels, device, 4 if device == "cpu" else BATCH)
+    return torch.cat([model(x.to(dtype)).float().cpu() for x in parts])
 
 
 def scores(got, dense, labels):
@@ -62,7 +66,7 @@ def scores(got, dense, labels):
 
 def prune_case(model, case, calibration):
     pattern, *words = case.split(",")
-    options = {}
+    options = {"dtype": torch.float16} if pattern == "auto" and calibration[0].is_cuda else {}
     for word in words:
         if word == "budget":
             options["budget"] = True
@@ -73,6 +77,14 @@ def prune_case(model, case, calibration):
     return zs.prune(model, pattern, calibration=calibration, **options)
 
 
+@torch.no_grad()
+def dense_microseconds(dense, example):
+    """Under torch.compile with freezing, channels-last, with cuDNN's search."""
+    model, example = channels_last(copy.deepcopy(dense).to(example.dtype), example)
+    with cudnn_search(True), compiled(model, example) as peer:
+        return replay_microseconds(peer, example, example.device)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -80,6 +92,9 @@ def main():
     parser.add_argument("--weights", help="a safetensors file, in place of the download")
     parser.add_argument("--photos", type=int, default=256, help="for calibration")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--speed", action="store_true", help="accelerate each model, then time and score that"
+    )
     args = parser.parse_args()
 
     dense = load_model(args.weights, args.device)
@@ -87,6 +102,8 @@ def main():
     test, labels = load_photos(args.data / "photos/test")
     reference = logits(dense, test, args.device)
     print(json.dumps({"case": "dense", **scores(reference, reference, labels)}), flush=True)
+    example = calibration[0].contiguous().to(torch.float32 if args.device == "cpu" else torch.float16)
+    peer = dense_microseconds(dense, example) if args.speed else None
     for case in args.cases:
         model = copy.deepcopy(dense)
         start = time.perf_counter()
@@ -96,7 +113,13 @@ def main():
             "host_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, 1),
             "multiplies_saved": round(report.multiplies_saved, 3),
         }
-        result = scores(logits(model, test, args.device), reference, labels)
+        if args.speed:
+            model = zs.accelerate(model.to(example.dtype), example, cuda_graph=example.is_cuda)
+            with torch.no_grad():
+                cost["speedup"] = round(peer / replay_microseconds(model, example, example.device), 2)
+            cost["patterns"] = Counter(layer.pattern for layer in report.layers)
+        dtype = example.dtype if args.speed else torch.float32
+        result = scores(logits(model, test, args.device, dtype), reference, labels)
         print(json.dumps({"case": case, **result, **cost}), flush=True)
 
 

@@ -53,7 +53,7 @@ def sst2(args):
 
 
 def wikitext(args):
-    """Perplexity on windows spread evenly over the test text, calibrated on windows of the validation text."""
+    """Perplexity on evenly spread windows of the test text, calibrated on the validation text."""
     tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
 
     def read(split, count):

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -113,6 +113,16 @@ def run_batch(model: nn.Module, batch: Any, forward: Forward | None = None) -> A
         return forward(model, move(batch, model_device(model)))
     args, kwargs = move(batch_arguments(batch), model_device(model), model_dtype(model))
     return model(*args, **kwargs)
+
+
+def raise_batch_error(error: BaseException) -> NoReturn:
+    """Raises what a model raised on a batch, as bad input where that is the likely cause."""
+    if not isinstance(error, Exception) or isinstance(error, ZeroskipError | torch.OutOfMemoryError):
+        raise error
+    raise ZeroskipError(
+        f"the model fails on a batch: {type(error).__name__}: {error}. Check that the batch fits the model, "
+        "or pass forward=lambda model, batch: ..."
+    ) from error
 
 
 def main_output(output: Any) -> Tensor:

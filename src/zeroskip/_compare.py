@@ -9,7 +9,15 @@ import torch
 from rich.text import Text
 from torch import Tensor, nn
 
-from zeroskip._batches import Forward, evaluating, iterate_batches, main_output, real_tokens, run_batch
+from zeroskip._batches import (
+    Forward,
+    evaluating,
+    iterate_batches,
+    main_output,
+    raise_batch_error,
+    real_tokens,
+    run_batch,
+)
 from zeroskip._errors import ZeroskipError
 from zeroskip._layers import check_model
 from zeroskip._progress import track
@@ -69,8 +77,15 @@ def compare(
     tally = Tally()
     with evaluating(reference), evaluating(model):
         for batch in track(iterate_batches(batches, "batches"), "Comparing"):
-            tally.add(batch, run_batch(reference, batch, forward), run_batch(model, batch, forward))
+            tally.add(batch, _output(reference, batch, forward), _output(model, batch, forward))
     return tally.result()
+
+
+def _output(model: nn.Module, batch: Any, forward: Forward | None) -> Any:
+    try:
+        return run_batch(model, batch, forward)
+    except (RuntimeError, TypeError, IndexError) as error:
+        raise_batch_error(error)
 
 
 def prediction_rows(output: Any, batch: Any) -> Tensor:

@@ -153,11 +153,12 @@ def _hooked_masks(module: nn.Module) -> dict[int, str]:
 
 
 def _parametrizations(module: nn.Module) -> dict[str, parametrize.ParametrizationList]:
-    return (
-        dict(module.get_submodule("parametrizations").named_children())
+    children = (
+        module.get_submodule("parametrizations").named_children()
         if parametrize.is_parametrized(module)
-        else {}
-    )  # type: ignore[arg-type]
+        else ()
+    )
+    return {name: steps for name, steps in children if isinstance(steps, parametrize.ParametrizationList)}
 
 
 def _parametrized_masks(module: nn.Module) -> list[str]:

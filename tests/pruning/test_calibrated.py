@@ -11,8 +11,9 @@ from torch import nn
 
 import zeroskip as zs
 from zeroskip._patterns import as_matrix
+from zeroskip._pruning._dataflow import Dataflow
 from zeroskip._pruning._samples import Sampler
-from zeroskip._pruning._stepping import Operation
+from zeroskip._pruning._stepping import Operation, Stage
 
 
 def pruned(dense, *args, **kwargs):
@@ -221,6 +222,22 @@ def test_routed_and_shared_layers_with_a_forward_of_the_users():
     assert [layer.sparsity for layer in report.layers] == [0.5] * 4
     assert [layer.reason.split(":")[0] for layer in report.layers] == ["not refitted", "", "", "by magnitude"]
     assert not hasattr(model, "hidden")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_the_layers_that_feed_a_residual_stream_are_found(name):
+    stage = Stage(tiny_language_model(name), None, torch.device("cpu"))
+    flow = Dataflow(
+        stage, {"input_ids": torch.tensor([[1, 2, 3]]), "attention_mask": torch.tensor([[1, 1, 0]])}
+    )
+    found = [layer.name.rpartition(".")[2] for layer in stage.layers if flow.tail(layer).residual]
+    assert found == (["c_proj"] * 4 if name == "gpt2" else ["o_proj", "down_proj"] * 2)
+
+
+def test_an_experts_tokens_are_known_to_be_routed():
+    stage = Stage(Routed(), lambda model, x: model(x, scale=1), torch.device("cpu"))
+    flow = Dataflow(stage, 5 * torch.randn(32, 8))
+    assert [calls[0].is_routed for calls in flow.calls.values()] == [False, True, True]
 
 
 def test_only_a_few_layers_activations_are_alive_at_once():

@@ -15,7 +15,7 @@ from zeroskip._pruning._planner import DENSE, Option, allocate
 
 
 class TwoBranches(nn.Module):
-    """The output hardly depends on `faint`. `coarse` has as many weights, but a sixteenth of the multiplies."""
+    """The output hardly depends on `faint`. `coarse` has a sixteenth of the multiplies."""
 
     def __init__(self):
         super().__init__()

@@ -122,7 +122,7 @@ def test_modes_gradients_and_threads_are_as_before():
         ({"calibration": [torch.ones(0, 3, 8, 8)]}, "is empty"),
         ({"calibration": "photos/"}, "iterable of batches"),
         ({"calibration": [torch.ones(2, 3, 8, 8), torch.full((2, 3, 8, 8), torch.nan)]}, "batch 1 holds NaN"),
-        ({"calibration": [torch.ones(2, 3, 8, 8), torch.ones(8, 4, 8, 8)]}, "fails on a calibration batch"),
+        ({"calibration": [torch.ones(2, 3, 8, 8), torch.ones(8, 4, 8, 8)]}, "fails on a batch"),
         (
             {"calibration": [torch.arange(768.0).view(4, 3, 8, 8) * 1e30]},
             "NaN or infinity at layer '2.conv1'",

@@ -1,4 +1,4 @@
-"""Calibration data: checked, cut into pieces of a bounded size, and split into a part to fit and one to judge."""
+"""Calibration data: checked, cut into pieces of bounded size, and split into parts to fit and to judge."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -15,6 +15,8 @@ from zeroskip._pruning._stepping import Norm, Operation, Run, Site, Stage
 _COPIES = {"dropout", "dropout2d", "contiguous", "clone", "to", "float", "type_as"}
 _RESHAPES = {"view", "reshape"}
 _SUMS = {"add", "iadd", "radd"}
+_PICKS = {"getitem", "index_select", "masked_select"}
+_PLACEMENTS = {"index_add", "index_put", "scatter", "scatter_add"}
 _POOLS = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
 _ELEMENTWISE = {
     *(
@@ -66,6 +68,14 @@ class Node:
     users: list["Node | None"] = field(default_factory=list)
     """None stands for the model's output."""
 
+    def __post_init__(self) -> None:
+        sources = [node for node in self.inputs if node is not None]
+        self.follows_layer: bool = self.site is not None or any(node.follows_layer for node in sources)
+        picks = self.name in _PICKS and len(sources) > 1 and sources[0].follows_layer
+        inherits = self.name not in _PLACEMENTS and any(node.is_routed for node in sources)
+        self.is_routed: bool = picks or inherits
+        """Whether its rows were picked by the data, as the tokens of an expert are."""
+
 
 @dataclass(frozen=True)
 class Tail:
@@ -76,6 +86,7 @@ class Tail:
     norm: Norm | None = None
     residual: Mark | None = None
     """The operation whose result is added, where that result exists before the layer runs."""
+    is_routed: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,13 +134,19 @@ class Dataflow:
         if node.site is not None:
             self.calls.setdefault(node.site, []).append(node)
 
+    def runs_once(self, site: Site) -> bool:
+        return len(self.calls.get(site, ())) == 1
+
+    def outputs(self, layer: Layer) -> int:
+        """How many values the layer computed for the batch that was watched."""
+        return sum(math.prod(call.shape) for call in self.calls.get(layer, ()))
+
     def multiplies(self, layer: Layer) -> int:
-        """For the batch that was watched."""
-        return sum(math.prod(call.shape) for call in self.calls.get(layer, ())) * layer.weight[0].numel()
+        return self.outputs(layer) * layer.weight[0].numel()
 
     def tail(self, layer: Layer) -> Tail:
-        if len(self.calls.get(layer, ())) != 1:
-            return Tail()
+        if not self.runs_once(layer) or self.calls[layer][0].is_routed:
+            return Tail(is_routed=True)
         start = end = self.calls[layer][0]
         norm = None
         source, user = _next_step(start)
@@ -147,7 +164,7 @@ class Dataflow:
         return Tail(end.mark, norm)
 
     def _is_unique(self, mark: Mark) -> bool:
-        return mark[0] is None or len(self.calls[mark[0]]) == 1
+        return mark[0] is None or self.runs_once(mark[0])
 
     def feeders(self, layer: Layer) -> Feeders | None:
         """None unless the layer's input is made channel by channel from other layers, for it alone."""

@@ -41,7 +41,8 @@ class FinetuneReport(Report):
     """The mean loss of each epoch."""
 
     def parts(self) -> Iterator[str]:
-        yield f"Fine-tuned for {self.steps:,} steps. Loss by epoch: {', '.join(f'{x:.4g}' for x in self.losses)}."
+        losses = ", ".join(f"{loss:.4g}" for loss in self.losses)
+        yield f"Fine-tuned for {self.steps:,} steps. Loss by epoch: {losses}."
 
 
 def finetune(
@@ -113,7 +114,7 @@ class _Trainer:
     ):
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if not self.parameters:
-            raise ZeroskipError("no parameter of the model requires a gradient. Call model.requires_grad_().")
+            raise ZeroskipError("no parameter requires a gradient. Call model.requires_grad_().")
         self.optimizer = optimizer or torch.optim.AdamW(self.parameters, lr)
         self.peak = None if optimizer else lr
         self.total, self.steps = total, 0
@@ -131,7 +132,7 @@ class _Trainer:
             loss = compute_loss()
         if not math.isfinite(value := loss.item()):
             raise ZeroskipError(
-                f"the loss is {value} at step {self.steps}, which was not taken. Check that batch, or lower lr."
+                f"the loss is {value} at step {self.steps}, which was not taken. Check the batch and lr."
             )
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)

@@ -1,18 +1,20 @@
 """Brings every calibration batch to one layer after another. Only the activations still in use are held."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from zeroskip._pruning._calibration import sample_count
 from zeroskip._pruning._dataflow import Mark, Marker
-from zeroskip._pruning._knobs import K
 from zeroskip._pruning._samples import Sampler
 from zeroskip._pruning._stepping import Operation, Run, Site, Stage
 
 _TOKEN_ROWS = 2**18
+_CONV_ROWS = 2**15
+"""The most samples in one layer's fit. Neighbouring positions of a filter say much the same."""
 
 
 class Cursor:
@@ -22,7 +24,13 @@ class Cursor:
         self.run, self._taps, self._marker = run, taps, Marker()
         self.tapped: dict[Mark, Tensor] = {}
 
-    def advance(self, stops: Collection[Site]) -> Operation | None:
+    @property
+    def operation(self) -> Operation:
+        """The one that it has stopped at."""
+        assert self.run.pending is not None
+        return self.run.pending
+
+    def advance(self, stops: Collection[Site | None]) -> Operation | None:
         for operation in self.run.operations():
             if operation.site in stops:
                 return operation
@@ -31,28 +39,28 @@ class Cursor:
         return None
 
 
+@dataclass
 class Lane:
     """One batch, in the model that is being pruned and, if asked for, in the dense one."""
 
-    def __init__(self, index: int, batch: Any, share: float, own: Cursor, dense: Cursor | None):
-        self.index, self.batch, self.share = index, batch, share
-        self.own, self.dense = own, dense
+    batch: Any
+    share: float
+    """Of all samples."""
+    own: Cursor
+    dense: Cursor | None
+    seed: int
 
-    @property
-    def operation(self) -> Operation:
-        assert self.own.run.pending is not None
-        return self.own.run.pending
-
-    def sampler(self, seed: int) -> Sampler:
-        rows = K["rows"] if self.operation.name == "conv2d" else _TOKEN_ROWS
-        return Sampler(self.operation, self.batch, max(1, round(rows * self.share)), seed + self.index)
+    def sampler(self) -> Sampler:
+        operation = self.own.operation
+        rows = _CONV_ROWS if operation.name == "conv2d" else _TOKEN_ROWS
+        self.seed += 1
+        return Sampler(operation, self.batch, max(1, round(rows * self.share)), self.seed)
 
     def dense_twin(self) -> Cursor | None:
-        """The dense run at the same site. None where routing has sent it other tokens, or none."""
-        if self.dense is None or self.operation.site is None:
-            return None
-        twin = self.dense.advance({self.operation.site})
-        return self.dense if twin is not None and twin.input.shape == self.operation.input.shape else None
+        """The dense run at the same site, if it gets there with an input of the same shape."""
+        own = self.own.operation
+        twin = self.dense.advance({own.site}) if self.dense else None
+        return self.dense if twin is not None and twin.input.shape == own.input.shape else None
 
 
 def visit(
@@ -60,7 +68,6 @@ def visit(
     batches: Sequence[Any],
     sites: Collection[Site],
     changes: Mapping[int, Tensor],
-    *,
     with_dense: bool = False,
     taps: Collection[Mark] = (),
 ) -> closing[Any]:
@@ -75,7 +82,7 @@ def _visit(
     changes: Mapping[int, Tensor],
     with_dense: bool,
     taps: Collection[Mark],
-) -> Iterator[tuple[Site, list[Lane]]]:
+) -> Generator[tuple[Site, list[Lane]], None, None]:
     total = sum(map(sample_count, batches))
     position = {module: index for index, module in enumerate(stage.model.modules())}
     with ExitStack() as runs:
@@ -83,20 +90,14 @@ def _visit(
         def start(batch: Any, changes: Mapping[int, Tensor]) -> Cursor:
             return Cursor(runs.enter_context(Run(stage, batch, changes)), taps)
 
-        lanes = [
-            Lane(
-                index,
-                batch,
-                sample_count(batch) / total,
-                start(batch, changes),
-                start(batch, {}) if with_dense else None,
-            )
-            for index, batch in enumerate(batches)
-        ]
+        lanes = []
+        for index, batch in enumerate(batches):
+            own, dense = start(batch, changes), start(batch, {}) if with_dense else None
+            lanes.append(Lane(batch, sample_count(batch) / total, own, dense, seed=index))
         while ahead:
             waiting: dict[Site, list[Lane]] = {}
             for lane in lanes:
-                if lane.own.advance(ahead) and (site := lane.operation.site):
+                if lane.own.advance(ahead) and (site := lane.own.operation.site):
                     waiting.setdefault(site, []).append(lane)
             if not waiting:
                 return

@@ -34,6 +34,7 @@ def mask(
             deterministic.
     """
     check_weight(weight)
+    check_time_limit(time_limit)
     target = parse_target(pattern, sparsity)
     if not isinstance(groups, int) or groups < 1 or len(weight) % groups:
         raise ZeroskipError(f"groups is {groups!r}. It must divide the weight's {len(weight)} rows.")
@@ -81,6 +82,11 @@ def check_sparsity(sparsity: object) -> float:
     return share
 
 
+def check_time_limit(seconds: object) -> None:
+    if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
+        raise ZeroskipError(f"the time limit is {seconds!r}. It must be a number of seconds, 0 or more.")
+
+
 def weight_mask(scores: Tensor, target: Target, groups: int, time_limit: float = SEARCH_SECONDS) -> Tensor:
     """The mask for scores that are shaped like a weight."""
     matrix = as_matrix(scores).float()
@@ -126,10 +132,6 @@ class Selector:
             return final
         return top_columns(scores.masked_fill(final, torch.inf), kept_count(scores.shape[1], sparsity))
 
-    @property
-    def shares_columns(self) -> bool:
-        return self.target.pattern.kind in ("vector", "shuffled", "block")
-
     def at(self, sparsity: float) -> "Selector":
         """The same row groups at another sparsity."""
         other = copy.copy(self)
@@ -138,7 +140,7 @@ class Selector:
 
     def whole_vectors(self, kept: Tensor) -> Tensor:
         """`kept`, widened so that the rows of a vector agree."""
-        if not self.shares_columns:
+        if self.target.pattern.kind not in ("vector", "shuffled", "block"):
             return kept
         return self._spread(self._group_sums(kept.float()) > 0, len(kept))
 

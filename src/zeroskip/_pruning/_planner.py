@@ -70,9 +70,9 @@ class SpeedPlanner:
         )
         if best < speedup:
             raise ZeroskipError(
-                f"a speed-up of {speedup:g} cannot be met: with every layer in its fastest pattern this model "
-                f"would reach {best:.2f} here, at a heavy cost in accuracy. Ask for less, or calibrate with the "
-                "larger batches that it will run on."
+                f"a speed-up of {speedup:g} cannot be met: with every layer in its fastest pattern the model "
+                f"would reach {best:.2f} here, at a heavy cost in accuracy. Ask for less, or calibrate with "
+                "batches as large as those that it will run on."
             )
 
     @property
@@ -110,9 +110,13 @@ class SpeedPlanner:
             )
             if not shares:
                 continue
-            # Timing is costly and time is close to linear in the kept columns, so a few points are enough.
-            timed = sorted({min(shares, key=lambda share: abs(share - level)) for level in _TIMED_LEVELS})
-            known = {s: time for s in timed if math.isfinite(time := timings.layer(layer.name, pattern, s))}
+            # Timing is costly and time is near linear in the kept columns, so a few points are enough.
+            known = {}
+            for share in sorted({min(shares, key=lambda s: abs(s - level)) for level in _TIMED_LEVELS})[::-1]:
+                known[share] = timings.layer(layer.name, pattern, share)
+                if known[share] >= self.dense[layer]:
+                    break
+            known = {share: time for share, time in sorted(known.items()) if math.isfinite(time)}
             for share in shares:
                 if known and min(known) <= share <= max(known):
                     times[Target(pattern, share)] = float(np.interp(share, list(known), list(known.values())))

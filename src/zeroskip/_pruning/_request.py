@@ -4,15 +4,16 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, cast, get_args
+from typing import Any
 
 import torch
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._patterns import parse_pattern
-from zeroskip._pruning._masks import check_sparsity, parse_target
-from zeroskip._pruning._sequential import Method
+from zeroskip._pruning._masks import check_sparsity, check_time_limit, parse_target
 from zeroskip._pruning._targets import Sparsity
+
+_METHODS = ("second-order", "activation", "magnitude")
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,23 @@ class Request:
     speedup: float | None
     budget: bool
     calibrated: bool
+    named_method: str | None
+    permute: bool
+    time_limit: float
 
     @property
     def is_auto(self) -> bool:
         return isinstance(self.pattern, str) and self.pattern.strip().lower() == "auto"
 
+    @property
+    def method(self) -> str:
+        if self.named_method is None:
+            return "second-order" if self.calibrated else "magnitude"
+        return str(self.named_method).replace("_", "-")
+
     def __post_init__(self) -> None:
+        self._check_method()
+        check_time_limit(self.time_limit)
         if self.is_auto:
             self._check_auto()
         elif self.speedup is not None:
@@ -44,17 +56,11 @@ class Request:
             what = "the pattern 'auto'" if self.is_auto else "a budget"
             raise ZeroskipError(f"{what} measures each layer's sensitivity on data. Pass `calibration`.")
 
-    def method(self, name: str | None) -> Method:
-        if name is None:
-            return "second-order" if self.calibrated else "magnitude"
-        method = str(name).replace("_", "-")
-        if method not in get_args(Method):
-            raise ZeroskipError(
-                f"unknown method {name!r}. Use one of {', '.join(map(repr, get_args(Method)))}."
-            )
-        if method != "magnitude" and not self.calibrated:
-            raise ZeroskipError(f"the method {name!r} needs data. Pass `calibration`, or use 'magnitude'.")
-        return cast(Method, method)
+    def _check_method(self) -> None:
+        if self.method not in _METHODS:
+            raise ZeroskipError(f"unknown method {self.method!r}. Use {', '.join(map(repr, _METHODS))}.")
+        if self.method != "magnitude" and not self.calibrated:
+            raise ZeroskipError(f"the method {self.method!r} needs data. Pass `calibration`.")
 
     def _check_auto(self) -> None:
         if self.sparsity is not None:

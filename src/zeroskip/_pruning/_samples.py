@@ -24,9 +24,8 @@ class Sampler:
             self._set_geometry(source)
         total = self.images * self.height * self.width if self.is_conv else source.shape[:-1].numel()
         rows = torch.arange(total)
-        tokens = None if self.is_conv else real_tokens(batch)
-        if tokens is not None and source.shape[:-1] in (tokens.shape, (tokens.numel(),)):
-            rows = rows[tokens.flatten().cpu()]
+        if not self.is_conv and (real := real_rows(source, batch)) is not None:
+            rows = rows[real.cpu()]
         if len(rows) > quota:
             steps = torch.arange(quota, dtype=torch.float64)
             rows = rows[
@@ -43,9 +42,9 @@ class Sampler:
                 self.rows % self.width,
             )
 
-    def inputs(self, source: Tensor | None = None) -> Tensor:
-        """[rows, taps, channels] in fp32, of the operation's own input or of another like it."""
-        source = self.operation.input if source is None else source
+    def inputs(self) -> Tensor:
+        """[rows, taps, channels] in fp32."""
+        source = self.operation.input
         if not self.is_conv:
             return self.outputs(source).unsqueeze(1)
         maps = source.reshape(-1, *source.shape[-3:])
@@ -84,6 +83,16 @@ class Sampler:
             (source.shape[axis - 2] + both[axis] - reach[axis] - 1) // self.stride[axis] + 1
             for axis in (0, 1)
         )
+
+
+def real_rows(values: Tensor, batch: Any) -> Tensor | None:
+    """Which rows are not padding, if `values` has one row for each token of the batch."""
+    tokens = real_tokens(batch)
+    return (
+        tokens.flatten()
+        if tokens is not None and values.shape[:-1] in (tokens.shape, (tokens.numel(),))
+        else None
+    )
 
 
 def _pair(value: Any) -> tuple[int, int]:

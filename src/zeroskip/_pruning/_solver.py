@@ -10,12 +10,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from zeroskip._pruning._knobs import K
-from zeroskip._pruning._masks import Selector
+from zeroskip._pruning._masks import Selector, Target
 
+_PENALTIES = tuple(0.1 * 20 ** (stage / 6) for stage in range(7))
+_STEPS_PER_PENALTY = 4
 _GRAM_BLOCK = 384
 _SMALLEST = 2.0**-23
-"""No kept weight of a vector is smaller, or a cast to float16 would punch holes in the vector."""
+"""No kept weight is smaller, or a cast to float16 would punch holes in the pattern."""
 
 
 class Moments:
@@ -27,9 +28,8 @@ class Moments:
     def __init__(self, centred: bool):
         self.centred = centred
         self.count = 0
-        self._mass: Tensor | float = 0.0
 
-    def add(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> None:
+    def add(self, x: Tensor, y: Tensor) -> None:
         """`x` is [samples, inputs] and `y` is [samples, outputs]."""
         if not self.count:
             # Sums are taken around the first mean: large offsets would cancel badly in float32.
@@ -38,29 +38,21 @@ class Moments:
             self._xx, self._yx = x.new_zeros(x.shape[1], x.shape[1]), x.new_zeros(y.shape[1], x.shape[1])
         x, y = x - self._origin[0], y - self._origin[1]
         self.count += len(x)
-        if weights is None:
-            self._mass += len(x)
-            self._x += x.sum(0)
-            self._y += y.sum(0)
-        else:
-            self._mass += weights.sum()
-            self._x += weights @ x
-            self._y += weights @ y
-            root = weights.sqrt().unsqueeze(1)
-            x, y = x.mul_(root), y.mul_(root)
+        self._x += x.sum(0)
+        self._y += y.sum(0)
         self._yx.addmm_(y.T, x)
         block = max(_GRAM_BLOCK, x.shape[1] // 8)
         for start in range(0, x.shape[1], block):  # The upper triangle is enough.
             self._xx[start : start + block, start:].addmm_(x[:, start : start + block].T, x[:, start:])
 
     def covariances(self) -> tuple[Tensor, Tensor]:
-        x, y = self._x / self._mass * self.centred, self._y / self._mass * self.centred
-        xx = self._xx.triu().add_(self._xx.triu(1).T).div_(self._mass)
-        return xx.addr_(x, x, alpha=-1), (self._yx / self._mass).addr_(y, x, alpha=-1)
+        x, y = self._x / self.count * self.centred, self._y / self.count * self.centred
+        xx = self._xx.triu().add_(self._xx.triu(1).T).div_(self.count)
+        return xx.addr_(x, x, alpha=-1), (self._yx / self.count).addr_(y, x, alpha=-1)
 
     def offset(self, weight: Tensor) -> Tensor:
         """The bias that goes with `weight`."""
-        return self._origin[1] + self._y / self._mass - weight @ (self._origin[0] + self._x / self._mass)
+        return self._origin[1] + self._y / self.count - weight @ (self._origin[0] + self._x / self.count)
 
 
 class Problem:
@@ -73,7 +65,7 @@ class Problem:
         self.scale = (variance + 1e-3 * variance.mean()).sqrt()
         self.scale = torch.where(self.scale > 1e-15, self.scale, 1.0)
         # Few samples for many inputs call for more trust in the original weights.
-        ridge = K["damp"] + K["dampn"] * weight.shape[1] / moments.count
+        ridge = 0.01 + 0.1 * weight.shape[1] / moments.count
         self.support = weight != 0
         self.start = _without_denormals(weight * self.scale)
         self.hessian = _without_denormals(hessian.div_(self.scale).div_(self.scale.unsqueeze(1)))
@@ -90,33 +82,28 @@ class Problem:
         self.support, self.start, self.goal = (m[:, columns] for m in (self.support, self.start, self.goal))
 
     def solve_dense(self) -> Tensor:
-        return torch.cholesky_solve(self.goal.T, self._factor(0.0)).T / self.scale * self.support
+        return self._weight(torch.cholesky_solve(self.goal.T, self._factor(0.0)).T, self.support)
 
-    def solve(self, selector: Selector) -> Tensor:
+    def solve(self, target: Target, channels: int, time_limit: float) -> Tensor:
         """The pruned and refitted weight. Zeros that the weight already had are not filled in."""
-        sparse, dual = self.start, torch.zeros_like(self.start)
+        selector = Selector(self.scores(), target, channels, time_limit / (len(_PENALTIES) - 1))
         allowed = selector.whole_vectors(self.support)
-        stages = K["stages"]
-        previous = 1.0
-        for stage in range(stages):
-            penalty = 0.1 * 20 ** (stage / (stages - 1))
+        sparse, dual = self.start, torch.zeros_like(self.start)
+        for stage, penalty in enumerate(_PENALTIES):
+            is_last = stage == len(_PENALTIES) - 1
             inverse = self._inverse(penalty)
-            dual *= previous / penalty
-            previous = penalty
-            for step in range(K["its"]):
+            dual *= _PENALTIES[max(0, stage - 1)] / penalty
+            for step in range(_STEPS_PER_PENALTY):
                 dense = self._relax(sparse, dual, penalty, inverse)
                 scores = self.scores(dense * allowed)
-                if step == 0 and 0 < stage < stages - 1:
+                if step == 0 and stage > 0 and not is_last:
                     selector.regroup(scores)
                     allowed = selector.whole_vectors(self.support)
-                if stage < stages - 1 or step < 2:
+                if not is_last or step < _STEPS_PER_PENALTY // 2:
                     kept = selector.select(scores) & allowed
                 sparse = dense * kept
                 dual = dense - sparse
-        weight = sparse / self.scale
-        if selector.shares_columns:
-            weight = weight.abs().clamp_(min=_SMALLEST).copysign_(weight)
-        return weight.masked_fill_(~kept, 0)
+        return self._weight(sparse, kept)
 
     def sweep(self, ladders: Sequence[Sequence[Selector]]) -> Iterator[Tensor]:
         """Quick, rough solutions. Each ladder rises in sparsity, and each rung starts from the one below."""
@@ -130,6 +117,10 @@ class Problem:
                         sparse = dense * selector.select(self.scores(dense))
                         slope = (dense - sparse) * penalty
                 yield sparse / self.scale
+
+    def _weight(self, scaled: Tensor, kept: Tensor) -> Tensor:
+        weight = scaled / self.scale
+        return weight.abs().clamp_(min=_SMALLEST).copysign_(weight).masked_fill_(~kept, 0)
 
     def _relax(self, sparse: Tensor, dual: Tensor, penalty: float, inverse: Tensor) -> Tensor:
         return torch.addmm(dual, torch.add(self.goal, sparse - dual, alpha=penalty), inverse)

@@ -11,15 +11,22 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from zeroskip._batches import Forward, batch_arguments, map_tensors, model_dtype, move, tensors_in
-from zeroskip._errors import ZeroskipError
+from zeroskip._batches import (
+    Forward,
+    batch_arguments,
+    map_tensors,
+    model_dtype,
+    move,
+    raise_batch_error,
+    tensors_in,
+)
 from zeroskip._layers import Layer, copy_model, find_layers
 
 _METADATA = {"shape", "dtype", "ndim", "size", "dim", "numel", "is_nested"}
@@ -32,6 +39,8 @@ class Norm:
 
     name: str
     module: nn.modules.batchnorm._BatchNorm
+    mean: Tensor
+    variance: Tensor
 
 
 Site = Layer | Norm
@@ -78,8 +87,10 @@ class Stage:
         self.tensors = {id(t): t for t in itertools.chain(self.model.parameters(), self.model.buffers())}
         self._sites: dict[int, Site] = {id(x.module.weight): x for x in self.layers if x.is_plain}
         for name, module in self.model.named_modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None:
-                self._sites[id(module.running_mean)] = Norm(name, module)
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                mean, variance = module.running_mean, module.running_var
+                if mean is not None and variance is not None:
+                    self._sites[id(mean)] = Norm(name, module, mean, variance)
 
     def site_of(self, operation: Operation) -> Site | None:
         """By the weight, not by the module: some models call F.linear on a layer's weight themselves."""
@@ -107,7 +118,7 @@ class Stage:
 
 
 class Run:
-    """One batch on its way through the model. `changes` replaces tensors of the model, by their id."""
+    """One batch on its way through the model. `changes` replaces the model's tensors, by their id."""
 
     def __init__(self, stage: Stage, batch: Any, changes: Mapping[int, Tensor]):
         self.stage, self.changes = stage, changes
@@ -162,7 +173,7 @@ class Run:
                 self._reply = None, error
         result, failure = self._reply
         if failure is not None:
-            _fail(failure)
+            raise_batch_error(failure)
         return result
 
     def answer(self, result: Any) -> None:
@@ -172,12 +183,15 @@ class Run:
     def compute(self, operation: Operation) -> Any:
         """The operation's result with the weights as they are now. The model does not get it."""
         args, kwargs = map_tensors((operation.args, operation.kwargs), self._current)
+        first = operation.args[0] if operation.args else None
         with ExitStack() as modes:
             if operation.autocast is not None:
                 modes.enter_context(torch.autocast(self.stage.device.type, operation.autocast))
             if operation.inference:
                 modes.enter_context(torch.inference_mode())
-            return operation.function(*args, **kwargs)
+            result = operation.function(*args, **kwargs)
+        # A cast that changes nothing must give the weight itself back, or its layer would go unnoticed.
+        return first if isinstance(first, Tensor) and result is args[0] else result
 
     def _current(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self.stage.tensors:
@@ -187,7 +201,7 @@ class Run:
     def _receive(self) -> None:
         message = self._requests.get()
         if isinstance(message, BaseException):
-            _fail(message)
+            raise_batch_error(message)
         self.pending = message
 
     def _work(self, model: nn.Module, batch: Any) -> None:
@@ -207,15 +221,6 @@ class Run:
         if error is not None:
             raise error
         return result
-
-
-def _fail(error: BaseException) -> NoReturn:
-    if not isinstance(error, Exception) or isinstance(error, ZeroskipError | torch.OutOfMemoryError):
-        raise error
-    raise ZeroskipError(
-        f"the model fails on a calibration batch: {type(error).__name__}: {error}. Check that the batch fits "
-        "the model, or pass forward=lambda model, batch: ..."
-    ) from error
 
 
 def _own_modules(model: nn.Module) -> nn.Module:

@@ -14,6 +14,7 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._layers import Layer
 from zeroskip._progress import track
 from zeroskip._pruning._dataflow import Dataflow, Marker
+from zeroskip._pruning._samples import real_rows
 from zeroskip._pruning._stepping import Run, Stage
 from zeroskip._report import Report, table
 
@@ -25,7 +26,7 @@ class PrunedLayer:
     """"dense" for a layer that was not pruned."""
     sparsity: float
     error: float | None
-    """The relative error against the dense model on held-out data, after the layer's BatchNorm and residual."""
+    """Relative to the dense model, on held-out data, after the layer's BatchNorm and residual."""
     reason: str
     """Why it was left dense, or what was special about it."""
 
@@ -56,7 +57,10 @@ class PruneReport(Report):
         pruned = sum(layer.pattern != "dense" for layer in self.layers)
         saved = "" if self.multiplies_saved is None else f" and {self.multiplies_saved:.1%} of the multiplies"
         yield ""
-        yield f"Pruned {pruned} of {len(self.layers)} layers ({self.method}): {self.sparsity:.1%} of the weights{saved} are zero."
+        yield (
+            f"Pruned {pruned} of {len(self.layers)} layers ({self.method}): "
+            f"{self.sparsity:.1%} of the weights{saved} are zero."
+        )
         if self.speedup is not None:
             yield f"The kernels' times promise {self.speedup:.2f}x. zs.accelerate measures the whole model."
         by_reason = defaultdict(list)
@@ -71,10 +75,15 @@ class PruneReport(Report):
             yield self.comparison
 
 
+def _without_padding(values: Tensor, batch: Any) -> Tensor:
+    rows = real_rows(values, batch)
+    return (values if rows is None else values.flatten(0, -2)[rows.to(values.device)]).float()
+
+
 def judge(
     stage: Stage, flow: Dataflow, batches: Sequence[Any], changes: Mapping[int, Tensor]
 ) -> tuple[Comparison | None, dict[Layer, float]]:
-    """Runs the dense and the pruned model side by side. The comparison is None for an output with no scores."""
+    """Runs the dense and the pruned model side by side. An output with no scores gets no comparison."""
     ends = {
         flow.tail(layer).end or flow.calls[layer][0].mark: layer
         for layer in stage.layers
@@ -90,7 +99,7 @@ def judge(
                 if (first.name, first.site) != (second.name, second.site):
                     break  # The model routes its data, and the two have parted ways.
                 if layer := ends.get(marker.see(first)):
-                    wanted, got = dense.execute().float(), pruned.execute().float()
+                    wanted, got = (_without_padding(run.execute(), batch) for run in (dense, pruned))
                     if wanted.shape == got.shape:
                         errors[layer] += float((got - wanted).square().sum())
                         sizes[layer] += float(wanted.square().sum())

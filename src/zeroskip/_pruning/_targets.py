@@ -76,6 +76,8 @@ def select_layers(
 
 def _dense_by_default(model: nn.Module, layers: list[Layer], call_order: Sequence[str]) -> dict[str, str]:
     reasons = {layer.name: "depthwise" for layer in layers if layer.is_depthwise}
+    # timm's StdConv2d subtracts each filter's mean before use, which fills the zeros in again.
+    reasons |= {x.name: "it standardises its weight" for x in layers if "StdConv" in type(x.module).__name__}
     order = list(call_order) or [layer.name for layer in layers]
     if len(layers) > 1:
         reasons[order[-1]] = "last layer"

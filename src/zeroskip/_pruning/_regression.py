@@ -1,0 +1,83 @@
+"""Gathers what one layer's least-squares fit needs from the batches that wait at it."""
+
+import torch
+from torch import Tensor
+
+from zeroskip._layers import Layer
+from zeroskip._patterns import as_matrix
+from zeroskip._pruning import _norms
+from zeroskip._pruning._changes import Changes, check_finite
+from zeroskip._pruning._dataflow import Tail
+from zeroskip._pruning._lockstep import Cursor, Lane
+from zeroskip._pruning._samples import Sampler
+from zeroskip._pruning._solver import Moments, Problem
+
+
+class Regression:
+    """From the inputs that a layer gets in the pruned model to the outputs that it gives in the dense one."""
+
+    def __init__(self, layer: Layer, tail: Tail, lanes: list[Lane], changes: Changes):
+        self.layer, self.tail = layer, tail
+        bias = lanes[0].own.operation.bias
+        self.bias = bias if bias is layer.module._parameters.get("bias") else None
+        """The layer's own bias, if the call adds it."""
+        self.is_centred = self.bias is not None or tail.norm is not None
+        self._moments = [Moments(self.is_centred) for _ in range(layer.groups)]
+        self._repairs: Tensor | float = 0.0
+        for lane in lanes:
+            self._add(lane, changes)
+
+    @property
+    def count(self) -> int:
+        return self._moments[0].count
+
+    @property
+    def shift(self) -> Tensor | float:
+        """How far the mean of the wanted outputs lies from that of the dense layer's."""
+        return self._repairs / self.count
+
+    def problems(self, importance: Tensor) -> list[Problem]:
+        """One for each conv group."""
+        groups = self.layer.groups
+        weights = as_matrix(self.layer.weight.to(importance)).chunk(groups)
+        problems = [Problem(*x) for x in zip(weights, self._moments, importance.chunk(groups), strict=True)]
+        for problem in problems:
+            check_finite(problem.hessian.diagonal(), self.layer.name)
+            check_finite(problem.goal, self.layer.name)
+        return problems
+
+    def offsets(self, weights: list[Tensor]) -> Tensor:
+        """The bias that goes with the conv groups' `weights`."""
+        return torch.cat([part.offset(weight) for part, weight in zip(self._moments, weights, strict=True)])
+
+    def _add(self, lane: Lane, changes: Changes) -> None:
+        sampler = lane.sampler()
+        if not len(sampler.rows):
+            return
+        # Where data is routed, the dense model may send other tokens here.
+        twin = None if self.tail.is_routed else lane.dense_twin()
+        operation = lane.own.operation
+        wanted = sampler.outputs(twin.run.execute() if twin else lane.own.run.compute(operation))
+        if self.bias is None and operation.bias is not None:
+            wanted = wanted - changes.current(operation.bias).to(wanted)
+        if twin and (repair := self._repair(lane.own, twin, sampler)) is not None:
+            wanted, self._repairs = wanted + repair, self._repairs + repair.sum(0)
+        groups = self.layer.groups
+        parts = zip(self._moments, sampler.inputs().chunk(groups, 2), wanted.chunk(groups, 1), strict=True)
+        for moments, x, y in parts:
+            moments.add(x.flatten(1), y)
+
+    def _repair(self, own: Cursor, twin: Cursor, sampler: Sampler) -> Tensor | None:
+        """A layer whose output joins a residual stream can make up for that stream's error too."""
+        if self.tail.residual is None:
+            return None
+        got, wanted = (cursor.tapped.pop(self.tail.residual, None) for cursor in (own, twin))
+        size = sampler.total * len(self.layer.weight)
+        if got is None or wanted is None or not got.numel() == wanted.numel() == size:
+            return None
+        missing = sampler.outputs(wanted) - sampler.outputs(got)
+        if self.tail.norm is None:
+            return missing
+        gain = _norms.gain(self.tail.norm, missing.device)
+        # Nearly a division by the gain; but a channel that its BatchNorm has switched off stays off.
+        return missing * (gain / (gain.square() + 1e-2 * gain.square().median() + 1e-30))
