@@ -16,6 +16,7 @@ from zeroskip._cli.optimize_report import Optimization
 from zeroskip._cli.output import progress_bars, say, show, stage
 from zeroskip._cli.sources import ModelRequest, cast_model, open_model
 from zeroskip._layers import copy_model, find_layers
+from zeroskip._pruning._masks import SEARCH_SECONDS
 from zeroskip._pruning._request import Request
 
 # Trained weights hold a few zeros of their own, more so in half precision.
@@ -74,7 +75,8 @@ def optimize(
 ) -> None:
     """Prune, accelerate and save a model, and report its speed, size and agreement with the dense one."""
     if pattern is not None:
-        Request(pattern, sparsity, speedup, budget, calibration is not None).method(method)
+        # It raises now what `prune` would raise only after the model has loaded.
+        Request(pattern, sparsity, speedup, budget, calibration is not None, method, True, SEARCH_SECONDS)
     elif budget or exclude or any(value is not None for value in (sparsity, speedup, method)):
         raise zs.ZeroskipError("pruning needs a --pattern, such as 2:4 or shuffled:64.")
     _check_paths(output, Path(model), weights, calibration)

@@ -54,7 +54,7 @@ class Optimization(Report):
 
     def parts(self) -> Iterator[RenderableType]:
         yield replace(self.explanation, model_microseconds=None)
-        if self.pruning is not None:
+        if self.pruning is not None and self.comparison is not None:  # With no data, the summary warns.
             yield from self.pruning.notes
         yield ""
         yield self.speed
