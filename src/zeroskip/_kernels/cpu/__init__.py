@@ -1,6 +1,6 @@
 """The "cpu" family: sparse products and direct convolutions in C, compiled at first use.
 
-`tiling` puts positions in the lanes of a vector and serves any layer. `few_tokens` puts rows there.
+`tiling` puts positions in the lanes of a vector and serves any layer. `one_token` puts rows there.
 """
 
 import math

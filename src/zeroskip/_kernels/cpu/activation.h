@@ -5,8 +5,6 @@
 
 enum { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU };
 
-INLINE vec relu(vec x) { return (vec)((ivec)x & ~(x < 0.0f)); }
-
 // e^x = 2^n * e^r, with |r| <= ln(2) / 2 and Taylor's series for e^r. It saturates to zero and infinity.
 INLINE vec exponential(vec x) {
   const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the lowest bits.
@@ -34,5 +32,6 @@ OUT_OF_LINE vec activate_smoothly(vec x, i64 activation) {
 }
 
 INLINE vec activate(vec x, i64 activation) {
-  return activation == NO_ACTIVATION ? x : activation == RELU ? relu(x) : activate_smoothly(x, activation);
+  if (activation == NO_ACTIVATION) return x;
+  return activation == RELU ? at_least(splat(0), x) : activate_smoothly(x, activation);
 }

@@ -6,30 +6,27 @@ from functools import cache
 import torch
 
 from zeroskip._formats import PackedWeight
-from zeroskip._kernels.cpu.few_tokens import FewTokens
+from zeroskip._kernels.cpu.one_token import OneToken
 from zeroskip._kernels.cpu.slices import Census, census
 from zeroskip._kernels.cpu.tiling import MOST_PLACES, MOST_VECTORS, Tiling, with_long_rows
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime.native import instruction_set
 
-Config = Tiling | FewTokens
+Config = Tiling | OneToken
 
 _TIMED_TILINGS = 3
 # A tiling that is expected to be this much slower than the best is not timed.
 _HOPELESS = 1.15
-_MOST_TOKENS = 6
 
 
 def ranked_configs(problem: Problem, weight: PackedWeight) -> list[Config]:
+    if OneToken.fits(problem):
+        return [OneToken()]
     counted = census(weight, problem.convolution.groups)
     flat = with_long_rows(problem)
     cycles = {tiling: _cycles(flat, tiling, counted) for tiling in _tilings(flat, counted.share)}
     ranked = sorted(cycles, key=cycles.__getitem__)[:_TIMED_TILINGS]
-    tilings = [tiling for tiling in ranked if cycles[tiling] <= _HOPELESS * cycles[ranked[0]]]
-    tokens = problem.x.shape[0]
-    if not FewTokens.fits(problem) or tokens > _MOST_TOKENS:
-        return [*tilings]
-    return [FewTokens(), *tilings] if tokens <= 2 else [*tilings, FewTokens()]
+    return [tiling for tiling in ranked if cycles[tiling] <= _HOPELESS * cycles[ranked[0]]]
 
 
 def _tilings(problem: Problem, share: int) -> set[Tiling]:

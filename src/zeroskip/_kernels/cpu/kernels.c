@@ -1,6 +1,6 @@
 // The library's entries. Each takes a plan and the five tensors of a step, and returns zero on success.
 // The compiler is given LANES and REGISTERS, the width and the number of the machine's vector registers.
-#include "few_tokens.h"
+#include "one_token.h"
 #include "pool.h"
 #include "tiled.h"
 
@@ -12,7 +12,7 @@ int run_layer(const Layer* layer, TENSORS) {
   return run_job(run_tiles, units, layer->grain, layer, OPERANDS);
 }
 
-int run_few_tokens(const FewTokens* layer, TENSORS) {
+int run_one_token(const OneToken* layer, TENSORS) {
   return run_job(run_bands, layer->bands, layer->grain, layer, OPERANDS);
 }
 

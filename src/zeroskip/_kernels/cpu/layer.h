@@ -48,17 +48,18 @@ typedef struct {
   i64 grain;  // The fewest chunks of a tile that are worth a thread.
 } Layer;
 
-// A product with so few tokens that the lanes hold rows. A band is LANES rows.
+// A matrix times one vector. See one_token.py for bands and the table.
 typedef struct {
   Strides x, y, residual;
-  i64 tokens, features, activation;
-  i64 share, bands;
-  const int32_t* output_rows;  // [bands][LANES], or -1.
+  i64 features, activation;
+  i64 share, paired, reordered, bands;
+  const uint16_t* orders;      // [reordered], a multiple of LANES.
+  const int32_t* output_rows;  // [bands][LANES]
   const i64* starts;           // [bands + 1], in steps.
-  const uint16_t* columns;     // [steps][LANES / share]. Padding names the column after the last.
-  const float* values;         // [steps][LANES]
+  const uint16_t* places;      // [steps][LANES / share], in the table.
+  const float* values;         // [steps][LANES][paired ? 2 : 1]
   i64 grain;
-} FewTokens;
+} OneToken;
 
 // A max pool from [planes][height][width][depth] to the same order.
 typedef struct {

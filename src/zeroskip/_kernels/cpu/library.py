@@ -15,7 +15,10 @@ from zeroskip._runtime import native
 
 SOURCE = Path(__file__).with_name("kernels.c")
 
-_ENTRIES = ("run_layer", "run_few_tokens", "run_pool")
+LEAST_WORK = 20_000
+"""Waking a thread takes about as long as this many multiplies of a vector."""
+
+_ENTRIES = ("run_layer", "run_one_token", "run_pool")
 _compiling = threading.Lock()
 
 
@@ -40,11 +43,11 @@ class Layer(ctypes.Structure):
     )
 
 
-class FewTokens(ctypes.Structure):
+class OneToken(ctypes.Structure):
     _fields_ = (
         *_fields(_Strides, "x y residual"),
-        *_fields(ctypes.c_int64, "tokens features activation share bands"),
-        *_fields(ctypes.c_void_p, "output_rows starts columns values"),
+        *_fields(ctypes.c_int64, "features activation share paired reordered bands"),
+        *_fields(ctypes.c_void_p, "orders output_rows starts places values"),
         *_fields(ctypes.c_int64, "grain"),
     )
 

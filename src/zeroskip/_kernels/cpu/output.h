@@ -64,48 +64,45 @@ static void write_by_position(const Finished* done, i64 first, i64 end) {
   }
 }
 
-// For vector i of LANES consecutive rows, where the channels of the output are adjacent.
-INLINE void write_square(const Finished* done, i64 slot, i64 i, i64 vector) {
-  const Operands* operands = done->operands;
+// Writes vector i of the first `count` rows, which are consecutive, to an output whose channels are adjacent.
+INLINE void write_transposed(const Finished* done, i64 count, i64 i, i64 vector) {
+  const Operands operands = *done->operands;
   const Tile* tile = done->tile;
-  i64 row = done->output_rows[slot], activation = done->layer->activation;
-  i64 residual_pitch = done->layer->residual.channel;
-  vec square[LANES];
-  UNROLL for (int k = 0; k < LANES; k++) square[k] = done->sums[(slot + k) * done->pitch + i];
-  transpose(square);
-  vec scale = operands->scale ? load(operands->scale + row) : splat(1);
-  vec bias = operands->bias ? load(operands->bias + row) : splat(0);
-  UNROLL for (int lane = 0; lane < LANES; lane++) {
-    i64 offset = lane_offset(&tile->y[vector], lane);
-    if (offset < 0) continue;
-    vec value = square[lane] * scale + bias;
-    if (operands->residual) {
-      i64 place = tile->residual_rows[i] + lane_offset(&tile->residual[vector], lane);
-      value += load(operands->residual + row * residual_pitch + place);
+  const i64 first_row = done->output_rows[0], activation = done->layer->activation, pitch = done->pitch;
+  const vec* sums = done->sums + i;
+  // A lane past the end of the line stands in for the first lane, which is written last.
+  i64 y[LANES], residual[LANES];
+  for (int lane = 0; lane < LANES; lane++) {
+    int used = lane_offset(&tile->y[vector], lane) < 0 ? 0 : lane;
+    y[lane] = tile->y_rows[i] + lane_offset(&tile->y[vector], used);
+    residual[lane] = operands.residual ? tile->residual_rows[i] + lane_offset(&tile->residual[vector], used) : 0;
+  }
+  for (i64 row = first_row; row < first_row + count; row += LANES, sums += LANES * pitch) {
+    vec square[LANES];
+    UNROLL for (int k = 0; k < LANES; k++) square[k] = sums[k * pitch];
+    transpose(square);
+    vec scale = operands.scale ? load(operands.scale + row) : splat(1);
+    vec bias = operands.bias ? load(operands.bias + row) : splat(0);
+    UNROLL for (int k = 0; k < LANES; k++) square[k] = square[k] * scale + bias;
+    if (operands.residual) {
+      UNROLL for (int k = 0; k < LANES; k++) square[k] += load(operands.residual + residual[k] + row);
     }
-    store(operands->y + row + tile->y_rows[i] + offset, activate(value, activation));
+    if (activation != NO_ACTIVATION) {
+      UNROLL for (int k = 0; k < LANES; k++) square[k] = activate(square[k], activation);
+    }
+    UNROLL for (int k = LANES - 1; k >= 0; k--) store(operands.y + y[k] + row, square[k]);
   }
 }
 
-INLINE bool are_consecutive(const int32_t* rows) {
-  bool consecutive = rows[0] >= 0;
-  for (int k = 1; k < LANES; k++) consecutive &= rows[k] == rows[0] + k;
-  return consecutive;
-}
-
-// `count` is a multiple of LANES.
 OUT_OF_LINE void write_output(const Finished* done, i64 count) {
   const Layer* layer = done->layer;
-  if (layer->y.channel != 1 || (done->operands->residual && layer->residual.channel != 1)) {
-    write_by_position(done, 0, count);
-    return;
+  const int32_t* rows = done->output_rows;
+  i64 squared = 0;
+  if (layer->y.channel == 1 && (!done->operands->residual || layer->residual.channel == 1)) {
+    while (squared < count && rows[squared] >= 0 && rows[squared] == rows[0] + squared) squared++;
+    squared -= squared % LANES;
   }
-  for (i64 slot = 0; slot < count; slot += LANES) {
-    if (!are_consecutive(done->output_rows + slot)) {
-      write_by_position(done, slot, slot + LANES);
-      continue;
-    }
-    for (i64 row = 0, i = 0; row < done->tile->rows; row++)
-      for (i64 vector = 0; vector < done->tile->vectors; vector++) write_square(done, slot, i++, vector);
-  }
+  for (i64 row = 0, i = 0; squared && row < done->tile->rows; row++)
+    for (i64 vector = 0; vector < done->tile->vectors; vector++) write_transposed(done, squared, i++, vector);
+  if (squared < count) write_by_position(done, squared, count);
 }

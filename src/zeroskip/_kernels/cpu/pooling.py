@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from zeroskip._kernels.cpu import library
-from zeroskip._kernels.cpu.tiling import LEAST_WORK
 from zeroskip._kernels.layout import Layout
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import buffer
@@ -30,7 +29,7 @@ def prepare_pooled(problem: Problem, prepare: Callable[[Problem], Step]) -> Step
         depth=depth,
         pooled_height=problem.y.shape[2],
         pooled_width=problem.y.shape[3],
-        grain=math.ceil(LEAST_WORK / (width * depth)),
+        grain=math.ceil(library.LEAST_WORK / (width * depth)),
         **problem.pool._asdict(),
     )
 

@@ -13,7 +13,7 @@ typedef struct {
   const Layer* layer;
   const Operands* operands;
   const vec* panel;
-  const Run* runs;
+  const Run *runs, *runs_end;
   const uint16_t* places;
   const float* values;
   vec* sums;  // [chunk_slices][share][pitch], what the blocks before gave.
@@ -24,25 +24,8 @@ typedef struct {
   const i64 *y_firsts, *residual_firsts;
 } Pass;
 
-INLINE void write_row(const Pass* pass, i64 row, vec* sums, const int vectors) {
-  const Layer* layer = pass->layer;
-  const Operands* operands = pass->operands;
-  float scale = operands->scale ? operands->scale[row] : 1, bias = operands->bias ? operands->bias[row] : 0;
-  UNROLL for (int t = 0; t < vectors; t++) sums[t] = sums[t] * scale + bias;
-  if (operands->residual) {
-    const float* residual = operands->residual + row * layer->residual.channel;
-    UNROLL for (int t = 0; t < vectors; t++) sums[t] += load(residual + pass->residual_firsts[t]);
-  }
-  if (layer->activation == RELU) {
-    UNROLL for (int t = 0; t < vectors; t++) sums[t] = relu(sums[t]);
-  }
-  float* y = operands->y + row * layer->y.channel;
-  UNROLL for (int t = 0; t < vectors; t++) store(y + pass->y_firsts[t], sums[t]);
-}
-
 INLINE void add_entry(vec* sums, const vec* x, const float* values, const int share, const int vectors) {
-  // Hides where x came from, so that its loads get a plain address: an indexed one costs Intel a slot.
-  __asm__("" : "+r"(x));
+  OPAQUE(x);  // Its loads then get a plain address. An indexed one costs Intel's cores a second slot.
   if (share < vectors && share < 4) {
     UNROLL for (int t = 0; t < vectors; t++) {
       UNROLL for (int v = 0; v < share; v++) sums[v * vectors + t] += x[t] * values[v];
@@ -54,41 +37,83 @@ INLINE void add_entry(vec* sums, const vec* x, const float* values, const int sh
   }
 }
 
-INLINE void multiply(const Pass* pass, const int share, const int vectors) {
+// sums[share][vectors] = the products of `count` entries.
+INLINE void sum_entries(vec* sums, const vec* panel, const uint16_t* places, const float* values, i64 count,
+                        const int share, const int vectors) {
   // A multiply-add takes four cycles and two start in each, so few sums are split into several chains.
   const int size = share * vectors, chains = size <= 2 ? 4 : size <= 4 ? 2 : 1;
-  const vec* panel = pass->panel;
-  const uint16_t* place = pass->places;
-  const float* values = pass->values;
-  const i64 pitch = pass->pitch;
-  const bool is_first = pass->is_first, writes_output = pass->writes_output;
-  for (const Run *run = pass->runs, *last = run + pass->layer->chunk_slices; run < last; run++) {
-    if (!run->count && !is_first && !writes_output) continue;
-    vec sums[4 * REACH_OF_FOUR > MOST_VECTORS ? 4 * REACH_OF_FOUR : MOST_VECTORS];
-    UNROLL for (int c = 0; c < chains * share; c++) {
-      UNROLL for (int t = 0; t < vectors; t++) sums[c * vectors + t] = (vec){0};
+  UNROLL for (int c = 0; c < chains * share; c++) {
+    UNROLL for (int t = 0; t < vectors; t++) sums[c * vectors + t] = (vec){0};
+  }
+  // The index rises to zero, which spares the loop a comparison.
+  places += count, values += count * share;
+  i64 i = -count;
+  if (chains > 1) {
+    for (; i + chains <= 0; i += chains) {
+      UNROLL for (int c = 0; c < chains; c++)
+        add_entry(sums + c * size, panel + places[i + c], values + (i + c) * share, share, vectors);
     }
-    const uint16_t* end = place + run->count;
-    if (chains > 1) {
-      for (; end - place >= chains; place += chains, values += chains * share) {
-        UNROLL for (int c = 0; c < chains; c++)
-          add_entry(sums + c * size, panel + place[c], values + c * share, share, vectors);
-      }
-      UNROLL for (int i = size; i < chains * size; i++) sums[i % size] += sums[i];
-    }
-    for (; place < end; place++, values += share) add_entry(sums, panel + *place, values, share, vectors);
+    UNROLL for (int k = size; k < chains * size; k++) sums[k % size] += sums[k];
+  }
+  UNROLL_TWICE for (; i < 0; i++) add_entry(sums, panel + places[i], values + i * share, share, vectors);
+}
 
-    i64 slot = run->slice * share;
-    UNROLL for (int v = 0; v < share; v++) {
-      vec *kept = pass->sums + (slot + v) * pitch, *own = sums + v * vectors;
-      if (!is_first) {
-        UNROLL for (int t = 0; t < vectors; t++) own[t] += kept[t];
+#define EACH_SUM UNROLL for (int v = 0; v < share; v++) UNROLL for (int t = 0; t < vectors; t++)
+#define MOST_SUMS (4 * REACH_OF_FOUR > MOST_VECTORS ? 4 * REACH_OF_FOUR : MOST_VECTORS)
+
+INLINE void multiply_and_keep(const Pass pass, const int share, const int vectors) {
+  const uint16_t* places = pass.places;
+  const float* values = pass.values;
+  for (const Run* run = pass.runs; run < pass.runs_end; run++) {
+    i64 count = run->count;
+    if (!count && !pass.is_first) continue;
+    vec sums[MOST_SUMS], *kept = pass.sums + run->slice * share * pass.pitch;
+    sum_entries(sums, pass.panel, places, values, count, share, vectors);
+    places += count, values += count * share;
+    if (!pass.is_first) {
+      EACH_SUM sums[v * vectors + t] += kept[v * pass.pitch + t];
+    }
+    EACH_SUM kept[v * pass.pitch + t] = sums[v * vectors + t];
+  }
+}
+
+INLINE void multiply_and_write(const Pass pass, const int share, const int vectors) {
+  const uint16_t* places = pass.places;
+  const float* values = pass.values;
+  const Operands operands = *pass.operands;
+  const i64 y_pitch = pass.layer->y.channel, residual_pitch = pass.layer->residual.channel;
+  const bool is_affine = operands.scale || operands.bias, has_relu = pass.layer->activation == RELU;
+  for (const Run* run = pass.runs; run < pass.runs_end; run++) {
+    i64 count = run->count, slot = run->slice * share;
+    const int32_t* rows = pass.output_rows + slot;
+    if (rows[0] < 0) continue;
+    vec sums[MOST_SUMS];
+    sum_entries(sums, pass.panel, places, values, count, share, vectors);
+    places += count, values += count * share;
+    if (!pass.is_first) {
+      EACH_SUM sums[v * vectors + t] += pass.sums[(slot + v) * pass.pitch + t];
+    }
+    // An unused slot stands in for the slice's first row, which is written last.
+    i64 row[4];
+    UNROLL for (int v = 0; v < share; v++) row[v] = v && rows[v] < 0 ? rows[0] : rows[v];
+    if (is_affine) {
+      UNROLL for (int v = 0; v < share; v++) {
+        float scale = operands.scale ? operands.scale[row[v]] : 1;
+        float bias = operands.bias ? operands.bias[row[v]] : 0;
+        UNROLL for (int t = 0; t < vectors; t++) sums[v * vectors + t] = sums[v * vectors + t] * scale + bias;
       }
-      if (!writes_output) {
-        UNROLL for (int t = 0; t < vectors; t++) kept[t] = own[t];
-      } else if (pass->output_rows[slot + v] >= 0) {
-        write_row(pass, pass->output_rows[slot + v], own, vectors);
-      }
+    }
+    if (operands.residual) {
+      EACH_SUM sums[v * vectors + t] +=
+          load(operands.residual + row[v] * residual_pitch + pass.residual_firsts[t]);
+    }
+    if (has_relu) {
+      EACH_SUM sums[v * vectors + t] = at_least(splat(0), sums[v * vectors + t]);
+    }
+    UNROLL for (int v = share - 1; v >= 0; v--) {
+      float* y = operands.y + row[v] * y_pitch;
+      OPAQUE(y);
+      UNROLL for (int t = 0; t < vectors; t++) store(y + pass.y_firsts[t], sums[v * vectors + t]);
     }
   }
 }
@@ -106,8 +131,13 @@ typedef void (*Multiply)(const Pass*);
 #define EACH_SHAPE(f) UP_TO_14(f, 1) UP_TO_6(f, 2) UP_TO_3(f, 4)
 #endif
 
-#define DEFINE(share, vectors) \
-  static void multiply_##share##_##vectors(const Pass* pass) { multiply(pass, share, vectors); }
+#define DEFINE(share, vectors)                                 \
+  static void multiply_##share##_##vectors(const Pass* pass) { \
+    if (pass->writes_output)                                   \
+      multiply_and_write(*pass, share, vectors);               \
+    else                                                       \
+      multiply_and_keep(*pass, share, vectors);                \
+  }
 EACH_SHAPE(DEFINE)
 
 #define LIST(share, vectors) [share][vectors] = multiply_##share##_##vectors,

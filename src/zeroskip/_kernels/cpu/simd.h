@@ -9,14 +9,20 @@
 #define EACH_LANE(f, a) \
   f(0, a), f(1, a), f(2, a), f(3, a), f(4, a), f(5, a), f(6, a), f(7, a), f(8, a), f(9, a), f(10, a), \
       f(11, a), f(12, a), f(13, a), f(14, a), f(15, a)
+#define EACH_PAIR(f, a) f(0, a), f(1, a), f(2, a), f(3, a), f(4, a), f(5, a), f(6, a), f(7, a)
 #elif LANES == 8
 #define EACH_LANE(f, a) f(0, a), f(1, a), f(2, a), f(3, a), f(4, a), f(5, a), f(6, a), f(7, a)
+#define EACH_PAIR(f, a) f(0, a), f(1, a), f(2, a), f(3, a)
 #else
 #define EACH_LANE(f, a) f(0, a), f(1, a), f(2, a), f(3, a)
+#define EACH_PAIR(f, a) f(0, a), f(1, a)
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
 #define OUT_OF_LINE static __attribute__((noinline))
+#define UNROLL_TWICE _Pragma("GCC unroll 2")
+// Has the compiler hold the value in a register and forget how it was made.
+#define OPAQUE(value) __asm__("" : "+r"(value))
 
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
@@ -42,6 +48,16 @@ INLINE vec splat(float value) { return (vec){EACH_LANE(SAME, value)}; }
 
 INLINE vec choose(ivec condition, vec yes, vec no) {
   return (vec)((condition & (ivec)yes) | (~condition & (ivec)no));
+}
+
+// NaN stays NaN.
+INLINE vec at_least(vec floor, vec x) {
+#ifdef __AVX__
+  __asm__("vmaxps %0, %1, %0" : "+v"(x) : "v"(floor));
+  return x;
+#else
+  return choose(x < floor, floor, x);
+#endif
 }
 
 // Lane i gets value[index[i]], or zero where the index is negative.

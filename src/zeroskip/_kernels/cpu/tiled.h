@@ -52,6 +52,7 @@ static void run_chunks(const Worker* worker, i64 group, i64 first_chunk, i64 end
           .operands = worker->operands,
           .panel = worker->panel,
           .runs = layer->runs + index * layer->chunk_slices,
+          .runs_end = layer->runs + (index + 1) * layer->chunk_slices,
           .places = layer->places + start,
           .values = layer->values + start * layer->share,
           .sums = worker->sums + (layer->blocks > 1 ? chunk - first_chunk : 0) * slots * vectors,

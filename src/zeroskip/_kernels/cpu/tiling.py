@@ -26,7 +26,7 @@ import torch
 
 from zeroskip._formats import PackedWeight
 from zeroskip._kernels.cpu.arrangement import Blocking, arranged
-from zeroskip._kernels.cpu.library import Layer, native_step
+from zeroskip._kernels.cpu.library import LEAST_WORK, Layer, native_step
 from zeroskip._kernels.cpu.slices import census
 from zeroskip._kernels.layout import Strided, merged_stride, round_up
 from zeroskip._kernels.problem import ACTIVATIONS, Pair, Problem, Step
@@ -37,8 +37,6 @@ MOST_PLACES = 2**16 - 1
 
 # A chunk is written in squares of one vector's width.
 _FEWEST_CHUNK_ROWS = 16
-# Waking a thread takes about as long as this many multiplies of a vector.
-LEAST_WORK = 20_000
 
 
 class Panel(NamedTuple):
