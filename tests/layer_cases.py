@@ -156,4 +156,5 @@ def check_family(kernel, case, mask, pattern, dtype, device, *, wanted=lambda co
         family.prepare(problem, packed, config)(x, scale, bias, residual, y)
         passed.append((y - exact).abs().max() <= allowed)
     assert configs
-    assert [config for config, ok in zip(configs, torch.stack(passed).tolist(), strict=True) if not ok] == []
+    wrong = [config for config, ok in zip(configs, torch.stack(passed).tolist(), strict=True) if not ok]
+    assert not wrong, wrong

@@ -1,14 +1,18 @@
 """The kernel families. A new one is a folder here and a line below."""
 
 from zeroskip._kernels.cpu import CpuFamily
+from zeroskip._kernels.cusparselt import CusparseltFamily
 from zeroskip._kernels.dense import DenseFamily
 from zeroskip._kernels.problem import Family
+from zeroskip._kernels.two_four import TwoFourFamily
 from zeroskip._kernels.vector import VectorFamily
 
 # With no measurement to go by, the first that can serve a layer runs it.
 _IN_ORDER: list[Family] = [
     VectorFamily("vector", lengths=(16, 32, 64, 128)),
     VectorFamily("clasp", lengths=(2, 4, 8)),
+    TwoFourFamily(),
+    CusparseltFamily(),
     CpuFamily(),
     DenseFamily(),
 ]

@@ -33,6 +33,7 @@ class Launch:
     """A kernel with its grid and its fixed arguments.
 
     The kernel takes one struct: `pointers` addresses that change with each call, then the `fixed` bytes.
+    Before both come `tensor_maps` descriptors of 128 bytes, which are also given with each call.
     On Hopper it may start while the kernel before it still runs, so it must call `await_previous_kernel`
     before it touches anything but its weight.
     """
@@ -48,6 +49,7 @@ class Launch:
         fixed: bytes,
         shared_bytes: int = 0,
         entry: str = "kernel",
+        tensor_maps: int = 0,
     ) -> None:
         from cuda.bindings import driver
 
@@ -57,10 +59,10 @@ class Launch:
         self._function = _load(variant, entry, device)
         self._shape = blocks, threads, shared_bytes
         self._fixed = fixed
-        self._write = struct.Struct(f"{pointers}Q{len(fixed)}s").pack_into
+        self._write = struct.Struct("128s" * tensor_maps + f"{pointers}Q{len(fixed)}s").pack_into
         self._configs: dict[int, Any] = {}
 
-    def __call__(self, *addresses: int) -> None:
+    def __call__(self, *addresses: int | bytes) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device_index)
         config = self._configs.get(stream) or self._config_for_new(stream)
         self._write(_scratch.arguments, 0, *addresses, self._fixed)

@@ -1,0 +1,111 @@
+"""The "cusparselt" family: NVIDIA's 2:4 matrix product, then one pass for the epilogue.
+
+The library wants the weight in a form of its own, so a layer that has run here holds it twice.
+"""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+
+from torch import Tensor
+
+from zeroskip._formats import PackedWeight, TwoFourWeight
+from zeroskip._kernels.cuda import HALF_DTYPES
+from zeroskip._kernels.cusparselt.library import Matrix, Plan, Product, why_unavailable
+from zeroskip._kernels.finish import prepare_finish
+from zeroskip._kernels.layout import ALIGNMENT, Strided, merged_stride, round_up
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.staging import Staging, buffer, inner_problem, prepare_staged
+
+_FEATURE_MULTIPLE = 16
+_MOST_ELEMENTS = 2**31 - 1
+
+_plan = lru_cache(maxsize=256)(Plan)
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    number: int
+
+
+class CusparseltFamily:
+    name = "cusparselt"
+
+    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+        if not isinstance(weight, TwoFourWeight) or weight._pattern.span != 4:
+            return f"it needs the pattern 2:4, and the pattern is {weight.pattern}"
+        if problem.dtype not in HALF_DTYPES:
+            return f"it computes in float16 and bfloat16, not in {problem.dtype}"
+        if not problem.is_pointwise or problem.convolution.groups > 1:
+            return "it has no convolution but 1 x 1 at stride 1, without padding or groups"
+        if any(size % _FEATURE_MULTIPLE for size in weight.shape[:2]):
+            return (
+                f"it needs multiples of {_FEATURE_MULTIPLE} features, and the weight is {list(weight.shape)}"
+            )
+        if max(problem.x.span, problem.y.span, weight.shape.numel()) > _MOST_ELEMENTS:
+            return "it takes fewer than 2^31 elements in a tensor"
+        if problem.gpu is None or problem.gpu.capability < (8, 0):
+            return f"it needs an Ampere or newer NVIDIA GPU, and the layer is on {problem.device}"
+        if reason := why_unavailable():
+            return reason
+        try:
+            _plan(_product(problem), 0)
+        except RuntimeError as error:
+            return f"cuSPARSELt does not take this layer on {problem.gpu.name} ({error})"
+        return None
+
+    def configs(self, problem: Problem, weight: TwoFourWeight) -> list[Algorithm]:
+        return [Algorithm(number) for number in range(max(1, _plan(_product(problem), 0).algorithms))]
+
+    def prepare(self, problem: Problem, weight: TwoFourWeight, config: Algorithm) -> Step:
+        problem = problem.flattened()
+        plan = _plan(_product(problem), config.number)
+        compressed = weight._derive("cusparselt", lambda: plan.compress(weight._to_matrix().contiguous()))
+        return prepare_staged(problem, _staging(problem), partial(_prepare, plan, compressed))
+
+
+def _matrix(place: Strided) -> Matrix | None:
+    """A feature-major image is none: its positions run in another order."""
+    features, tokens, feature_stride = place.shape[1], place.positions, place.strides[1]
+    token_stride = merged_stride(
+        *([sizes[axis] for axis in (0, 2, 3)] for sizes in (place.shape, place.strides))
+    )
+    if token_stride is None or not place.aligned or tokens % ALIGNMENT:
+        return None
+    if feature_stride == 1 and token_stride >= features and token_stride % ALIGNMENT == 0:
+        return Matrix(features, tokens, token_stride, is_feature_major=False)
+    if token_stride == 1 and feature_stride >= tokens and feature_stride % ALIGNMENT == 0:
+        return Matrix(features, tokens, feature_stride, is_feature_major=True)
+    return None
+
+
+def _staging(problem: Problem) -> Staging:
+    batch = problem.x.shape[0]
+    batch = round_up(batch, ALIGNMENT) if problem.x.positions % ALIGNMENT else batch
+    x, y = (
+        buffer((batch, *shape[1:]), "channels_last") for shape in (problem.x.shape, problem.unpooled_shape)
+    )
+    return Staging(None if _matrix(problem.x) else x, None if _matrix(problem.y) and not problem.pool else y)
+
+
+def _product(problem: Problem) -> Product:
+    problem = problem.flattened()
+    inner = inner_problem(problem, _staging(problem))
+    x, y = _matrix(inner.x), _matrix(inner.y)
+    assert x is not None
+    assert y is not None
+    return Product(x, y, problem.dtype, problem.device)
+
+
+def _prepare(plan: Plan, compressed: Tensor, problem: Problem) -> Step:
+    epilogue = replace(problem, x=problem.y)
+    is_empty = not (problem.has_scale or problem.bias_dtype or problem.residual or problem.activation)
+    finish = None if is_empty else prepare_finish(epilogue)
+
+    def step(
+        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
+    ) -> None:
+        plan(compressed, x, y)
+        if finish is not None:
+            finish(y, scale, bias, residual, y)
+
+    return step

@@ -1,0 +1,39 @@
+"""The "two_four" family: 2:4 and V:2:M on the sparse tensor cores.
+
+Two kernels read the packed format as it is. `warpgroup` is the fast one on Hopper, and `warp` takes every
+layer on every GPU from Ampere on.
+"""
+
+from zeroskip._formats import PackedWeight, TwoFourWeight
+from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS
+from zeroskip._kernels.layout import ALIGNMENT, round_up
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.two_four.choice import Config, ranked_configs
+from zeroskip._runtime import nvrtc
+
+
+class TwoFourFamily:
+    name = "two_four"
+
+    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+        if not isinstance(weight, TwoFourWeight):
+            return f"it needs the pattern 2:4 or V:2:M, and the pattern is {weight.pattern}"
+        if problem.dtype not in HALF_DTYPES:
+            return f"it computes in float16 and bfloat16, not in {problem.dtype}"
+        gpu = problem.gpu
+        if gpu is None:
+            return f"it needs an NVIDIA GPU, and the layer is on {problem.device}"
+        if gpu.capability < (8, 0):
+            return f"it needs an Ampere or newer GPU (sm_80), and {gpu.name} is {gpu.architecture}"
+        if max(problem.filter) > LARGEST_FILTER:
+            return f"it takes filters of up to {LARGEST_FILTER} x {LARGEST_FILTER}"
+        batch, _, height, width = problem.unpooled_shape
+        if round_up(batch, ALIGNMENT) * height * width > MOST_POSITIONS:
+            return "it takes fewer than 2^31 tokens or output pixels"
+        return nvrtc.why_unavailable()
+
+    def configs(self, problem: Problem, weight: TwoFourWeight) -> list[Config]:
+        return ranked_configs(problem.flattened(), weight)
+
+    def prepare(self, problem: Problem, weight: TwoFourWeight, config: Config) -> Step:
+        return config.prepare(problem.flattened(), weight)

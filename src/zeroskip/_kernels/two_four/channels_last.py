@@ -1,0 +1,38 @@
+"""Tensors whose channels lie in aligned 16-byte runs, which plain 2:4 reads and writes as they are."""
+
+from zeroskip._kernels.layout import ALIGNMENT, Quad, Strided, merged_stride, round_up
+from zeroskip._kernels.problem import Problem
+from zeroskip._kernels.staging import Staging
+
+
+def has_channel_runs(place: Strided) -> bool:
+    channels = place.shape[1]
+    others = [place.strides[axis] for axis in (0, 2, 3) if place.shape[axis] > 1]
+    is_spaced = all(stride >= channels and stride % ALIGNMENT == 0 for stride in others)
+    return place.aligned and is_spaced and (place.strides[1] == 1 or channels == 1)
+
+
+def matrix_pitch(place: Strided) -> int | None:
+    """The stride between positions, if it is a [positions, channels] matrix with channel runs."""
+    if not has_channel_runs(place):
+        return None
+    if place.positions == 1:
+        return round_up(place.shape[1], ALIGNMENT)
+    return merged_stride(
+        [place.shape[axis] for axis in (0, 2, 3)], [place.strides[axis] for axis in (0, 2, 3)]
+    )
+
+
+def channels_last_buffer(shape: Quad) -> Strided:
+    _, channels, height, width = shape
+    pitch = round_up(channels, ALIGNMENT)
+    return Strided.of(shape, (height * width * pitch, 1, width * pitch, pitch))
+
+
+def channels_last_staging(problem: Problem) -> Staging:
+    outputs = [problem.y] if problem.residual is None else [problem.y, problem.residual]
+    y_fits = problem.pool is None and all(map(matrix_pitch, outputs))
+    return Staging(
+        None if has_channel_runs(problem.x) else channels_last_buffer(problem.x.shape),
+        None if y_fits else channels_last_buffer(problem.unpooled_shape),
+    )

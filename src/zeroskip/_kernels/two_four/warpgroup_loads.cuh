@@ -1,0 +1,134 @@
+// The producers of warpgroup.cu.
+#pragma once
+#include "warpgroup_plan.cuh"
+
+// The blocks of a pair take turns to load what they share.
+INLINE bool has_turn(u32 step) { return (step ^ blockIdx.x) % 2 == 0; }
+
+INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, int row, int step, u32 x_bytes) {
+  barrier_expect(shared.full(stage), VALUE_BYTES + CODE_BYTES + x_bytes);
+  if (SHARING == WEIGHTS && !has_turn(step)) return;
+  load_box<SHARING == WEIGHTS>(shared.values(stage), a.values_map, shared.full(stage), step * 32, row);
+  load_box<SHARING == WEIGHTS>(shared.codes(stage), a.codes_map, shared.full(stage), row, step);
+}
+
+// Goes through a tile's steps. A sliding input takes the taps of a filter row one after another.
+struct Cursor {
+  int r = 0, s = 0, chunk = 0;
+
+  __device__ int step(const Layer& layer, int chunks) const { return (r * layer.filter_width + s) * chunks + chunk; }
+  __device__ bool loads_x() const { return INPUT != SLIDING || s == 0; }
+  __device__ u32 x_bytes() const { return loads_x() ? (INPUT == SLIDING ? WIDTH + 2 : WIDTH) * 128 : 0; }
+  __device__ void advance(const Layer& layer, int chunks) {
+    if (INPUT == SLIDING) {
+      if (++s == 3 && (s = 0, ++chunk == chunks)) chunk = 0, r++;
+    } else {
+      if (++chunk == chunks && (chunk = 0, ++s == layer.filter_width)) s = 0, r++;
+    }
+  }
+};
+
+// One thread feeds the block.
+INLINE void produce_by_copy_engine(const Arguments& a, Shared shared) {
+  const Layer& layer = a.layer;
+  const int steps = a.weight.steps, chunks = (layer.group_channels + 63) / 64;
+  prefetch_map(a.x_map);
+  Tile tile = tile_of(a, first_unit());
+
+  // The first weights need not wait for the previous kernel.
+  int early = min(steps, STAGES);
+  Cursor ahead;
+#pragma unroll 1
+  for (int i = 0; i < early; i++, ahead.advance(layer, chunks))
+    load_weights(a, shared, i, tile.row, ahead.step(layer, chunks), ahead.x_bytes());
+
+  Ring<STAGES> ring;
+  Ring<X_STAGES> x_ring;
+  for (u32 unit = first_unit(); unit < a.units; tile = tile_of(a, unit += unit_stride()), early = 0) {
+    const int first_channel = first_channel_of(a.weight, layer, tile.row);
+    const Position out = position_of(layer, tile.start);
+    const int column = out.column * layer.stride_columns - layer.padding_columns;
+    const int row = out.row * layer.stride_rows - layer.padding_rows;
+    if (early) await_previous_kernel();
+    Cursor cursor;
+#pragma unroll 1
+    for (int i = 0; i < steps; i++, cursor.advance(layer, chunks), ring.advance()) {
+      if (i >= early) {
+        barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
+        load_weights(a, shared, ring.stage, tile.row, cursor.step(layer, chunks), cursor.x_bytes());
+      }
+      if (!cursor.loads_x()) continue;
+      const u32 x = shared.x(x_ring.stage), full = shared.full(ring.stage);
+      const int channel = first_channel + 64 * cursor.chunk;
+      x_ring.advance();
+      if (SHARING == INPUTS && !has_turn(i)) continue;
+      if (INPUT == BOXES && a.x_is_matrix)
+        load_box<SHARING == INPUTS>(x, a.x_map, full, channel, tile.start);
+      else
+        load_windows<SHARING == INPUTS>(x, a.x_map, full, channel, column, row, out.sample,
+                                        cursor.s * layer.dilation_columns, cursor.r * layer.dilation_rows);
+    }
+  }
+}
+
+// A warpgroup gathers the rows of a feature-major x that each step's columns name, 16 for each warp.
+INLINE void produce_by_gathering(const Arguments& a, Shared shared) {
+  constexpr int PIECES = WIDTH / 8, LANES = PIECES % 32 == 0 ? 32 : PIECES % 16 == 0 ? 16 : 8;
+  constexpr int AT_ONCE = 32 / LANES, PASSES = PIECES < 8 ? 1 : PIECES / LANES;
+  const Layer& layer = a.layer;
+  const int lane = threadIdx.x % 32, warp = warp_index() % 4, steps = a.weight.steps;
+  const int looked_up = lane / 16 * 64 + warp * 16 + lane % 16;  // A warp looks up two steps at once.
+
+  Tile tile = tile_of(a, first_unit());
+  int column = column_at(a.weight, columns_of(a.weight, tile.row), looked_up);
+  await_previous_kernel();
+  Ring<STAGES> ring;
+  for (u32 unit = first_unit(); unit < a.units; unit += unit_stride()) {
+    const Tile next = tile_of(a, min(unit + unit_stride(), a.units - 1));
+    const int *columns = columns_of(a.weight, tile.row), *next_columns = columns_of(a.weight, next.row);
+    const int first_channel = first_channel_of(a.weight, layer, tile.row);
+    const bool has_short_run = layer.positions % 8 != 0 && layer.positions - tile.start < WIDTH;
+    auto position = [&](int pass) { return tile.start + (pass * LANES + lane % LANES) * 8; };
+    const uint4* corners[PASSES];
+    u32 outside[PASSES];
+#pragma unroll
+    for (int pass = 0; pass < PASSES; pass++) {
+      const Window window = window_of(layer, position(pass));
+      corners[pass] = (const uint4*)(a.operands.x + window.corner), outside[pass] = ~window.inside;
+    }
+    int tap_pieces;
+    u32 tap_bits;
+#pragma unroll 1
+    for (int step = 0; step < steps; step++, ring.advance()) {
+      if (step % 2 == 0) {
+        const Tap tap = tap_of(layer, column, first_channel);
+        tap_pieces = tap.offset / 8, tap_bits = tap.bits;
+        column = step + 2 < steps ? column_at(a.weight, columns, (step + 2) * 64 + looked_up)
+                                  : column_at(a.weight, next_columns, looked_up);
+      }
+      barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
+      if (warp == 0 && is_elected()) load_weights(a, shared, ring.stage, tile.row, step, 0);
+      auto gather = [&](auto bytes_of) {
+#pragma unroll
+        for (int i = 0; i < 16; i += AT_ONCE) {
+          const int row = i + lane / LANES, owner = step % 2 * 16 + row;
+          const int pieces = __shfl_sync(ALL_LANES, tap_pieces, owner);
+          const u32 bits = __shfl_sync(ALL_LANES, tap_bits, owner);
+          const u32 destination = shared.x(ring.stage) + warp * 16 * 128 + swizzled_offset(row, lane % LANES, 8192);
+#pragma unroll
+          for (int pass = 0; pass < PASSES; pass++)
+            copy_async(destination + pass * (LANES / 8) * 8192, corners[pass] + pieces,
+                       bits & outside[pass] ? 0 : bytes_of(pass));
+        }
+      };
+      // Only the last tile of a row of tokens pays for copies of a variable size.
+      if (has_short_run)
+        gather([&](int pass) { return run_bytes(position(pass), layer.positions); });
+      else
+        gather([](int) { return 16; });
+      barrier_arrive_after_copies(shared.full(ring.stage));
+    }
+    tile = next;
+  }
+  await_copies();
+}

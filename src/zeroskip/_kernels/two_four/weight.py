@@ -1,0 +1,54 @@
+"""The host's half of weight.cuh."""
+
+import math
+import struct
+
+from torch import Tensor
+
+from zeroskip._formats import TwoFourWeight
+from zeroskip._formats.two_four import run_columns
+from zeroskip._kernels.problem import Problem
+
+
+def has_column_choice(weight: TwoFourWeight) -> bool:
+    """Whether it is V:2:M, which only a kernel that gathers can run."""
+    return "columns" in weight._parts
+
+
+def step_count(weight: TwoFourWeight) -> int:
+    return len(weight._parts["codes"])
+
+
+def tile_rows(problem: Problem, weight: TwoFourWeight, most: int) -> int:
+    """The rows of a tile, up to `most`. They must all meet the same inputs."""
+    rows, length = weight.shape[0], weight._pattern.rows
+    shares = [length if has_column_choice(weight) else rows, rows // problem.convolution.groups]
+    return math.gcd(most, *(share for share in shares if share < rows))
+
+
+def weight_tensors(weight: TwoFourWeight, *, gathers: bool) -> list[Tensor]:
+    """The values, the codes and, for a kernel that gathers, the table of columns."""
+    parts = weight._parts
+    if not gathers:
+        return [parts["values"], parts["codes"]]
+    if has_column_choice(weight):
+        return [parts["values"], parts["codes"], parts["columns"]]
+    columns = weight._derive("all columns", lambda: run_columns(weight.shape, 4, weight.device).view(1, -1))
+    return [parts["values"], parts["codes"], columns]
+
+
+def weight_bytes(problem: Problem, weight: TwoFourWeight, tensors: list[Tensor]) -> bytes:
+    """`Weight` of weight.cuh."""
+    values, codes, *table = tensors
+    rows = len(values)
+    return struct.pack(
+        "3Q6i",
+        values.data_ptr(),
+        codes.data_ptr(),
+        table[0].data_ptr() if table else 0,
+        *values.shape,
+        len(codes),
+        4 * weight._quads,
+        weight._pattern.rows if has_column_choice(weight) else rows,
+        rows // problem.convolution.groups,
+    )

@@ -1,0 +1,91 @@
+// Hopper's copy engine, and pairs of blocks that share its loads (sm_90a).
+#pragma once
+#include "hopper.cuh"
+
+// Written by _runtime/tensor_map.py.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Arrives, and makes the barrier wait for this many bytes as well.
+INLINE void barrier_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+INLINE void barrier_arrive_in(u32 block, u32 barrier) {
+  asm volatile("{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}" ::"r"(barrier),
+               "r"(block)
+               : "memory");
+}
+
+// `barrier_wait` for a kernel that moves registers between warpgroups, which a trap would prevent. It
+// ends a deadlock with a store to address zero.
+INLINE void barrier_wait_or_fault(u32 barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred p; .reg .u32 tries; .reg .u64 nowhere;\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni DONE;\n"
+      "mov.u32 tries, 0;\n"
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni DONE;\n"
+      "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 0x400000; @p bra.uni AGAIN;\n"
+      "mov.u64 nowhere, 0; st.volatile.global.u32 [nowhere], tries;\n"
+      "DONE:}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// Orders this thread's writes to shared memory before the copy engine's accesses.
+INLINE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+INLINE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// True in one lane of a warp, always the same one.
+INLINE bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+#define LOAD_TENSOR(RANK) "cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes"
+
+// With TO_PAIR, a load lands at the same place in both blocks of a pair, and signals the barrier in each.
+template <bool TO_PAIR = false>
+INLINE void load_box(u32 destination, const TensorMap& map, u32 barrier, int inner, int outer) {
+  if (TO_PAIR)
+    asm volatile(LOAD_TENSOR("2d") ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(destination),
+                 "l"(&map), "r"(barrier), "r"(inner), "r"(outer), "h"((u16)3)
+                 : "memory");
+  else
+    asm volatile(LOAD_TENSOR("2d") " [%0], [%1, {%3, %4}], [%2];" ::"r"(destination), "l"(&map), "r"(barrier),
+                 "r"(inner), "r"(outer)
+                 : "memory");
+}
+
+// Loads the pixel `right` and `down` of each window's corner, from the corner given onwards.
+template <bool TO_PAIR>
+INLINE void load_windows(u32 destination, const TensorMap& map, u32 barrier, int channel, int column, int row,
+                         int sample, u16 right, u16 down) {
+  if (TO_PAIR)
+    asm volatile(LOAD_TENSOR("4d") ".im2col.multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8}, %9;" ::"r"(destination),
+                 "l"(&map), "r"(barrier), "r"(channel), "r"(column), "r"(row), "r"(sample), "h"(right), "h"(down),
+                 "h"((u16)3)
+                 : "memory");
+  else
+    asm volatile(LOAD_TENSOR("4d") ".im2col [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(destination),
+                 "l"(&map), "r"(barrier), "r"(channel), "r"(column), "r"(row), "r"(sample), "h"(right), "h"(down)
+                 : "memory");
+}
+
+INLINE void store_box(const TensorMap& map, u32 source, int inner, int outer) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map),
+               "r"(source), "r"(inner), "r"(outer)
+               : "memory");
+}
+
+INLINE void stores_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once this thread's committed stores have read their shared memory.
+INLINE void stores_await_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }

@@ -1,0 +1,200 @@
+"""The 2:4 kernels on a GPU, against PyTorch's dense result in float64.
+
+The tests named `test_small_*` reach every path, and are quick enough for compute-sanitizer.
+"""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from layer_cases import ACTIVATIONS, Case, assert_as_accurate, cases, check_family
+
+import zeroskip as zs
+from zeroskip._kernels.problem import Convolution, Pool, Problem
+from zeroskip._kernels.two_four import choice
+from zeroskip._kernels.two_four.warp import Warp
+from zeroskip._runtime import nvrtc
+from zeroskip._runtime.gpu import gpu_of
+
+pytestmark = pytest.mark.gpu
+
+SAME = Convolution((1, 1), (1, 1))
+LAST = {"layout": "channels_last"}
+FUSED = {"scale": True, "bias": True, "activation": "relu"}
+
+SMALL_CASES = [
+    (Case((1, 200), (150, 200), layout="standard", bias=True), "2:4"),
+    (Case((301, 136), (264, 136), layout="standard", residual="standard", **FUSED), "2:4"),
+    (Case((3, 64, 9, 11), (264, 64, 3, 3), SAME, residual="channels_last", **LAST, **FUSED), "2:4"),
+    (Case((304, 264), (300, 264), residual="feature_major", **FUSED), "256:2:8"),
+    (Case((8, 20, 5, 6), (72, 20, 3, 3), SAME), "32:2:10"),
+]
+LARGE_CASES = [
+    (Case((5001, 520), (1001, 520), layout="standard", residual="standard", **FUSED), "2:4"),
+    (Case((5001, 520), (1000, 520), layout="standard", output_layout="feature_major"), "2:4"),
+    (Case((5000, 520), (1000, 520), output_layout="standard", residual="standard"), "256:2:8"),
+    (Case((4099, 1000), (1000, 1000), residual="feature_major", **FUSED), "128:2:10"),
+    (Case((13, 4096), (520, 4096), layout="standard", bias=True), "2:4"),
+    (Case((1, 4096), (520, 4096), layout="standard"), "16:2:8"),
+    (Case((600, 8192), (4104, 8192), layout="standard"), "2:4"),
+    (Case((31, 128, 29, 28), (264, 128, 3, 3), SAME, residual="channels_last", **LAST, **FUSED), "2:4"),
+    (Case((2, 64, 3, 300), (64, 64, 3, 3), SAME, pool=Pool(2, 2, 0), **LAST, **FUSED), "2:4"),
+    (Case((70, 64, 9, 1), (64, 64, 5, 3), Convolution((2, 1), (3, 1), (2, 1)), **LAST), "2:4"),
+    (Case((5, 64, 23, 17), (136, 64, 2, 4), Convolution((3, 2), (0, 3), (1, 2)), **LAST), "2:4"),
+    (Case((9, 72, 28, 28), (256, 72, 1, 1), Convolution((2, 2)), **LAST, **FUSED), "2:4"),
+    (Case((3, 256, 9, 9), (256, 128, 3, 3), Convolution((1, 1), (1, 1), (1, 1), 2), **LAST), "2:4"),
+    (Case((8, 128, 9, 9), (128, 32, 3, 3), Convolution((1, 1), (2, 2), (2, 2), 4)), "16:2:8"),
+    (Case((16, 3, 40, 40), (64, 3, 7, 7), Convolution((2, 2), (3, 3)), layout="standard"), "2:4"),
+    (Case((24, 64, 19, 17), (264, 64, 3, 3), SAME, **FUSED), "128:2:8"),
+]
+
+
+@pytest.fixture(scope="module")
+def _compiled():
+    """Side by side, which is many times quicker than on demand."""
+    problem, gpu = Problem(None, None, torch.float16, None), gpu_of(torch.device("cuda", 0))
+    variants = [config.variant(problem) for config in choice.WARP_CONFIGS]
+    for config in choice.WARPGROUP_CONFIGS if gpu.is_hopper else ():
+        variants += [config.variant(problem, feature_major_y=each) for each in config.output_orders]
+    nvrtc.precompile(variants, gpu.architecture)
+
+
+@pytest.fixture
+def every_config(monkeypatch, _compiled):
+    monkeypatch.setattr(choice, "_shortlist", lambda ranked: [config for _, config in ranked])
+
+
+@pytest.fixture
+def as_on_ampere(monkeypatch):
+    monkeypatch.setattr(choice, "WARPGROUP_CONFIGS", [])
+
+
+def check(case, pattern, dtype=torch.float16, **options):
+    mask = zs.mask(torch.randn(case.weight, device="cuda"), pattern)
+    check_family("two_four", case, mask, pattern, dtype, "cuda", **options)
+
+
+@pytest.mark.usefixtures("every_config")
+@pytest.mark.parametrize(("case", "pattern"), SMALL_CASES)
+def test_small_layers_match_exactly(case, pattern):
+    check(case, pattern, integers=True)
+
+
+@pytest.mark.usefixtures("every_config")
+@pytest.mark.parametrize("pattern", ["2:4", "64:2:8", "16:2:5", "2:2:8"])
+@settings(max_examples=30)
+@given(cases())
+def test_any_layer_matches_exactly(pattern, case):
+    check(case, pattern, integers=True)
+
+
+@pytest.mark.usefixtures("every_config")
+@pytest.mark.parametrize(("case", "pattern"), LARGE_CASES)
+def test_large_layers(case, pattern):
+    check(case, pattern)
+
+
+@pytest.mark.parametrize(("case", "pattern"), [LARGE_CASES[i] for i in (0, 3, 4, 7)])
+def test_bfloat16(case, pattern):
+    check(case, pattern, torch.bfloat16)
+
+
+@pytest.mark.usefixtures("as_on_ampere")
+@pytest.mark.parametrize(("case", "pattern"), SMALL_CASES[1:4])
+def test_the_choice_on_ampere(case, pattern):
+    check(case, pattern, torch.bfloat16, wanted=lambda config: isinstance(config, Warp) or pytest.fail())
+
+
+@pytest.mark.parametrize("activation", list(ACTIVATIONS)[2:])
+def test_activations(activation):
+    case = Case(
+        (136, 80), (200, 80), layout="standard", bias=True, residual="standard", activation=activation
+    )
+    check(case, "2:4")
+
+
+def test_a_filter_too_wide_is_refused_and_runs_dense():
+    weight = torch.randn(32, 4, 1, 17, device="cuda").half()
+    weight *= zs.mask(weight, "2:4")
+    x, packed = torch.randn(2, 4, 20, 20, device="cuda").half(), zs.pack(weight)
+    with pytest.raises(zs.ZeroskipError, match="15 x 15"):
+        zs.conv2d(x, packed, kernel="two_four")
+    assert_as_accurate(zs.conv2d(x, packed), F.conv2d(x.double(), weight.double()), F.conv2d(x, weight))
+
+
+def small_layer(pattern="2:4"):
+    weight = torch.randn(256, 256, device="cuda").half() / 11
+    weight *= zs.mask(weight, pattern)
+    return weight, zs.pack(weight)
+
+
+def test_the_weight_is_held_once():
+    weight, packed = small_layer()
+    for tokens in (1, 64, 4096):
+        zs.linear(weight.new_ones(tokens, 256), packed)
+    assert packed._resident_bytes() <= 0.58 * weight.nbytes
+
+
+@pytest.mark.parametrize("tokens", [4, 8192])
+@pytest.mark.parametrize("pattern", ["2:4", "128:2:8"])
+def test_a_chain_replayed_as_a_graph_reads_new_data(pattern, tokens):
+    weight, packed = small_layer(pattern)
+    x = torch.randn(tokens, 256, device="cuda").half()
+
+    def chain(layer, y):
+        for _ in range(6):
+            y = layer(y)
+        return y
+
+    def sparse():
+        return chain(lambda y: zs.linear(y, packed, residual=y, kernel="two_four"), x)
+
+    sparse()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = sparse()
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        exact = chain(lambda y: F.linear(y, weight.double()) + y, x.double())
+        assert_as_accurate(y, exact, chain(lambda y: F.linear(y, weight) + y, x))
+
+
+def test_threads_on_their_own_streams():
+    _, packed = small_layer()
+    xs = [torch.randn(4096, 256, device="cuda").half() for _ in range(4)]
+    expected = [zs.linear(x, packed, kernel="two_four") for x in xs]
+    torch.cuda.synchronize()
+    matches = []
+
+    def work(index):
+        with torch.cuda.stream(torch.cuda.Stream() if index else None):
+            results = [zs.linear(xs[index], packed, kernel="two_four") for _ in range(50)]
+            matches.append(all(torch.equal(y, expected[index]) for y in results))
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert matches == [True] * 4
+
+
+@pytest.mark.parametrize("on_ampere", [False, True])
+@pytest.mark.parametrize(("pattern", "layout"), [("2:4", "standard"), ("128:2:8", "feature_major")])
+def test_tensors_past_two_billion_elements(pattern, layout, on_ampere, request):
+    tokens = 2**23 + 4096
+    if torch.cuda.mem_get_info()[0] < 6 * tokens * 256:
+        pytest.skip("needs more free GPU memory")
+    if on_ampere:
+        request.getfixturevalue("as_on_ampere")
+    weight = torch.randint(-2, 3, (256, 256)).mul(zs.mask(torch.randn(256, 256), pattern)).cuda().half()
+    x = weight.new_empty(tokens, 256)
+    x = (x if layout == "standard" else x.view(256, tokens).t()).random_(-2, 3)
+    y = zs.linear(x, zs.pack(weight, pattern), kernel="two_four")
+    for part in (slice(1000), slice(2**23 - 500, 2**23 + 500), slice(-1000, None)):
+        assert torch.equal(y[part].double(), F.linear(x[part].double(), weight.double()))
+    del x, y
+    torch.cuda.empty_cache()
