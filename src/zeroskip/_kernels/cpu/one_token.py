@@ -127,7 +127,7 @@ def _orders(features: int, widest_gap: int, lanes: int) -> tuple[Tensor, Tensor]
 
 
 def _pair_up(row: Tensor, column: Tensor, value: Tensor, widest_gap: int) -> tuple[Tensor, ...]:
-    """Joins each entry with the next of its row, if that is close. Returns row, column, gap and two values."""
+    """Joins each entry with the next of its row, if close. Returns row, column, gap and two values."""
     index = torch.arange(len(row), device="cpu")
     gap = F.pad(column.diff(), (0, 1))
     is_close = F.pad(row.diff() == 0, (0, 1)) & (gap <= widest_gap)
