@@ -26,3 +26,9 @@ def _own_cache_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _full_float32(monkeypatch):
+    """cuDNN may round to TF32 by default, but does not always, so its error would be no yardstick."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

@@ -104,7 +104,12 @@ def test_bfloat16(case, pattern):
 @pytest.mark.usefixtures("as_on_ampere")
 @pytest.mark.parametrize(("case", "pattern"), SMALL_CASES[1:4])
 def test_the_choice_on_ampere(case, pattern):
-    check(case, pattern, torch.bfloat16, wanted=lambda config: isinstance(config, Warp) or pytest.fail())
+    check(
+        case,
+        pattern,
+        torch.bfloat16,
+        wanted=lambda config: isinstance(config, Warp) or pytest.fail(str(config)),
+    )
 
 
 @pytest.mark.parametrize("activation", list(ACTIVATIONS)[2:])

@@ -65,6 +65,17 @@ def test_the_portable_kernel(case, length, dtype):
     check(case, length, dtype)
 
 
+def test_float32_rounds_to_tf32_only_where_pytorch_may(monkeypatch):
+    weight = (torch.randn(128, 64, 3, 3) * vector_mask((128, 64, 3, 3), 64, 0.25)).cuda()
+    x, packed = torch.randn(8, 64, 12, 12, device="cuda"), zs.pack(weight)
+    exact, magnitude = F.conv2d(x.double(), weight.double()), F.conv2d(x.abs(), weight.abs())
+    errors = {}
+    for allowed in (False, True):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+        errors[allowed] = ((zs.conv2d(x, packed, kernel="vector") - exact).abs() / magnitude).max()
+    assert errors[False] < 2**-20 < errors[True] < 2**-9
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations(activation):
     check(

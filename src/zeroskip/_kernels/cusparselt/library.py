@@ -51,7 +51,7 @@ class Product(NamedTuple):
 
 @cache
 def why_unavailable() -> str | None:
-    if (torch.backends.cusparselt.version() or 0) < _OLDEST_VERSION:  # type: ignore[attr-defined]
+    if (torch.backends.cusparselt.version() or 0) < _OLDEST_VERSION:
         return "this build of PyTorch has no cuSPARSELt, or one older than 0.6"
     try:
         _library()
