@@ -14,6 +14,8 @@ from zeroskip._pruning._masks import Selector, Target
 
 _PENALTIES = tuple(0.1 * 20 ** (stage / 6) for stage in range(7))
 _STEPS_PER_PENALTY = 4
+_LEAST_RIDGE = 0.01
+_RIDGE_PER_INPUT = 1.0
 _GRAM_BLOCK = 384
 _SMALLEST = 2.0**-23
 """No kept weight is smaller, or a cast to float16 would punch holes in the pattern."""
@@ -65,7 +67,7 @@ class Problem:
         self.scale = (variance + 1e-3 * variance.mean()).sqrt()
         self.scale = torch.where(self.scale > 1e-15, self.scale, 1.0)
         # Few samples for many inputs call for more trust in the original weights.
-        ridge = 0.01 + 0.1 * weight.shape[1] / moments.count
+        ridge = _LEAST_RIDGE + _RIDGE_PER_INPUT * weight.shape[1] / moments.count
         self.support = weight != 0
         self.start = _without_denormals(weight * self.scale)
         self.hessian = _without_denormals(hessian.div_(self.scale).div_(self.scale.unsqueeze(1)))
