@@ -47,6 +47,24 @@ def layers_of(fast):
     return {layer.name: layer for layer in zs.explain(fast).layers}
 
 
+def check_round_trip(build, model, example, other, path):
+    fast = zs.accelerate(model, example, goal="memory")
+    zs.save(fast, path)
+    loaded = zs.load(path, build)
+    for each in (fast, loaded):
+        assert type(each) is type(model)
+        assert not zs.explain(each).notes
+        assert all(layer.packed for layer in zs.explain(each).layers if layer.sparsity > 0.3)
+        assert_same(each, model, other)
+    assert [layer.fused for layer in zs.explain(loaded).layers] == [
+        layer.fused for layer in zs.explain(fast).layers
+    ]
+    plain = zs.to_dense(loaded)
+    assert repr(plain) == repr(model)
+    torch.testing.assert_close(plain.state_dict(), model.state_dict(), rtol=0, atol=0)
+    return loaded
+
+
 class Block(nn.Module):
     def __init__(self, inputs, outputs, stride):
         super().__init__()

@@ -52,10 +52,11 @@ def test_the_fastest_layout_wins(monkeypatch, best):
     assert_same(fast, model, images(3))
 
 
-def test_an_unpruned_stem_runs_on_the_vector_kernel_and_says_so(monkeypatch):
-    steer(monkeypatch, tune=times(lambda *_: 1.0))
+def test_an_unpruned_stem_runs_on_a_sparse_kernel_and_says_so(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "cpu", StandIn())
+    steer(monkeypatch)
     stem = layers_of(zs.accelerate(tiny_resnet(), images()))["stem.0"]
-    assert (stem.pattern, stem.kernel, stem.fused) == ("dense", "vector", ("batch_norm", "relu", "max_pool"))
+    assert (stem.pattern, stem.kernel, stem.fused) == ("dense", "cpu", ("batch_norm", "relu", "max_pool"))
     assert "not pruned" in stem.reason
 
 

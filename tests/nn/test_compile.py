@@ -6,7 +6,6 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import zeroskip as zs
-from zeroskip._ops import compiled
 
 pytestmark = pytest.mark.usefixtures("feature_major")
 
@@ -98,24 +97,17 @@ def test_a_backward_pass_raises_only_when_it_runs():
 
 def test_opcheck():
     weight, x = packed(32, 16), torch.randn(2, 9, 16)
-    handle = compiled._handle(id(weight))
-    arguments = (
-        x,
-        None,
-        torch.randn(32),
-        None,
-        handle,
-        [32, 16],
-        [],
-        [],
-        "relu",
-        "feature_major",
-        None,
-        False,
-    )
+    settings = ([32, 16], [], [], "relu", "feature_major", None, False)
+    arguments = (x, None, torch.randn(32), None, weight._handle, *settings)
     checks = torch.library.opcheck(torch.ops.zeroskip.layer.default, arguments)
     checks |= torch.library.opcheck(torch.ops.zeroskip.convert.default, (x, "feature_major", True))
     assert set(checks.values()) == {"SUCCESS"}
+
+
+def test_a_graph_that_outlives_its_weight_raises():
+    handle = packed(32, 16)._handle
+    with pytest.raises(zs.ZeroskipError, match="no longer exists"):
+        torch.ops.zeroskip.unpack(handle, [32, 16], torch.float32, torch.device("cpu"))
 
 
 def test_siblings_share_a_conversion_under_the_compiler():
@@ -135,3 +127,11 @@ def test_siblings_share_a_conversion_under_the_compiler():
         assert_same(fast, model, torch.randn(9, 32))
     assert counter.frame_count == 1
     assert [str(node.target) for node in counter.graphs[0].graph.nodes].count("zeroskip.convert") == 1
+
+
+@pytest.mark.gpu
+def test_the_compilers_own_cuda_graphs():
+    model, x = pruned(GatedMlp(64), "vector:32").cuda().half(), torch.randn(24, 64).cuda().half()
+    fast = torch.compile(zs.accelerate(model, x, goal="memory"), fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        assert_same(fast, model, torch.randn_like(x), 1e-2)

@@ -1,6 +1,8 @@
 """What every packed format has in common."""
 
 import math
+import uuid
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
@@ -21,6 +23,8 @@ class PackedWeight(ABC):
     """The name that files give this format."""
     _part_names: ClassVar[tuple[str, ...]]
     """The tensors that hold it. `values` is the only one in floating point."""
+    _by_handle: ClassVar["weakref.WeakValueDictionary[str, PackedWeight]"] = weakref.WeakValueDictionary()
+    """Every live weight, so that compiled code can name one."""
 
     def __init__(self, shape: Sequence[int], pattern: Pattern, parts: Mapping[str, Tensor]) -> None:
         self.shape = torch.Size(shape)
@@ -28,6 +32,8 @@ class PackedWeight(ABC):
         self._parts = dict(parts)
         self._derived: dict[Hashable, Any] = {}
         self._plans: dict[Hashable, Any] = {}
+        self._handle = uuid.uuid4().hex
+        self._by_handle[self._handle] = self
 
     @property
     def pattern(self) -> str:

@@ -1,11 +1,9 @@
 """Sends eager calls straight to their plan, and calls under `torch.compile` through registered ops.
 
-The compiler never sees a packed weight, only a number that stands for it: kernels keep plans and derived
+The compiler never sees a packed weight, only a name that stands for it: kernels keep plans and derived
 tensors on the weight itself, and a compiler is free to copy any tensor that it is shown.
 """
 
-import ctypes
-import weakref
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -21,8 +19,6 @@ from zeroskip._kernels.problem import Convolution, Pool
 from zeroskip._ops import conversion
 from zeroskip._ops.dispatch import NO_BACKWARD, run_eagerly
 from zeroskip._ops.operation import Operation, output_shape, output_strides
-
-_weights: weakref.WeakValueDictionary[int, PackedWeight] = weakref.WeakValueDictionary()
 
 
 def run(
@@ -74,17 +70,17 @@ def to_layout(x: Tensor, layout: Layout, *, is_linear: bool) -> Tensor:
 
 def unpack_traced(weight: PackedWeight) -> Tensor:
     """`weight.to_dense()` under the compiler, which drops the call if only the shape or dtype is read."""
-    return torch.ops.zeroskip.unpack(_handle(id(weight)), list(weight.shape), weight.dtype, weight.device)
+    return torch.ops.zeroskip.unpack(weight._handle, list(weight.shape), weight.dtype, weight.device)
 
 
-def _handle(address: int) -> int:
-    """Runs once, while the compiler holds the weight. It can pass numbers to such a function, not objects."""
-    _weights[address] = ctypes.cast(address, ctypes.py_object).value
-    return address
-
-
-# What `torch.compiler.assume_constant_result` does, without the seconds that importing the compiler takes.
-_handle._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def _weight_named(handle: str) -> PackedWeight:
+    weight = PackedWeight._by_handle.get(handle)
+    if weight is None:
+        raise ZeroskipError(
+            "this graph names a packed weight that no longer exists. A compiled or exported graph works only "
+            "while its model is alive in the same process: keep models with zeroskip.save."
+        )
+    return weight
 
 
 def _run_traced(
@@ -103,7 +99,7 @@ def _run_traced(
     tensors = [x, scale, bias, residual]
     y = torch.ops.zeroskip.layer(
         *[None if tensor is None else tensor.detach() for tensor in tensors],
-        _handle(id(weight)),
+        weight._handle,
         list(weight.shape),
         geometry,
         [] if pool is None else list(pool),
@@ -149,7 +145,8 @@ def _layer(
 ) -> Tensor:
     handle, _, geometry, pool, activation, layout, kernel, adapt = rest
     operation = _known_operation(tuple(geometry), tuple(pool), activation, layout, kernel)
-    return (run_adapting if adapt else run_eagerly)(operation, x, _weights[handle], scale, bias, residual)
+    runner = run_adapting if adapt else run_eagerly
+    return runner(operation, x, _weight_named(handle), scale, bias, residual)
 
 
 def _fake_layer(x: Tensor, *rest: Any) -> Tensor:
@@ -183,15 +180,15 @@ def _register(schema: str, real: Any, fake: Any) -> None:
 
 
 _register(
-    "layer(Tensor x, Tensor? scale, Tensor? bias, Tensor? residual, int weight, int[] shape, int[] geometry, "
+    "layer(Tensor x, Tensor? scale, Tensor? bias, Tensor? residual, str weight, int[] shape, int[] geometry, "
     "int[] pool, str? activation, str? layout, str? kernel, bool adapt) -> Tensor",
     _layer,
     _fake_layer,
 )
 _register("convert(Tensor x, str layout, bool is_linear) -> Tensor", _convert, _fake_convert)
 _register(
-    "unpack(int weight, int[] shape, ScalarType dtype, Device device) -> Tensor",
-    lambda handle, *_: _weights[handle].to_dense(),
+    "unpack(str weight, int[] shape, ScalarType dtype, Device device) -> Tensor",
+    lambda handle, *_: _weight_named(handle).to_dense(),
     lambda _, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device),
 )
 _register(

@@ -1,100 +1,16 @@
-"""Real architectures, small: every eligible layer is packed, and the results are the dense model's."""
+"""Real transformers, small: every eligible layer is packed, and the results are the dense model's."""
 
 import pytest
 import torch
-from model_cases import assert_same, call, feature_major, images, layers_of, pruned  # noqa: F401
+from model_cases import assert_same, call, check_round_trip, feature_major, layers_of, pruned  # noqa: F401
 from torch import nn
 
 import zeroskip as zs
+from zeroskip._batches import move
 
-timm = pytest.importorskip("timm")
-torchvision = pytest.importorskip("torchvision")
 transformers = pytest.importorskip("transformers")
 
 pytestmark = pytest.mark.usefixtures("feature_major")
-
-models = torchvision.models
-
-
-def regnet():
-    config = timm.models.regnet.RegNetCfg(
-        depth=6, w0=16, wa=16, wm=1.7, group_size=16, se_ratio=0.25, stem_width=16
-    )
-    return timm.models.RegNet(config, num_classes=16)
-
-
-def vgg():
-    model = models.VGG(models.vgg.make_layers([16, "M", 16, 32, "M"], batch_norm=True), init_weights=False)
-    model.classifier = nn.Sequential(nn.Linear(32 * 49, 32), nn.ReLU(True), nn.Dropout(), nn.Linear(32, 16))
-    return model
-
-
-def convnext():
-    blocks = [models.convnext.CNBlockConfig(16, 32, 1), models.convnext.CNBlockConfig(32, None, 1)]
-    return models.ConvNeXt(blocks, 0.1, layer_scale=0.5, num_classes=16)
-
-
-VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2, "num_classes": 16}
-
-# Each with a layer, and what must be fused into it.
-VISION = {
-    "resnet": (
-        lambda: timm.models.ResNet(timm.models.resnet.Bottleneck, [1, 1, 1, 1], 16, channels=(16,) * 4),
-        "layer2.0.conv3",
-        ("batch_norm", "residual", "relu"),
-    ),
-    "vgg": (vgg, "features.0", ("batch_norm", "relu", "max_pool")),
-    "densenet": (
-        lambda: models.DenseNet(16, (2, 2), 16, 2, num_classes=16),
-        "features.denseblock1.denselayer2.conv1",
-        ("batch_norm", "relu"),
-    ),
-    "timm densenet": (
-        lambda: timm.models.DenseNet(16, (2, 2), 16, bn_size=2),
-        "features.denseblock1.denselayer2.conv1",
-        ("batch_norm", "relu"),
-    ),
-    "regnet": (regnet, "s2.b1.conv3.conv", ("batch_norm", "residual", "relu")),
-    "mobilenet": (
-        lambda: models.MobileNetV2(16, 0.25, [[1, 64, 1, 1], [2, 64, 2, 2]]),
-        "features.3.conv.2",
-        ("batch_norm", "residual"),
-    ),
-    "convnext": (convnext, "features.1.0.block.3", ("gelu",)),
-    "timm convnext": (
-        lambda: timm.models.ConvNeXt(num_classes=16, depths=(1,) * 4, dims=(16,) * 4, ls_init_value=0.5),
-        "stages.0.blocks.0.mlp.fc1",
-        ("gelu",),
-    ),
-    "vit": (lambda: timm.models.VisionTransformer(**VIT), "blocks.1.mlp.fc2", ("residual",)),
-    "beit": (lambda: timm.models.Beit(**VIT), "blocks.1.mlp.fc1", ("gelu",)),
-}
-
-
-def check_round_trip(build, model, example, other, path):
-    fast = zs.accelerate(model, example, goal="memory")
-    zs.save(fast, path)
-    loaded = zs.load(path, build)
-    for each in (fast, loaded):
-        assert type(each) is type(model)
-        assert not zs.explain(each).notes
-        assert all(layer.packed for layer in zs.explain(each).layers if layer.sparsity > 0.3)
-        assert_same(each, model, other)
-    assert [layer.fused for layer in zs.explain(loaded).layers] == [
-        layer.fused for layer in zs.explain(fast).layers
-    ]
-    plain = zs.to_dense(loaded)
-    assert repr(plain) == repr(model)
-    torch.testing.assert_close(plain.state_dict(), model.state_dict(), rtol=0, atol=0)
-    return loaded
-
-
-@pytest.mark.parametrize("name", VISION)
-def test_vision_models(name, tmp_path):
-    build, layer, fused = VISION[name]
-    fast = check_round_trip(build, pruned(build()), images(2, 32), images(3, 32), tmp_path / "model")
-    assert layers_of(fast)[layer].fused == fused
-
 
 SIZES = {
     "vocab_size": 64,
@@ -229,3 +145,15 @@ def test_multihead_attention_reads_a_weight_that_it_never_calls(goal):
     assert layers_of(fast)["out_proj"].packed == (goal == "memory")
     assert "only reads its weight" in layers_of(fast)["out_proj"].reason
     assert_same(fast, model, (x, x, x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pattern", ["vector:32", "2:4"])
+@pytest.mark.parametrize("build", [bert, gpt2, llama, t5])
+def test_language_models_on_the_gpu(build, pattern):
+    model, example = pruned(build(), pattern).cuda().half(), move(text(build, 2, 16), "cuda")
+    fast = zs.accelerate(model, example, goal="memory", tune_for=[1], cuda_graph=True)
+    for each in (example, *[move(text(build, 3, 9), "cuda")] * 3):
+        assert_same(fast, model, each, 2e-2)
+    if build is not bert:
+        assert fast.generate(example["input_ids"], max_new_tokens=4, min_new_tokens=4).shape[1] >= 4

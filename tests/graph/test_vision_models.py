@@ -1,0 +1,86 @@
+"""Real vision architectures, small: every eligible layer is packed, and the results are the dense model's."""
+
+import pytest
+from model_cases import assert_same, check_round_trip, feature_major, images, layers_of, pruned  # noqa: F401
+from torch import nn
+
+import zeroskip as zs
+
+timm = pytest.importorskip("timm")
+torchvision = pytest.importorskip("torchvision")
+
+pytestmark = pytest.mark.usefixtures("feature_major")
+
+models = torchvision.models
+
+
+def regnet():
+    config = timm.models.regnet.RegNetCfg(
+        depth=6, w0=16, wa=16, wm=1.7, group_size=16, se_ratio=0.25, stem_width=16
+    )
+    return timm.models.RegNet(config, num_classes=16)
+
+
+def vgg():
+    model = models.VGG(models.vgg.make_layers([16, "M", 16, 32, "M"], batch_norm=True), init_weights=False)
+    model.classifier = nn.Sequential(nn.Linear(32 * 49, 32), nn.ReLU(True), nn.Dropout(), nn.Linear(32, 16))
+    return model
+
+
+def convnext():
+    blocks = [models.convnext.CNBlockConfig(16, 32, 1), models.convnext.CNBlockConfig(32, None, 1)]
+    return models.ConvNeXt(blocks, 0.1, layer_scale=0.5, num_classes=16)
+
+
+VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2, "num_classes": 16}
+
+# Each with a layer, and what must be fused into it.
+VISION = {
+    "resnet": (
+        lambda: timm.models.ResNet(timm.models.resnet.Bottleneck, [1, 1, 1, 1], 16, channels=(16,) * 4),
+        "layer2.0.conv3",
+        ("batch_norm", "residual", "relu"),
+    ),
+    "vgg": (vgg, "features.0", ("batch_norm", "relu", "max_pool")),
+    "densenet": (
+        lambda: models.DenseNet(16, (2, 2), 16, 2, num_classes=16),
+        "features.denseblock1.denselayer2.conv1",
+        ("batch_norm", "relu"),
+    ),
+    "timm densenet": (
+        lambda: timm.models.DenseNet(16, (2, 2), 16, bn_size=2),
+        "features.denseblock1.denselayer2.conv1",
+        ("batch_norm", "relu"),
+    ),
+    "regnet": (regnet, "s2.b1.conv3.conv", ("batch_norm", "residual", "relu")),
+    "mobilenet": (
+        lambda: models.MobileNetV2(16, 0.25, [[1, 64, 1, 1], [2, 64, 2, 2]]),
+        "features.3.conv.2",
+        ("batch_norm", "residual"),
+    ),
+    "convnext": (convnext, "features.1.0.block.3", ("gelu",)),
+    "timm convnext": (
+        lambda: timm.models.ConvNeXt(num_classes=16, depths=(1,) * 4, dims=(16,) * 4, ls_init_value=0.5),
+        "stages.0.blocks.0.mlp.fc1",
+        ("gelu",),
+    ),
+    "vit": (lambda: timm.models.VisionTransformer(**VIT), "blocks.1.mlp.fc2", ("residual",)),
+    "beit": (lambda: timm.models.Beit(**VIT), "blocks.1.mlp.fc1", ("gelu",)),
+}
+
+
+@pytest.mark.parametrize("name", VISION)
+def test_vision_models(name, tmp_path):
+    build, layer, fused = VISION[name]
+    fast = check_round_trip(build, pruned(build()), images(2, 32), images(3, 32), tmp_path / "model")
+    assert layers_of(fast)[layer].fused == fused
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", VISION)
+def test_vision_models_on_the_gpu(name):
+    model, x = pruned(VISION[name][0](), "vector:32").cuda().half(), images(8, 32).cuda().half()
+    fast = zs.accelerate(model, x, goal="memory", cuda_graph=True)
+    assert not zs.explain(fast).notes
+    for batch in (8, 3):
+        assert_same(fast, model, x[:batch], 2e-2)
