@@ -72,6 +72,21 @@ def test_speed_keeps_dense_where_memory_packs(monkeypatch):
     assert zs.explain(memory).bytes < 0.65 * zs.explain(speed).bytes == 0.65 * zs.explain(memory).dense_bytes
 
 
+def test_memory_passes_over_a_kernel_that_keeps_a_large_copy(monkeypatch):
+    class Hoards(StandIn):
+        def prepare(self, problem, weight, config):
+            weight._derive("copy", weight._to_matrix)
+            return super().prepare(problem, weight, config)
+
+    monkeypatch.setitem(FAMILIES, "vector", Hoards())
+    steer(monkeypatch)
+    model, x = pruned(nn.Linear(256, 256)), torch.randn(4, 256)
+    fast = zs.accelerate(model, x, goal="memory")
+    assert_same(fast, model, x)
+    assert zs.explain(fast).layers[0].reason == "unpacked on each call: vector would save no memory"
+    assert zs.explain(fast).bytes < 0.6 * zs.explain(fast).dense_bytes
+
+
 @pytest.mark.parametrize("further", [1, torch.randn(1, 32)])
 def test_tune_for_keeps_two_forms(monkeypatch, further):
     steer(monkeypatch, tune=times(lambda _, x: 1.0 if len(x) < 4 else 20.0))

@@ -16,6 +16,8 @@ from zeroskip._progress import track
 
 # A sparse kernel has to beat dense by more than the timer's noise.
 _MARGIN = 0.97
+# With goal="memory", the share of its dense size that a layer may hold, give or take a few small tables.
+_MOST_MEMORY, _SMALL_BYTES = 0.9, 2**16
 
 
 class Caution(IntEnum):
@@ -103,6 +105,7 @@ class Planner:
     def __init__(self, found: Capture, weights: Mapping[str, LayerWeight], settings: Settings) -> None:
         self._calls, self._weights, self._settings = found.calls, weights, settings
         self._clocked: dict[object, bool] = {}
+        self._held: dict[object, float] = {}
 
     def plan(self, zones: Sequence[Zone]) -> list[ZonePlan]:
         return [self._plan_zone(zone) for zone in track(zones, "Timing kernels")]
@@ -191,8 +194,7 @@ class Planner:
             packed = trial.packed("sparse")
             timings, refusals = trial.time_sparse(packed), trial.refusals(packed)
             if settings.goal == "memory":
-                timings = timings or [Timing("sparse", "dense", trial.time(packed, "dense"))]
-                return Measured(elements, timings, min(timings, key=lambda each: each.microseconds), refusals)
+                return Measured(elements, timings, self._fastest_that_saves_memory(trial, timings), refusals)
         if not any(each.kernel == "vector" for each in timings) or weight.sparse._pattern.rows < 32:  # type: ignore[union-attr]
             timings += trial.time_widened()
         dense, *others = trial.time_dense()
@@ -208,6 +210,18 @@ class Planner:
             refusals,
             lost_on_host,
         )
+
+    def _fastest_that_saves_memory(self, trial: Trial, timings: Sequence[Timing]) -> Timing:
+        """Some kernels keep an arrangement of their own beside the packed weight."""
+        packed = trial.packed("sparse")
+        most = max(_MOST_MEMORY * packed.shape.numel() * packed.dtype.itemsize, 1.1 * packed.nbytes)
+        for timing in sorted(timings, key=lambda each: each.microseconds):
+            key = (timing, packed.shape, packed.pattern, trial.shape)
+            if key not in self._held:
+                self._held[key] = trial.held_bytes(timing) / packed.nbytes
+            if self._held[key] * packed.nbytes <= most + _SMALL_BYTES:
+                return timing
+        return Timing("sparse", "dense", trial.time(packed, "dense"))
 
     def _wins_by_the_clock(self, trial: Trial, timing: Timing) -> bool:
         # Equal layers share one cached measurement, so a timing also names its problem.

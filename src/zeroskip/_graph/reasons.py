@@ -45,7 +45,8 @@ def _reason(weight: LayerWeight, plan: StepPlan, size: Measured, settings: Setti
     if weight.sparse is None:
         return "not pruned" if weight.sparsity < 0.01 else "too few zeros to pack"
     if chosen.form == "sparse" and chosen.kernel == "dense":
-        return f"unpacked on each call: {_no_kernel(weight, size)}"
+        cause = f"{size.timings[0].kernel} would save no memory" if size.timings else _no_kernel(weight, size)
+        return f"unpacked on each call: {cause}"
     if chosen.form == "sparse":
         is_slower = plan.dense_microseconds is not None and chosen.microseconds > plan.dense_microseconds
         if settings.goal == "memory":

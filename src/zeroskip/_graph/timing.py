@@ -118,6 +118,13 @@ class Trial:
         is_able = self.refusals(packed).get(kernel, "absent") is None
         return [Timing("widened", kernel, self.time(packed, kernel))] if is_able else []
 
+    def held_bytes(self, timing: Timing) -> int:
+        """The weight's memory once this kernel has run."""
+        x, *rest = self._tensors
+        packed = self.packed(timing.form)
+        run(self.operation._replace(kernel=timing.kernel), x, packed, *rest)
+        return packed._resident_bytes()
+
     def time_by_the_clock(self, timing: Timing) -> tuple[float, float]:
         """Eager calls, host time included: of this kernel, and of PyTorch's own ops for the same work."""
         x, scale, bias, residual = self._tensors
