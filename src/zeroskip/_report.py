@@ -3,7 +3,8 @@
 import dataclasses
 import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -11,8 +12,11 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from zeroskip._html import in_notebook
+
 TEXT_WIDTH = 140
-_HTML = '<pre style="font-family: monospace; line-height: normal; overflow-x: auto">{code}</pre>'
+# Control codes, the marks that reverse the direction of text, and the bytes of a name that is not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Report:
@@ -27,21 +31,32 @@ class Report:
         return _fields(self)
 
     def __rich__(self) -> Group:
-        return Group(*(Text(part) if isinstance(part, str) else part for part in self.parts()))
+        return Group(*flattened(self.parts()))
 
     def __str__(self) -> str:
-        return "\n".join(line.rstrip() for line in self._rendered().export_text().splitlines())
+        console = Console(file=io.StringIO(), width=TEXT_WIDTH, record=True, force_jupyter=False)
+        console.print(self)
+        return "\n".join(line.rstrip() for line in console.export_text().splitlines())
 
     def __repr__(self) -> str:
         return str(self)
 
     def _repr_html_(self) -> str:
-        return self._rendered().export_html(inline_styles=True, code_format=_HTML)
+        return in_notebook(flattened(self.parts()))
 
-    def _rendered(self) -> Console:
-        console = Console(file=io.StringIO(), width=TEXT_WIDTH, record=True, force_jupyter=False)
-        console.print(self)
-        return console
+
+def flattened(parts: Iterable[Any]) -> Iterator[Table | Text]:
+    """With every report among them replaced by its own parts."""
+    for part in parts:
+        if isinstance(part, Report):
+            yield from flattened(part.parts())
+        else:
+            yield _as_text(part) if isinstance(part, str | Text) else part
+
+
+def printable(text: str) -> str:
+    """A name comes from a file, and must not be able to steer a terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def table(
@@ -53,7 +68,7 @@ def table(
     for header in headers:
         result.add_column(Text(header), justify="right" if header in numeric else "left", overflow="fold")
     for row in rows:
-        result.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+        result.add_row(*map(_as_text, row))
     return result
 
 
@@ -62,6 +77,12 @@ def format_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def _as_text(text: str | Text) -> Text:
+    if isinstance(text, str):
+        return Text(printable(text))
+    return Text(printable(text.plain), text.style) if _UNPRINTABLE.search(text.plain) else text
 
 
 def _fields(record: Any) -> dict[str, Any]:

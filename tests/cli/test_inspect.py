@@ -4,7 +4,7 @@ from command_line import CNN, error, report, small_cnn, succeed
 from PIL import Image
 
 import zeroskip as zs
-from zeroskip._cli.mask_plot import corner
+from zeroskip._cli.mask_plot import mask_panels
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_with_its_architecture_it_is_timed_too(pruned):
 def test_a_drawn_mask_has_its_groups_together():
     model = small_cnn()
     zs.prune(model, "shuffled:16", 0.75)
-    groups = corner(model[3].weight, zs.inspect(model).layers[1]).view(4, 16, -1)
+    groups = mask_panels(model, zs.inspect(model).layers)[0].kept.view(4, 16, -1)
     assert torch.equal(groups, groups[:, :1].expand_as(groups))
 
 

@@ -11,8 +11,9 @@ from torch import nn
 import zeroskip as zs
 from zeroskip._batches import move
 from zeroskip._cli import options
-from zeroskip._cli.mask_plot import check_plot_path, plot_masks
+from zeroskip._cli.mask_plot import check_plot_path, mask_panels, plot_masks
 from zeroskip._cli.output import progress_bars, say, show
+from zeroskip._cli.page import check_page_path, write_page
 from zeroskip._cli.sources import ModelRequest, cast_model, names_checkpoint, open_model
 from zeroskip._graph.inspection import DEFAULT_PATTERNS
 
@@ -30,6 +31,7 @@ def inspect(
     plot: Annotated[
         Path | None, typer.Option(help="Draw the masks into this .png, .svg or .pdf file.")
     ] = None,
+    page: options.Page = None,
     batch: options.Batch = 32,
     tokens: options.Tokens = 128,
     input_shape: options.InputShape = None,
@@ -43,6 +45,8 @@ def inspect(
         patterns = [options.mask_or_default(pattern, sparsity)]
     if plot is not None:
         check_plot_path(plot)
+    if page is not None:
+        check_page_path(page)
     place = options.choose_device(device)
     precision = options.choose_dtype(dtype, place)
     with progress_bars():
@@ -58,8 +62,11 @@ def inspect(
         report = zs.inspect(module, example, patterns=patterns)
     show(report, as_json)
     if plot is not None:
-        plot_masks(module, report, plot)
+        plot_masks(mask_panels(module, report.layers), plot)
         say(f"Drew the masks into {plot}.")
+    if page is not None:
+        write_page(page, model, [], {"Layers": [report]}, mask_panels(module, report.layers))
+        say(f"Wrote {page}.")
 
 
 def _layers_in(path: str) -> nn.Module:

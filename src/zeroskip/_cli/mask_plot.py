@@ -1,16 +1,16 @@
 """Pictures of a model's masks."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from zeroskip._cli.options import check_output
 from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
 from zeroskip._formats import pack
-from zeroskip._graph.inspection import InspectedLayer, Inspection
-from zeroskip._layers import find_layers
+from zeroskip._layers import Layer, find_layers
 from zeroskip._patterns import as_matrix
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -20,6 +20,27 @@ _PANELS_A_ROW = 5
 _CORNER = 256
 
 
+class Panel(NamedTuple):
+    name: str
+    caption: str
+    kept: Tensor
+
+
+def mask_panels(model: nn.Module, reported: Sequence[Any]) -> list[Panel]:
+    """One for each pruned layer of a report, or for an even choice of them if there are many."""
+    candidates = [layer for layer in reported if layer.pattern != "dense"] or reported
+    layers = {layer.name: layer for layer in find_layers(model)}
+    shown = candidates[:: max(1, -(-len(candidates) // _MOST_PANELS))]
+    return [_panel(layers[each.name], each.pattern, each.sparsity) for each in shown]
+
+
+def describe_panels(panels: Sequence[Panel]) -> str:
+    return (
+        f"Kept weights are dark. {len(panels)} layers, each by its first {_CORNER} rows and columns.\n"
+        "The rows of a shuffled layer are sorted into their groups."
+    )
+
+
 def check_plot_path(path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise ZeroskipError(f"cannot draw into {path}. Its name must end in {', '.join(_SUFFIXES)}.")
@@ -27,40 +48,24 @@ def check_plot_path(path: Path) -> None:
     require("matplotlib.figure")
 
 
-def plot_masks(model: nn.Module, report: Inspection, path: Path) -> None:
-    """One panel for each pruned layer, or for an even choice of them if there are many."""
-    candidates = [layer for layer in report.layers if layer.pattern != "dense"] or report.layers
-    shown = candidates[:: -(-len(candidates) // _MOST_PANELS)]
-    weights = {layer.name: layer.weight for layer in find_layers(model)}
-    columns = min(_PANELS_A_ROW, len(shown))
-    rows = -(-len(shown) // columns)
+def plot_masks(panels: Sequence[Panel], path: Path) -> None:
+    columns = min(_PANELS_A_ROW, len(panels))
+    rows = -(-len(panels) // columns)
     figure = require("matplotlib.figure").Figure((max(3 * columns, 8), 3 * rows + 0.6), layout="constrained")
-    figure.suptitle(
-        f"Kept weights are dark. {len(shown)} of {len(report.layers)} layers, each by its first {_CORNER} "
-        "rows and columns.\nThe rows of a shuffled layer are sorted into their groups.",
-        fontsize=10,
-    )
-    for index, layer in enumerate(shown):
+    figure.suptitle(describe_panels(panels), fontsize=10)
+    for index, panel in enumerate(panels):
         axes = figure.add_subplot(rows, columns, index + 1)
-        axes.imshow(
-            corner(weights[layer.name], layer).numpy(),
-            cmap="Blues",
-            vmin=0,
-            vmax=1,
-            interpolation="none",
-            aspect="auto",
-        )
-        title = (
-            f"{layer.name}\n{'x'.join(map(str, layer.shape))}, {layer.pattern}, {layer.sparsity:.0%} zeros"
-        )
-        axes.set_title(title, fontsize=8, parse_math=False)
+        axes.imshow(panel.kept.numpy(), cmap="Blues", vmin=0, vmax=1, interpolation="none", aspect="auto")
+        axes.set_title(f"{panel.name}\n{panel.caption}", fontsize=8, parse_math=False)
         axes.tick_params(labelsize=7)
     figure.savefig(path, dpi=130)
 
 
-def corner(weight: Tensor, layer: InspectedLayer) -> Tensor:
+def _panel(layer: Layer, pattern: str, sparsity: float) -> Panel:
+    weight = layer.weight.clone()  # Unpacks a packed layer's.
     kept = as_matrix(weight) != 0
-    if layer.pattern.startswith("shuffled"):
-        order = pack(weight, layer.pattern)._parts["rows"].flatten()
+    if pattern.startswith("shuffled"):
+        order = pack(weight, pattern)._parts["rows"].flatten()
         kept = kept[order[order >= 0]]
-    return kept[:_CORNER, :_CORNER].to("cpu", torch.float32)
+    caption = f"{'x'.join(map(str, weight.shape))}, {pattern}, {sparsity:.0%} zeros"
+    return Panel(layer.name or "(the model)", caption, kept[:_CORNER, :_CORNER].to("cpu", copy=True))

@@ -12,8 +12,10 @@ from zeroskip._batches import move
 from zeroskip._bench.race import race
 from zeroskip._cli import options
 from zeroskip._cli.inputs import Inputs
+from zeroskip._cli.mask_plot import mask_panels
 from zeroskip._cli.optimize_report import Optimization
 from zeroskip._cli.output import progress_bars, say, show, stage
+from zeroskip._cli.page import check_page_path, write_page
 from zeroskip._cli.sources import ModelRequest, cast_model, open_model
 from zeroskip._layers import copy_model, find_layers
 from zeroskip._pruning._masks import SEARCH_SECONDS
@@ -71,6 +73,7 @@ def optimize(
     ] = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
+    page: options.Page = None,
     as_json: options.Json = False,
 ) -> None:
     """Prune, accelerate and save a model, and report its speed, size and agreement with the dense one."""
@@ -80,6 +83,10 @@ def optimize(
     elif budget or exclude or any(value is not None for value in (sparsity, speedup, method)):
         raise zs.ZeroskipError("pruning needs a --pattern, such as 2:4 or shuffled:64.")
     _check_paths(output, Path(model), weights, calibration)
+    if page is not None:
+        check_page_path(page)
+        if page.resolve() == output.resolve():
+            raise zs.ZeroskipError(f"--report and --output both name {page}. Give each its own file.")
     place = options.choose_device(device)
     precision, on_gpu = options.choose_dtype(dtype, place), place.type == "cuda"
     request = ModelRequest(model, weights, False, precision, options.parse_shape(input_shape), tokens)
@@ -135,6 +142,10 @@ def optimize(
         judged_on=data.judged_on,
     )
     show(report, as_json)
+    if page is not None:
+        panels = mask_panels(fast, report.explanation.layers)
+        write_page(page, report.title, report.headlines(), report.sections(), panels)
+        say(f"Wrote {page}.")
 
 
 class _Data(NamedTuple):

@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from zeroskip._bench.race import Race
+from zeroskip._cli.page import Headline
 from zeroskip._compare import Comparison
 from zeroskip._graph.explanation import Explanation
 from zeroskip._pruning._summary import PruneReport
@@ -52,36 +53,49 @@ class Optimization(Report):
         agreement = self.comparison and self.comparison.agreement
         return {"speedup": self.speed.speedup, "agreement": agreement, **super().to_dict()}
 
+    @property
+    def title(self) -> str:
+        return f"{self.model}, batch {self.batch}, {self.dtype}"
+
     def parts(self) -> Iterator[RenderableType]:
+        yield from (*self._layers(), "", self.speed, "", Text(self.title, style="bold"))
+        for label, figure, detail in self.headlines():
+            yield f"{label + ':':11}{figure} {detail}"
+        yield from self._warnings()
+
+    def sections(self) -> dict[str, Iterator[RenderableType]]:
+        return {"": self._warnings(), "Whole model": iter([self.speed]), "Layers": self._layers()}
+
+    def headlines(self) -> list[Headline]:
+        dense_bytes, speedup = self.explanation.dense_bytes, self.speed.speedup
+        slower = ": no gain on this device" if speedup <= 1 else ""
+        share = f"{self.file_bytes / dense_bytes:.0%} of the dense {format_bytes(dense_bytes)}"
+        return [
+            Headline("Speed", f"{speedup:.2f}x", f"the fastest dense run{slower}"),
+            Headline("Size", format_bytes(self.file_bytes), f"in {self.output}, {share}"),
+            Headline("Agreement", *self._agreement()),
+        ]
+
+    def _layers(self) -> Iterator[RenderableType]:
         yield replace(self.explanation, model_microseconds=None)
         if self.pruning is not None and self.comparison is not None:  # With no data, the summary warns.
             yield from self.pruning.notes
-        yield ""
-        yield self.speed
-        yield ""
-        yield from self._summary()
 
-    def _summary(self) -> Iterator[RenderableType]:
-        dense_bytes, speedup = self.explanation.dense_bytes, self.speed.speedup
-        slower = ": no gain on this device" if speedup <= 1 else ""
-        yield Text(f"{self.model}, batch {self.batch}, {self.dtype}", style="bold")
-        yield f"Speed:     {speedup:.2f}x the fastest dense run above{slower}"
-        yield (
-            f"Size:      {format_bytes(self.file_bytes)} in {self.output}, "
-            f"{self.file_bytes / dense_bytes:.0%} of the dense {format_bytes(dense_bytes)}"
-        )
-        if self.comparison is not None:
-            yield from self._agreement(self.comparison)
-        elif self.pruning is not None:
+    def _agreement(self) -> tuple[str, str]:
+        comparison = self.comparison
+        if comparison is None and self.pruning is None:
+            return "unchanged", "from the given weights, since nothing more was pruned"
+        if comparison is None:
+            return "unknown", "without --calibration"
+        against = f"against {'the dense model' if self.pruning else 'the given weights'}, on {self.judged_on}"
+        if comparison.agreement is None:
+            return f"{comparison.verdict}, {comparison.relative_error:.3g}", f"relative error {against}"
+        divergence = f"(KL divergence {comparison.kl_divergence:.3g})"
+        return f"{comparison.verdict}, {comparison.agreement:.1%}", f"{divergence} {against}"
+
+    def _warnings(self) -> Iterator[RenderableType]:
+        comparison = self.comparison
+        if comparison is None and self.pruning is not None:
             yield Text(_NOT_JUDGED, style="bold red")
-        else:
-            yield "Agreement: nothing more was pruned, so the results are those of the given weights"
-
-    def _agreement(self, comparison: Comparison) -> Iterator[RenderableType]:
-        figure = f"relative error {comparison.relative_error:.3g}"
-        if comparison.agreement is not None:
-            figure = f"{comparison.agreement:.1%} (KL divergence {comparison.kl_divergence:.3g})"
-        reference = "the dense model" if self.pruning else "the given weights"
-        yield f"Agreement: {comparison.verdict}, {figure} against {reference}, on {self.judged_on}"
-        if comparison.advice:
+        elif comparison is not None and comparison.advice:
             yield Text(comparison.advice, style="bold red" if comparison.verdict == "poor" else "yellow")

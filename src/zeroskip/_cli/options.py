@@ -23,6 +23,9 @@ class Precision(StrEnum):
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Page = Annotated[
+    Path | None, typer.Option("--report", help="Also write an .html page, with pictures of the masks.")
+]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
 ]

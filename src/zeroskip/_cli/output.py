@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from zeroskip._progress import showing, track
-from zeroskip._report import TEXT_WIDTH, Report
+from zeroskip._report import TEXT_WIDTH, Report, printable
 
 _errors = Console(stderr=True, highlight=False)
 
@@ -29,11 +29,11 @@ def show(report: Report, as_json: bool) -> None:
 
 
 def say(message: str) -> None:
-    _errors.print(Text(message), soft_wrap=True)
+    _errors.print(Text(printable(message)), soft_wrap=True)
 
 
 def show_error(message: str) -> None:
-    _errors.print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
+    _errors.print(Text.assemble(("Error: ", "bold red"), printable(message)), soft_wrap=True)
 
 
 def progress_bars() -> AbstractContextManager[None]:
@@ -56,6 +56,6 @@ def progress_bars() -> AbstractContextManager[None]:
 def stage(description: str) -> Iterator[None]:
     """One step of a command: a bar while it runs, and a line with its time when it has ended."""
     start = time.perf_counter()
-    for _ in track(iter([None]), description):
+    for _ in track(iter([None]), printable(description)):
         yield
     say(f"{description}: {time.perf_counter() - start:.1f} s")

@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from torch import nn
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._html import Bar
 from zeroskip._layers import Layer, find_layers
 from zeroskip._nn.packed import PackedLayer
 from zeroskip._nn.record import DECISION, record_of
@@ -60,7 +61,8 @@ class Explanation(Report):
     def parts(self) -> Iterator[RenderableType]:
         numbers = ("zeros", "time", "vs dense", "size")
         headers = ("layer", "pattern", "zeros", "kernel", "fused", "time", "vs dense", "size", "reason")
-        yield table(headers, map(_row, self.layers), right=numbers)
+        longest = max((layer.microseconds or 0 for layer in self.layers), default=0)
+        yield table(headers, (_row(layer, longest) for layer in self.layers), right=numbers)
         yield ""
         if layers := _against(self.microseconds, self.dense_microseconds):
             yield f"Layers: {layers} for dense with the same fusion."
@@ -111,7 +113,7 @@ def _explain_layer(layer: Layer) -> LayerExplanation:
     )
 
 
-def _row(layer: LayerExplanation) -> list[str]:
+def _row(layer: LayerExplanation, longest: float) -> list[str | Bar]:
     short = {"batch_norm": "bn", "residual": "add", "max_pool": "pool"}
     return [
         layer.name or "(the model)",
@@ -119,7 +121,7 @@ def _row(layer: LayerExplanation) -> list[str]:
         f"{layer.sparsity:.0%}",
         layer.kernel,
         "+".join(short.get(part, part) for part in layer.fused),
-        format_microseconds(layer.microseconds),
+        Bar(format_microseconds(layer.microseconds), _ratio(layer.microseconds, longest) or 0),
         "" if layer.speedup is None else f"{layer.speedup:.2f}x",
         format_bytes(layer.bytes),
         layer.reason,
@@ -132,8 +134,8 @@ def _against(ours: float | None, dense: float | None) -> str:
     return f"{dense / ours:.2f}x, at {format_microseconds(ours)} against {format_microseconds(dense)}"
 
 
-def _ratio(dense: float | None, ours: float | None) -> float | None:
-    return dense / ours if dense and ours else None
+def _ratio(first: float | None, second: float | None) -> float | None:
+    return first / second if first and second else None
 
 
 def _sum(times: list[float | None]) -> float | None:
