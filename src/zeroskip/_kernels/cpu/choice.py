@@ -7,6 +7,7 @@ import torch
 
 from zeroskip._formats import PackedWeight
 from zeroskip._kernels.cpu.one_token import OneToken
+from zeroskip._kernels.cpu.pooling import without_pool
 from zeroskip._kernels.cpu.slices import Census, census
 from zeroskip._kernels.cpu.tiling import MOST_PLACES, MOST_VECTORS, Tiling, with_long_rows
 from zeroskip._kernels.problem import Problem
@@ -20,6 +21,7 @@ _HOPELESS = 1.15
 
 
 def ranked_configs(problem: Problem, weight: PackedWeight) -> list[Config]:
+    problem = without_pool(problem)
     if OneToken.fits(problem):
         return [OneToken()]
     counted = census(weight, problem.convolution.groups)
@@ -33,7 +35,7 @@ def _tilings(problem: Problem, share: int) -> set[Tiling]:
     """Each size of tile, shrunk to the least that needs as many tiles."""
     batch, _, height, width = problem.y.shape
     # Rows that share their loads leave the L2 cache time to keep up, and gain from longer runs.
-    panel_bytes = _l1_bytes() * (3 if share == 4 else 1)
+    panel_bytes = _cache_bytes("l1d") * (3 if share == 4 else 1)
     tilings = set()
     for most_rows in range(1, min(height, MOST_VECTORS) + 1) if problem.filter[0] > 1 else [1]:
         rows = _evened(height, most_rows)
@@ -84,5 +86,5 @@ def _reach(share: int) -> int:
 
 
 @cache
-def _l1_bytes() -> int:
+def _cache_bytes(level: str) -> int:
     return min(128 * 1024, torch.cpu.get_capabilities().get("l1d_cache_size") or 32 * 1024)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -13,13 +14,23 @@ from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import buffer
 
 
+def without_pool(problem: Problem) -> Problem:
+    if problem.pool is None:
+        return problem
+    return replace(problem, y=buffer(problem.unpooled_shape, _layout(problem)), pool=None)
+
+
+def _layout(problem: Problem) -> Layout:
+    layouts: tuple[Layout, ...] = get_args(Layout)
+    return next(each for each in layouts if buffer(problem.y.shape, each).strides == problem.y.strides)
+
+
 def prepare_pooled(problem: Problem, prepare: Callable[[Problem], Step]) -> Step:
     assert problem.pool is not None
-    batch, channels, height, width = problem.unpooled_shape
-    depths: dict[Layout, int] = {"standard": 1, "channels_last": channels, "feature_major": batch}
-    layout = next(each for each in depths if buffer(problem.y.shape, each).strides == problem.y.strides)
-    unpooled, depth = buffer(problem.unpooled_shape, layout), depths[layout]
-    convolve = prepare(replace(problem, y=unpooled, pool=None))
+    inner = without_pool(problem)
+    batch, channels, height, width = inner.y.shape
+    depth = {"standard": 1, "channels_last": channels, "feature_major": batch}[_layout(problem)]
+    convolve, span = prepare(inner), inner.y.span
     pool = library.native_step(
         "run_pool",
         library.Pool,
@@ -36,7 +47,7 @@ def prepare_pooled(problem: Problem, prepare: Callable[[Problem], Step]) -> Step
     def step(
         x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
     ) -> None:
-        staged = torch.empty(unpooled.span, dtype=torch.float32, device=problem.device)
+        staged = torch.empty(span, dtype=torch.float32, device=problem.device)
         convolve(x, scale, bias, residual, staged)
         pool(staged, None, None, None, y)
 

@@ -75,7 +75,9 @@ class Tiling:
         channel_bytes = len(panel.copy_shifts) * len(panel.row_shifts) * self.vectors * lanes * 4
         # Adjacent channels are copied in squares.
         unit = lanes if problem.x.strides[1] == 1 and channel_bytes * lanes <= 4 * self.panel_bytes else 1
-        blocks = math.ceil(channels / max(1, self.panel_bytes // channel_bytes // unit) / unit)
+        fitting = min(max(unit, self.panel_bytes // channel_bytes), MOST_PLACES * lanes * 4 // channel_bytes)
+        unit = unit if fitting >= unit else 1
+        blocks = math.ceil(channels / (fitting // unit * unit))
         return min(channels, round_up(math.ceil(channels / blocks), unit))
 
     def prepare(self, problem: Problem, weight: PackedWeight) -> Step:

@@ -1,0 +1,249 @@
+"""The CPU kernels against dense results, with every instruction set that this machine can stand in for."""
+
+import ctypes
+import math
+import mmap
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from layer_cases import ACTIVATIONS, Case, cases, check_family, in_layout, vector_mask
+
+import zeroskip as zs
+from zeroskip._kernels import FAMILIES
+from zeroskip._kernels.cpu import choice, library, tiling
+from zeroskip._kernels.problem import Convolution, Pool
+from zeroskip._runtime import native
+
+# Each can run those after it. NEON's vectors and registers need no flag, so any machine builds that code.
+X86 = [native.AVX512, native.AVX2, native.BASELINE]
+OWN = native.instruction_set()
+TARGETS = [*(X86[X86.index(OWN) :] if OWN in X86 else []), native.NEON]
+
+
+@pytest.fixture(autouse=True)
+def _needs_a_compiler():
+    if reason := library.why_unavailable():
+        if "no C compiler" in reason:
+            pytest.skip(reason)
+        pytest.fail(reason)
+
+
+@pytest.fixture(params=TARGETS, ids=lambda target: target.name)
+def target(request, monkeypatch):
+    machine = "arm64" if request.param == native.NEON else "x86_64"
+    with monkeypatch.context() as patch:
+        patch.setattr(platform, "machine", lambda: machine)
+        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: request.param.name.replace("-", ""))
+        native.instruction_set.cache_clear()
+        assert native.instruction_set() == request.param
+    yield request.param
+    native.instruction_set.cache_clear()
+
+
+@pytest.fixture
+def _three_eager_threads(monkeypatch):
+    """Even the smallest layer is shared out."""
+    before = torch.get_num_threads()
+    for module in (library, tiling):
+        monkeypatch.setattr(module, "LEAST_WORK", 1)
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@st.composite
+def masks(draw, shape):
+    torch.manual_seed(draw(st.integers(0, 1000)))
+    length, density = draw(st.sampled_from([1, 1, 2, 4, 16])), draw(st.sampled_from([0.02, 0.1, 0.3, 0.6, 1]))
+    mask = vector_mask(shape, length, density, shuffled=draw(st.booleans()), uneven=True)
+    if draw(st.booleans()):
+        mask[torch.rand(shape[0]) < 0.3] = False
+    return mask
+
+
+def check(case, mask, pattern=None, dtype=torch.float32, integers=True):
+    check_family("cpu", case, mask, pattern, dtype, "cpu", integers=integers)
+
+
+def sparse_integers(*shape, density=0.3):
+    return torch.randint(-2, 3, shape).float() * (torch.rand(shape) < density)
+
+
+@settings(max_examples=60)
+@given(cases(), st.data())
+def test_any_layer(target, case, data):
+    check(case, data.draw(masks(case.weight)))
+
+
+@settings(max_examples=60)
+@given(cases(), st.data())
+def test_any_tiling(target, case, data):
+    rows = data.draw(st.sampled_from([1, 1, 2, 3, 7]))
+    config = tiling.Tiling(
+        rows,
+        vectors=data.draw(st.integers(1, tiling.MOST_VECTORS // rows)),
+        panel_bytes=data.draw(st.sampled_from([1, 4000, 10**5])),
+        chunk_rows=data.draw(st.sampled_from([16, 64])),
+        sums_bytes=data.draw(st.sampled_from([1, 10**6])),
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(FAMILIES["cpu"], "configs", lambda *_: [config])
+        check(case, data.draw(masks(case.weight)))
+
+
+@settings(max_examples=30)
+@given(cases(), st.sampled_from([1, 7, 200, 900, 7000]), st.integers(1, 70), st.data())
+def test_one_token(target, case, features, rows, data):
+    case = replace(case, x=(1, features), weight=(rows, features), pool=None, output_layout=None)
+    check(case, data.draw(masks(case.weight)))
+
+
+@pytest.mark.usefixtures("_three_eager_threads")
+@settings(max_examples=25)
+@given(cases(), st.data())
+def test_any_layer_on_several_threads(case, data):
+    check(case, data.draw(masks(case.weight)))
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "convolution", "pool"),
+    [
+        ((1, 3, 64, 64), (32, 3, 7, 7), Convolution((2, 2), (3, 3)), Pool(3, 2, 1)),
+        ((1, 48, 56, 56), (24, 48, 3, 3), Convolution(padding=(1, 1)), None),
+        ((1, 40, 28, 28), (40, 40, 3, 3), Convolution((2, 2), (1, 1)), None),
+        ((1, 700, 14, 14), (130, 700, 1, 1), Convolution(), None),
+        ((1, 96, 14, 14), (80, 96, 1, 1), Convolution((2, 2)), None),
+        ((1, 200, 7, 7), (70, 200, 3, 3), Convolution(padding=(1, 1)), None),
+        ((2, 24, 19, 19), (24, 1, 5, 5), Convolution(padding=(2, 2), groups=24), Pool(2, 2, 0)),
+        ((1, 3, 48, 48), (40, 3, 16, 16), Convolution((16, 16)), None),
+        ((1, 4, 3, 3), (8, 4, 3, 3), Convolution(padding=(20, 20), dilation=(9, 9)), None),
+    ],
+)
+@pytest.mark.parametrize("layout", ["standard", "channels_last"])
+def test_layers_of_real_networks(target, x, weight, convolution, pool, layout):
+    case = Case(x, weight, convolution, layout, bias=True, residual=layout, activation="relu", pool=pool)
+    check(case, torch.rand(weight) < 0.2)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["unstructured", "vector:2", "vector:8", "shuffled:16", "block:4", "2:4", "16:2:8", "dense"]
+)
+@pytest.mark.parametrize("tokens", [1, 50])
+def test_every_format(pattern, tokens):
+    case = Case((tokens, 64), (48, 64), layout="standard", bias=True)
+    sparsity = None if pattern in ("2:4", "16:2:8") else 0.75
+    mask = torch.ones(48, 64) if pattern == "dense" else zs.mask(torch.randn(48, 64), pattern, sparsity)
+    check(case, mask, pattern)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("tokens", "layout"), [(1, "standard"), (40, "standard"), (40, "feature_major")])
+def test_real_numbers(dtype, activation, tokens, layout):
+    case = Case((tokens, 96), (72, 96), layout=layout, bias=True, residual=layout, activation=activation)
+    check(case, torch.rand(case.weight) < 0.3, dtype=dtype, integers=False)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_over_the_whole_range(target, activation):
+    sizes = torch.cat([torch.linspace(0, 12, 500), torch.logspace(-30, 38, 200), torch.tensor([torch.nan])])
+    x = torch.cat([sizes, -sizes])[:, None]
+    y = zs.linear(x, zs.pack(torch.ones(1, 1)), kernel="cpu", activation=activation)
+    exact = ACTIVATIONS[activation](x.double()).float()
+    torch.testing.assert_close(y, exact, rtol=2e-6, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("layout", ["standard", "channels_last", "feature_major"])
+def test_nan_passes_relu_and_the_pool(layout):
+    x, weight = torch.randn(2, 1, 20, 20), torch.ones(20, 1, 1, 1)
+    x[0, 0, 3, 17] = torch.nan
+    y = zs.conv2d(x, zs.pack(weight), kernel="cpu", activation="relu", max_pool=2, layout=layout)
+    torch.testing.assert_close(y, F.max_pool2d(F.conv2d(x, weight).relu(), 2), equal_nan=True)
+
+
+def test_pruned_weights_are_skipped():
+    x, weight = sparse_integers(40, 64, density=1), sparse_integers(30, 64, density=0.1)
+    weight[:, ::3] = 0
+    expected = F.linear(x, weight)
+    x[:, ::3] = torch.nan
+    assert torch.equal(zs.linear(x, zs.pack(weight), kernel="cpu"), expected)
+
+
+@pytest.mark.parametrize("x", [(1, 30), (20, 30), (2, 5, 6, 6)])
+def test_a_weight_of_zeros(x):
+    case = Case(x, (9, x[1], *(3, 3)[: len(x) - 2]), bias=True, residual="standard")
+    check(case, torch.zeros(case.weight))
+
+
+def test_expanded_tensors():
+    x, weight = sparse_integers(1, 6, 1, 20).expand(3, 6, 9, 20), sparse_integers(20, 6, 3, 3)
+    residual = sparse_integers(20, 1, 1).expand(3, 20, 7, 18)
+    y = zs.conv2d(x, zs.pack(weight), kernel="cpu", residual=residual)
+    assert torch.equal(y, F.conv2d(x, weight) + residual)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 300])
+def test_more_columns_than_an_index_counts(target, monkeypatch, tokens):
+    monkeypatch.setattr(choice, "_cache_bytes", lambda level: 2**24)
+    case = Case((tokens, 2**16 + 40 if tokens < 300 else 12_000), (), layout="standard")
+    case = replace(case, weight=(4, case.x[1]))
+    check(case, torch.rand(case.weight) < 0.99)
+
+
+def against_a_wall(tensor, at_end):
+    """A copy next to memory that cannot be touched."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    page, pages = mmap.PAGESIZE, math.ceil(4 * span / mmap.PAGESIZE)
+    memory = torch.frombuffer(mmap.mmap(-1, (pages + 2) * page), dtype=torch.float32)
+    for wall in (0, pages + 1):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + wall * page), page, 0)
+    start = (pages + 1) * page // 4 - span if at_end else page // 4
+    return memory.as_strided(tensor.shape, tensor.stride(), start).copy_(tensor)
+
+
+@settings(max_examples=30)
+@given(cases(), st.booleans(), st.data())
+def test_nothing_outside_the_tensors_is_touched(target, case, at_end, data):
+    prepare = FAMILIES["cpu"].prepare
+
+    def prepare_walled(*arguments):
+        def step(*tensors):
+            walled = [None if each is None else against_a_wall(each, at_end) for each in tensors]
+            prepare(*arguments)(*walled)
+            tensors[-1].copy_(walled[-1])
+
+        return step
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(FAMILIES["cpu"], "prepare", prepare_walled)
+        check(case, data.draw(masks(case.weight)))
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_the_result_does_not_depend_on_the_threads(request, tokens):
+    x, weight = torch.randn(tokens, 300), torch.randn(200, 300) * (torch.rand(200, 300) < 0.3)
+    alone = zs.linear(x, zs.pack(weight), kernel="cpu")
+    request.getfixturevalue("_three_eager_threads")
+    assert torch.equal(zs.linear(x, zs.pack(weight), kernel="cpu"), alone)
+
+
+def test_python_threads_share_a_weight():
+    weight = sparse_integers(40, 16, 3, 3)
+    packed = zs.pack(weight)
+    inputs = [in_layout(sparse_integers(2, 16, 9 + i % 3, 30), "standard") for i in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: zs.conv2d(x, packed, kernel="cpu"), inputs))
+    assert all(torch.equal(y, F.conv2d(x, weight)) for x, y in zip(inputs, results, strict=True))
+
+
+def test_float64_is_refused_and_runs_dense():
+    x, weight = torch.randn(5, 8).double(), sparse_integers(6, 8).double()
+    with pytest.raises(zs.ZeroskipError, match="computes in float32"):
+        zs.linear(x, zs.pack(weight), kernel="cpu")
+    torch.testing.assert_close(zs.linear(x, zs.pack(weight)), F.linear(x, weight))
