@@ -75,6 +75,7 @@ def cuda_step(
     tensors: Sequence[Tensor | None] = (),
     shared_bytes: int = 0,
     entry: str = "kernel",
+    cluster: int = 1,
 ) -> Step:
     """Launches a kernel whose one argument holds `Operands`, the addresses of `tensors`, then `fixed`."""
     addresses = struct.pack(f"{len(tensors)}Q", *(0 if each is None else each.data_ptr() for each in tensors))
@@ -87,6 +88,7 @@ def cuda_step(
         fixed=addresses + fixed,
         shared_bytes=shared_bytes,
         entry=entry,
+        cluster=cluster,
     )
 
     def step(

@@ -35,7 +35,7 @@ class Launch:
     The kernel takes one struct: `pointers` addresses that change with each call, then the `fixed` bytes.
     Before both come `tensor_maps` descriptors of 128 bytes, which are also given with each call.
     On Hopper it may start while the kernel before it still runs, so it must call `await_previous_kernel`
-    before it touches anything but its weight.
+    before it touches anything but its weight. There `cluster` neighbouring blocks can share memory.
     """
 
     def __init__(
@@ -50,6 +50,7 @@ class Launch:
         shared_bytes: int = 0,
         entry: str = "kernel",
         tensor_maps: int = 0,
+        cluster: int = 1,
     ) -> None:
         from cuda.bindings import driver
 
@@ -58,6 +59,7 @@ class Launch:
         self._device_index = device.index
         self._function = _load(variant, entry, device)
         self._shape = blocks, threads, shared_bytes
+        self._cluster = cluster
         self._fixed = fixed
         self._write = struct.Struct("128s" * tensor_maps + f"{pointers}Q{len(fixed)}s").pack_into
         self._configs: dict[int, Any] = {}
@@ -87,11 +89,20 @@ class Launch:
         config.gridDimX, config.blockDimX, config.sharedMemBytes = self._shape
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.hStream = driver.CUstream(stream)
+        attributes = []
         if start_early:
             attribute = driver.CUlaunchAttribute()
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
+            attributes.append(attribute)
+        if self._cluster > 1:
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            size = attribute.value.clusterDim
+            size.x, size.y, size.z = self._cluster, 1, 1
+            attributes.append(attribute)
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
 
