@@ -90,8 +90,8 @@ class Optimization(Report):
         against = f"against {'the dense model' if self.pruning else 'the given weights'}, on {self.judged_on}"
         if comparison.agreement is None:
             return f"{comparison.verdict}, {comparison.relative_error:.3g}", f"relative error {against}"
-        divergence = f"(KL divergence {comparison.kl_divergence:.3g})"
-        return f"{comparison.verdict}, {comparison.agreement:.1%}", f"{divergence} {against}"
+        divergence = f"KL divergence {comparison.kl_divergence:.3g}"
+        return f"{comparison.verdict}, {comparison.agreement:.1%}", f"{against}; {divergence}"
 
     def _warnings(self) -> Iterator[RenderableType]:
         comparison = self.comparison
