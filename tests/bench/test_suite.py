@@ -8,7 +8,9 @@ import torch
 
 import zeroskip as zs
 from zeroskip._bench import Conv, LayerCase, Linear, suite
-from zeroskip._bench.rows import ROWS, Row
+from zeroskip._bench.cases import Row
+from zeroskip._bench.rows import ROWS
+from zeroskip._bench.rows_unstructured import tetris_rows
 from zeroskip._bench.sweeps import mask_rows, paper_rows
 
 CPU = torch.device("cpu")
@@ -19,7 +21,7 @@ FAILING = Row("failing", replace(CASE, kernel="vector"))
 
 def test_rows_have_names_of_their_own_and_can_go_to_another_process():
     assert len({row.name for row in ROWS}) == len(ROWS)
-    assert all(row.floor <= row.target for row in ROWS if row.floor)
+    assert all(row.floor <= row.target for row in ROWS if row.floor and row.target)
     assert [str(row.case) for row in pickle.loads(pickle.dumps(ROWS))] == [str(row.case) for row in ROWS]
 
 
@@ -69,3 +71,18 @@ def test_a_folder_of_masks(tmp_path):
     rows = mask_rows(tmp_path)
     assert [row.case.layer for row in rows] == [Conv(1, 2, 2, (7, 7)), Linear(2, 18, 256)]
     assert [row.status for row in suite.run_suite(rows, CPU, tmp_path / "out.json").rows] == ["measured"] * 2
+
+
+def test_tetris_rows_are_those_of_the_masks_in_the_folder(tmp_path):
+    (tmp_path / "rn50/0.9").mkdir(parents=True)
+    (tmp_path / "rn50/0.9/bottleneck_2_block_group3_1_1.smtx").touch()
+    floors = {row.name: row.floor for row in tetris_rows(tmp_path)}
+    assert len(floors) == 6
+    assert floors["tetris/90-group3-batch-32-fp32"] == 1.8
+
+
+def test_a_row_may_be_judged_against_a_rival(tmp_path):
+    rows = [Row(name, replace(CASE, rivals=True), over=name) for name in ("torch CSR", "absent")]
+    timed, absent = suite.run_suite(rows, CPU, tmp_path / "results.json").rows
+    assert timed.result["speedup"] == timed.result["rivals"]["torch CSR"] / timed.result["microseconds"]
+    assert absent.error == "absent failed: it was not timed"

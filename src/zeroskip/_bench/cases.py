@@ -148,6 +148,16 @@ class ModelCase:
         return ", ".join([*filter(None, details), dtype_name(self.dtype)])
 
 
+@dataclass(frozen=True)
+class Row:
+    name: str
+    case: LayerCase | ModelCase
+    floor: float | None = None
+    target: float | None = None
+    over: str | None = None
+    """The rival that the floor and the target are speed-ups over. None is dense."""
+
+
 def percent(share: float | None) -> str | None:
     return None if share is None else f"{share * 100:.4g}%"
 

@@ -1,20 +1,13 @@
 """The suite's cases. A floor is the speed-up that a row must reach on an H100, and a target the aim."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
-from zeroskip._bench.cases import Conv, LayerCase, Linear, ModelCase
+from zeroskip._bench.cases import Conv, LayerCase, Linear, ModelCase, Row
 from zeroskip._bench.networks import bert_base, llama_blocks, torchvision_network
+from zeroskip._bench.rows_unstructured import UNSTRUCTURED_ROWS
 from zeroskip._kernels.layout import Layout
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    case: LayerCase | ModelCase
-    floor: float | None = None
-    target: float | None = None
 
 
 def _vector(layer: Linear | Conv, pattern: str = "shuffled:64", sparsity: float = 0.75) -> LayerCase:
@@ -87,4 +80,5 @@ ROWS = [
     Row("model/llama-prefill", _PREFILL, 1.7, 2.5),
     Row("model/llama-decode", _DECODE, 1.8, 2.8),
     Row("model/llama-decode-2:4", replace(_DECODE, pattern="2:4", sparsity=None), 1.3, 1.6),
+    *UNSTRUCTURED_ROWS,
 ]

@@ -14,11 +14,10 @@ import torch
 from rich.console import RenderableType
 from rich.text import Text
 
-from zeroskip._bench.cases import LayerCase
+from zeroskip._bench.cases import LayerCase, Row
 from zeroskip._bench.environment import Environment
 from zeroskip._bench.layers import measure_layer
 from zeroskip._bench.models import measure_model
-from zeroskip._bench.rows import Row
 from zeroskip._errors import ZeroskipError
 from zeroskip._progress import track
 from zeroskip._report import Report, table
@@ -42,16 +41,10 @@ class Outcome:
     def status(self) -> str:
         if self.result is None:
             return "failed"
-        if self.floor is None or self.target is None:
-            return "measured"
         speedup = self.result["speedup"]
-        return (
-            "meets target"
-            if speedup >= self.target
-            else "meets floor"
-            if speedup >= self.floor
-            else "below floor"
-        )
+        if self.target is not None and speedup >= self.target:
+            return "meets target"
+        return "measured" if self.floor is None else "meets floor" if speedup >= self.floor else "below floor"
 
     @property
     def summary(self) -> str:
@@ -82,11 +75,12 @@ def _cells(row: Outcome) -> list[str | Text]:
     sparse, untuned = result.get("microseconds"), result.get("untuned_microseconds")
     rival = min((time for time in result.get("rivals", {}).values() if isinstance(time, float)), default=None)
     ratios = (*(time and dense / time for time in (sparse, untuned, rival)), row.floor, row.target)
+    over = f": {result['speedup']:.2f}x {result['over']}" if "over" in result else ""
     return [
         row.name,
         *("" if time is None else f"{time:,.1f}" for time in (sparse, dense)),
         *("" if ratio is None else f"{ratio:.2f}x" for ratio in ratios),
-        Text(row.status, _STYLES.get(row.status, "")),
+        Text(row.status + over, _STYLES.get(row.status, "")),
     ]
 
 
@@ -127,11 +121,18 @@ def _run(row: Row, device: torch.device) -> Outcome:
     outcome, case, start = _blank(row), row.case, time.perf_counter()
     try:
         result = measure_layer(case, device) if isinstance(case, LayerCase) else measure_model(case, device)
-        outcome.result = result.to_dict()
+        outcome.result = result.to_dict() if row.over is None else _over_rival(result.to_dict(), row.over)
     except Exception as error:  # Whatever one row does, the others still run.
         outcome.error = _describe(error)
     outcome.seconds = time.perf_counter() - start
     return outcome
+
+
+def _over_rival(result: dict[str, Any], rival: str) -> dict[str, Any]:
+    time = result["rivals"].get(rival, "it was not timed")
+    if isinstance(time, str):
+        raise ZeroskipError(f"{rival} failed: {time}")
+    return {**result, "speedup": time / result["microseconds"], "over": rival}
 
 
 def _still_works(device: torch.device) -> bool:

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from zeroskip._bench.cases import Conv, Layer, LayerCase, Linear
+from zeroskip._bench.cases import Conv, Layer, LayerCase, Linear, Row
 from zeroskip._bench.data import mask_in
-from zeroskip._bench.rows import Row
 from zeroskip._errors import ZeroskipError
 
 # Out, tokens and in, from the scripts that come with Shfl-BW.

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from zeroskip._bench.cases import LayerCase
-from zeroskip._bench.rows import ROWS, Row
+from zeroskip._bench.cases import LayerCase, Row
+from zeroskip._bench.rows import ROWS
+from zeroskip._bench.rows_unstructured import tetris_rows
 from zeroskip._bench.suite import run_suite, select
 from zeroskip._bench.sweeps import mask_rows, paper_rows
 from zeroskip._cli import options
@@ -34,7 +35,11 @@ def suite(
     as_json: options.Json = False,
 ) -> None:
     """Rerun the published speed figures on one GPU. Exits with 1 if a row fails."""
-    known = [*ROWS, *(paper_rows() if papers else ()), *(mask_rows(masks) if masks else ())]
+    known = [
+        *ROWS,
+        *(paper_rows() if papers else ()),
+        *((*mask_rows(masks), *tetris_rows(masks)) if masks else ()),
+    ]
     rows = select(known, [name.strip() for names in only or [] for name in names.split(",")])
     if list_rows:
         width = max(len(row.name) for row in rows)

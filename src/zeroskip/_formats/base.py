@@ -96,11 +96,12 @@ class PackedWeight(ABC):
 
     def _resident_bytes(self) -> int:
         """`nbytes`, plus the tensors that kernels have derived."""
-        tensors = list(self._parts.values())
+        tensors: list[Any] = list(self._parts.values())
         for derived in self._derived.values():
             tensors += derived if isinstance(derived, tuple) else [derived]
+        inner = sum(each._resident_bytes() for each in tensors if isinstance(each, PackedWeight))
         storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, Tensor)]
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        return inner + sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     def _require(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         part = self._parts[name]

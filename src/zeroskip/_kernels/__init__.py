@@ -1,9 +1,12 @@
 """The kernel families. A new one is a folder here and a line below."""
 
 from zeroskip._kernels.cpu import CpuFamily
+from zeroskip._kernels.csr import BitmaskFamily, CsrFamily
 from zeroskip._kernels.cusparselt import CusparseltFamily
 from zeroskip._kernels.dense import DenseFamily
 from zeroskip._kernels.problem import Family
+from zeroskip._kernels.split import SplitFamily
+from zeroskip._kernels.tetris import TetrisFamily
 from zeroskip._kernels.two_four import TwoFourFamily
 from zeroskip._kernels.vector import VectorFamily
 
@@ -13,6 +16,10 @@ _IN_ORDER: list[Family] = [
     VectorFamily("clasp", lengths=(2, 4, 8)),
     TwoFourFamily(),
     CusparseltFamily(),
+    CsrFamily(),
+    TetrisFamily(),
+    SplitFamily(),
+    BitmaskFamily(),
     CpuFamily(),
     DenseFamily(),
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -107,3 +107,11 @@ class Family(Protocol):
 
     def prepare(self, problem: Problem, weight: Any, config: Any) -> Step:
         """Compiles and arranges whatever the step needs. Several threads may call it at once."""
+
+
+@runtime_checkable
+class Wary(Protocol):
+    """A family that serves some layers more slowly than the dense one."""
+
+    def is_promising(self, problem: Problem, weight: Any) -> bool:
+        """Whether a call that names no kernel should use it, before anything has been timed."""

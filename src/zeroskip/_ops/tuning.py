@@ -17,7 +17,7 @@ from zeroskip import _kernels
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight
 from zeroskip._kernels import FAMILIES
-from zeroskip._kernels.problem import Family, Problem
+from zeroskip._kernels.problem import Family, Problem, Wary
 from zeroskip._runtime import cache as disk_cache
 from zeroskip._runtime.timer import copies_to_overflow_cache, microseconds
 
@@ -48,7 +48,8 @@ def choose(problem: Problem, weight: PackedWeight, kernel: str | None) -> tuple[
     else:
         able = [family for family in FAMILIES.values() if family.refusal(problem, weight) is None]
         known = [(found, family) for family in able if (found := _recall(_key(family, problem, weight)))]
-        family = min(known, key=lambda pair: pair[0].microseconds)[1] if known else able[0]
+        likely = (each for each in able if not isinstance(each, Wary) or each.is_promising(problem, weight))
+        family = min(known, key=lambda pair: pair[0].microseconds)[1] if known else next(likely)
     configs = family.configs(problem, weight)
     found = _recall(_key(family, problem, weight))
     return family, next((config for config in configs if found and repr(config) == found.config), configs[0])

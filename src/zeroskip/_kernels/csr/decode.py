@@ -1,0 +1,131 @@
+"""Configurations and launcher of decode.cu, the kernel for a few tokens."""
+
+import math
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from zeroskip._formats import BitmaskWeight
+from zeroskip._kernels.cuda import HALF_DTYPES, cuda_step, layer_bytes, variant_for
+from zeroskip._kernels.layout import round_up
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.staging import Staging, buffer, prepare_staged
+from zeroskip._kernels.tetris.bitmask import (
+    SEGMENT,
+    TILE_ROWS,
+    bitmask_bytes,
+    bitmask_tensors,
+    longest_run,
+    segment_count,
+)
+from zeroskip._kernels.tetris.work import Work
+from zeroskip._runtime.nvrtc import Variant
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+
+_MOST_TILES = 16
+"""In a block, which keeps their sums in shared memory."""
+
+
+@dataclass(frozen=True)
+class Decode:
+    tokens: int
+    """In a block. From 8 they go to the tensor cores."""
+    words: int
+    stages: int
+    warps: int
+    """At most: a weight whose values do not fit gets fewer."""
+    resident: int
+    """Blocks on one multiprocessor."""
+
+    def staging(self, problem: Problem) -> Staging:
+        x, run = problem.x, 16 // problem.dtype.itemsize
+        is_in_runs = x.aligned and x.strides[1] == 1 and x.strides[0] % run == 0
+        return Staging(
+            x=buffer(x.shape, "standard") if _has_whole_words(problem) and not is_in_runs else None
+        )
+
+    def variant(self, problem: Problem) -> Variant:
+        return variant_for(
+            _SOURCE,
+            problem.dtype,
+            problem.activation,
+            TOKENS=self.tokens,
+            WORDS=self.words,
+            STAGES=self.stages,
+            TENSOR_CORES=self.tokens >= 8,
+            ALIGNED=_has_whole_words(problem),
+        )
+
+    def guess_microseconds(self, work: Work) -> float:
+        problem = work.problem
+        token_blocks, row_blocks, tiles = self._grid(problem)
+        chunks = math.ceil(work.columns / (SEGMENT * self.words * self.warps))
+        warps = math.ceil(work.columns / (SEGMENT * self.words * chunks))
+        in_turn = math.ceil(token_blocks * row_blocks / work.gpu.multiprocessors)
+        unit = 0.028 + self.words * (0.03 + 0.05 * work.density) * (1 if self.tokens >= 8 else 1.3)
+        busy = in_turn * tiles * chunks * max(warps, 8 / min(in_turn, self.resident)) * unit
+        memory = work.rows * work.columns * (work.density * problem.dtype.itemsize + 0.14) / 2.9e6
+        inputs = in_turn * min(self.tokens, work.positions) * work.columns / 3e4
+        return 2.5 + inputs + float((busy**4 + memory**4) ** 0.25)
+
+    def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
+        return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))
+
+    def _grid(self, problem: Problem) -> tuple[int, int, int]:
+        """Blocks along the tokens and along the rows, and the most tiles of rows in one."""
+        assert problem.gpu is not None
+        token_blocks, tiles = (
+            math.ceil(problem.x.shape[0] / self.tokens),
+            math.ceil(problem.y.shape[1] / TILE_ROWS),
+        )
+        room = max(1, problem.gpu.multiprocessors * self.resident // token_blocks)
+        each = min(_MOST_TILES, math.ceil(tiles / room))
+        return token_blocks, min(tiles, max(room, math.ceil(tiles / each))), each
+
+    def _prepare(self, weight: BitmaskWeight, problem: Problem) -> Step:
+        assert problem.gpu is not None
+        token_blocks, row_blocks, tiles = self._grid(problem)
+        itemsize, shares = problem.dtype.itemsize, math.ceil(segment_count(weight) / self.words)
+        outputs = TILE_ROWS * min(self.tokens, problem.x.shape[0])
+        for most in range(self.warps, 0, -1):
+            chunks = math.ceil(shares / most)
+            warps = math.ceil(shares / chunks)
+            # A row starts anywhere in its first 16 bytes. An odd number of those spreads rows over the banks.
+            pitch = round_up((longest_run(weight, warps * self.words) - 1) * itemsize + 16, 16) | 16
+            shared_bytes = self.stages * TILE_ROWS * pitch + 4 * outputs * (2 * warps + tiles)
+            if self.resident * (shared_bytes + 1024) <= problem.gpu.shared_bytes + 1024:
+                break
+        return cuda_step(
+            self.variant(problem),
+            problem.device,
+            blocks=token_blocks * row_blocks,
+            threads=32 * warps,
+            fixed=bitmask_bytes(weight)
+            + layer_bytes(problem)
+            + struct.pack("3i", row_blocks, chunks, pitch // itemsize),
+            tensors=bitmask_tensors(weight),
+            shared_bytes=shared_bytes,
+        )
+
+
+def decode_configs(problem: Problem) -> Iterator[Decode]:
+    assert problem.gpu is not None
+    if problem.dtype not in HALF_DTYPES or problem.gpu.capability < (8, 0):
+        shapes = [(1, 1, 3), (2, 1, 3)]
+    elif _has_whole_words(problem):
+        shapes = [(8, 1, 3), (8, 1, 4), (8, 2, 3), (8, 2, 2), (16, 1, 3), (16, 2, 3), (16, 2, 2)]
+    else:
+        shapes = [(8, 1, 3), (16, 1, 3)]
+    for shape in shapes:
+        for warps, resident in ((16, 1), (8, 2), (4, 4)):
+            yield Decode(*shape, warps, resident)
+        if shape[:2] == (8, 1) and _has_whole_words(problem):
+            yield Decode(*shape, 16, 2)
+            yield Decode(*shape, 8, 4)
+
+
+def _has_whole_words(problem: Problem) -> bool:
+    return problem.x.shape[1] % 32 == 0

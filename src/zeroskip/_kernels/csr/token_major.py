@@ -1,0 +1,82 @@
+"""Format and launcher of token_major.cu, for very sparse weights and many tokens in the standard layout."""
+
+import math
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zeroskip._formats import BitmaskWeight
+from zeroskip._kernels.cuda import HALF_DTYPES, cuda_step, layer_bytes, variant_for
+from zeroskip._kernels.layout import Strided
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.staging import Staging
+from zeroskip._kernels.tetris.lists import encoded
+from zeroskip._kernels.tetris.work import Work
+from zeroskip._runtime.nvrtc import Variant
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+
+_TOKENS, _CELL_BYTES, _SET_ROWS = 8, 16, 64
+_STEPS_READ_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class TokenMajor:
+    warps: int
+
+    def staging(self, problem: Problem) -> Staging:
+        return Staging()
+
+    def variant(self, problem: Problem) -> Variant:
+        return variant_for(_SOURCE, problem.dtype, problem.activation, THREADS=32 * self.warps)
+
+    def guess_microseconds(self, work: Work) -> float:
+        in_turn = math.ceil(work.positions / _TOKENS / work.gpu.multiprocessors)
+        mean = work.columns * work.density
+        longest = mean + 2.4 * math.sqrt(mean) + 1
+        return 4 + in_turn * (work.columns / 2500 + work.rows * (longest + 4) / 8000)
+
+    def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
+        return cuda_step(
+            self.variant(problem),
+            problem.device,
+            blocks=math.ceil(problem.x.shape[0] / _TOKENS),
+            threads=32 * self.warps,
+            fixed=layer_bytes(problem) + struct.pack("i", weight.shape[0]),
+            tensors=weight._derive("token major", lambda: _steps_and_starts(weight)),
+            shared_bytes=_CELL_BYTES * weight.shape[1],
+        )
+
+
+TOKEN_MAJOR_CONFIGS = [TokenMajor(8), TokenMajor(16)]
+
+
+def suits_token_major(problem: Problem) -> bool:
+    assert problem.gpu is not None
+    outputs = [problem.y] if problem.residual is None else [problem.y, problem.residual]
+    return (
+        problem.dtype in HALF_DTYPES
+        and _CELL_BYTES * problem.x.shape[1] <= problem.gpu.shared_bytes
+        and _is_in_runs(problem.x, 8)
+        and all(_is_in_runs(place, 2) for place in outputs)
+    )
+
+
+def _is_in_runs(place: Strided, run: int) -> bool:
+    return place.aligned and place.strides[1] == 1 and place.strides[0] % run == place.shape[1] % run == 0
+
+
+def _steps_and_starts(weight: BitmaskWeight) -> tuple[Tensor, Tensor]:
+    """Each 64 rows are padded to their longest. A step is [64 rows, 2 nonzeros]."""
+    row, column = weight._bits().nonzero().unbind(1)
+    lengths = torch.bincount(row, minlength=weight.shape[0] + -weight.shape[0] % _SET_ROWS)
+    rank = torch.arange(len(row), device=row.device) - (lengths.cumsum(0) - lengths)[row]
+    starts = F.pad(((lengths.view(-1, _SET_ROWS).amax(1) + 1) // 2).cumsum(0), (1, 0))
+    steps = row.new_zeros(int(starts[-1]) + _STEPS_READ_AHEAD, _SET_ROWS, 2, dtype=torch.int32)
+    nonzeros = encoded(column ^ column // 8 % 8, weight._parts["values"], _CELL_BYTES)
+    steps[starts[row // _SET_ROWS] + rank // 2, row % _SET_ROWS, rank % 2] = nonzeros[:, 0]
+    return steps, starts.int()

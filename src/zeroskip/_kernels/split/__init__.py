@@ -1,0 +1,105 @@
+"""The "split" family: an unstructured weight as a 2:4 part plus a remainder, with nothing lost.
+
+At 90% sparsity few runs of four columns hold more than two nonzeros. The first two of each run go to the
+sparse tensor cores. The others are multiplied first, on the CUDA cores, and enter as a residual.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zeroskip._formats import BitmaskWeight, PackedWeight, TwoFourWeight
+from zeroskip._formats.two_four import pack_two_four
+from zeroskip._kernels.csr import CsrFamily
+from zeroskip._kernels.cuda import HALF_DTYPES
+from zeroskip._kernels.layout import Layout, Strided
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.staging import buffer
+from zeroskip._kernels.tetris import TetrisFamily
+from zeroskip._kernels.tetris.choice import Config, UnstructuredFamily
+from zeroskip._kernels.two_four import TwoFourFamily
+from zeroskip._kernels.two_four.choice import Config as TwoFourConfig
+from zeroskip._patterns import Pattern
+
+_TWO_FOUR, _CSR, _TETRIS = TwoFourFamily(), CsrFamily(), TetrisFamily()
+_TIMED_OF_EACH = 3
+
+
+@dataclass(frozen=True)
+class Split:
+    main: TwoFourConfig
+    remainder: Config | None
+    """None where the weight happens to be 2:4."""
+
+
+class SplitFamily:
+    name = "split"
+
+    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+        if isinstance(weight, BitmaskWeight) and problem.dtype not in HALF_DTYPES:
+            return f"it computes in float16 and bfloat16, not in {problem.dtype}"
+        # Only the format matters for a refusal, so the weight is not split yet.
+        stand_in = TwoFourWeight(weight.shape, Pattern("2:4"), {})
+        return _remainder_family(weight).refusal(problem, weight) or _TWO_FOUR.refusal(problem, stand_in)
+
+    def configs(self, problem: Problem, weight: BitmaskWeight) -> list[Split]:
+        main, remainder = split_weight(weight)
+        if remainder is None:
+            return [Split(config, None) for config in _TWO_FOUR.configs(problem, main)]
+        first, second = _problems(problem)
+        best, *mains = _TWO_FOUR.configs(second, main)[:_TIMED_OF_EACH]
+        remainders = _remainder_family(weight).configs(first, remainder)[:_TIMED_OF_EACH]
+        return [*(Split(best, each) for each in remainders), *(Split(each, remainders[0]) for each in mains)]
+
+    def is_promising(self, problem: Problem, weight: BitmaskWeight) -> bool:
+        """It comes after the families that need no second copy of the weight, and only by measurement."""
+        return False
+
+    def prepare(self, problem: Problem, weight: BitmaskWeight, config: Split) -> Step:
+        main, remainder = split_weight(weight)
+        if remainder is None or config.remainder is None:
+            return _TWO_FOUR.prepare(problem, main, config.main)
+        first, second = _problems(problem)
+        run_remainder = _remainder_family(weight).prepare(first, remainder, config.remainder)
+        run_main, place = _TWO_FOUR.prepare(second, main, config.main), first.y
+
+        def step(
+            x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
+        ) -> None:
+            rest = torch.empty_strided(place.shape, place.strides, dtype=problem.dtype, device=problem.device)
+            run_remainder(x, scale, None, residual, rest)
+            run_main(x, scale, bias, rest, y)
+
+        return step
+
+
+def split_weight(weight: BitmaskWeight) -> tuple[TwoFourWeight, BitmaskWeight | None]:
+    return weight._derive("split", lambda: _split(weight))
+
+
+def _split(weight: BitmaskWeight) -> tuple[TwoFourWeight, BitmaskWeight | None]:
+    matrix, shape = weight._to_matrix(), tuple(weight.shape)
+    kept = F.pad((matrix != 0).view(shape[0], -1, shape[1]), (0, -shape[1] % 4))
+    a, b, c, d = kept.unflatten(2, (-1, 4)).unbind(3)
+    never = torch.zeros_like(a)
+    surplus = torch.stack([never, never, a & b & c, d & (a & b | c & (a | b))], 3)
+    surplus = surplus.flatten(2)[..., : shape[1]].flatten(1)
+    main = pack_two_four(matrix.masked_fill(surplus, 0), shape, Pattern("2:4"))
+    return main, BitmaskWeight._from_matrix(matrix.masked_fill(~surplus, 0), shape) if surplus.any() else None
+
+
+def _remainder_family(weight: PackedWeight) -> UnstructuredFamily:
+    return _CSR if len(weight.shape) == 2 else _TETRIS
+
+
+def _problems(problem: Problem) -> tuple[Problem, Problem]:
+    """The remainder with the scale and the residual, and then the 2:4 part with all the rest."""
+    place: Strided = problem.y._replace(aligned=True)
+    if problem.pool is not None:
+        layout: Layout = "channels_last" if problem.y.strides[1] == 1 else "feature_major"
+        place = buffer(problem.unpooled_shape, layout)
+    return replace(problem, y=place, bias_dtype=None, activation=None, pool=None), replace(
+        problem, residual=place
+    )

@@ -1,0 +1,62 @@
+"""The host's half of `Bitmask` in unstructured.cuh, for the kernels that read a weight in place."""
+
+import math
+import struct
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zeroskip._formats import BitmaskWeight
+
+SEGMENT = 128
+"""Columns between two entries of the table of starts."""
+TILE_ROWS = 16
+
+
+def segment_count(weight: BitmaskWeight) -> int:
+    return math.ceil(weight._matrix_shape[1] / SEGMENT)
+
+
+def density(weight: BitmaskWeight) -> float:
+    """Rounded as the tuner rounds it, so that weights which share a measurement get the same choices."""
+    return max(round(weight._parts["values"].numel() / weight.shape.numel(), 2), 0.003)
+
+
+def bitmask_tensors(weight: BitmaskWeight) -> Sequence[Tensor]:
+    starts = weight._derive("segment starts", lambda: _starts(weight))
+    return weight._parts["bitmask"], weight._parts["values"], starts
+
+
+def bitmask_bytes(weight: BitmaskWeight) -> bytes:
+    """What follows the addresses of `bitmask_tensors`."""
+    pitch, count = weight._parts["bitmask"].shape[1], weight._parts["values"].numel()
+    return struct.pack("5i4x", *weight._matrix_shape, pitch, segment_count(weight), count)
+
+
+def longest_run(weight: BitmaskWeight, segments: int) -> int:
+    """The most values that a row has in one chunk of that many segments."""
+    starts, last = bitmask_tensors(weight)[2], segment_count(weight)
+
+    def find() -> int:
+        bounds = torch.cat([starts[:, :last:segments], starts[:, last:]], dim=1)
+        return int(bounds.diff(dim=1).max())
+
+    return weight._derive(("longest run", segments), find)
+
+
+def _starts(weight: BitmaskWeight) -> Tensor:
+    """int32 [tiles, segments + 1, 8, 2]."""
+    bits = weight._parts["bitmask"]
+    rows, pitch = bits.shape
+    bits = bits - (bits >> 1 & 0x55)
+    bits = (bits & 0x33) + (bits >> 2 & 0x33)
+    counts = (bits & 15) + (bits >> 4)
+    # The empty segment after each row makes its start the end of the row.
+    padding = (segment_count(weight) + 1) * SEGMENT // 8 - pitch
+    counts = (
+        F.pad(counts, (0, padding, 0, -rows % TILE_ROWS)).view(-1, SEGMENT // 8).sum(1, dtype=torch.int32)
+    )
+    starts = counts.cumsum(0, dtype=torch.int32) - counts
+    return starts.view(-1, 2, 8, segment_count(weight) + 1).permute(0, 3, 2, 1).contiguous()

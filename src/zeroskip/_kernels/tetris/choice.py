@@ -1,0 +1,136 @@
+"""Ranks the configurations of the kernels for unstructured weights, and holds what their families share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Protocol
+
+import torch
+
+from zeroskip._formats import BitmaskWeight, PackedWeight
+from zeroskip._kernels.cuda import DTYPE_CODES, MOST_POSITIONS
+from zeroskip._kernels.finish import finish_variant
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.staging import Staging
+from zeroskip._kernels.tetris.bitmask import density
+from zeroskip._kernels.tetris.direct import LOADS, Direct, direct_configs
+from zeroskip._kernels.tetris.search import guess_microseconds, mappings, tiled_configs
+from zeroskip._kernels.tetris.work import Work
+from zeroskip._runtime import nvrtc
+
+# A configuration is timed if its guessed time is within this factor of the best guess.
+_WORTH_TIMING = 1.6
+_MOST_CONFIGS = 7
+_MOST_OF_A_VARIANT = 2
+_MOST_WEIGHTS = 2**31 - 2**16
+
+
+class Config(Protocol):
+    def staging(self, problem: Problem) -> Staging: ...
+
+    def variant(self, problem: Problem) -> nvrtc.Variant: ...
+
+    def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step: ...
+
+
+Guess = tuple[float, Config]
+"""Microseconds on an H100, copies included."""
+
+
+def direct_guesses(work: Work) -> Iterator[Guess]:
+    for config in direct_configs(work):
+        yield config.guess_microseconds(work) + config.staging(work.problem).microseconds, config
+
+
+def tiled_guesses(work: Work) -> Iterator[Guess]:
+    for mapping in mappings(work.problem.dtype):
+        copies = mapping.staging(work.problem).microseconds
+        for config in tiled_configs(work, mapping):
+            yield guess_microseconds(config, work) + copies, config
+
+
+def general_variants(problem: Problem, *, in_place: bool) -> list[nvrtc.Variant]:
+    tiled = [] if in_place else [mapping.variant(problem) for mapping in mappings(problem.dtype)]
+    return [*(Direct(loads, 1, 1).variant(problem) for loads in LOADS), *tiled, finish_variant(problem)]
+
+
+class UnstructuredFamily:
+    """A family is a choice among these kernels."""
+
+    name: str
+
+    def guesses(self, work: Work) -> Iterator[Guess]:
+        raise NotImplementedError
+
+    def variants(self, problem: Problem, weight: BitmaskWeight) -> list[nvrtc.Variant]:
+        """All that another number of tokens could need."""
+        raise NotImplementedError
+
+    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+        if not isinstance(weight, BitmaskWeight):
+            return f"it needs the pattern unstructured, and the pattern is {weight.pattern}"
+        if problem.dtype not in DTYPE_CODES:
+            return f"it computes in float16, bfloat16 and float32, not in {problem.dtype}"
+        gpu = problem.gpu
+        if gpu is None:
+            return f"it needs an NVIDIA GPU, and the layer is on {problem.device}"
+        oldest = (8, 0) if problem.dtype == torch.bfloat16 else (7, 5)
+        if gpu.capability < oldest:
+            return (
+                f"in {problem.dtype} it needs sm_{oldest[0]}{oldest[1]}, and {gpu.name} is {gpu.architecture}"
+            )
+        if weight.shape.numel() > _MOST_WEIGHTS:
+            return "it takes fewer than 2^31 weights"
+        if Work(problem, 1).positions > MOST_POSITIONS:
+            return "it takes fewer than 2^31 tokens or output pixels"
+        if next(self.guesses(_work(problem, weight)), None) is None:
+            return "the filter is too large for it"
+        return nvrtc.why_unavailable()
+
+    def ranked(self, problem: Problem, weight: BitmaskWeight) -> Sequence[Guess]:
+        return _shortlist(self, _work(problem, weight))
+
+    def configs(self, problem: Problem, weight: BitmaskWeight) -> list[Config]:
+        return [config for _, config in self.ranked(problem, weight)]
+
+    def is_promising(self, problem: Problem, weight: BitmaskWeight) -> bool:
+        return self.ranked(problem, weight)[0][0] < unpacking_microseconds(problem, weight)
+
+    def prepare(self, problem: Problem, weight: BitmaskWeight, config: Config) -> Step:
+        assert problem.gpu is not None
+        if problem.x.shape[2:] == (1, 1):
+            # A copy out takes the activation over where it also adds the residual.
+            forms = [problem, replace(problem, activation=None)] if problem.residual else [problem]
+            variants = frozenset(variant for form in forms for variant in self.variants(form, weight))
+            _precompile(variants, problem.gpu.architecture)
+        return config.prepare(problem.flattened(), weight)
+
+
+def unpacking_microseconds(problem: Problem, weight: BitmaskWeight) -> float:
+    """A guess at the dense family's time on an H100, which unpacks the weight for each call."""
+    products = weight.shape.numel() * Work(problem, 1).positions
+    rate = 3.5e8 if problem.dtype != torch.float32 else 1.8e8 if problem.allow_tf32 else 2.5e7
+    return 30 + weight.shape.numel() / 6e4 + products / rate
+
+
+def _work(problem: Problem, weight: BitmaskWeight) -> Work:
+    return Work(problem.flattened(), density(weight))
+
+
+@lru_cache(maxsize=1024)
+def _shortlist(family: UnstructuredFamily, work: Work) -> Sequence[Guess]:
+    ranked = sorted(family.guesses(work), key=lambda guess: guess[0])
+    kept: list[Guess] = []
+    variants: list[nvrtc.Variant] = []
+    for time, config in ranked:
+        if time > _WORTH_TIMING * ranked[0][0] or len(kept) == _MOST_CONFIGS:
+            break
+        if variants.count(variant := config.variant(work.problem)) < _MOST_OF_A_VARIANT:
+            kept.append((time, config))
+            variants.append(variant)
+    return kept
+
+
+@lru_cache(maxsize=256)
+def _precompile(variants: frozenset[nvrtc.Variant], architecture: str) -> None:
+    nvrtc.precompile(variants, architecture)

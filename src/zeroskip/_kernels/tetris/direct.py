@@ -1,0 +1,81 @@
+"""Configurations and launcher of direct.cu, the kernel for layers with few outputs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from zeroskip._formats import BitmaskWeight
+from zeroskip._kernels.cuda import LARGEST_FILTER, cuda_step, divisor_bytes, layer_bytes, variant_for
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.staging import Staging, prepare_staged
+from zeroskip._kernels.tetris.bitmask import SEGMENT, bitmask_bytes, bitmask_tensors
+from zeroskip._kernels.tetris.work import Work, staged_input, staged_output
+from zeroskip._runtime.nvrtc import Variant
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+
+LOADS = (1, 2, 4)
+_MOST_WARPS = 32
+
+
+@dataclass(frozen=True)
+class Direct:
+    loads: int
+    """Positions in one lane."""
+    filters: int
+    """In one block."""
+    splits: int
+    """Warps that share out a filter's columns."""
+
+    def blocks(self, problem: Problem) -> int:
+        tiles = math.ceil(math.prod(problem.unpooled_shape) / problem.y.shape[1] / (32 * self.loads))
+        return math.ceil(problem.y.shape[1] / self.filters) * tiles
+
+    def staging(self, problem: Problem) -> Staging:
+        return Staging(staged_input(problem), staged_output(problem))
+
+    def variant(self, problem: Problem) -> Variant:
+        return variant_for(_SOURCE, problem.dtype, problem.activation, LOADS=self.loads)
+
+    def guess_microseconds(self, work: Work) -> float:
+        warps, blocks = self.filters * self.splits, self.blocks(work.problem)
+        in_turn = math.ceil(blocks / work.gpu.multiprocessors)
+        segments = math.ceil(work.columns / SEGMENT / self.splits)
+        nonzeros = min(segments * SEGMENT, work.columns) * work.density
+        issue = in_turn * warps * (0.05 + (nonzeros + 8) * (0.0008 + 0.0014 * self.loads))
+        latency = math.ceil(in_turn / (_MOST_WARPS // warps)) * (
+            1.2 + nonzeros * 0.03 * max(1, self.loads / 2)
+        )
+        return 1.2 + math.hypot(issue, latency)
+
+    def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
+        return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))
+
+    def _prepare(self, weight: BitmaskWeight, problem: Problem) -> Step:
+        rows, warps = weight.shape[0], self.filters * self.splits
+        divisors = (self.splits, math.ceil(rows / self.filters), rows // problem.convolution.groups)
+        fixed = b"".join(map(divisor_bytes, divisors))
+        return cuda_step(
+            self.variant(problem),
+            problem.device,
+            blocks=self.blocks(problem),
+            threads=32 * warps,
+            fixed=bitmask_bytes(weight) + layer_bytes(problem) + fixed,
+            tensors=bitmask_tensors(weight),
+            shared_bytes=512 * warps,
+        )
+
+
+def direct_configs(work: Work) -> Iterator[Direct]:
+    if max(work.problem.filter) > LARGEST_FILTER:
+        return
+    segments = math.ceil(work.columns / SEGMENT)
+    # Only counts of warps that shorten the longest share.
+    shares = {math.ceil(segments / splits) for splits in (1, 2, 3, 4, 6, 8, 12, 16)}
+    for loads in LOADS:
+        for splits in sorted(math.ceil(segments / share) for share in shares):
+            for filters in (1, 2, 4, 8, 16, 32):
+                if 8 <= filters * splits <= _MOST_WARPS and (loads == 1 or 16 * loads < work.positions):
+                    yield Direct(loads, filters, splits)

@@ -1,0 +1,64 @@
+"""The two reorderings of Tetris: of filters into groups, and of nonzeros within a list."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# How far down the order of length a group looks for its members, in groups.
+_REACH = 4
+_BIDDING_ROUNDS = 4
+
+
+def group_filters(counts: np.ndarray, size: int) -> np.ndarray:
+    """An order of the filters, longest first, in which each `size` have lists of like length in every stage.
+
+    Lists that are walked in step all take as long as the longest. `counts` is [filters, stages].
+    """
+    waiting = np.argsort(-counts.sum(1), kind="stable")
+    if size == 1 or counts.shape[1] == 1:
+        return waiting
+    for first in range(0, len(waiting), size):
+        near = waiting[first : first + _REACH * size]
+        distances = np.abs(counts[near] - counts[near[0]]).sum(1)
+        closest = np.zeros(len(near), dtype=bool)
+        closest[np.argsort(distances, kind="stable")[:size]] = True
+        near[:] = np.concatenate([near[closest], near[~closest]])
+    return waiting
+
+
+def to_and_fro(numbers: np.ndarray, hands: int) -> tuple[np.ndarray, np.ndarray]:
+    """Deals a sorted sequence so that all hands get like sums. Gives each number's round and hand."""
+    rounds, hand = np.divmod(numbers, hands)
+    return rounds, np.where(rounds % 2, hands - 1 - hand, hand)
+
+
+def order_by_bank(lists: Tensor, banks: Tensor, lengths: Tensor, width: int) -> Tensor:
+    """A place in its list for each nonzero, such that few of those at one place share a bank.
+
+    Each `width` adjacent lists load at once, from `width` banks, and `lengths` has the room of each such
+    set. Place by place, the lanes bid for free banks. A lane that wins none waits if it has room to spare,
+    and otherwise accepts the conflict, so no list grows.
+    """
+    sets, device = len(lengths), lists.device
+    keys = lists * width + banks
+    counts = torch.bincount(keys, minlength=sets * width * width).view(sets, width, width).int()
+    lanes = torch.arange(width, device=device)
+    # Lanes prefer their fullest bank, and break ties in different ways.
+    taste = ((lanes - lanes[:, None]) % width + 1).int()
+    chosen = torch.empty(sets, width, int(lengths.max()), dtype=torch.int8, device=device)
+    for place in range(chosen.shape[2]):
+        left = counts.sum(2)
+        appeal = torch.where(counts > 0, counts * width + taste, 0)
+        priority = left * width + lanes + 1
+        bank, taken = torch.full_like(left, width), torch.zeros_like(left)
+        for _ in range(_BIDDING_ROUNDS):
+            best, wanted = (appeal * (taken == 0)[:, None]).max(2)
+            bids = priority * ((best > 0) & (bank == width))
+            taken = taken.scatter_reduce(1, wanted, bids, "amax")
+            bank = torch.where((bids > 0) & (taken.gather(1, wanted) == bids), wanted, bank)
+        must_go = (bank == width) & (left >= (lengths[:, None] - place).clamp(min=1))
+        bank = torch.where(must_go, appeal.argmax(2), bank)
+        counts -= (bank[..., None] == lanes).int()
+        chosen[..., place] = bank
+    in_order, places = chosen.sort(dim=2, stable=True)
+    return torch.empty_like(keys).index_put_((keys.argsort(stable=True),), places[in_order < width])

@@ -1,0 +1,186 @@
+"""Configurations and launcher of tiled.cu."""
+
+import math
+import struct
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from zeroskip._formats import BitmaskWeight
+from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, variant_for
+from zeroskip._kernels.layout import Strided, round_up
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.staging import Staging, aligned_buffer, prepare_staged
+from zeroskip._kernels.tetris.lists import Lists, Packing, pack_lists
+from zeroskip._kernels.tetris.tiles import Axis, Tables, Tiling, Triple, axis_of, tables_of
+from zeroskip._kernels.tetris.work import staged_input, staged_output
+from zeroskip._runtime.nvrtc import Variant
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+
+
+class Mapping(NamedTuple):
+    """The kernel's compile-time constants, which tiled.cu explains."""
+
+    vector: bool
+    lanes: int
+    loads: int
+    passes: int
+
+    @property
+    def lists(self) -> int:
+        return 32 // self.lanes
+
+    @property
+    def cell_bytes(self) -> int:
+        return 16 if self.vector else 4
+
+    def wide(self, dtype: torch.dtype) -> int:
+        """Samples in a cell."""
+        return 16 // dtype.itemsize if self.vector else 1
+
+    def staging(self, problem: Problem) -> Staging:
+        x = problem.x
+        if not self.vector:
+            return Staging(staged_input(problem), staged_output(problem))
+        is_in_cells = (
+            x.aligned and x.strides[0] == 1 and not any(s % self.wide(problem.dtype) for s in x.strides[1:])
+        )
+        staged = None if is_in_cells else Strided.of(x.shape, aligned_buffer(x.shape).strides)
+        return Staging(staged, staged_output(problem))
+
+    def variant(self, problem: Problem) -> Variant:
+        constants = {name.upper(): value for name, value in self._asdict().items()}
+        return variant_for(_SOURCE, problem.dtype, problem.activation, **constants)
+
+
+@dataclass(frozen=True)
+class Tiled:
+    mapping: Mapping
+    tile: Triple
+    warps: int
+    splits: int
+    stage_channels: int
+    """At most: a weight whose lists do not fit gets fewer."""
+    orders_banks: bool = True
+    groups_filters: bool = True
+
+    @property
+    def filters(self) -> int:
+        return self.warps * self.mapping.passes * self.mapping.lists // self.splits
+
+    def staging(self, problem: Problem) -> Staging:
+        return self.mapping.staging(problem)
+
+    def variant(self, problem: Problem) -> Variant:
+        return self.mapping.variant(problem)
+
+    def shared_bytes(self, dtype: torch.dtype, stage_bytes: int) -> int:
+        mapping = self.mapping
+        pitch = mapping.loads * mapping.lanes * mapping.wide(dtype)
+        pitch |= mapping.cell_bytes // 4 if mapping.lanes == 1 else 0
+        return 16 * self.filters + max(2 * stage_bytes, 4 * pitch * self.filters * self.splits)
+
+    def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
+        return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))
+
+    def _prepare(self, weight: BitmaskWeight, problem: Problem) -> Step:
+        tiling = self._tiling(problem)
+        tables = tables_of(tiling)
+        packing = self._packing(problem, tables)
+        *tensors, stage_channels, stage_bytes = weight._derive(
+            packing, partial(self._fitting_lists, problem, weight, packing)
+        )
+        places = weight._derive(tiling, lambda: tuple(table.to(problem.device) for table in tables[:3]))
+        parts, threads = packing.groups // packing.merged, 32 * self.warps
+        channels, filter_blocks = problem.x.shape[1] // parts, len(tensors[2])
+        tiles, cells, outputs = tile_counts(problem, self.tile), len(tables.cells), len(tables.outputs)
+        sizes = (channels, stage_channels, math.ceil(channels / stage_channels), tables.plane, stage_bytes)
+        teams = (_teams(cells, threads, stage_channels), _teams(outputs, threads, self.filters))
+        divisors = (filter_blocks, filter_blocks // parts, tiles[0], tiles[2], cells, outputs)
+        return cuda_step(
+            self.variant(problem),
+            problem.device,
+            blocks=filter_blocks * math.prod(tiles),
+            threads=threads,
+            fixed=layer_bytes(problem)
+            + struct.pack("11i", *self.tile, *sizes, self.splits, *teams)
+            + b"".join(map(divisor_bytes, divisors)),
+            tensors=(*tensors, *places),
+            shared_bytes=self.shared_bytes(problem.dtype, stage_bytes),
+        )
+
+    def _tiling(self, problem: Problem) -> Tiling:
+        mapping = self.mapping
+        y_strides = [problem.y.strides[axis] for axis in (0, 2, 3)]
+        slowest, middle, fastest = sorted(range(3), key=lambda axis: -y_strides[axis])
+        return Tiling(
+            self.tile,
+            *tile_axes(problem, self.tile),
+            mapping.wide(problem.dtype),
+            mapping.lanes,
+            mapping.loads,
+            samples_run_fastest=mapping.vector or problem.x.strides[0] == 1,
+            output_order=(slowest, middle, fastest),
+        )
+
+    def _packing(self, problem: Problem, tables: Tables) -> Packing:
+        return Packing(
+            self.warps,
+            self.mapping.passes,
+            self.mapping.lists,
+            self.splits,
+            problem.convolution.groups,
+            merged_groups(problem, self.filters),
+            self.stage_channels,
+            tables.plane,
+            tuple(tables.tap_offsets.tolist()),
+            self.mapping.cell_bytes,
+            self.orders_banks,
+            self.groups_filters,
+        )
+
+    def _fitting_lists(
+        self, problem: Problem, weight: BitmaskWeight, packing: Packing
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int, int]:
+        """The lists, then the channels and the bytes of a stage."""
+        assert problem.gpu is not None
+        while True:
+            lists: Lists = pack_lists(weight, packing)
+            planes = round_up(packing.stage_channels * packing.plane * packing.cell_bytes, 16)
+            stage_bytes = planes + 16 * (lists.longest_chunk + packing.lists)
+            excess = self.shared_bytes(problem.dtype, stage_bytes) / problem.gpu.shared_bytes
+            if excess <= 1:
+                return lists.units, lists.starts, lists.rows, packing.stage_channels, stage_bytes
+            assert packing.stage_channels > 1, "a configuration must fit one fully dense channel"
+            packing = replace(packing, stage_channels=max(1, int(0.9 * packing.stage_channels / excess)))
+
+
+def tile_axes(problem: Problem, tile: Triple) -> tuple[Axis, Axis]:
+    stride, _, dilation, _ = problem.convolution
+    rows, columns = map(axis_of, tile[1:], problem.filter, stride, dilation)
+    return rows, columns
+
+
+def tile_counts(problem: Problem, tile: Triple) -> list[int]:
+    batch, _, height, width = problem.unpooled_shape
+    return [math.ceil(size / part) for size, part in zip((batch, height, width), tile, strict=True)]
+
+
+def merged_groups(problem: Problem, filters: int) -> int:
+    """Small groups share a block, as one wider group whose weight is mostly zero."""
+    groups = problem.convolution.groups
+    most = min(groups, max(1, filters * groups // problem.y.shape[1]))
+    return next(count for count in range(most, 0, -1) if groups % count == 0)
+
+
+def _teams(size: int, threads: int, turns: int) -> int:
+    """How many teams of `size` items should share `turns`. Each item costs about three turns to set up."""
+
+    def time(teams: int) -> int:
+        return math.ceil(teams * size / threads) * (math.ceil(turns / teams) + 3)
+
+    return min(range(1, min(turns, 3 * threads // size + 1) + 1), key=time)

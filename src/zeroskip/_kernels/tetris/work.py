@@ -1,0 +1,51 @@
+"""What choosing a configuration needs to know about a layer, and the layouts that these kernels want."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from zeroskip._kernels.layout import Strided
+from zeroskip._kernels.problem import Problem
+from zeroskip._kernels.staging import buffer
+from zeroskip._runtime.gpu import Gpu
+
+# Below these sizes, scattered accesses cost less than a pass that avoids them.
+_FEW_INPUTS, _FEW_OUTPUTS = 2**13, 2**17
+
+
+@dataclass(frozen=True)
+class Work:
+    problem: Problem
+    density: float
+
+    @cached_property
+    def gpu(self) -> Gpu:
+        assert self.problem.gpu is not None
+        return self.problem.gpu
+
+    @cached_property
+    def rows(self) -> int:
+        return self.problem.y.shape[1]
+
+    @cached_property
+    def columns(self) -> int:
+        return self.problem.x.shape[1] // self.problem.convolution.groups * math.prod(self.problem.filter)
+
+    @cached_property
+    def positions(self) -> int:
+        return math.prod(self.problem.unpooled_shape) // self.rows
+
+
+def staged_input(problem: Problem) -> Strided | None:
+    """Lanes lie along positions, so channels must not be the fastest axis of x."""
+    return _turned(problem.x) if math.prod(problem.x.shape) > _FEW_INPUTS else None
+
+
+def staged_output(problem: Problem) -> Strided | None:
+    if problem.pool is not None:
+        return buffer(problem.unpooled_shape, "feature_major")
+    return _turned(problem.y) if math.prod(problem.y.shape) > _FEW_OUTPUTS else None
+
+
+def _turned(place: Strided) -> Strided | None:
+    return buffer(place.shape, "feature_major") if place.strides[1] == 1 and place.positions > 1 else None
