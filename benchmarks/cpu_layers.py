@@ -7,6 +7,7 @@ whose mask is missing there is left out of that row.
 """
 
 import argparse
+import ctypes
 import statistics
 import time
 from functools import partial
@@ -32,6 +33,13 @@ def bottleneck_layers():
         for place, (channels, filters, taps) in enumerate(shapes, 1):
             layer = Conv(1, channels, filters, (size, size), (taps, taps))
             yield f"bottleneck_{place}_block_group{stage}_1_1.smtx", layer
+
+
+def keep_freed_memory():
+    """glibc hands large blocks back, and the page faults would double the time of some dense layers."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 2**30), mallopt(mmap_threshold, 2**25)
 
 
 def microseconds(calls):
@@ -102,6 +110,7 @@ def main():
     parser.add_argument("--only", default="", help="run the rows whose name holds this text")
     parser.add_argument("--verbose", action="store_true", help="show every layer")
     arguments = parser.parse_args()
+    keep_freed_memory()
 
     print(f"{device_name(torch.device('cpu'))}, {instruction_set().name}, PyTorch {torch.__version__}")
     for threads in arguments.threads:

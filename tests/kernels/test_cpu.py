@@ -17,6 +17,7 @@ from layer_cases import ACTIVATIONS, Case, cases, check_family, in_layout, vecto
 import zeroskip as zs
 from zeroskip._kernels import FAMILIES
 from zeroskip._kernels.cpu import choice, library, tiling
+from zeroskip._kernels.cpu.slices import slicings
 from zeroskip._kernels.problem import Convolution, Pool
 from zeroskip._runtime import native
 
@@ -88,6 +89,7 @@ def test_any_tiling(target, case, data):
     config = tiling.Tiling(
         rows,
         vectors=data.draw(st.integers(1, tiling.MOST_VECTORS // rows)),
+        slicing=data.draw(st.sampled_from(slicings())),
         panel_bytes=data.draw(st.sampled_from([1, 4000, 10**5])),
         chunk_rows=data.draw(st.sampled_from([16, 64])),
         sums_bytes=data.draw(st.sampled_from([1, 10**6])),
@@ -190,7 +192,7 @@ def test_expanded_tensors():
 
 @pytest.mark.parametrize("tokens", [1, 3, 300])
 def test_more_columns_than_an_index_counts(target, monkeypatch, tokens):
-    monkeypatch.setattr(choice, "_cache_bytes", lambda level: 2**24)
+    monkeypatch.setattr(choice, "_l1_bytes", lambda: 2**24)
     case = Case((tokens, 2**16 + 40 if tokens < 300 else 12_000), (), layout="standard")
     case = replace(case, weight=(4, case.x[1]))
     check(case, torch.rand(case.weight) < 0.99)

@@ -1,8 +1,8 @@
 """A weight in the order in which the tiled kernel reads it.
 
 The channels are cut into blocks that fit the panel, and the slices into chunks, which are what threads
-share out. An entry is one kept column of one slice. Inside each block and chunk the slices are sorted by
-their number of entries, so that the processor predicts where each inner loop ends.
+share out. A run is one slice's entries in one block, sorted by kind. Inside each block and chunk the runs
+are sorted by length, so that the processor predicts where each inner loop ends.
 """
 
 from typing import NamedTuple
@@ -12,13 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import PackedWeight
-from zeroskip._formats.grouping import kept_columns
-from zeroskip._kernels.cpu.slices import padded_to, slice_rows
+from zeroskip._kernels.cpu.slices import Slicing, kinds_of_entries, padded_to, slice_rows
 
 
 class Blocking(NamedTuple):
     groups: int
-    share: int
+    slicing: Slicing
     chunk_rows: int
     block_channels: int
     channel_pitch: int
@@ -41,19 +40,24 @@ def arranged(weight: PackedWeight, blocking: Blocking) -> Arrangement:
 
 
 def _arrange(weight: PackedWeight, blocking: Blocking) -> Arrangement:
-    groups, share, chunk_rows, block_channels, channel_pitch, tap_places = blocking
-    matrix, channels, taps = weight._to_matrix(), weight.shape[1], len(tap_places)
+    groups, slicing, chunk_rows, block_channels, channel_pitch, tap_places = blocking
+    matrix, channels, taps, share = weight._to_matrix(), weight.shape[1], len(tap_places), slicing.share
     chunk_slices, blocks = chunk_rows // share, -(-channels // block_channels)
     rows = padded_to(chunk_slices, slice_rows(weight, groups, share)).view(groups, -1, chunk_slices, share)
 
-    kept = kept_columns(matrix != 0, rows.view(-1, share)).view(-1, taps, channels)
-    kept = F.pad(kept, (0, blocks * block_channels - channels))
+    kinds = kinds_of_entries(matrix != 0, rows, slicing).view(-1, taps, channels)
+    kinds = F.pad(kinds, (0, blocks * block_channels - channels))
     # To [group, block, chunk, slice, tap, channel].
-    kept = kept.view(groups, -1, chunk_slices, taps, blocks, block_channels).permute(0, 4, 1, 2, 3, 5)
-    kept = kept.reshape(-1, chunk_slices, taps * block_channels)
-    counts, order = kept.sum(2).sort(stable=True)
-    pieces = torch.arange(len(kept), device="cpu")[:, None]
-    run, column = kept[pieces, order].flatten(0, 1).nonzero(as_tuple=True)
+    kinds = kinds.view(groups, -1, chunk_slices, taps, blocks, block_channels).permute(0, 4, 1, 2, 3, 5)
+    kinds = kinds.reshape(-1, chunk_slices, taps * block_channels)
+    order = kinds.count_nonzero(2).argsort(stable=True)
+    pieces = torch.arange(len(kinds), device="cpu")[:, None]
+    kinds = kinds[pieces, order].flatten(0, 1)
+    run, column = kinds.nonzero(as_tuple=True)
+    kind = kinds[run, column].long()
+    key, by_kind = (run * 2**share + kind).sort(stable=True)
+    column, kind = column[by_kind], kind[by_kind]
+    counts = key.bincount(minlength=len(kinds) * 2**share).view(*order.shape, -1)
 
     chunks = rows.shape[1]
     group, block, chunk = pieces // (blocks * chunks), pieces // chunks % blocks, pieces % chunks
@@ -63,10 +67,13 @@ def _arrange(weight: PackedWeight, blocking: Blocking) -> Arrangement:
     first_channels = (block * block_channels).expand_as(order).flatten()
     matrix_columns = first_channels[run] + (tap * channels + channel).flatten()[column]
     places = (torch.tensor(tap_places, device="cpu")[tap] + channel * channel_pitch).flatten()
+    serves = (torch.arange(2**share, device="cpu")[:, None] >> torch.arange(share, device="cpu")) & 1
+    sizes = torch.stack([counts.sum((1, 2)), counts.sum(1) @ serves.sum(1)], 1)
+    values = matrix[entry_rows, matrix_columns[:, None]].float().masked_fill_(entry_rows < 0, 0)
     return Arrangement(
         output_rows=rows.int(),
-        starts=counts.sum(1).cumsum(0) - counts.sum(1),
-        runs=torch.stack([order, counts], -1).to(torch.uint16),
+        starts=sizes.cumsum(0) - sizes,
+        runs=torch.cat([order[..., None], counts[..., -slicing.kinds :]], -1).to(torch.uint16),
         places=places[column].to(torch.uint16),
-        values=matrix[entry_rows, matrix_columns[:, None]].float().masked_fill_(entry_rows < 0, 0),
+        values=values[serves.bool()[kind]],
     )

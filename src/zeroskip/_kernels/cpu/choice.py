@@ -1,14 +1,17 @@
-"""Ranks the configurations by a count of the cycles that each would take."""
+"""Ranks the configurations by a count of the work that each would do."""
 
+import itertools
 import math
+import operator
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
 from zeroskip._formats import PackedWeight
 from zeroskip._kernels.cpu.one_token import OneToken
 from zeroskip._kernels.cpu.pooling import without_pool
-from zeroskip._kernels.cpu.slices import Census, census
+from zeroskip._kernels.cpu.slices import Slicing, census
 from zeroskip._kernels.cpu.tiling import MOST_PLACES, MOST_VECTORS, Tiling, with_long_rows
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime.native import instruction_set
@@ -18,73 +21,106 @@ Config = Tiling | OneToken
 _TIMED_TILINGS = 3
 # A tiling that is expected to be this much slower than the best is not timed.
 _HOPELESS = 1.15
+# In L1 caches. Rows that share their loads leave the L2 cache time to keep up, and gain from longer runs.
+_PANEL_SIZES = (1, 1.5, 3)
+# In the time of a load: one multiply-add among many, and one that waits for the one before.
+_MULTIPLY, _LATENCY = 0.6, 3
+
+
+class Work(NamedTuple):
+    slots: float
+    """The loads of the inner loop, or its multiplies where those take longer."""
+    missed: float
+    """Loads from the part of a panel that the L1 cache cannot hold."""
+    loops: float
+    """Inner loops that are not empty."""
+    kept: float
+    """Vectors of sums that leave the registers."""
+    copied: float
+    """Vectors of the panels."""
+    gathered: float
+    """Those of them that are pieced together at a stride."""
+    stretches: float
+    """Separate stretches of the input and the output."""
+    placed: float
+    """Vectors whose lanes are worked out."""
+    scattered: float
+    """Vectors of the output that are written in pieces."""
+
+
+# A least-squares fit to the layers of ResNet-50 and a transformer, on an Ice Lake core.
+_NANOSECONDS = Work(0.28, 0.14, 1.5, 1.5, 1.6, 2.3, 1.0, 55, 13)
 
 
 def ranked_configs(problem: Problem, weight: PackedWeight) -> list[Config]:
     problem = without_pool(problem)
     if OneToken.fits(problem):
         return [OneToken()]
-    counted = census(weight, problem.convolution.groups)
-    flat = with_long_rows(problem)
-    cycles = {tiling: _cycles(flat, tiling, counted) for tiling in _tilings(flat, counted.share)}
-    ranked = sorted(cycles, key=cycles.__getitem__)[:_TIMED_TILINGS]
-    return [tiling for tiling in ranked if cycles[tiling] <= _HOPELESS * cycles[ranked[0]]]
+    problem = with_long_rows(problem)
+    times = {
+        tiling: sum(map(operator.mul, _NANOSECONDS, _work(problem, tiling, entries)))
+        for slicing, entries in census(weight, problem.convolution.groups).items()
+        for tiling in _tilings(problem, slicing)
+    }
+    ranked = sorted(times, key=times.__getitem__)[:_TIMED_TILINGS]
+    return [tiling for tiling in ranked if times[tiling] <= _HOPELESS * times[ranked[0]]]
 
 
-def _tilings(problem: Problem, share: int) -> set[Tiling]:
+def _tilings(problem: Problem, slicing: Slicing) -> list[Tiling]:
     """Each size of tile, shrunk to the least that needs as many tiles."""
     batch, _, height, width = problem.y.shape
-    # Rows that share their loads leave the L2 cache time to keep up, and gain from longer runs.
-    panel_bytes = _cache_bytes("l1d") * (3 if share == 4 else 1)
-    tilings = set()
-    for most_rows in range(1, min(height, MOST_VECTORS) + 1) if problem.filter[0] > 1 else [1]:
-        rows = _evened(height, most_rows)
+    tilings: dict[tuple[int, int, int], Tiling] = {}
+    for rows in _evened(height, MOST_VECTORS if problem.filter[0] > 1 else 1):
         line = math.ceil(batch * width * (height if rows == 1 else 1) / instruction_set().lanes)
-        for most_vectors in range(1, MOST_VECTORS // rows + 1):
-            vectors = _evened(line, most_vectors)
-            if math.prod(problem.filter) * rows * vectors <= MOST_PLACES:
-                tilings.add(Tiling(rows, vectors, panel_bytes))
-    return tilings
+        for vectors, caches in itertools.product(_evened(line, MOST_VECTORS // rows), _PANEL_SIZES):
+            tiling = Tiling(rows, vectors, slicing, int(caches * _l1_bytes()))
+            panel = tiling.panel(problem)
+            if len(panel.copy_shifts) * len(panel.row_shifts) * vectors <= MOST_PLACES:
+                tilings.setdefault((rows, vectors, tiling.block_channels(problem, panel)), tiling)
+    return list(tilings.values())
 
 
-def _evened(count: int, most: int) -> int:
-    return math.ceil(count / math.ceil(count / most))
+def _evened(count: int, most: int) -> list[int]:
+    return sorted({math.ceil(count / math.ceil(count / size)) for size in range(1, most + 1)})
 
 
-def _cycles(problem: Problem, tiling: Tiling, counted: Census) -> float:
-    """For a core that starts two loads and two multiply-adds in each cycle."""
+def _work(problem: Problem, tiling: Tiling, entries: list[int]) -> Work:
     (batch, filters, height, width), channels = problem.y.shape, problem.x.shape[1]
-    lanes, groups, share = instruction_set().lanes, problem.convolution.groups, counted.share
+    lanes, slicing, panel = instruction_set().lanes, tiling.slicing, tiling.panel(problem)
     if tiling.rows == 1:
         vectors = math.ceil(batch * height * width / lanes)
-        tiles = math.ceil(vectors / tiling.vectors)
+        across = tiles = math.ceil(vectors / tiling.vectors)
     else:
         across = math.ceil(batch * width / (lanes * tiling.vectors))
         tiles, vectors = across * math.ceil(height / tiling.rows), across * tiling.vectors * height
-    size, panel = vectors / tiles, tiling.panel(problem)
-    blocks = math.ceil(channels // groups / tiling.block_channels(problem, panel))
-    entries = counted.density * filters * (channels // groups) * math.prod(problem.filter) / share
+    parts = tiles * math.ceil(vectors / tiles / slicing.reach)
+    part, block_channels = vectors / parts, tiling.block_channels(problem, panel)
+    runs = filters / slicing.share * math.ceil(channels // problem.convolution.groups / block_channels)
 
-    parts = math.ceil(size / _reach(share))
-    part = size / parts
-    per_entry = parts * max(share * part / 2 + 0.3, (part + share) / 2, 1.5 if share * part <= 4 else 4)
-    per_run = parts * (12 + 1.3 * share * part)
+    channel_vectors = len(panel.copy_shifts) * len(panel.row_shifts) * vectors / tiles / tiling.rows
+    spilled = max(0, 1 - _l1_bytes() / (block_channels * channel_vectors * lanes * 4))
     is_adjacent = problem.convolution.stride[1] == 1 or problem.x.strides[0] == 1
-    per_copied = 2 if is_adjacent else 4 if tiling.rows > 1 else 6
-    copied = channels * len(panel.copy_shifts) * len(panel.row_shifts) * size / tiling.rows
-    # Memory moves in whole cache lines, so a narrow tile touches more of it than it uses.
-    touched = (channels + filters) * tiling.rows * (size / tiling.rows * lanes / 16 + 1)
-    return tiles * (
-        entries * per_entry + filters / share * blocks * per_run + copied * per_copied + 3 * touched
+    copied = tiles * channels * channel_vectors
+    is_ragged = tiling.rows > 1 and width % lanes and (batch > 1 or width < lanes)
+    return Work(
+        slots=parts * sum(count * _slots(rows, part) for rows, count in enumerate(entries, 1)),
+        missed=vectors * sum(entries) * spilled,
+        loops=parts
+        * sum(min(runs * math.comb(slicing.share, n), count) for n, count in enumerate(entries, 1)),
+        kept=vectors * runs * slicing.share,
+        copied=copied,
+        gathered=0 if is_adjacent else copied,
+        stretches=tiles * tiling.rows * (channels + filters),
+        placed=(tiles if across > 1 else 1) * len(panel.copy_shifts) * tiling.vectors,
+        scattered=vectors * filters if is_ragged else 0,
     )
 
 
-def _reach(share: int) -> int:
-    """As in product.h."""
-    many_registers = instruction_set().registers == 32
-    return {1: MOST_VECTORS, 2: 7 if many_registers else 6, 4: 6 if many_registers else 3}[share]
+def _slots(rows: int, vectors: float) -> float:
+    """Of one entry. Four entries of one row share the loads of their places and values."""
+    return max(vectors + (0.5 if rows == 1 else 1 + rows), _MULTIPLY * rows * vectors, _LATENCY)
 
 
 @cache
-def _cache_bytes(level: str) -> int:
+def _l1_bytes() -> int:
     return min(128 * 1024, torch.cpu.get_capabilities().get("l1d_cache_size") or 32 * 1024)

@@ -13,12 +13,6 @@ typedef struct {
   float* y;
 } Operands;
 
-// One slice's entries in one block. A slice is `share` rows that keep the same columns.
-typedef struct {
-  uint16_t slice;  // Within its chunk.
-  uint16_t count;
-} Run;
-
 // A convolution or a product. See tiling.py for lines, tiles and panels, and arrangement.py for the weight.
 typedef struct {
   Strides x, y, residual;
@@ -37,13 +31,14 @@ typedef struct {
 
   i64 groups, channels;  // The channels of one group.
   i64 block_channels, blocks;
-  i64 share, chunk_slices, chunks;  // The chunks of one group.
+  i64 share, kinds, reach;  // See slices.py.
+  i64 chunk_slices, chunks;  // The chunks of one group.
   i64 chunks_at_once;
   const int32_t* output_rows;  // [groups][chunks][chunk_slices][share], or -1.
-  const i64* starts;           // [groups][blocks][chunks], each one's first entry.
-  const Run* runs;             // [groups][blocks][chunks][chunk_slices]
+  const i64* starts;           // [groups][blocks][chunks], each one's first place and first value.
+  const uint16_t* runs;        // [groups][blocks][chunks][chunk_slices], a slice and its count of each kind.
   const uint16_t* places;      // [entries], in vectors from the start of the panel.
-  const float* values;         // [entries][share]
+  const float* values;         // For each entry, one for each row that it serves.
 
   i64 grain;  // The fewest chunks of a tile that are worth a thread.
 } Layer;

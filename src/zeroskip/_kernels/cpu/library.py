@@ -37,7 +37,7 @@ class Layer(ctypes.Structure):
         *_fields(ctypes.c_int64, "tile_rows tile_vectors row_tiles line_tiles copies panel_rows"),
         *_fields(ctypes.c_void_p, "copy_shifts row_shifts"),
         *_fields(ctypes.c_int64, "groups channels block_channels blocks"),
-        *_fields(ctypes.c_int64, "share chunk_slices chunks chunks_at_once"),
+        *_fields(ctypes.c_int64, "share kinds reach chunk_slices chunks chunks_at_once"),
         *_fields(ctypes.c_void_p, "output_rows starts runs places values"),
         *_fields(ctypes.c_int64, "grain"),
     )

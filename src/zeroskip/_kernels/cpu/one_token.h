@@ -9,16 +9,6 @@
 typedef double pair_vec __attribute__((vector_size(4 * LANES)));
 typedef double unaligned_pair __attribute__((aligned(4), may_alias));
 
-// One load fetches four places. The machines that this runs on are little-endian.
-INLINE void read_places(uint16_t* to, const uint16_t* from, const int count) {
-  UNROLL for (int i = 0; i < count; i += 4) {
-    uint64_t four = 0;
-    memcpy(&four, from + i, smaller(count, 4) * sizeof(uint16_t));
-    OPAQUE(four);
-    UNROLL for (int k = 0; k < smaller(count, 4); k++) to[i + k] = four >> 16 * k;
-  }
-}
-
 INLINE vec gather_shared(const float* table, const uint16_t* from, const int share) {
   uint16_t places[LANES];
   read_places(places, from, LANES / share);

@@ -20,9 +20,16 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define OUT_OF_LINE static __attribute__((noinline))
+#define ROLLED _Pragma("GCC unroll 1")
 #define UNROLL_TWICE _Pragma("GCC unroll 2")
 // Has the compiler hold the value in a register and forget how it was made.
 #define OPAQUE(value) __asm__("" : "+r"(value))
+// Keeps the compiler from loading a vector again for each of its uses.
+#ifdef __x86_64__
+#define IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#else
+#define IN_REGISTER(vector)
+#endif
 
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
@@ -31,6 +38,8 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ivec){__VA_ARGS__})
 #endif
+
+enum { CACHE_LINE = 64 };
 
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES)));
@@ -45,6 +54,33 @@ INLINE void store(float* to, vec value) { *(unaligned_vec*)to = value; }
 
 #define SAME(lane, value) value
 INLINE vec splat(float value) { return (vec){EACH_LANE(SAME, value)}; }
+
+// The four floats, again and again.
+INLINE vec load_repeating_four(const float* from) {
+  vec value;
+#ifdef __AVX512F__
+  __asm__("vbroadcastf32x4 %1, %0" : "=v"(value) : "m"(*(const float(*)[4])from));
+#elif defined(__AVX__)
+  __asm__("vbroadcastf128 %1, %0" : "=v"(value) : "m"(*(const float(*)[4])from));
+#else
+  value = load(from);
+#endif
+  return value;
+}
+
+// Of such a vector, one of the four in every lane.
+#define IN_EACH_FOUR(lane, which) ((lane) / 4 * 4 + (which))
+#define SPREAD(four, which) SHUFFLE(four, four, EACH_LANE(IN_EACH_FOUR, which))
+
+// One load fetches four places. The machines that this runs on are little-endian.
+INLINE void read_places(uint16_t* to, const uint16_t* from, const int count) {
+  UNROLL for (int i = 0; i < count; i += 4) {
+    uint64_t four = 0;
+    memcpy(&four, from + i, smaller(count, 4) * sizeof(uint16_t));
+    OPAQUE(four);
+    UNROLL for (int k = 0; k < smaller(count, 4); k++) to[i + k] = four >> 16 * k;
+  }
+}
 
 INLINE vec choose(ivec condition, vec yes, vec no) {
   return (vec)((condition & (ivec)yes) | (~condition & (ivec)no));

@@ -1,5 +1,6 @@
 """Cuts a weight into slices: a few rows that run together, and so load each input once."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -7,27 +8,49 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import PackedWeight, VectorWeight
-from zeroskip._formats.grouping import kept_columns
-
-# The time of one stored value, by the rows in a slice. Fewer rows need more loads for each multiply.
-_COSTS = {1: 1.35, 2: 1.1, 4: 1.0}
+from zeroskip._formats.grouping import kept_columns, rows_by_group
+from zeroskip._runtime.native import instruction_set
 
 
-class Census(NamedTuple):
+class Slicing(NamedTuple):
+    """An entry is one column of a slice. Its kind has a bit for each row that it multiplies."""
+
     share: int
-    """The rows in a slice that make the tiled kernel fastest."""
-    density: float
-    """The values that it then stores, as a share of the dense weight's."""
+    """The rows in a slice."""
+    kinds: int
+    """With one kind every entry serves every row, zeros included. Otherwise no zero is stored."""
+    reach: int
+    """How many vectors of each row fit in the registers."""
 
 
-def census(weight: PackedWeight, groups: int) -> Census:
-    def count() -> Census:
+def slicings() -> tuple[Slicing, ...]:
+    """Those that product.h builds."""
+    if instruction_set().registers == 32:
+        return Slicing(1, 1, 14), Slicing(4, 1, 6), Slicing(4, 15, 6)
+    return Slicing(1, 1, 14), Slicing(4, 1, 3), Slicing(2, 3, 6)
+
+
+def kinds_of_entries(mask: Tensor, rows: Tensor, slicing: Slicing) -> Tensor:
+    """uint8 [slices, columns], with zero where there is no entry."""
+    kept = rows_by_group(mask.view(torch.uint8), rows.flatten(0, -2))
+    if slicing.kinds == 1:
+        return kept.amax(1) * (2**slicing.share - 1)
+    return reduce(torch.bitwise_or, (kept[:, row] << row for row in range(slicing.share)))
+
+
+def census(weight: PackedWeight, groups: int) -> dict[Slicing, list[int]]:
+    """For each slicing, how many entries serve one row, two rows, and so on."""
+
+    def count(mask: Tensor, slicing: Slicing) -> list[int]:
+        kinds = kinds_of_entries(mask, slice_rows(weight, groups, slicing.share), slicing)
+        counts = list(enumerate(kinds.flatten().bincount().tolist()))
+        return [sum(n for kind, n in counts if kind.bit_count() == rows + 1) for rows in range(slicing.share)]
+
+    def count_all() -> dict[Slicing, list[int]]:
         mask = weight._to_matrix() != 0
-        stored = {share: stored_values(mask, slice_rows(weight, groups, share)) for share in _COSTS}
-        share = min(_COSTS, key=lambda share: stored[share] * _COSTS[share])
-        return Census(share, stored[share] / mask.numel())
+        return {slicing: count(mask, slicing) for slicing in slicings()}
 
-    return weight._derive(("cpu census", groups), count)
+    return weight._derive(("cpu census", groups, slicings()), count_all)
 
 
 def stored_values(mask: Tensor, rows: Tensor) -> int:
@@ -41,11 +64,13 @@ def slice_rows(weight: PackedWeight, groups: int, share: int) -> Tensor:
     group = rows // (height // groups)
     # Rows with the same leader keep the same columns, as far as the format tells.
     leader = torch.zeros_like(rows)
-    if isinstance(weight, VectorWeight) and 1 < share <= weight._length:
+    if isinstance(weight, VectorWeight) and share > 1:
         members = weight._parts["rows"].long()
         present = members >= 0
         leader[members[present]] = members.where(present, height).amin(1, True).expand_as(members)[present]
     team, order = (group * height + leader).sort(stable=True)
+    if not isinstance(weight, VectorWeight) or weight._length < share:
+        team = group  # A slice then takes several teams.
     starts_slice = _rank_among_equals(team) % share == 0
     index = starts_slice.cumsum(0) - 1
     within_group = _rank_among_equals(group[starts_slice])[index]

@@ -15,8 +15,6 @@ typedef struct {
   bool failed;
 } Job;
 
-enum { CACHE_LINE = 64 };
-
 static ParallelFor parallel_for;
 static pthread_key_t scratch_key;
 

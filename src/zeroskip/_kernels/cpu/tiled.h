@@ -35,6 +35,7 @@ static void run_chunks(const Worker* worker, i64 group, i64 first_chunk, i64 end
   const Layer* layer = worker->layer;
   const Tile* tile = &worker->tile;
   i64 slots = layer->chunk_slices * layer->share, vectors = tile->rows * tile->vectors;
+  i64 runs = layer->chunk_slices * (1 + layer->kinds);
   bool is_direct = tile->whole && layer->activation <= RELU;
   for (i64 block = 0; block < layer->blocks; block++) {
     i64 channel = block * layer->block_channels;
@@ -46,15 +47,14 @@ static void run_chunks(const Worker* worker, i64 group, i64 first_chunk, i64 end
 
     bool is_last = block == layer->blocks - 1;
     for (i64 chunk = first_chunk; chunk < end_chunk; chunk++) {
-      i64 index = (group * layer->blocks + block) * layer->chunks + chunk, start = layer->starts[index];
+      i64 index = (group * layer->blocks + block) * layer->chunks + chunk;
+      const i64* start = layer->starts + 2 * index;
       Pass pass = {
           .layer = layer,
           .operands = worker->operands,
-          .panel = worker->panel,
-          .runs = layer->runs + index * layer->chunk_slices,
-          .runs_end = layer->runs + (index + 1) * layer->chunk_slices,
-          .places = layer->places + start,
-          .values = layer->values + start * layer->share,
+          .entries = {worker->panel, layer->places + start[0], layer->values + start[1]},
+          .runs = layer->runs + index * runs,
+          .runs_end = layer->runs + (index + 1) * runs,
           .sums = worker->sums + (layer->blocks > 1 ? chunk - first_chunk : 0) * slots * vectors,
           .pitch = vectors,
           .is_first = block == 0,

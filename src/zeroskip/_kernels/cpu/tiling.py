@@ -27,7 +27,7 @@ import torch
 from zeroskip._formats import PackedWeight
 from zeroskip._kernels.cpu.arrangement import Blocking, arranged
 from zeroskip._kernels.cpu.library import LEAST_WORK, Layer, native_step
-from zeroskip._kernels.cpu.slices import census
+from zeroskip._kernels.cpu.slices import Slicing
 from zeroskip._kernels.layout import Strided, merged_stride, round_up
 from zeroskip._kernels.problem import ACTIVATIONS, Pair, Problem, Step
 from zeroskip._runtime.native import instruction_set
@@ -51,6 +51,7 @@ class Tiling:
     rows: int
     """One makes the tile flat."""
     vectors: int
+    slicing: Slicing
     panel_bytes: int
     chunk_rows: int = 64
     sums_bytes: int = 256 * 1024
@@ -83,7 +84,7 @@ class Tiling:
     def prepare(self, problem: Problem, weight: PackedWeight) -> Step:
         problem = with_long_rows(problem)
         groups, (batch, filters, height, width) = problem.convolution.groups, problem.y.shape
-        panel, (share, density) = self.panel(problem), census(weight, groups)
+        panel = self.panel(problem)
         block_channels, channel_pitch = (
             self.block_channels(problem, panel),
             len(panel.row_shifts) * self.vectors,
@@ -91,7 +92,7 @@ class Tiling:
         chunk_rows = min(self.chunk_rows, round_up(filters // groups, _FEWEST_CHUNK_ROWS))
         places = (copy * block_channels * channel_pitch + row * self.vectors for copy, row in panel.taps)
         arrangement = arranged(
-            weight, Blocking(groups, share, chunk_rows, block_channels, channel_pitch, tuple(places))
+            weight, Blocking(groups, self.slicing, chunk_rows, block_channels, channel_pitch, tuple(places))
         )
 
         lanes, size, chunks = (
@@ -101,7 +102,7 @@ class Tiling:
         )
         line_height, rows = (height, 1) if self.rows == 1 else (1, height)
         turns = math.ceil(chunks / max(1, self.sums_bytes // (chunk_rows * size * lanes * 4)))
-        work = size * (density * weight.shape.numel() + 4 * filters) / (groups * chunks)
+        work = size * (len(arrangement.values) + 4 * filters) / (groups * chunks)
         return native_step(
             "run_layer",
             Layer,
@@ -131,8 +132,10 @@ class Tiling:
             channels=weight.shape[1],
             block_channels=block_channels,
             blocks=math.ceil(weight.shape[1] / block_channels),
-            share=share,
-            chunk_slices=chunk_rows // share,
+            share=self.slicing.share,
+            kinds=self.slicing.kinds,
+            reach=self.slicing.reach,
+            chunk_slices=chunk_rows // self.slicing.share,
             chunks=chunks,
             chunks_at_once=math.ceil(chunks / turns),
             grain=math.ceil(LEAST_WORK / work),
