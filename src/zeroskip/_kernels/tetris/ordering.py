@@ -6,7 +6,8 @@ from torch import Tensor
 
 # How far down the order of length a group looks for its members, in groups.
 _REACH = 4
-_BIDDING_ROUNDS = 4
+_BIDDING_ROUNDS = (4, 3)
+"""For the first turn of each bank, and for the second."""
 
 
 def group_filters(counts: np.ndarray, size: int) -> np.ndarray:
@@ -43,21 +44,23 @@ def order_by_bank(lists: Tensor, banks: Tensor, lengths: Tensor, width: int) -> 
     keys = lists * width + banks
     counts = torch.bincount(keys, minlength=sets * width * width).view(sets, width, width).int()
     lanes = torch.arange(width, device=device)
-    # Lanes prefer their fullest bank, and break ties in different ways.
+    # Lanes prefer the fullest banks, each in its own way so that they do not all bid for one.
     taste = ((lanes - lanes[:, None]) % width + 1).int()
     chosen = torch.empty(sets, width, int(lengths.max()), dtype=torch.int8, device=device)
     for place in range(chosen.shape[2]):
         left = counts.sum(2)
-        appeal = torch.where(counts > 0, counts * width + taste, 0)
+        appeal = torch.where(counts > 0, (counts.sum(1, keepdim=True, dtype=torch.int32) + counts) * 4 + taste, 0)
         priority = left * width + lanes + 1
-        bank, taken = torch.full_like(left, width), torch.zeros_like(left)
-        for _ in range(_BIDDING_ROUNDS):
-            best, wanted = (appeal * (taken == 0)[:, None]).max(2)
-            bids = priority * ((best > 0) & (bank == width))
-            taken = taken.scatter_reduce(1, wanted, bids, "amax")
-            bank = torch.where((bids > 0) & (taken.gather(1, wanted) == bids), wanted, bank)
-        must_go = (bank == width) & (left >= (lengths[:, None] - place).clamp(min=1))
-        bank = torch.where(must_go, appeal.argmax(2), bank)
+        must_go = left >= (lengths[:, None] - place).clamp(min=1)
+        bank = torch.full_like(left, width)
+        for rounds, may_bid in zip(_BIDDING_ROUNDS, (True, must_go), strict=True):
+            taken = torch.zeros_like(left)
+            for _ in range(rounds):
+                best, wanted = (appeal * (taken == 0)[:, None]).max(2)
+                bids = priority * ((best > 0) & (bank == width) & may_bid)
+                taken = taken.scatter_reduce(1, wanted, bids, "amax")
+                bank = torch.where((bids > 0) & (taken.gather(1, wanted) == bids), wanted, bank)
+        bank = torch.where(must_go & (bank == width), appeal.argmax(2), bank)
         counts -= (bank[..., None] == lanes).int()
         chosen[..., place] = bank
     in_order, places = chosen.sort(dim=2, stable=True)

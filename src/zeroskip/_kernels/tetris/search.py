@@ -138,12 +138,13 @@ def guess_microseconds(config: Tiled, work: Work) -> float:
     in_step = max(1, mapping.lists // config.splits)
     padding = 1 + (math.sqrt(math.log(in_step) * length * config.splits) / config.splits + 1) / length
     walks = max(nonzeros / mapping.lists, length * stages)
-    wavefronts = walks * (mapping.loads * mapping.cell_bytes / 4 * (1.6 if mapping.lanes == 1 else 1) + 0.5)
+    wavefronts = walks * (mapping.loads * mapping.cell_bytes / 4 * (2 if mapping.lanes == 1 else 1) + 0.5)
     instructions = mapping.loads * (2 + wide * (2 if wide == 8 else 1)) + 8
     issue = walks * padding * instructions / 3.4
     latency = mapping.passes * length * stages * padding * (45 + 1.2 * instructions)
     copies = channels * shape.cells / 32 * (4 if mapping.vector else 3)
     loaded = (channels * shape.cells * wide + 2 * nonzeros * padding) * itemsize / 36
+    loaded = max(loaded, work.rows * work.columns * work.density * padding * 2 * itemsize / 1600 / in_turn)
     outputs = math.prod(config.tile) * config.filters / 32 * (5 + config.splits)
     resident = min(in_turn, 2 if config.warps < 16 or mapping.passes * mapping.loads * wide <= 16 else 1)
     busy = _overlapped(
