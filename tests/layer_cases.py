@@ -128,7 +128,9 @@ def assert_as_accurate(result, exact, pytorch):
     assert (result - exact).abs().max() <= allowed_error(exact, pytorch)
 
 
-def check_family(kernel, case, mask, pattern, dtype, device, *, wanted=lambda config: True, integers=False):
+def check_family(
+    kernel, case, mask, pattern, dtype, device, *, wanted=lambda config: True, integers=False, input_zeros=0.0
+):
     """Checks every wanted configuration on a poisoned output. Small integers must match exactly."""
 
     def random(shape):
@@ -136,7 +138,8 @@ def check_family(kernel, case, mask, pattern, dtype, device, *, wanted=lambda co
         return values.to(dtype)
 
     weight = random(case.weight) * mask.to(device)
-    x = in_layout(random(case.x), case.layout)
+    x = random(case.x)
+    x = in_layout(x * (torch.rand(case.x, device=device) >= input_zeros) if input_zeros else x, case.layout)
     operation, packed = case.operation, zs.pack(weight.cpu(), pattern).to(device)
     shape = output_shape(operation, x, weight.shape)
     scale = random(case.weight[:1]).float() if case.scale else None

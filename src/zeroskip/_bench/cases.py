@@ -119,6 +119,8 @@ class LayerCase:
     """A file whose zeros replace the mask."""
     rivals: bool = False
     """Whether to time other libraries' sparse kernels too."""
+    input_zeros: float = 0.0
+    """The share of the input that is zero, at random places."""
 
     def __str__(self) -> str:
         details = [
@@ -126,6 +128,7 @@ class LayerCase:
             self.matrix and self.matrix.name,
             self.pattern,
             percent(self.sparsity),
+            f"{percent(self.input_zeros)} zero inputs" if self.input_zeros else None,
             "uneven groups" if self.uneven else None,
             "tf32" if self.tf32 else dtype_name(self.dtype),
         ]

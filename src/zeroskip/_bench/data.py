@@ -25,6 +25,11 @@ def random_tensor(shape: tuple[int, ...], layout: Layout, dtype: torch.dtype, de
     return torch.randn(stored, dtype=dtype, device=device).movedim(-1, last)
 
 
+def random_input(case: LayerCase, layout: Layout, device: torch.device) -> Tensor:
+    x = random_tensor(case.layer.input_shape, layout, case.dtype, device)
+    return x.masked_fill_(torch.rand(x.shape, device=device) < case.input_zeros, 0) if case.input_zeros else x
+
+
 def random_weight(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Scaled so that outputs are about as large as inputs."""
     return torch.randn(shape, dtype=dtype, device=device).mul_(math.prod(shape[1:]) ** -0.5)
@@ -54,6 +59,8 @@ def _pruned(
 ) -> tuple[Tensor, PackedWeight]:
     torch.manual_seed(0)
     weight = random_weight(shape, torch.float32, device)
+    if pattern == "dense":
+        return weight, pack(weight, pattern)
     if matrix is not None:
         kept = from_matrix(mask_in(matrix), shape).to(device)
     else:

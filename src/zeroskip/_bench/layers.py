@@ -12,7 +12,7 @@ from rich.console import RenderableType
 from torch import Tensor
 
 from zeroskip._bench.cases import LayerCase
-from zeroskip._bench.data import random_tensor, sparse_weight
+from zeroskip._bench.data import random_input, sparse_weight
 from zeroskip._bench.dense import dense_microseconds
 from zeroskip._bench.reference import Reference
 from zeroskip._bench.rivals import rival_microseconds
@@ -118,7 +118,7 @@ def measure_layer(case: LayerCase, device: torch.device | str = "cuda") -> Layer
 def _tuned_choices(case: LayerCase, weight: PackedWeight) -> Iterator[_Choice]:
     operation = case.layer.operation
     for layout in case.layouts:
-        x = random_tensor(case.layer.input_shape, layout, case.dtype, weight.device)
+        x = random_input(case, layout, weight.device)
         for kernel in [case.kernel] if case.kernel else _sparse_kernels(operation, x, weight):
             yield _Choice(tune(operation._replace(kernel=kernel), x, weight), kernel, layout)
 
@@ -133,7 +133,7 @@ class _Run:
 
     def __init__(self, case: LayerCase, weight: PackedWeight, kernel: str, layout: Layout) -> None:
         self._case, self._weight, self._kernel = case, weight, kernel
-        self._new_input = partial(random_tensor, case.layer.input_shape, layout, case.dtype, weight.device)
+        self._new_input = partial(random_input, case, layout, weight.device)
         # Tuning never saw this input, so memory that it left behind cannot pass for a result.
         self._x = self._new_input()
         self._problem = describe(case.layer.operation, self._x, weight, None, None, None)

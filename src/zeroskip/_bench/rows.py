@@ -6,6 +6,7 @@ import torch
 
 from zeroskip._bench.cases import Conv, LayerCase, Linear, ModelCase, Row
 from zeroskip._bench.networks import bert_base, llama_blocks, torchvision_network
+from zeroskip._bench.rows_activations import ACTIVATION_ROWS
 from zeroskip._bench.rows_unstructured import UNSTRUCTURED_ROWS
 from zeroskip._kernels.layout import Layout
 
@@ -81,4 +82,5 @@ ROWS = [
     Row("model/llama-decode", _DECODE, 1.8, 2.8),
     Row("model/llama-decode-2:4", replace(_DECODE, pattern="2:4", sparsity=None), 1.3, 1.6),
     *UNSTRUCTURED_ROWS,
+    *ACTIVATION_ROWS,
 ]

@@ -30,7 +30,7 @@ _OPTIONAL = {
     "matplotlib": "--plot",
     "scikit-learn": "the demo",
 }
-_MASKS = (("shuffled:64", 0.75), ("vector:8", 0.9), ("2:4", None), ("unstructured", 0.9))
+_MASKS = (("shuffled:64", 0.75), ("vector:8", 0.9), ("2:4", None), ("unstructured", 0.9), ("dense", None))
 _LAYERS = (Linear(128, 256, 64), Conv(8, 64, 128, (8, 8)))
 
 

@@ -21,6 +21,10 @@ from zeroskip._nn.replay import copied
 # BERT's MLP and nn.TransformerEncoderLayer's are methods of a block whose attention fx cannot follow.
 _METHODS = ("forward", "feed_forward_chunk", "_ff_block")
 
+MANY_ZEROS = 0.25
+"""Of an input's values, the share of zeros from which a kernel that skips them is worth timing."""
+_MOST_KEPT_VALUES = 2**22
+
 
 @dataclass
 class LayerCall:
@@ -32,6 +36,8 @@ class LayerCall:
     """The share of its input that is zero."""
     source: int
     """Equal for layers that read the very same tensor one after another."""
+    values: Tensor | None = None
+    """The input itself, on the CPU, where a kernel that skips its zeros may be timed on it."""
     count: int = 1
 
 
@@ -123,7 +129,9 @@ class _LayerWatcher:
                 self._calls[name].count += 1
             elif isinstance(y, Tensor) and isinstance(x, Tensor) and not x.is_nested and y.numel():
                 zeros = 1 - int(x.count_nonzero()) / x.numel()
-                self._calls[name] = LayerCall(Spec.of(x), Spec.of(y), zeros, self._source_of(x))
+                is_kept = x.is_cuda and zeros >= MANY_ZEROS and x.numel() <= _MOST_KEPT_VALUES
+                values = x.cpu() if is_kept else None
+                self._calls[name] = LayerCall(Spec.of(x), Spec.of(y), zeros, self._source_of(x), values)
             return y
 
         return watched

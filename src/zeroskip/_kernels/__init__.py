@@ -4,7 +4,9 @@ from zeroskip._kernels.cpu import CpuFamily
 from zeroskip._kernels.csr import BitmaskFamily, CsrFamily
 from zeroskip._kernels.cusparselt import CusparseltFamily
 from zeroskip._kernels.dense import DenseFamily
+from zeroskip._kernels.ecr import EcrFamily
 from zeroskip._kernels.problem import Family
+from zeroskip._kernels.scnn import ScnnFamily
 from zeroskip._kernels.split import SplitFamily
 from zeroskip._kernels.tetris import TetrisFamily
 from zeroskip._kernels.two_four import TwoFourFamily
@@ -22,6 +24,11 @@ _IN_ORDER: list[Family] = [
     BitmaskFamily(),
     CpuFamily(),
     DenseFamily(),
+    EcrFamily(),
+    ScnnFamily(),
 ]
 
 FAMILIES = {family.name: family for family in _IN_ORDER}
+
+SKIP_INPUT_ZEROS = ("ecr", "scnn")
+"""Their speed depends on the input's values, so they run only where they are asked for by name."""

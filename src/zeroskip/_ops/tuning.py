@@ -16,7 +16,7 @@ from torch import Tensor
 from zeroskip import _kernels
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight
-from zeroskip._kernels import FAMILIES
+from zeroskip._kernels import FAMILIES, SKIP_INPUT_ZEROS
 from zeroskip._kernels.problem import Family, Problem, Wary
 from zeroskip._runtime import cache as disk_cache
 from zeroskip._runtime.timer import copies_to_overflow_cache, microseconds
@@ -46,7 +46,8 @@ def choose(problem: Problem, weight: PackedWeight, kernel: str | None) -> tuple[
     if kernel is not None:
         family = family_named(kernel, problem, weight)
     else:
-        able = [family for family in FAMILIES.values() if family.refusal(problem, weight) is None]
+        general = (family for family in FAMILIES.values() if family.name not in SKIP_INPUT_ZEROS)
+        able = [family for family in general if family.refusal(problem, weight) is None]
         known = [(found, family) for family in able if (found := _recall(_key(family, problem, weight)))]
         likely = (each for each in able if not isinstance(each, Wary) or each.is_promising(problem, weight))
         family = min(known, key=lambda pair: pair[0].microseconds)[1] if known else next(likely)
@@ -63,8 +64,20 @@ def measure(
 ) -> Measurement:
     """Times each of the family's configurations on a step's tensors, and remembers the fastest."""
     key = _key(family, problem, weight)
-    if found := _recall(key):
-        return found
+    if family.name not in SKIP_INPUT_ZEROS:
+        return _recall(key) or _remember(key, _fastest(family, problem, weight, tensors), weight)
+    # Each share of zeros has a time of its own, and later calls get the configuration of the last one met.
+    own_key = f"{key} {round(20 * int(tensors[0].count_nonzero()) / tensors[0].numel())}"
+    found = _recall(own_key) or _remember(own_key, _fastest(family, problem, weight, tensors), weight)
+    return found if found == _recall(key) else _remember(key, found, weight)
+
+
+def _fastest(
+    family: Family,
+    problem: Problem,
+    weight: PackedWeight,
+    tensors: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor],
+) -> Measurement:
     x, scale, bias, residual, y = tensors
     copies = copies_to_overflow_cache(weight.nbytes + x.nbytes + y.nbytes, problem.device, _MOST_COPIES)
     weights = [weight, *(weight.to(copy=True) for _ in range(copies - 1))]
@@ -78,7 +91,11 @@ def measure(
         calls = [partial(step, *arguments) for step, arguments in zip(steps, data, strict=True)]
         return Measurement(repr(config), microseconds(calls, problem.device, repeats=3))
 
-    found = _measurements[key] = min(map(time, configs), key=lambda measured: measured.microseconds)
+    return min(map(time, configs), key=lambda measured: measured.microseconds)
+
+
+def _remember(key: str, found: Measurement, weight: PackedWeight) -> Measurement:
+    _measurements[key] = found
     disk_cache.write("tuning", key, json.dumps(found).encode())
     weight._plans.clear()
     return found
@@ -102,7 +119,7 @@ def _key(family: Family, problem: Problem, weight: PackedWeight) -> str:
     machine = problem.gpu or (platform.node(), platform.machine(), torch.get_num_threads())
     # Weights within a few percent of one size share their measurements.
     size = f"{weight._parts['values'].numel() / weight.shape.numel():.2f}"
-    layer = (weight._format, weight._pattern.rows, weight._pattern.span, tuple(weight.shape), size)
+    layer = (weight._format, weight._pattern.rows, weight._pattern.span, tuple(weight.shape), size, weight._frugal)
     return repr((_kernel_version(), torch.__version__, machine, family.name, layer, problem))
 
 

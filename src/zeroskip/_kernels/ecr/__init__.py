@@ -1,0 +1,49 @@
+"""The "ecr" family: dense weights, and zero activations skipped. With a pool it is PECR.
+
+listed  lists the nonzeros of each window; serves every convolution, and linear layers
+masked  keeps them as a bit mask, and the weights in registers; serves 3 x 3 filters at stride 1
+"""
+
+from collections import Counter
+from functools import lru_cache, partial
+
+from zeroskip._formats import DenseWeight, PackedWeight
+from zeroskip._kernels.ecr.listed import Listed, listed_configs
+from zeroskip._kernels.ecr.masked import Masked, masked_configs
+from zeroskip._kernels.ecr.weight import input_major, input_major_elements
+from zeroskip._kernels.output_tile import prepare_tiled, tiled_problem, why_not_tiled
+from zeroskip._kernels.problem import Problem, Step
+
+Config = Listed | Masked
+
+# The share of nonzero inputs that the guesses assume. It is typical after a ReLU.
+_DENSITY = 0.4
+_MOST_CONFIGS, _MOST_OF_ONE_SHAPE = 10, 3
+
+
+class EcrFamily:
+    name = "ecr"
+
+    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+        if not isinstance(weight, DenseWeight):
+            return f"it needs pack(weight, 'dense'), and the pattern is {weight.pattern}"
+        return why_not_tiled(problem, input_major_elements(weight, problem.convolution.groups))
+
+    def configs(self, problem: Problem, weight: DenseWeight) -> tuple[Config, ...]:
+        return _ranked(tiled_problem(problem))
+
+    def prepare(self, problem: Problem, weight: DenseWeight, config: Config) -> Step:
+        rows = input_major(weight, problem.convolution.groups)
+        return prepare_tiled(problem, partial(config.prepare, weight=rows))
+
+
+@lru_cache(maxsize=1024)
+def _ranked(problem: Problem) -> tuple[Config, ...]:
+    configs: list[Config] = [*listed_configs(problem), *masked_configs(problem)]
+    seen: Counter[object] = Counter()
+    varied = []
+    for config in sorted(configs, key=lambda each: each.guess_microseconds(problem, _DENSITY)):
+        seen[config.shape] += 1
+        if seen[config.shape] <= _MOST_OF_ONE_SHAPE:
+            varied.append(config)
+    return tuple(varied[:_MOST_CONFIGS])

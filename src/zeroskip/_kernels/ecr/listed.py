@@ -1,0 +1,137 @@
+"""Configurations and launcher of listed.cu, which serves every layer."""
+
+import itertools
+import math
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from zeroskip._kernels.cuda import cuda_step, divisor_bytes, variant_for
+from zeroskip._kernels.layout import round_up
+from zeroskip._kernels.output_tile import (
+    Tiling,
+    busiest,
+    cluster_sizes,
+    fewest_tiles,
+    gpu_for,
+    group_channels,
+    prefetched_bytes,
+)
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._runtime.nvrtc import Variant
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+
+SHAPES = tuple(itertools.product((1, 2, 4, 8), (8, 16, 32)))
+"""Pixels and lanes."""
+# Values of a chunk that one warp lists. More would take shared memory from L1, which holds the weight.
+_WARP_VALUES = 512
+_SUMS_PADDING = 8
+
+
+@dataclass(frozen=True)
+class Listed:
+    pixels: int
+    """That share a list."""
+    lanes: int
+    """That cover a block's filters, with 16 bytes each."""
+    teams: int
+    """Sets of pixels in a block."""
+    splits: int
+    """Warps that share out a set's columns."""
+    cluster: int
+    """Blocks that do."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pixels, self.lanes
+
+    def tiling(self, problem: Problem) -> Tiling | None:
+        tile = fewest_tiles(problem, self.pixels * self.teams)
+        return None if tile is None else Tiling(problem, *tile, self._filters(problem), self.cluster)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        warps = self.teams * self.splits
+        sums = warps * self.pixels * (self._filters(problem) + _SUMS_PADDING)
+        team_size, list_size = self._sizes(problem)
+        return 4 * max(sums, self.teams * team_size + warps * list_size)
+
+    def guess_microseconds(self, problem: Problem, density: float) -> float:
+        tiling, gpu = self.tiling(problem), gpu_for(problem)
+        assert tiling is not None
+        blocks, columns = busiest(gpu, tiling.blocks, self.cluster), self._block_columns(problem)
+        run, ways, pixels = 16 // problem.dtype.itemsize, 32 // self.lanes, self.pixels * self.teams
+        kept = 1 - (1 - density) ** self.pixels
+        steps = self.teams * columns * kept / ways
+        resident = min(blocks, (32 if self.pixels * run <= 8 else 16) // (self.teams * self.splits))
+        gathering = pixels * columns / 32 * (5 if problem.filter == (1, 1) else 11)
+        product = steps * max(5 + self.pixels / 2, (self.pixels * run + 5 + (run == 8) * 8) / 3.3)
+        traffic = columns * ((1 - (1 - density) ** pixels) * self.lanes * 16 + max(pixels, 4) * 4) / 35
+        chunks = math.ceil(columns / (self.splits * self._warp_columns(problem)))
+        waiting = 1200 * chunks + 450 * steps / (self.teams * self.splits * 6)
+        finishing = pixels * tiling.filters * (self.splits / 16 + 0.2 + 0.3 * (self.cluster > 1))
+        busy = blocks * (gathering + max(product, traffic) + finishing)
+        return 1.5 + 0.6 * (self.cluster > 1) + (busy + waiting * blocks / resident) / 1750
+
+    def variant(self, problem: Problem) -> Variant:
+        return variant_for(_SOURCE, problem.dtype, problem.activation, PIXELS=self.pixels, LANES=self.lanes)
+
+    def prepare(self, problem: Problem, weight: Tensor) -> Step:
+        tiling = self.tiling(problem)
+        assert tiling is not None
+        _, channels, taps, pitch = weight.shape
+        fields = struct.pack(
+            "9i",
+            pitch,
+            prefetched_bytes(problem, weight.nbytes),
+            self.teams.bit_length() - 1,
+            self.splits,
+            channels * taps,
+            self._block_columns(problem),
+            self._warp_columns(problem),
+            *self._sizes(problem),
+        )
+        return cuda_step(
+            self.variant(problem),
+            problem.device,
+            blocks=tiling.blocks,
+            threads=32 * self.teams * self.splits,
+            fixed=tiling.to_bytes() + fields + divisor_bytes(taps),
+            tensors=[weight],
+            shared_bytes=self.shared_bytes(problem),
+            cluster=self.cluster,
+        )
+
+    def _filters(self, problem: Problem) -> int:
+        return self.lanes * 16 // problem.dtype.itemsize
+
+    def _block_columns(self, problem: Problem) -> int:
+        return -(-group_channels(problem) * math.prod(problem.filter) // self.cluster)
+
+    def _warp_columns(self, problem: Problem) -> int:
+        """In one of the block's chunks, which are of about equal length."""
+        columns = -(-self._block_columns(problem) // self.splits)
+        return -(-columns // -(-columns * self.pixels // _WARP_VALUES))
+
+    def _sizes(self, problem: Problem) -> tuple[int, int]:
+        """Words of a team's windows, padded so that the teams start on different banks, and of a list."""
+        columns = self._warp_columns(problem)
+        return round_up(self.splits * columns * self.pixels, 32) + 4 * self.pixels, round_up(columns, 32)
+
+
+def listed_configs(problem: Problem) -> Iterator[Listed]:
+    gpu, columns = gpu_for(problem), group_channels(problem) * math.prod(problem.filter)
+    positions = math.prod(problem.unpooled_shape[2:])
+    fewest_pixels = problem.pool.size**2 if problem.pool else 1
+    for (pixels, lanes), teams in itertools.product(SHAPES, (1, 2, 4, 8, 16)):
+        if not fewest_pixels <= pixels * teams < 2 * max(positions, fewest_pixels):
+            continue
+        for warps, cluster in itertools.product((4, 8, 16), cluster_sizes(gpu)):
+            splits = warps // teams
+            if splits and (cluster == 1 or columns >= 16 * splits * cluster):
+                config = Listed(pixels, lanes, teams, splits, cluster)
+                if config.shared_bytes(problem) <= gpu.shared_bytes:
+                    yield config

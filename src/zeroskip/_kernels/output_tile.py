@@ -1,0 +1,153 @@
+"""The host's half of output_tile.cuh, which the families that skip zero activations share."""
+
+import math
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import torch
+
+from zeroskip._kernels.cuda import DTYPE_CODES, divisor_bytes, layer_bytes
+from zeroskip._kernels.layout import Strided, merged_stride
+from zeroskip._kernels.problem import Pool, Problem, Step
+from zeroskip._kernels.staging import Staging, inner_problem, pool_staging, prepare_staged
+from zeroskip._runtime import nvrtc
+from zeroskip._runtime.gpu import Gpu
+
+_NO_POOL = Pool(1, 1, 0)
+# A larger window leaves too few outputs in a tile, so a pass of its own pools it.
+_LARGEST_FUSED_POOL = 4
+_MOST_ELEMENTS = 2**31 - 2**16
+# With fewer positions, many rows of a weight meet only zeros and need never be read.
+_POSITIONS_TO_PREFETCH = 16
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Cuts the output into tiles of `rows` x `columns` pixels before pooling, by `filters` filters."""
+
+    problem: Problem
+    rows: int
+    columns: int
+    filters: int
+    cluster: int = 1
+
+    @property
+    def pooled(self) -> tuple[int, int]:
+        """The outputs whose whole window lies in one tile. Not positive if the tile is too small."""
+        size, stride, _ = self.problem.pool or _NO_POOL
+        return (self.rows - size) // stride + 1, (self.columns - size) // stride + 1
+
+    @property
+    def counts(self) -> tuple[int, int, int, int]:
+        """Tiles across, down, in the batch, and in a group's filters."""
+        batch, _, height, width = self.problem.y.shape
+        rows, columns = self.pooled
+        return (
+            -(-width // columns),
+            -(-height // rows),
+            batch,
+            -(-group_filters(self.problem) // self.filters),
+        )
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.counts) * self.problem.convolution.groups * self.cluster
+
+    def to_bytes(self) -> bytes:
+        """`Layer` and then `Tiling`."""
+        problem, y = self.problem, self.problem.y
+        filters, (batch_stride, channel_stride, *others) = group_filters(problem), y.strides
+        is_in_quads = all(each % 4 == 0 for each in (filters, batch_stride, *others))
+        fields = (self.rows, self.columns, *self.pooled, *(problem.pool or _NO_POOL), *y.shape[2:], filters)
+        divisors = (self.cluster, *self.counts, self.columns, self.pooled[1], math.prod(self.pooled))
+        return (
+            layer_bytes(replace(problem, y=y._replace(shape=problem.unpooled_shape), pool=None))
+            + struct.pack("11i", *fields, y.aligned and channel_stride == 1 and is_in_quads)
+            + b"".join(map(divisor_bytes, divisors))
+        )
+
+
+def group_filters(problem: Problem) -> int:
+    return problem.y.shape[1] // problem.convolution.groups
+
+
+def group_channels(problem: Problem) -> int:
+    return problem.x.shape[1] // problem.convolution.groups
+
+
+def gpu_for(problem: Problem) -> Gpu:
+    gpu = problem.gpu
+    assert gpu is not None
+    return gpu
+
+
+@lru_cache(maxsize=1024)
+def fewest_tiles(problem: Problem, pixels: int) -> tuple[int, int] | None:
+    """The rows and columns, of at most `pixels` together, that cover the output in the fewest tiles."""
+    shapes = [Tiling(problem, rows, pixels // rows, 8) for rows in range(1, pixels + 1)]
+    best = min((each for each in shapes if min(each.pooled) > 0), key=lambda each: each.blocks, default=None)
+    return None if best is None else (best.rows, best.columns)
+
+
+def cluster_sizes(gpu: Gpu) -> tuple[int, ...]:
+    return (1, 2, 3, 4, 5, 6, 7, 8) if gpu.capability >= (9, 0) else (1,)
+
+
+def busiest(gpu: Gpu, blocks: int, cluster: int) -> int:
+    """The most blocks on one multiprocessor. A cluster stays inside a set of about 16 of them."""
+    usable = gpu.multiprocessors if cluster <= 2 else gpu.multiprocessors // 16 * (16 // cluster * cluster)
+    return -(-blocks // max(usable, 1))
+
+
+def prefetched_bytes(problem: Problem, nbytes: int) -> int:
+    is_worth_it = math.prod(problem.unpooled_shape) >= _POSITIONS_TO_PREFETCH * problem.y.shape[1]
+    return min(nbytes, gpu_for(problem).l2_bytes // 4) if is_worth_it else 0
+
+
+def why_not_tiled(problem: Problem, weight_elements: int) -> str | None:
+    gpu = problem.gpu
+    if gpu is None:
+        return f"it needs an NVIDIA GPU, and the layer is on {problem.device}"
+    if problem.dtype not in DTYPE_CODES:
+        return f"it computes in float16, bfloat16 and float32, not in {problem.dtype}"
+    major, minor = oldest = (8, 0) if problem.dtype == torch.bfloat16 else (7, 5)
+    if gpu.capability < oldest:
+        return f"in {problem.dtype} it needs sm_{major}{minor} or newer, and {gpu.name} is {gpu.architecture}"
+    spans = [each.span for each in (problem.x, problem.y, problem.residual) if each is not None]
+    if max(*spans, math.prod(problem.unpooled_shape), weight_elements) > _MOST_ELEMENTS:
+        return "it counts elements in 32 bits, so the batch must be split"
+    return nvrtc.why_unavailable()
+
+
+def tiled_problem(problem: Problem) -> Problem:
+    """What the kernel is given."""
+    return _in_one_row(inner_problem(problem, _staging(problem)))
+
+
+def prepare_tiled(problem: Problem, prepare: Callable[[Problem], Step]) -> Step:
+    return prepare_staged(problem, _staging(problem), lambda inner: prepare(_in_one_row(inner)))
+
+
+def _staging(problem: Problem) -> Staging:
+    return pool_staging(problem) if problem.pool and problem.pool.size > _LARGEST_FUSED_POOL else Staging()
+
+
+def _in_one_row(problem: Problem) -> Problem:
+    """A pointwise layer with as many of its positions as merge laid out as one row, which tiles best."""
+    if not problem.is_pointwise or problem.pool is not None:
+        return problem
+    for axes in ((0, 2, 3), (2, 3, 0), (2, 3)):
+        x, y = _merged(problem.x, axes), _merged(problem.y, axes)
+        residual = problem.residual and _merged(problem.residual, axes)
+        if x and y and (residual or problem.residual is None):
+            return replace(problem, x=x, y=y, residual=residual)
+    return problem
+
+
+def _merged(place: Strided, axes: tuple[int, ...]) -> Strided | None:
+    sizes = [place.shape[axis] for axis in axes]
+    stride = merged_stride(sizes, [place.strides[axis] for axis in axes])
+    shape = (1 if 0 in axes else place.shape[0], place.shape[1], 1, math.prod(sizes))
+    return None if stride is None else Strided.of(shape, (*place.strides[:2], 0, stride), place.aligned)

@@ -1,0 +1,40 @@
+"""The "scnn" family: unstructured weights, and zero activations skipped as well, in one launch."""
+
+from functools import lru_cache, partial
+
+from zeroskip._formats import BitmaskWeight, PackedWeight
+from zeroskip._kernels.output_tile import prepare_tiled, tiled_problem, why_not_tiled
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.scnn.scatter import Scatter, is_within_reach, scatter_configs
+
+# The share of nonzero inputs that the guesses assume.
+_DENSITY = 0.3
+_MOST_CONFIGS = 8
+
+
+class ScnnFamily:
+    name = "scnn"
+
+    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+        if not isinstance(weight, BitmaskWeight):
+            return f"it needs pack(weight, 'unstructured'), and the pattern is {weight.pattern}"
+        if reason := why_not_tiled(problem, weight.shape.numel()):
+            return reason
+        if not is_within_reach(tiled_problem(problem)):
+            return "it takes strides up to 16, and filters that span up to 10 strides, or 9 with a pool"
+        return None
+
+    def configs(self, problem: Problem, weight: BitmaskWeight) -> tuple[Scatter, ...]:
+        return _ranked(
+            tiled_problem(problem), round(weight._parts["values"].numel() / weight.shape.numel(), 2)
+        )
+
+    def prepare(self, problem: Problem, weight: BitmaskWeight, config: Scatter) -> Step:
+        return prepare_tiled(problem, partial(config.prepare, weight=weight))
+
+
+@lru_cache(maxsize=1024)
+def _ranked(problem: Problem, weight_density: float) -> tuple[Scatter, ...]:
+    configs = scatter_configs(problem)
+    ranked = sorted(configs, key=lambda each: each.guess_microseconds(problem, _DENSITY, weight_density))
+    return tuple(ranked[:_MOST_CONFIGS])
