@@ -24,6 +24,13 @@ def test_any_layer_on_the_gpu(dtype, case):
     check_family("dense", case, vector_mask(case.weight, 4, 0.5), None, dtype, "cuda")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 64, 40), (40, 1, 64), (40, 64, 1)])
+def test_axes_of_size_one(tokens, inputs, outputs):
+    case = Case((tokens, inputs), (outputs, inputs), layout="standard", bias=True)
+    check_family("dense", case, torch.ones(case.weight), "dense", torch.float16, "cuda")
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations(device, activation):

@@ -12,11 +12,9 @@ from hypothesis import given, settings
 from layer_cases import ACTIVATIONS, Case, assert_as_accurate, cases, check_family
 
 import zeroskip as zs
-from zeroskip._kernels.problem import Convolution, Pool, Problem
+from zeroskip._kernels.problem import Convolution, Pool
 from zeroskip._kernels.two_four import choice
 from zeroskip._kernels.two_four.warp import Warp
-from zeroskip._runtime import nvrtc
-from zeroskip._runtime.gpu import gpu_of
 
 pytestmark = pytest.mark.gpu
 
@@ -51,18 +49,8 @@ LARGE_CASES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def _compiled():
-    """Side by side, which is many times quicker than on demand."""
-    problem, gpu = Problem(None, None, torch.float16, None), gpu_of(torch.device("cuda", 0))
-    variants = [config.variant(problem) for config in choice.WARP_CONFIGS]
-    for config in choice.WARPGROUP_CONFIGS if gpu.is_hopper else ():
-        variants += [config.variant(problem, feature_major_y=each) for each in config.output_orders]
-    nvrtc.precompile(variants, gpu.architecture)
-
-
 @pytest.fixture
-def every_config(monkeypatch, _compiled):
+def every_config(monkeypatch):
     monkeypatch.setattr(choice, "_shortlist", lambda ranked: [config for _, config in ranked])
 
 

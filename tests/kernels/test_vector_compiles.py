@@ -13,6 +13,9 @@ from zeroskip._kernels.vector.direct import direct_configs
 from zeroskip._kernels.vector.groups import groups_of
 from zeroskip._kernels.vector.pipelined import pipelined_configs
 from zeroskip._kernels.vector.portable import portable_configs
+from zeroskip._kernels.vector.streamed import streamed_configs
+from zeroskip._kernels.vector.transposed import transposed_configs
+from zeroskip._kernels.vector.unfolded import unfold_variant
 
 LENGTHS = (16, 32, 64, 128)
 SMALLEST_SHARED_MEMORY = 99 * 1024
@@ -31,18 +34,30 @@ def test_pipelined(config):
     assert_compiles_cleanly(config.variant(conv_problem()), "sm_90a", "HGMMA")
 
 
+@pytest.mark.parametrize(
+    "config", [each for length in (8, 16, 32) for each in streamed_configs(length)], ids=str
+)
+def test_streamed(config):
+    assert config.stages >= 4
+    assert_compiles_cleanly(config.variant(conv_problem()), "sm_90a", "HGMMA")
+
+
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("config", sorted({c for v in LENGTHS for c in direct_configs(v)}, key=str), ids=str)
-def test_direct(config, architecture):
-    assert_compiles_cleanly(config.variant(conv_problem()), architecture, "HMMA.16816")
+@pytest.mark.parametrize("length", [2, 4, 8, *LENGTHS])
+def test_direct_and_transposed(length, architecture):
+    for config in (*direct_configs(length), *transposed_configs(length)):
+        assert_compiles_cleanly(config.variant(conv_problem()), architecture, "HMMA.16816")
+
+
+def test_unfold():
+    assert_compiles_cleanly(unfold_variant(conv_problem()), "sm_90a", "STG.E.128")
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS[2:])
 def test_bfloat16_and_smooth_activations(activation):
     problem = conv_problem(torch.bfloat16, activation)
-    # With GELU the widest tile keeps two indices on the stack, which it reads once for each tile.
-    widest, stack_bytes = pipelined_configs(64)[0], 8 if activation == "gelu" else 0
-    assert_compiles_cleanly(widest.variant(problem), "sm_90a", "F32.BF16", stack_bytes)
+    assert_compiles_cleanly(pipelined_configs(64)[0].variant(problem), "sm_90a", "F32.BF16")
+    assert_compiles_cleanly(streamed_configs(32)[0].variant(problem), "sm_90a", "F32.BF16")
     assert_compiles_cleanly(direct_configs(64)[0].variant(problem), "sm_80", "F32.BF16")
 
 

@@ -15,6 +15,10 @@ from zeroskip._kernels.vector import choice
 pytestmark = pytest.mark.gpu
 
 LENGTHS = [2, 4, 8, 16, 32, 64, 128]
+SMALL_CASES = [
+    Case((136, 700), (300, 700), bias=True, residual="feature_major", activation="relu"),
+    Case((3, 8, 6, 5), (70, 8, 3, 3), Convolution((1, 1), (1, 1)), layout="channels_last", scale=True),
+]
 LARGE_CASES = [
     Case((4099, 520), (1000, 520), bias=True, residual="feature_major", activation="relu"),
     Case((1, 4096), (520, 4096), layout="standard", bias=True),
@@ -44,6 +48,13 @@ def check(case, length, dtype, density=0.3, **options):
     )
 
 
+@pytest.mark.parametrize("length", [4, 32, 64])
+@pytest.mark.parametrize("case", SMALL_CASES)
+def test_small_layers_match_exactly(case, length):
+    """They reach every kernel, and are quick enough for compute-sanitizer."""
+    check(case, length, torch.float16, integers=True)
+
+
 @pytest.mark.parametrize("length", LENGTHS)
 @settings(max_examples=25)
 @given(cases())
@@ -59,7 +70,7 @@ def test_large_layers(case, length, dtype):
 
 
 @pytest.mark.usefixtures("only_triton")
-@pytest.mark.parametrize(("case", "length"), zip(LARGE_CASES, [128, 64, 64, 32, 16, 4], strict=True))
+@pytest.mark.parametrize(("case", "length"), [*zip(LARGE_CASES, [128, 64, 64, 32, 16, 4], strict=True)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_the_portable_kernel(case, length, dtype):
     check(case, length, dtype)
@@ -86,8 +97,19 @@ def test_activations(activation):
 
 
 @pytest.mark.parametrize("density", [0.0, 2.0])
-def test_empty_and_full_weights(density):
-    check(Case((520, 96), (192, 96), bias=True), 64, torch.float16, density, integers=True)
+@pytest.mark.parametrize("length", [8, 64])
+def test_empty_and_full_weights(density, length):
+    check(Case((520, 96), (192, 96), bias=True), length, torch.float16, density, integers=True)
+
+
+@pytest.mark.parametrize("length", [16, 32, 64])
+def test_a_frugal_weight_is_held_once(length):
+    weight = (torch.randn(4096, 2048) * vector_mask((4096, 2048), length, 0.25)).cuda().half()
+    packed = zs.pack(weight)
+    packed._frugal = True
+    for tokens in (1, 64, 4096):
+        zs.linear(weight.new_ones(2048, tokens).t(), packed)
+    assert packed._resident_bytes() <= 1.2 * weight.nbytes / 4 + 8 * 4096
 
 
 def test_a_filter_wider_than_the_cuda_kernels_take():

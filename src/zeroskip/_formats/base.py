@@ -32,6 +32,8 @@ class PackedWeight(ABC):
         self._parts = dict(parts)
         self._derived: dict[Hashable, Any] = {}
         self._plans: dict[Hashable, Any] = {}
+        self._frugal = False
+        """Whether a family leaves out the configurations that would hold it twice."""
         self._handle = uuid.uuid4().hex
         self._by_handle[self._handle] = self
 
@@ -68,14 +70,16 @@ class PackedWeight(ABC):
         if not values.is_floating_point():
             raise ZeroskipError(f"a packed weight must stay floating point, so it cannot be {values.dtype}.")
         indices = {name: part.to(values.device) for name, part in self._parts.items() if name != "values"}
-        return type(self)(self.shape, self._pattern, {**indices, "values": values})
+        moved = type(self)(self.shape, self._pattern, {**indices, "values": values})
+        moved._frugal = self._frugal
+        return moved
 
     def __repr__(self) -> str:
         return f"PackedWeight({self.pattern}, shape={tuple(self.shape)}, {self.dtype}, {self.device})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plans and derived tensors hold addresses, so a copy makes its own.
-        return type(self), (tuple(self.shape), self._pattern, self._parts)
+        return type(self), (tuple(self.shape), self._pattern, self._parts), {"_frugal": self._frugal}
 
     @property
     def _matrix_shape(self) -> tuple[int, int]:
@@ -96,12 +100,17 @@ class PackedWeight(ABC):
 
     def _resident_bytes(self) -> int:
         """`nbytes`, plus the tensors that kernels have derived."""
-        tensors: list[Any] = list(self._parts.values())
+        own = {part.untyped_storage().data_ptr() for part in self._parts.values()}
+        return self.nbytes + sum(size for address, size in self._storages().items() if address not in own)
+
+    def _storages(self) -> dict[int, int]:
+        """The bytes at each address."""
+        held: list[Any] = list(self._parts.values())
         for derived in self._derived.values():
-            tensors += derived if isinstance(derived, tuple) else [derived]
-        inner = sum(each._resident_bytes() for each in tensors if isinstance(each, PackedWeight))
-        storages = [tensor.untyped_storage() for tensor in tensors if isinstance(tensor, Tensor)]
-        return inner + sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+            held += derived if isinstance(derived, tuple) else [derived]
+        storages = [each.untyped_storage() for each in held if isinstance(each, Tensor)]
+        inner = [item for each in held if isinstance(each, PackedWeight) for item in each._storages().items()]
+        return dict(inner) | {storage.data_ptr(): storage.nbytes() for storage in storages}
 
     def _require(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         part = self._parts[name]

@@ -1,5 +1,6 @@
 """The host's half of the structs in _runtime/include, and a step that launches a CUDA kernel."""
 
+import math
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +31,10 @@ def divisor_bytes(value: int) -> bytes:
     """`Divisor` of common.cuh, by Granlund and Montgomery's method."""
     shift = (value - 1).bit_length()
     return struct.pack("i2I", value, 2**32 * (2**shift - value) // value + 1, shift)
+
+
+def address_bytes(tensors: Sequence[Tensor | None]) -> bytes:
+    return struct.pack(f"{len(tensors)}Q", *(0 if each is None else each.data_ptr() for each in tensors))
 
 
 def layer_bytes(problem: Problem, *, batch_first: bool = False) -> bytes:
@@ -65,6 +70,12 @@ def layer_bytes(problem: Problem, *, batch_first: bool = False) -> bytes:
     return fields + b"".join(map(divisor_bytes, divisors))
 
 
+def persistent_blocks(problem: Problem, tiles: int, resident: int) -> int:
+    """No more blocks than the rounds need: an equal number of tiles each evens out uneven tiles."""
+    assert problem.gpu is not None
+    return math.ceil(tiles / math.ceil(tiles / (resident * problem.gpu.multiprocessors)))
+
+
 def cuda_step(
     variant: Variant,
     device: torch.device,
@@ -78,14 +89,13 @@ def cuda_step(
     cluster: int = 1,
 ) -> Step:
     """Launches a kernel whose one argument holds `Operands`, the addresses of `tensors`, then `fixed`."""
-    addresses = struct.pack(f"{len(tensors)}Q", *(0 if each is None else each.data_ptr() for each in tensors))
     launch = Launch(
         variant,
         device,
         blocks=blocks,
         threads=threads,
         pointers=5,
-        fixed=addresses + fixed,
+        fixed=address_bytes(tensors) + fixed,
         shared_bytes=shared_bytes,
         entry=entry,
         cluster=cluster,

@@ -23,8 +23,8 @@ class Staging(NamedTuple):
 
     @property
     def microseconds(self) -> float:
-        """A guess at the time of the copies, on an H100."""
-        return sum(1.8 + each.span / 7e5 for each in self if each is not None)
+        """A guess at the time of the copies, on an H200."""
+        return sum(1.3 + each.span / 9e5 for each in self if each is not None)
 
 
 def buffer(shape: Quad, layout: Layout) -> Strided:

@@ -119,7 +119,14 @@ def _key(family: Family, problem: Problem, weight: PackedWeight) -> str:
     machine = problem.gpu or (platform.node(), platform.machine(), torch.get_num_threads())
     # Weights within a few percent of one size share their measurements.
     size = f"{weight._parts['values'].numel() / weight.shape.numel():.2f}"
-    layer = (weight._format, weight._pattern.rows, weight._pattern.span, tuple(weight.shape), size, weight._frugal)
+    layer = (
+        weight._format,
+        weight._pattern.rows,
+        weight._pattern.span,
+        tuple(weight.shape),
+        size,
+        weight._frugal,
+    )
     return repr((_kernel_version(), torch.__version__, machine, family.name, layer, problem))
 
 

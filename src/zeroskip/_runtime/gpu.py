@@ -26,6 +26,11 @@ class Gpu:
         return f"sm_{major}{minor}{'a' if self.is_hopper else ''}"
 
 
+def hopper_shared_bytes(resident_blocks: int) -> int:
+    """The most shared memory that each of this many blocks on one multiprocessor may ask for."""
+    return 228 * 1024 // resident_blocks - 1024
+
+
 @cache
 def gpu_of(device: torch.device) -> Gpu | None:
     """None unless `device`, which must carry its index, is an NVIDIA GPU."""

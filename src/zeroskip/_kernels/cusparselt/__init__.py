@@ -19,12 +19,15 @@ from zeroskip._kernels.staging import Staging, buffer, inner_problem, prepare_st
 _FEATURE_MULTIPLE = 16
 _MOST_ELEMENTS = 2**31 - 1
 
-_plan = lru_cache(maxsize=256)(Plan)
-
 
 @dataclass(frozen=True)
 class Algorithm:
-    number: int
+    searched: bool
+
+
+@lru_cache(maxsize=256)
+def _plan(product: Product, algorithm: Algorithm) -> Plan:
+    return Plan(product)
 
 
 class CusparseltFamily:
@@ -48,18 +51,20 @@ class CusparseltFamily:
         if reason := why_unavailable():
             return reason
         try:
-            _plan(_product(problem), 0)
+            _plan(_product(problem), Algorithm(searched=False))
         except RuntimeError as error:
             return f"cuSPARSELt does not take this layer on {problem.gpu.name} ({error})"
         return None
 
     def configs(self, problem: Problem, weight: TwoFourWeight) -> list[Algorithm]:
-        return [Algorithm(number) for number in range(max(1, _plan(_product(problem), 0).algorithms))]
+        return [Algorithm(searched=False), Algorithm(searched=True)]
 
     def prepare(self, problem: Problem, weight: TwoFourWeight, config: Algorithm) -> Step:
         problem = problem.flattened()
-        plan = _plan(_product(problem), config.number)
+        plan = _plan(_product(problem), config)
         compressed = weight._derive("cusparselt", lambda: plan.compress(weight._to_matrix().contiguous()))
+        if config.searched:
+            plan.search(compressed)
         return prepare_staged(problem, _staging(problem), partial(_prepare, plan, compressed))
 
 

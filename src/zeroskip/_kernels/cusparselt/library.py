@@ -18,7 +18,6 @@ _OPAQUE_BYTES = 16384  # More than any version's handles and descriptors take.
 _DTYPES = {torch.float16: 2, torch.bfloat16: 14}
 _COLUMN_MAJOR, _ROW_MAJOR = 1, 2
 _COMPUTE_IN_FLOAT32 = 2
-_ALGORITHM, _ALGORITHM_COUNT = 0, 1
 _ALIGNMENT_BYTES = 16
 _DESTRUCTORS = {
     "StructuredDescriptor": "cusparseLtMatDescriptorDestroy",
@@ -38,6 +37,10 @@ class Matrix(NamedTuple):
     tokens: int
     pitch: int
     is_feature_major: bool
+
+    @property
+    def elements(self) -> int:
+        return self.pitch * (self.features if self.is_feature_major else self.tokens)
 
 
 class Product(NamedTuple):
@@ -61,24 +64,32 @@ def why_unavailable() -> str | None:
 
 
 class Plan:
-    """One algorithm for one product. Raises RuntimeError where the library does not support it."""
+    """One product, with the library's first guess at an algorithm until `search` is called.
 
-    def __init__(self, product: Product, algorithm: int) -> None:
-        self._device = product.device
+    Raises RuntimeError where the library does not support the product.
+    """
+
+    def __init__(self, product: Product) -> None:
+        self._product, self._device = product, product.device
         self._created: list[tuple[str, Any]] = []
+        self._has_searched = False
         weakref.finalize(self, _destroy, self._created).atexit = False
         with _building, torch.cuda.device(product.device):
-            self._handle = handle = _handle(product.device)
+            self._handle = _handle(product.device)
             description = self._describe(product)
             selection = self._create("MatmulAlgSelection", description, 0)
-            count, workspace = c_int(), c_size_t()
-            _call("MatmulAlgGetAttribute", handle, selection, _ALGORITHM_COUNT, *_by_reference(count))
-            _call("MatmulAlgSetAttribute", handle, selection, _ALGORITHM, *_by_reference(c_int(algorithm)))
             self._plan = self._create("MatmulPlan", description, selection)
-            _call("MatmulGetWorkspace", handle, self._plan, ctypes.byref(workspace))
-        self.algorithms = count.value
-        self._workspace_bytes = workspace.value
-        self._multiply = _library().cusparseLtMatmul
+            self._workspace_bytes = self._needed_workspace()
+
+    def search(self, compressed: Tensor) -> None:
+        """Lets the library time its algorithms, once. Some that it lists fault when chosen by number."""
+        x, y, dtype, device = self._product
+        with _building:
+            if not self._has_searched:
+                inputs, outputs = (torch.randn(each.elements, dtype=dtype, device=device) for each in (x, y))
+                self._run("MatmulSearch", compressed, inputs, outputs)
+                self._workspace_bytes = max(self._workspace_bytes, self._needed_workspace())
+                self._has_searched = True
 
     def compress(self, matrix: Tensor) -> Tensor:
         """The library's own form of a contiguous 2:4 matrix."""
@@ -92,10 +103,18 @@ class Plan:
         return compressed
 
     def __call__(self, compressed: Tensor, x: Tensor, y: Tensor) -> None:
+        self._run("Matmul", compressed, x, y)
+
+    def _needed_workspace(self) -> int:
+        size = c_size_t()
+        _call("MatmulGetWorkspace", self._handle, self._plan, ctypes.byref(size))
+        return size.value
+
+    def _run(self, name: str, compressed: Tensor, x: Tensor, y: Tensor) -> None:
         workspace = compressed.new_empty(self._workspace_bytes) if self._workspace_bytes else None
         stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._device.index))
         previous = torch._C._cuda_exchangeDevice(self._device.index)
-        status = self._multiply(
+        status = getattr(_library(), f"cusparseLt{name}")(
             self._handle,
             self._plan,
             _ONE,
@@ -109,7 +128,7 @@ class Plan:
             1,
         )
         torch._C._cuda_maybeExchangeDevice(previous)
-        _check("Matmul", status)
+        _check(name, status)
 
     def _describe(self, product: Product) -> Any:
         x, y = product.x, product.y
@@ -151,17 +170,13 @@ def _handle(device: torch.device) -> Any:
 @cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL("libcusparseLt.so.0")
-    library.cusparseLtMatmul.argtypes = [*[c_void_p] * 10, c_int]
+    library.cusparseLtMatmul.argtypes = library.cusparseLtMatmulSearch.argtypes = [*[c_void_p] * 10, c_int]
     return library
 
 
 def _opaque() -> Any:
     room = ctypes.create_string_buffer(_OPAQUE_BYTES + 64)
     return (ctypes.c_char * _OPAQUE_BYTES).from_buffer(room, -ctypes.addressof(room) % 64)
-
-
-def _by_reference(value: c_int) -> tuple[Any, c_size_t]:
-    return ctypes.byref(value), c_size_t(ctypes.sizeof(value))
 
 
 def _call(name: str, *arguments: Any) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from zeroskip._formats import PackedWeight
 from zeroskip._kernels.finish import prepare_finish
 from zeroskip._kernels.layout import Layout, Strided, merged_stride, strides_for
-from zeroskip._kernels.problem import Convolution, Problem, Step
+from zeroskip._kernels.problem import Convolution, Pair, Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, prepare_staged
 
 
@@ -68,13 +68,17 @@ def _step(place: Strided, axes: tuple[int, int, int]) -> int | None:
     return merged_stride([place.shape[axis] for axis in axes], [place.strides[axis] for axis in axes])
 
 
+def _as_matrix(place: Strided, axes: tuple[int, int, int]) -> tuple[Pair, Pair]:
+    """Shape and strides. cuBLAS also checks the stride along an axis of size one."""
+    rows, columns = place.positions, place.shape[1]
+    row_stride, column_stride = _step(place, axes) or 0, place.strides[1] if columns > 1 else 1
+    return (rows, columns), (row_stride if rows > 1 else columns * column_stride, column_stride)
+
+
 def _prepare_product(problem: Problem, weight: PackedWeight) -> Step:
     axes = _position_axes(problem)
     assert axes is not None
-    x_matrix, y_matrix = (
-        ((place.positions, place.shape[1]), (_step(place, axes) or 0, place.strides[1] or 1))
-        for place in (problem.x, problem.y)
-    )
+    x_matrix, y_matrix = _as_matrix(problem.x, axes), _as_matrix(problem.y, axes)
     adds_bias = problem.bias_dtype == problem.dtype and not problem.has_scale
     rest = replace(_epilogue(problem, problem.y), bias_dtype=None if adds_bias else problem.bias_dtype)
     finish = (

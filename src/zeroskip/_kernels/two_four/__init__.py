@@ -7,8 +7,9 @@ layer on every GPU from Ampere on.
 from zeroskip._formats import PackedWeight, TwoFourWeight
 from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS
 from zeroskip._kernels.layout import ALIGNMENT, round_up
+from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.two_four.choice import Config, ranked_configs
+from zeroskip._kernels.two_four.choice import Config, able_configs, ranked_configs
 from zeroskip._runtime import nvrtc
 
 
@@ -36,4 +37,7 @@ class TwoFourFamily:
         return ranked_configs(problem.flattened(), weight)
 
     def prepare(self, problem: Problem, weight: TwoFourWeight, config: Config) -> Step:
-        return config.prepare(problem.flattened(), weight)
+        problem = problem.flattened()
+        able = tuple(able_configs(problem, weight))
+        compile_for_every_size(problem, able, lambda form: [v for each in able for v in each.variants(form)])
+        return config.prepare(problem, weight)

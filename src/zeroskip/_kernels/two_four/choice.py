@@ -11,43 +11,50 @@ from zeroskip._kernels.two_four.warp import Warp
 from zeroskip._kernels.two_four.warpgroup import Warpgroup
 from zeroskip._kernels.two_four.weight import has_column_choice, tile_rows
 
-_MOST_CONFIGS = 6
+_MOST_CONFIGS = 5
 _MOST_SLOWDOWN = 1.5
 
 # Limits of the copy engine's windows.
 _LARGEST_STRIDE, _LARGEST_REACH = 8, 127
 
 WARPGROUP_CONFIGS = [
-    Warpgroup(256, 128, "boxes", "weights", overlap=1),
-    Warpgroup(256, 176, "boxes", "weights", overlap=1),
-    Warpgroup(128, 256, "boxes", "inputs", overlap=1),
-    Warpgroup(128, 128, blocks=2, overlap=1),
-    Warpgroup(128, 104, blocks=2, overlap=1),
-    Warpgroup(64, 64, blocks=2, overlap=1),
-    Warpgroup(64, 16, blocks=4, overlap=1),
-    Warpgroup(256, 200, "sliding", "weights", overlap=1),
-    Warpgroup(128, 256, "sliding", overlap=1),
-    Warpgroup(64, 200, "sliding", blocks=2, overlap=1),
-    Warpgroup(256, 128, "gathered", "weights", overlap=1),
-    Warpgroup(128, 256, "gathered", overlap=1),
-    Warpgroup(64, 128, "gathered", blocks=2, overlap=1),
+    Warpgroup(256, 176, pair=2),
+    Warpgroup(256, 128),
+    Warpgroup(128, 256),
+    Warpgroup(128, 128),
+    Warpgroup(128, 128, blocks=2),
+    Warpgroup(128, 64),
+    Warpgroup(64, 128, blocks=2),
+    Warpgroup(64, 64, blocks=2),
+    Warpgroup(64, 16, blocks=2),
+    Warpgroup(256, 200, "sliding", pair=2),
+    Warpgroup(128, 256, "sliding"),
+    Warpgroup(128, 104, "sliding", blocks=2),
+    Warpgroup(64, 200, "sliding", blocks=2),
+    Warpgroup(256, 192, "gathered"),
+    Warpgroup(128, 256, "gathered"),
+    Warpgroup(64, 128, "gathered", blocks=2),
 ]
 
-_WARP_SHAPES = [
-    Warp(128, 128, 2, 4, 1, 3),
-    Warp(64, 64, 2, 2, 2, 3),
-    Warp(32, 16, 1, 1, 4, 4),
-    Warp(16, 8, 1, 1, 4, 4),
+_WARP_SHAPES = [Warp(128, 128, 2, 4, 1, 3), Warp(64, 64, 2, 2, 2, 3), Warp(32, 16, 1, 1, 4, 4)]
+WARP_CONFIGS = [
+    *(replace(shape, gathers=gathers) for gathers in (False, True) for shape in _WARP_SHAPES),
+    Warp(32, 8, 1, 1, 4, 4),
+    Warp(16, 8, 1, 1, 8, 3),
+    Warp(16, 8, 1, 1, 4, 4, gathers=True),
 ]
-WARP_CONFIGS = [replace(shape, gathers=gathers) for gathers in (False, True) for shape in _WARP_SHAPES]
 
 
-def ranked_configs(problem: Problem, weight: TwoFourWeight) -> list[Config]:
+def able_configs(problem: Problem, weight: TwoFourWeight) -> list[Config]:
     assert problem.gpu is not None
     configs: list[Config] = [config for config in WARP_CONFIGS if _warp_can_run(config, problem, weight)]
     if problem.gpu.is_hopper:
         configs += [config for config in WARPGROUP_CONFIGS if _warpgroup_can_run(config, problem, weight)]
-    estimates = [(microseconds(config, problem, weight), config) for config in configs]
+    return configs
+
+
+def ranked_configs(problem: Problem, weight: TwoFourWeight) -> list[Config]:
+    estimates = [(microseconds(config, problem, weight), config) for config in able_configs(problem, weight)]
     return _shortlist(sorted(estimates, key=lambda pair: pair[0]))
 
 
@@ -67,14 +74,13 @@ def _warpgroup_can_run(config: Warpgroup, problem: Problem, weight: TwoFourWeigh
     if config.input == "gathered":
         is_addressable = (problem.x.span + ALIGNMENT * math.prod(problem.x.shape[1:])) < ALIGNMENT * 2**31
         return is_addressable and (rows == config.rows or (config.rows == 64 and rows >= 16))
-    stride, padding, dilation, groups = problem.convolution
+    stride, padding, dilation, _ = problem.convolution
     reach = max(*padding, *((taps - 1) * step for taps, step in zip(problem.filter, dilation, strict=True)))
     return (
         rows == config.rows
         and _has_whole_chunks(problem, weight, 64)
         and max(stride) <= _LARGEST_STRIDE
         and reach <= _LARGEST_REACH
-        and (config.sharing != "inputs" or groups == 1)
         and (
             config.input != "sliding"
             or (problem.filter[1], stride[1], padding[1], dilation[1]) == (3, 1, 1, 1)

@@ -1,10 +1,9 @@
-"""A rough model of a configuration's time, good for ranking. Its rates are fitted to an H100."""
+"""A rough model of a configuration's time, good for ranking. Its rates are fitted to an H200."""
 
 import math
 
 from zeroskip._formats import TwoFourWeight
 from zeroskip._kernels.problem import Problem
-from zeroskip._kernels.staging import Staging
 from zeroskip._kernels.two_four.warp import Warp
 from zeroskip._kernels.two_four.warpgroup import Warpgroup
 from zeroskip._kernels.two_four.weight import step_count, tile_rows
@@ -12,21 +11,21 @@ from zeroskip._kernels.two_four.weight import step_count, tile_rows
 Config = Warp | Warpgroup
 
 # Bytes a microsecond: of the whole GPU's memory, and then of one multiprocessor.
-_MEMORY_RATE = 2.8e6
-_SHARED_RATE = 2.2e5
-_L2_RATE = 5.0e4
-_OUTPUT_RATE = 6.0e4
-_WARP_OUTPUT_RATE = 2.0e4
-_WARP_SHARED_RATE = 1.2e5
+_MEMORY_RATE = 3.6e6
+_SHARED_RATE = 2.4e5
+_L2_RATE = 1.1e5
+_OUTPUT_RATE = 5.7e4
+_WARP_OUTPUT_RATE = 5.3e3
+_WARP_SHARED_RATE = 1.3e5
 
 # Microseconds.
-_LAUNCH = 2.0
-_STEP_LATENCY = 0.1
-_LOAD_LATENCY = 0.8
-_TILE_LATENCY = 0.5
-_WARP_TURN_LATENCY = 0.3
+_LAUNCH = 1.0
+_STEP_LATENCY = 0.15
+_LOAD_LATENCY = 0.6
+_TILE_LATENCY = 0.54
+_WARP_TURN_LATENCY = 0.37
 
-_GATHER_PENALTY = 1.2
+_GATHER_PENALTY = 1.5
 
 
 def microseconds(config: Config, problem: Problem, weight: TwoFourWeight) -> float:
@@ -36,7 +35,7 @@ def microseconds(config: Config, problem: Problem, weight: TwoFourWeight) -> flo
         staging, busy = config.staging(problem, weight), _warpgroup_microseconds(config, problem, weight)
     outputs = math.prod(problem.unpooled_shape) * (2 if problem.residual else 1)
     streaming = (weight.nbytes + 2 * (math.prod(problem.x.shape) + outputs)) / _MEMORY_RATE
-    return _LAUNCH + _overlapped(busy, streaming) + _copy_microseconds(staging)
+    return _LAUNCH + _overlapped(busy, streaming) + staging.microseconds
 
 
 def _warpgroup_microseconds(config: Warpgroup, problem: Problem, weight: TwoFourWeight) -> float:
@@ -47,8 +46,7 @@ def _warpgroup_microseconds(config: Warpgroup, problem: Problem, weight: TwoFour
     x_bytes = 128 * config.width / (3 if config.input == "sliding" else 1)
     weight_bytes = 72 * config.rows
     read = config.rows * (2 * config.width + 64)
-    loaded = x_bytes * (_GATHER_PENALTY if config.input == "gathered" else 1) + weight_bytes
-    loaded -= {"nothing": 0, "inputs": x_bytes, "weights": weight_bytes}[config.sharing] / 2
+    loaded = x_bytes * (_GATHER_PENALTY if config.input == "gathered" else 1) + weight_bytes / config.pair
     latency = max(_STEP_LATENCY, _LOAD_LATENCY / (config.stages - 1))
     step = _overlapped((read + x_bytes + weight_bytes) / _SHARED_RATE, loaded / _L2_RATE, latency / resident)
     output = 2 * config.rows * config.width * (2 if problem.residual else 1) / _OUTPUT_RATE
@@ -73,10 +71,6 @@ def _warp_microseconds(config: Warp, problem: Problem, weight: TwoFourWeight) ->
     output = 2 * config.rows * config.width * config.splits / _WARP_OUTPUT_RATE
     busy = steps * step * (_GATHER_PENALTY if config.gathers else 1)
     return in_turn * (busy + (output + _LOAD_LATENCY) / resident)
-
-
-def _copy_microseconds(staging: Staging) -> float:
-    return sum(_LAUNCH + 5 * math.prod(place.shape) / _MEMORY_RATE for place in staging if place)
 
 
 def _overlapped(*times: float) -> float:

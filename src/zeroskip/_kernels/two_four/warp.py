@@ -64,6 +64,9 @@ class Warp:
             GATHERS=self.gathers,
         )
 
+    def variants(self, problem: Problem) -> list[Variant]:
+        return [self.variant(problem)]
+
     def prepare(self, problem: Problem, weight: TwoFourWeight) -> Step:
         return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))
 
@@ -73,16 +76,15 @@ class Warp:
         row_tiles = math.ceil(weight.shape[0] / rows)
         along_rows = problem.y.strides[1] == 1
         tiling = struct.pack("4i", rows, row_tiles, along_rows, _has_whole_runs(problem, rows, along_rows))
-        step = cuda_step(
+        return cuda_step(
             self.variant(problem),
             problem.device,
             blocks=row_tiles * math.ceil(problem.y.positions / self.width),
             threads=self.threads,
-            fixed=weight_bytes(problem, weight, tensors) + layer_bytes(problem) + tiling,
+            tensors=tensors,
+            fixed=weight_bytes(problem, weight) + layer_bytes(problem) + tiling,
             shared_bytes=self.shared_bytes,
         )
-        step.tensors = tensors  # type: ignore[attr-defined]  # Keeps their memory alive.
-        return step
 
 
 def _has_whole_runs(problem: Problem, rows: int, along_rows: bool) -> bool:

@@ -8,14 +8,14 @@
 //   empty[s]   consumer warps of both blocks of a pair -> producer: stage s has been read
 //
 // At twice the dense rate, the product is bound by the bytes that reach and leave shared memory. So
-// a pair of blocks can share each load of x or of the weights (SHARING), and x comes in three ways (INPUT):
+// a PAIR of blocks can share each load of the weights, and x comes in three ways (INPUT):
 //
 //   BOXES      channels-last, 64 channels of one tap at a time. The copy engine supplies the padding.
 //   SLIDING    the same for a filter three wide. Lines of the image lie end to end with one zero between
 //              them, so one load serves three taps, read 0, 1 and 2 pixels along. Each line costs one sum.
 //   GATHERED   feature-major, the rows that a table of columns names. This is how V:2:M skips columns.
 //
-// Other constants: STAGES, BLOCKS (resident on a multiprocessor), FEATURE_MAJOR_Y, PANEL_WIDTH, BUFFERS.
+// Other constants: STAGES, BLOCKS (resident on a multiprocessor), FEATURE_MAJOR_Y, PANEL_WIDTH.
 #include "warpgroup_loads.cuh"
 #include "warpgroup_output.cuh"
 
@@ -23,12 +23,9 @@
 constexpr bool MOVES_REGISTERS = STACK * WIDTH > 256;
 constexpr int PRODUCER_THREADS = MOVES_REGISTERS || INPUT == GATHERED ? 128 : 32;
 
-#define SUMS_8 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define SUMS_16 SUMS_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define SUMS_52 SUMS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51"
 #define SUMS_88 SUMS_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87"
 #define SUMS_100 SUMS_96 ",%96,%97,%98,%99"
-#define BIND_8(d) BIND_4(d), BIND_4(d + 4)
 #define BIND_52(d) BIND_32(d), BIND_16(d + 32), BIND_4(d + 48)
 #define BIND_88(d) BIND_64(d), BIND_16(d + 64), BIND_8(d + 80)
 #define BIND_100(d) BIND_96(d), BIND_4(d + 96)
@@ -45,7 +42,6 @@ constexpr int PRODUCER_THREADS = MOVES_REGISTERS || INPUT == GATHERED ? 128 : 32
                  : "l"(values), "l"(x), "r"(metadata), "r"(add), "n"(HALF), "n"((int)(INPUT == GATHERED))); \
   }
 DEFINE_SPARSE_MULTIPLY(16, 8, 8, 9, 10, 11, 12, 13)
-DEFINE_SPARSE_MULTIPLY(32, 16, 16, 17, 18, 19, 20, 21)
 DEFINE_SPARSE_MULTIPLY(64, 32, 32, 33, 34, 35, 36, 37)
 DEFINE_SPARSE_MULTIPLY(104, 52, 52, 53, 54, 55, 56, 57)
 DEFINE_SPARSE_MULTIPLY(128, 64, 64, 65, 66, 67, 68, 69)
@@ -89,8 +85,7 @@ INLINE void consume(const Arguments& a, Shared shared) {
       for (int i = 0; i < STACK; i++)
         metadata[i] = load_metadata(shared.codes(ring.stage) + (first_row + i * 64 + warp * 16) * 8);
       const u64 values = value_matrix(shared.values(ring.stage) + first_row * 64);
-      u64 x = swizzled_matrix(shared.x(INPUT == SLIDING ? x_ring.stage : ring.stage) + slide * 128, 8192);
-      if (BASE_OFFSET) x |= (u64)slide << 49;
+      const u64 x = swizzled_matrix(shared.x(INPUT == SLIDING ? x_ring.stage : ring.stage) + slide * 128, 8192);
       products_begin();
 #pragma unroll
       for (int i = 0; i < STACK; i++) multiply_sparse<0>(sums[i], values + i * 256, x, metadata[i], add);
@@ -102,7 +97,7 @@ INLINE void consume(const Arguments& a, Shared shared) {
       ring.advance();
       return stage;
     };
-#if OVERLAP
+#if STACK * WIDTH < 384  // With registers to spare, a step starts before the one before it ends.
     u32 even[STACK], odd[STACK];
     u32 previous = start_step(even, 0);
 #pragma unroll 1
@@ -136,7 +131,7 @@ INLINE void consume(const Arguments& a, Shared shared) {
 }
 
 extern "C" __global__ void __launch_bounds__(128 * TEAMS + PRODUCER_THREADS, BLOCKS)
-#if SHARING
+#if PAIR > 1
     __cluster_dims__(2, 1, 1)
 #endif
         kernel(const __grid_constant__ Arguments a) {

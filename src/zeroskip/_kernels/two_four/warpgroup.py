@@ -10,24 +10,22 @@ from typing import Literal, get_args
 from torch import Tensor
 
 from zeroskip._formats import TwoFourWeight
-from zeroskip._kernels.cuda import divisor_bytes, layer_bytes, variant_for
+from zeroskip._kernels.cuda import address_bytes, divisor_bytes, layer_bytes, variant_for
 from zeroskip._kernels.layout import ALIGNMENT, Strided, round_up
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_staging, prepare_staged
 from zeroskip._kernels.two_four.channels_last import channels_last_staging, matrix_pitch
 from zeroskip._kernels.two_four.weight import tile_rows, weight_bytes, weight_tensors
+from zeroskip._runtime.gpu import hopper_shared_bytes
 from zeroskip._runtime.launch import Launch
 from zeroskip._runtime.nvrtc import Variant
 from zeroskip._runtime.tensor_map import NO_TENSOR, Extent, TensorMap, box_map, window_map
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 
-_MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
-_RESERVED_BYTES_A_BLOCK = 1024
 _MOST_STAGES = 16
 
 Input = Literal["boxes", "sliding", "gathered"]
-Sharing = Literal["nothing", "inputs", "weights"]
 
 
 @dataclass(frozen=True)
@@ -38,21 +36,14 @@ class Warpgroup:
     width: int
     """Of a tile's sums."""
     input: Input = "boxes"
-    sharing: Sharing = "nothing"
     blocks: int = 1
     """Resident on one multiprocessor."""
-    buffers: int = 1
-    overlap: int = 0
-    base_offset: int = 0
-    single: int = 0
+    pair: int = 1
+    """Blocks that share each load of the weights."""
 
     @property
     def teams(self) -> int:
-        return 1 if self.rows == 64 or self.single else 2
-
-    @property
-    def pair(self) -> int:
-        return 1 if self.sharing == "nothing" else 2
+        return 1 if self.rows == 64 else 2
 
     @property
     def threads(self) -> int:
@@ -61,11 +52,11 @@ class Warpgroup:
 
     @property
     def stages(self) -> int:
-        room = _MULTIPROCESSOR_SHARED_BYTES // self.blocks - _RESERVED_BYTES_A_BLOCK
+        room = hopper_shared_bytes(self.blocks)
         return max(stages for stages in range(_MOST_STAGES + 1) if self._shared_bytes(stages) <= room)
 
     @property
-    def output_orders(self) -> tuple[bool, ...]:
+    def _output_orders(self) -> tuple[bool, ...]:
         """The values that `feature_major_y` can take."""
         return (False, True) if self.width % 64 == 0 and self.input != "sliding" else (False,)
 
@@ -81,7 +72,7 @@ class Warpgroup:
 
     def _shared_bytes(self, stages: int) -> int:
         x_rows = (stages + 4) // 3 * (self.width + 8) if self.input == "sliding" else stages * self.width
-        panel_rows = self.teams * self.buffers * round_up(self._panel_width, 16)
+        panel_rows = self.teams * round_up(self._panel_width, 16)
         return 128 * (x_rows + panel_rows) + stages * (72 * self.rows + 16) + 8 * self.teams
 
     def tile_positions(self, problem: Problem) -> int:
@@ -94,8 +85,7 @@ class Warpgroup:
 
     def units(self, problem: Problem, weight: TwoFourWeight) -> tuple[int, int]:
         """The tiles, or pairs of tiles, along the rows and along the positions."""
-        rows = tile_rows(problem, weight, self.rows) * (2 if self.sharing == "inputs" else 1)
-        positions = self.tile_positions(problem) * (2 if self.sharing == "weights" else 1)
+        rows, positions = tile_rows(problem, weight, self.rows), self.tile_positions(problem) * self.pair
         return math.ceil(weight.shape[0] / rows), math.ceil(problem.y.positions / positions)
 
     def staging(self, problem: Problem, weight: TwoFourWeight) -> Staging:
@@ -111,7 +101,7 @@ class Warpgroup:
             return gathers
         if tile_rows(problem, weight, self.rows) < self.rows:
             return True
-        return True in self.output_orders and aligned_staging(problem, allow_short_run=True).y is None
+        return True in self._output_orders and aligned_staging(problem, allow_short_run=True).y is None
 
     def variant(self, problem: Problem, *, feature_major_y: bool) -> Variant:
         return variant_for(
@@ -122,15 +112,15 @@ class Warpgroup:
             STACK=self._stack,
             WIDTH=self.width,
             INPUT=get_args(Input).index(self.input),
-            SHARING=get_args(Sharing).index(self.sharing),
+            PAIR=self.pair,
             STAGES=self.stages,
             BLOCKS=self.blocks,
             FEATURE_MAJOR_Y=feature_major_y,
             PANEL_WIDTH=self._panel_width,
-            BUFFERS=self.buffers,
-            OVERLAP=self.overlap,
-            BASE_OFFSET=self.base_offset,
         )
+
+    def variants(self, problem: Problem) -> list[Variant]:
+        return [self.variant(problem, feature_major_y=order) for order in self._output_orders]
 
     def prepare(self, problem: Problem, weight: TwoFourWeight) -> Step:
         prepare = partial(self._prepare, weight, self._writes_feature_major(problem, weight))
@@ -147,12 +137,13 @@ class Warpgroup:
             threads=self.threads,
             tensor_maps=5,
             pointers=5,
-            fixed=weight_bytes(problem, weight, tensors)
+            fixed=address_bytes(tensors)
+            + weight_bytes(problem, weight)
             + layer_bytes(problem)
             + self._tiling(problem, weight),
             shared_bytes=self._shared_bytes(self.stages),
         )
-        values_map, codes_map = self._weight_maps(*tensors[:2])
+        values_map, codes_map = self._weight_maps(tensors[0], tensors[1])
         x_map = self._x_map(problem)
         y_map, residual_map = (
             self._output_map(problem, place, rows, feature_major_y)

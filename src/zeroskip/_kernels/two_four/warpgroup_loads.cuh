@@ -2,14 +2,12 @@
 #pragma once
 #include "warpgroup_plan.cuh"
 
-// The blocks of a pair take turns to load what they share.
-INLINE bool has_turn(u32 step) { return (step ^ blockIdx.x) % 2 == 0; }
-
+// The blocks of a pair take turns to load the weights.
 INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, int row, int step, u32 x_bytes) {
   barrier_expect(shared.full(stage), VALUE_BYTES + CODE_BYTES + x_bytes);
-  if (SHARING == WEIGHTS && !has_turn(step)) return;
-  load_box<SHARING == WEIGHTS>(shared.values(stage), a.values_map, shared.full(stage), step * 32, row);
-  load_box<SHARING == WEIGHTS>(shared.codes(stage), a.codes_map, shared.full(stage), row, step);
+  if ((step ^ blockIdx.x) % PAIR) return;
+  load_box<PAIR == 2>(shared.values(stage), a.values_map, shared.full(stage), step * 32, row);
+  load_box<PAIR == 2>(shared.codes(stage), a.codes_map, shared.full(stage), row, step);
 }
 
 // Goes through a tile's steps. A sliding input takes the taps of a filter row one after another.
@@ -61,12 +59,11 @@ INLINE void produce_by_copy_engine(const Arguments& a, Shared shared) {
       const u32 x = shared.x(x_ring.stage), full = shared.full(ring.stage);
       const int channel = first_channel + 64 * cursor.chunk;
       x_ring.advance();
-      if (SHARING == INPUTS && !has_turn(i)) continue;
       if (INPUT == BOXES && a.x_is_matrix)
-        load_box<SHARING == INPUTS>(x, a.x_map, full, channel, tile.start);
+        load_box(x, a.x_map, full, channel, tile.start);
       else
-        load_windows<SHARING == INPUTS>(x, a.x_map, full, channel, column, row, out.sample,
-                                        cursor.s * layer.dilation_columns, cursor.r * layer.dilation_rows);
+        load_windows(x, a.x_map, full, channel, column, row, out.sample, cursor.s * layer.dilation_columns,
+                     cursor.r * layer.dilation_rows);
     }
   }
 }

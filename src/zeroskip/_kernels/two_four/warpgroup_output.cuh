@@ -1,9 +1,9 @@
-// The epilogue of warpgroup.cu. A team's results leave as panels of 64 rows by PANEL_WIDTH positions,
-// BUFFERS of them in each round. The residual arrives in the same buffers.
+// The epilogue of warpgroup.cu. A team's results leave as panels of 64 rows by PANEL_WIDTH positions, one in
+// each round. The residual arrives in the same buffer.
 #pragma once
 #include "warpgroup_plan.cuh"
 
-constexpr int PARTS = WIDTH / PANEL_WIDTH, ROUNDS = STACK * PARTS / BUFFERS;
+constexpr int PARTS = WIDTH / PANEL_WIDTH, ROUNDS = STACK * PARTS;
 
 INLINE void store_transposed(u32 address, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
@@ -18,25 +18,14 @@ struct Output {
   u32 parity = 0;
 
   __device__ bool leads() const { return warp == 0 && is_elected(); }
-  __device__ void team_sync() const {  // A barrier named by a variable would claim all 16.
-    if (TEAMS == 1 || team == 0)
-      asm volatile("bar.sync 1, 128;" ::: "memory");
-    else
-      asm volatile("bar.sync 2, 128;" ::: "memory");
-  }
 
   // Calls visit(shared address, inner coordinate, outer coordinate) for each box of a round.
   template <typename Visit>
   __device__ void for_each_box(Tile tile, int round, Visit visit) const {
+    const int row = tile.row + (team * STACK + round / PARTS) * 64, start = tile.start + round % PARTS * PANEL_WIDTH;
+    if (!FEATURE_MAJOR_Y) visit(shared.panel(team), row, start);
 #pragma unroll
-    for (int buffer = 0; buffer < BUFFERS; buffer++) {
-      const int panel = round * BUFFERS + buffer;
-      const int row = tile.row + (team * STACK + panel / PARTS) * 64, start = tile.start + panel % PARTS * PANEL_WIDTH;
-      const u32 address = shared.panels(team) + buffer * PANEL_BYTES;
-      if (!FEATURE_MAJOR_Y) visit(address, row, start);
-#pragma unroll
-      for (int i = 0; i < (FEATURE_MAJOR_Y ? PANEL_WIDTH / 64 : 0); i++) visit(address + i * 8192, start + i * 64, row);
-    }
+    for (int i = 0; i < (FEATURE_MAJOR_Y ? PANEL_WIDTH / 64 : 0); i++) visit(shared.panel(team) + i * 8192, start + i * 64, row);
   }
 
   __device__ void request_residual(Tile tile, int round) const {
@@ -44,7 +33,7 @@ struct Output {
     const u32 landed = shared.residual_landed(team);
     const int positions = INPUT == SLIDING ? a.tile_positions : PANEL_WIDTH;
     stores_await_read();
-    barrier_expect(landed, BUFFERS * positions * min(a.tile_rows, 64) * 2);
+    barrier_expect(landed, positions * min(a.tile_rows, 64) * 2);
     for_each_box(tile, round,
                  [&](u32 address, int inner, int outer) { load_box(address, a.residual_map, landed, inner, outer); });
   }
@@ -68,23 +57,18 @@ struct Output {
     for (int j = 0; j < (PANEL_WIDTH + 15) / 16; j++) {
       // The shuffle changes nothing. It keeps the assembler from working out all offsets ahead, and spilling.
       if (j == 0 || (INPUT == SLIDING && j % 4 == 0)) lane = __shfl_sync(ALL_LANES, lane, lane);
-      const u32 offset = offset_of(j, lane, first_column);
+      const u32 address = shared.panel(team) + offset_of(j, lane, first_column), level = round / PARTS;
+      u32 pairs[4] = {};
+      if (HAS_RESIDUAL) FEATURE_MAJOR_Y ? load_matrices(pairs, address) : load_transposed(pairs, address);
 #pragma unroll
-      for (int buffer = 0; buffer < BUFFERS; buffer++) {
-        const int panel = round * BUFFERS + buffer, level = panel / PARTS;
-        const u32 address = shared.panels(team) + buffer * PANEL_BYTES + offset;
-        u32 pairs[4] = {};
-        if (HAS_RESIDUAL) FEATURE_MAJOR_Y ? load_matrices(pairs, address) : load_transposed(pairs, address);
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-          if (16 * j + i / 2 * 8 >= PANEL_WIDTH) continue;
-          const float* two = sums[level] + panel % PARTS * (PANEL_WIDTH / 2) + 8 * j + 2 * i;
-          float low = affines[level][i % 2](two[0]), high = affines[level][i % 2](two[1]);
-          if (HAS_RESIDUAL) low += low_of(pairs[i]), high += high_of(pairs[i]);
-          pairs[i] = to_pair(activate(low, a.layer.activation), activate(high, a.layer.activation));
-        }
-        FEATURE_MAJOR_Y ? store_matrices(address, pairs) : store_transposed(address, pairs);
+      for (int i = 0; i < 4; i++) {
+        if (16 * j + i / 2 * 8 >= PANEL_WIDTH) continue;
+        const float* two = sums[level] + round % PARTS * (PANEL_WIDTH / 2) + 8 * j + 2 * i;
+        float low = affines[level][i % 2](two[0]), high = affines[level][i % 2](two[1]);
+        if (HAS_RESIDUAL) low += low_of(pairs[i]), high += high_of(pairs[i]);
+        pairs[i] = to_pair(activate(low, a.layer.activation), activate(high, a.layer.activation));
       }
+      FEATURE_MAJOR_Y ? store_matrices(address, pairs) : store_transposed(address, pairs);
     }
   }
 
@@ -103,11 +87,11 @@ struct Output {
         fill<true>(sums, affines, round, first_column);
       } else {
         if (leads()) stores_await_read();
-        team_sync();
+        team_sync<TEAMS>(team);
         fill<false>(sums, affines, round, first_column);
       }
       publish_to_copy_engine();
-      team_sync();
+      team_sync<TEAMS>(team);
       if (leads()) {
         for_each_box(tile, round, [&](u32 address, int inner, int outer) { store_box(a.y_map, address, inner, outer); });
         stores_commit();

@@ -4,7 +4,6 @@
 #include "weight.cuh"
 
 enum Input { BOXES, SLIDING, GATHERED };
-enum Sharing { NOTHING, INPUTS, WEIGHTS };
 
 // Written by warpgroup.py.
 struct Arguments {
@@ -20,7 +19,7 @@ struct Arguments {
   Divisor by_line;  // the image's width plus one
 };
 
-constexpr int ROWS = 64 * TEAMS * STACK, PAIR = SHARING == NOTHING ? 1 : 2;
+constexpr int ROWS = 64 * TEAMS * STACK;
 
 // A sliding input serves three steps. It is free again by the time that the stage of its next load is.
 constexpr int X_STAGES = INPUT == SLIDING ? (STAGES + 4) / 3 : STAGES;
@@ -31,8 +30,8 @@ constexpr int PANEL_BYTES = (PANEL_WIDTH + 15) / 16 * 16 * 128;
 struct Shared {
   u32 base;
   __device__ u32 x(u32 stage) const { return base + stage * X_BYTES; }
-  __device__ u32 panels(u32 team) const { return x(X_STAGES) + team * BUFFERS * PANEL_BYTES; }
-  __device__ u32 values(u32 stage) const { return panels(TEAMS) + stage * VALUE_BYTES; }
+  __device__ u32 panel(u32 team) const { return x(X_STAGES) + team * PANEL_BYTES; }
+  __device__ u32 values(u32 stage) const { return panel(TEAMS) + stage * VALUE_BYTES; }
   __device__ u32 codes(u32 stage) const { return values(STAGES) + stage * CODE_BYTES; }
   __device__ u32 full(u32 stage) const { return codes(STAGES) + 8 * stage; }
   __device__ u32 empty(u32 stage) const { return full(STAGES) + 8 * stage; }
@@ -50,8 +49,6 @@ INLINE u32 unit_stride() { return gridDim.x / PAIR; }
 INLINE Tile tile_of(const Arguments& a, u32 unit) {
   const Quotient band = a.by_band_units.divide(unit);
   const Quotient place = (band.whole < a.whole_bands ? a.by_band_height : a.by_last_band_height).divide(band.rest);
-  u32 row = band.whole * a.by_band_height.value + place.rest, strip = place.whole;
-  if (SHARING == INPUTS) row = 2 * row + blockIdx.x % 2;
-  if (SHARING == WEIGHTS) strip = 2 * strip + blockIdx.x % 2;
+  const u32 row = band.whole * a.by_band_height.value + place.rest, strip = PAIR * place.whole + blockIdx.x % PAIR;
   return {(int)row * a.tile_rows, (int)strip * a.tile_positions};
 }

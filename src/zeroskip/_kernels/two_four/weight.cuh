@@ -2,6 +2,7 @@
 #pragma once
 #include "hopper.cuh"
 #include "layer.cuh"
+#include "warp.cuh"
 
 // Written by `weight_bytes` in weight.py.
 struct Weight {
@@ -36,12 +37,4 @@ INLINE u32 load_metadata(u32 address) {
   address += threadIdx.x % 32 * 2;
   asm volatile("ld.shared.u16 %0, [%2]; ld.shared.u16 %1, [%2 + 64];" : "=&r"(low), "=&r"(high) : "r"(address) : "memory");
   return __byte_perm(low, high, 0x5410);
-}
-
-// `load_matrices` with each matrix transposed.
-INLINE void load_transposed(u32 (&pairs)[4], u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-               : "r"(address)
-               : "memory");
 }

@@ -26,28 +26,24 @@ def tile_rows(problem: Problem, weight: TwoFourWeight, most: int) -> int:
     return math.gcd(most, *(share for share in shares if share < rows))
 
 
-def weight_tensors(weight: TwoFourWeight, *, gathers: bool) -> list[Tensor]:
+def weight_tensors(weight: TwoFourWeight, *, gathers: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     """The values, the codes and, for a kernel that gathers, the table of columns."""
     parts = weight._parts
     if not gathers:
-        return [parts["values"], parts["codes"]]
+        return parts["values"], parts["codes"], None
     if has_column_choice(weight):
-        return [parts["values"], parts["codes"], parts["columns"]]
+        return parts["values"], parts["codes"], parts["columns"]
     columns = weight._derive("all columns", lambda: run_columns(weight.shape, 4, weight.device).view(1, -1))
-    return [parts["values"], parts["codes"], columns]
+    return parts["values"], parts["codes"], columns
 
 
-def weight_bytes(problem: Problem, weight: TwoFourWeight, tensors: list[Tensor]) -> bytes:
-    """`Weight` of weight.cuh."""
-    values, codes, *table = tensors
-    rows = len(values)
+def weight_bytes(problem: Problem, weight: TwoFourWeight) -> bytes:
+    """`Weight` of weight.cuh, after its addresses."""
+    rows = weight.shape[0]
     return struct.pack(
-        "3Q6i",
-        values.data_ptr(),
-        codes.data_ptr(),
-        table[0].data_ptr() if table else 0,
-        *values.shape,
-        len(codes),
+        "6i",
+        *weight._parts["values"].shape,
+        step_count(weight),
         4 * weight._quads,
         weight._pattern.rows if has_column_choice(weight) else rows,
         rows // problem.convolution.groups,

@@ -1,34 +1,30 @@
 """Column vectors on tensor cores: Shfl-BW's long ones as "vector", and CLASP's short ones as "clasp".
 
-Every kernel reads the packed format as it is.
+Every kernel but `streamed` reads the packed format as it is.
 
     pipelined   Hopper, many positions, V of 16 or more
-    transposed  many positions, V of 32 or less
+    streamed    Hopper, many positions, V of 32 or less
+    transposed  the same on any GPU
     direct      few positions, or awkward strides
     unfolded    a pass that turns a convolution at an odd batch size into a product for `pipelined`
     portable    in Triton, for all that the others cannot take
 """
 
 import os
-import threading
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from zeroskip._formats import PackedWeight, VectorWeight
 from zeroskip._kernels.cuda import DTYPE_CODES
-from zeroskip._kernels.finish import finish_variant
+from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import prepare_staged
 from zeroskip._kernels.vector.choice import Config, cuda_configs, ranked_configs, staging_for
-from zeroskip._kernels.vector.groups import groups_of
 from zeroskip._kernels.vector.portable import Portable
 from zeroskip._kernels.vector.unfolded import unfold_variant
-from zeroskip._runtime import nvrtc
-
-_compiled: set[object] = set()
-_compiling = threading.Lock()
+from zeroskip._runtime.nvrtc import Variant
 
 
 @dataclass
@@ -54,24 +50,17 @@ class VectorFamily:
 
     def prepare(self, problem: Problem, weight: VectorWeight, config: Config) -> Step:
         if not isinstance(config, Portable):
-            _compile_for_every_size(problem, weight._length)
+            compile_for_every_size(problem, ("vector", weight._length), partial(_variants, weight._length))
         problem = problem.flattened()
-        prepare = partial(config.prepare, groups=groups_of(problem, weight))
-        return prepare_staged(problem, staging_for(problem, config), prepare)
+        return prepare_staged(problem, staging_for(problem, config), partial(config.prepare, weight=weight))
 
 
-def _compile_for_every_size(problem: Problem, length: int) -> None:
-    """So that a layer which has run once never waits for the compiler at another number of tokens."""
+def _variants(length: int, problem: Problem) -> list[Variant]:
     assert problem.gpu is not None
-    kind = (problem.dtype, problem.activation, length, problem.gpu)
-    with _compiling:
-        if kind not in _compiled:
-            # A copy out takes the activation over where it also adds the residual.
-            forms = (problem, replace(problem, activation=None))
-            variants = [each.variant(form) for form in forms for each in cuda_configs(length, problem.gpu)]
-            variants += [unfold_variant(problem), *map(finish_variant, forms)]
-            nvrtc.precompile(variants, problem.gpu.architecture)
-            _compiled.add(kind)
+    return [
+        *(config.variant(problem) for config in cuda_configs(length, problem.gpu)),
+        unfold_variant(problem),
+    ]
 
 
 def _is_interpreted(problem: Problem) -> bool:

@@ -1,24 +1,33 @@
 """Which vector kernels can run a problem, what they need staged, and which is likely the fastest."""
 
 import importlib.util
+import math
 from functools import cache
 
 from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS
 from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.problem import Problem
-from zeroskip._kernels.staging import Staging, aligned_staging, inner_problem, pool_staging, token_staging
-from zeroskip._kernels.vector.direct import Direct, direct_configs
+from zeroskip._kernels.staging import (
+    Staging,
+    aligned_staging,
+    buffer,
+    inner_problem,
+    pool_staging,
+    token_staging,
+)
+from zeroskip._kernels.vector.direct import Direct, Turned, direct_configs
 from zeroskip._kernels.vector.groups import Load
 from zeroskip._kernels.vector.pipelined import Pipelined, pipelined_configs
 from zeroskip._kernels.vector.portable import Portable, portable_configs
+from zeroskip._kernels.vector.streamed import MOST_TAPS, Streamed, streamed_configs
 from zeroskip._kernels.vector.transposed import Transposed, transposed_configs
 from zeroskip._kernels.vector.unfolded import Unfolded, unfolded_input
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.gpu import Gpu
 
-CudaConfig = Pipelined | Transposed | Direct
-Config = CudaConfig | Unfolded | Portable
+CudaConfig = Pipelined | Streamed | Transposed | Direct
+Config = CudaConfig | Turned | Unfolded | Portable
 
 # A configuration is timed if its guessed time is within this factor of the best guess.
 _WORTH_TIMING = 2.0
@@ -50,15 +59,19 @@ def staging_for(problem: Problem, config: Config) -> Staging:
     match config:
         case Direct() | Portable(run=1):
             return pool_staging(problem)
+        case Turned():
+            return pool_staging(problem)._replace(x=buffer(problem.x.shape, "feature_major"))
         case Unfolded():
             return token_staging(problem)
         case _:
             return aligned_staging(problem, allow_short_run=isinstance(config, Pipelined))
 
 
+@cache
 def cuda_configs(length: int, gpu: Gpu) -> list[CudaConfig]:
+    on_hopper: list[CudaConfig] = [*pipelined_configs(length), *streamed_configs(length)]
     fitting = [each for each in transposed_configs(length) if each.shared_bytes <= gpu.shared_bytes]
-    return [*(pipelined_configs(length) if gpu.is_hopper else []), *fitting, *direct_configs(length)]
+    return [*(on_hopper if gpu.is_hopper else []), *fitting, *direct_configs(length)]
 
 
 def _able_configs(problem: Problem, weight: VectorWeight) -> list[Config]:
@@ -69,6 +82,10 @@ def _able_configs(problem: Problem, weight: VectorWeight) -> list[Config]:
             configs = [config for config in configs if isinstance(config, Pipelined)]
         elif _is_worth_unfolding(problem):
             configs += [Unfolded(config) for config in configs if isinstance(config, Pipelined)]
+        if weight._frugal or problem.convolution.groups > 1 or math.prod(problem.filter) > MOST_TAPS:
+            configs = [config for config in configs if not isinstance(config, Streamed)]
+        if problem.x.strides[1] == 1 and problem.x.positions >= ALIGNMENT:
+            configs += [Turned(config) for config in configs if isinstance(config, Direct)]
     # Triton is slower to compile and to launch, so it waits until no CUDA kernel takes many positions.
     if _has_triton() and not any(isinstance(config, Pipelined | Transposed) for config in configs):
         configs += portable_configs(weight._length, problem.dtype.itemsize)

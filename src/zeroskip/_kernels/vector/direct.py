@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import variant_for
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.vector.groups import Groups, Load, group_step
+from zeroskip._kernels.vector.groups import Load, group_step, groups_of
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -37,10 +38,11 @@ class Direct:
     def guess_microseconds(self, load: Load) -> float:
         warps = load.busiest(load.tiles(self.tile) * self._parts) * self.splits * self.teams
         steps = max(1, math.ceil(load.kept / (32 * self.splits)))
-        gathers = self.tiles * (1 if load.positions_are_adjacent else min(load.positions, 8) / 4)
-        outputs = self.rows * self.tiles / self.splits
-        issue = warps * (0.04 + 0.001 * outputs + steps * (0.012 + 0.012 * gathers + 0.0002 * self.rows))
-        return 1.4 + issue + 0.25 * steps * math.ceil(warps / 16)
+        lines = (
+            0.005 * self.tiles if load.positions_are_adjacent else 0.008 * min(load.positions, 8 * self.tiles)
+        )
+        issue = 0.002 * self.rows * self.tiles / self.splits + steps * (0.009 + lines + 0.0012 * self.rows)
+        return 0.25 + math.ceil(warps / 16) + warps * issue + steps * (0.05 + 0.18 * self.tiles)
 
     def variant(self, problem: Problem) -> Variant:
         return variant_for(
@@ -54,7 +56,8 @@ class Direct:
             TEAMS=self.teams,
         )
 
-    def prepare(self, problem: Problem, groups: Groups) -> Step:
+    def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
+        groups = groups_of(problem, weight)
         return group_step(
             self.variant(problem),
             problem,
@@ -65,27 +68,21 @@ class Direct:
         )
 
 
+@dataclass(frozen=True)
+class Turned:
+    """The same kernel on a feature-major copy of x, in which a gather touches far fewer cache lines."""
+
+    product: Direct
+
+    def guess_microseconds(self, load: Load) -> float:
+        return self.product.guess_microseconds(load)
+
+    def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
+        return self.product.prepare(problem, weight)
+
+
 def direct_configs(length: int) -> list[Direct]:
-    shapes = [
-        (64, 1, 8, 1),
-        (64, 2, 8, 1),
-        (64, 1, 16, 1),
-        (32, 1, 8, 1),
-        (32, 1, 16, 1),
-        (32, 2, 8, 1),
-        (32, 2, 16, 1),
-        (16, 1, 16, 1),
-        (16, 2, 16, 1),
-        (16, 1, 4, 1),
-        (32, 1, 4, 1),
-        (32, 1, 2, 4),
-        (64, 1, 4, 2),
-        (64, 2, 4, 1),
-        (64, 1, 2, 2),
-        (64, 1, 1, 4),
-        (32, 1, 1, 4),
-        (64, 4, 4, 1),
-        (64, 2, 2, 2),
-        (64, 4, 2, 2),
-    ]
-    return list(dict.fromkeys(Direct(length, min(rows, max(length, 16)), *rest) for rows, *rest in shapes))
+    shapes = [(64, 1, 8, 1), (64, 2, 8, 1), (64, 4, 4, 1), (32, 1, 16, 1), (32, 2, 16, 1), (32, 1, 2, 4)]
+    if length <= 32:  # Groups are many, so each needs fewer warps.
+        shapes.append((32, 1, 4, 1))
+    return [Direct(length, min(rows, max(length, 16)), *rest) for rows, *rest in shapes]

@@ -37,10 +37,8 @@ struct Tile {
   bool exists;
 };
 
-// Groups are sorted by length, so dealing every other round backwards evens out the blocks' work.
 INLINE Tile tile_in_round(const Arguments& a, u32 round) {
-  u32 number = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-  const Quotient strip = a.by_groups.divide(number);
+  const Quotient strip = a.by_groups.divide(number_in_round(round));
   return {strip.rest, (u32)strip.whole * TILE, strip.whole < (a.layer.positions + TILE - 1) / TILE};
 }
 
@@ -74,6 +72,7 @@ INLINE void produce(const Arguments& a, u32 stages, u32 full, u32 empty) {
 
   Tile tile = tile_in_round(a, 0);
   Span span = span_of(a, tile.group);
+  if (threadIdx.x + tile.start == 0) prefetch_values(a, span);
   int column = column_of(a, span, looked_up);
   Ring<STAGES> ring;
   for (u32 round = 1; tile.exists; round++) {

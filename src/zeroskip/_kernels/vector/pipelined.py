@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from zeroskip._kernels.cuda import variant_for
+from zeroskip._formats import VectorWeight
+from zeroskip._kernels.cuda import persistent_blocks, variant_for
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.vector.groups import Groups, Load, group_step
+from zeroskip._kernels.vector.groups import Load, group_step, groups_of
+from zeroskip._runtime.gpu import hopper_shared_bytes
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 
-_MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
-_RESERVED_BYTES_A_BLOCK = 1024
 _MOST_STAGES = 8
 
 _SHAPES = [
@@ -53,7 +53,7 @@ class Pipelined:
 
     @property
     def stages(self) -> int:
-        room = _MULTIPROCESSOR_SHARED_BYTES // self.blocks - _RESERVED_BYTES_A_BLOCK
+        room = hopper_shared_bytes(self.blocks)
         return min(_MOST_STAGES, (room - self._patch_bytes) // self._stage_bytes)
 
     @property
@@ -71,8 +71,10 @@ class Pipelined:
 
     def guess_microseconds(self, load: Load) -> float:
         tiles, steps = load.busiest(load.tiles(self.tile)), max(1, math.ceil(load.kept / self.depth))
-        traffic = steps * self.depth * (self.tile + self.length) / 45e3 + self.tile * self.length / 12e3
-        return 1.1 + tiles * traffic + math.ceil(tiles / self.blocks) * (0.093 * steps + 0.0042 * self.width)
+        step = 0.045 + self.depth * (self.tile / 46e3 + self.length / 67e3)
+        latency = 0.64 + self.width / 450 + steps * (0.022 + 0.016 * self.column_teams)
+        work = steps * step + self.tile * self.length / 15e3
+        return 0.66 + tiles * work + math.ceil(tiles / self.blocks) * latency
 
     def variant(self, problem: Problem) -> Variant:
         return variant_for(
@@ -87,16 +89,14 @@ class Pipelined:
             BLOCKS=self.blocks,
         )
 
-    def prepare(self, problem: Problem, groups: Groups) -> Step:
-        assert problem.gpu is not None
+    def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
+        groups = groups_of(problem, weight)
         tiles = len(groups.rows) * math.ceil(problem.y.positions / self.tile)
-        # No more blocks than these rounds need: an equal number of tiles each evens out uneven groups.
-        rounds = math.ceil(tiles / (self.blocks * problem.gpu.multiprocessors))
         return group_step(
             self.variant(problem),
             problem,
             groups,
-            blocks=math.ceil(tiles / rounds),
+            blocks=persistent_blocks(problem, tiles, self.blocks),
             threads=self.threads,
             shared_bytes=self.stages * self._stage_bytes + self._patch_bytes,
         )

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zeroskip._formats import VectorWeight
 from zeroskip._kernels.layout import ALIGNMENT, Strided
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.vector.groups import Groups, Load
+from zeroskip._kernels.vector.groups import Groups, Load, groups_of
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,10 @@ class Portable:
             "num_stages": self.stages,
         }
 
-    def prepare(self, problem: Problem, groups: Groups) -> Step:
+    def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
         from zeroskip._kernels.vector.portable_kernel import gather_product
 
+        groups = groups_of(problem, weight)
         launch = gather_product[(len(groups.rows) * math.ceil(problem.y.positions / self.tile),)]
         arguments = self.arguments(problem, groups)
 

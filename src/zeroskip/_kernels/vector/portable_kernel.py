@@ -108,7 +108,11 @@ def gather_product(
         weights = tl.load(vectors, mask=(k < end)[None, :], other=0.0)
         if PRECISION == "tf32":
             weights, inputs = _round_to_tf32(weights), _round_to_tf32(inputs)
-        sums = tl.dot(weights, inputs, sums, input_precision=PRECISION)
+        if inputs.dtype == tl.float32 and PRECISION == "ieee":
+            # Each step is summed apart, which rounds far less. The compiler would merge an addition back in.
+            sums -= tl.dot(-weights, inputs, input_precision=PRECISION)
+        else:
+            sums = tl.dot(weights, inputs, sums, input_precision=PRECISION)
 
     row = tl.load(rows + group * LENGTH + slot).to(INDEX)
     stored = ((row >= 0) & (tl.arange(0, ROWS) < LENGTH))[:, None] & exists[None, :]

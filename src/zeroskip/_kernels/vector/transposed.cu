@@ -44,8 +44,7 @@ INLINE void load_stage(const Arguments& a, const Window& window, int first_chann
 #pragma unroll 2
   for (int column = stage * DEPTH + threadIdx.x / PIECES; column < end; column += THREADS / PIECES) {
     const Tap tap = tap_of<int>(layer, column, first_channel);
-    const u32 piece = ROTATE ? threadIdx.x % PIECES : threadIdx.x % PIECES ^ column % 8;
-    copy_async(ring + (u32)column % RING_COLUMNS * ROW_BYTES + piece * 16, corner + tap.offset,
+    copy_async(ring + (u32)column % RING_COLUMNS * ROW_BYTES + threadIdx.x % PIECES * 16, corner + tap.offset,
                tap.bits & ~window.inside ? 0 : 16);
   }
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -56,23 +55,15 @@ INLINE void swap_if(bool wanted, u32& a, u32& b) {
   b = wanted ? a : b, a = first;
 }
 
-// The same in multiplies, which have a pipe of their own.
-INLINE void swap_by_multiplying(u32 wanted, u32& a, u32& b) {
-  asm("{.reg .b32 d; mad.lo.u32 d, %0, -1, %1; mad.lo.u32 %0, d, %2, %0; mad.lo.u32 %1, d, %3, %1;}"
-      : "+r"(a), "+r"(b)
-      : "r"(wanted), "r"(-wanted));
-}
-
 // Gathers 16 rows by 64 positions: inputs[h][p] has rows 8 h onwards of the positions 8 p onwards.
 //
 // Eight arbitrary rows would fight over banks. So row r reads piece p ^ r in place of p, which no other row
 // does at that moment, and the registers are put back in order afterwards.
-INLINE void gather(u32 (&inputs)[2][8], u32 row_address, int column) {
-  const u32 lane = threadIdx.x % 32, address = row_address + (lane / 8 % 2 ^ (ROTATE ? lane : column) % 8) * 16;
+INLINE void gather(u32 (&inputs)[2][8], u32 row_address) {
+  const u32 lane = threadIdx.x % 32, address = row_address + (lane / 8 % 2 ^ lane % 8) * 16;
 #pragma unroll
   for (int p = 0; p < 8; p += 2)
     load_transposed(inputs[0][p], inputs[0][p + 1], inputs[1][p], inputs[1][p + 1], address ^ p * 16);
-  if (!ROTATE) return;
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     u32(&x)[8] = inputs[h];
@@ -84,16 +75,13 @@ INLINE void gather(u32 (&inputs)[2][8], u32 row_address, int column) {
 #pragma unroll
     for (int p = 0; p < 4; p++) swap_if(lane & 1, x[p / 2 * 4 + p % 2], x[p / 2 * 4 + p % 2 + 2]);
 #pragma unroll
-    for (int p = 0; p < 4; p++)
-      if (ROTATE == 2) swap_by_multiplying(lane / 2 % 2, x[p], x[p + 4]);
-      else swap_if(lane & 2, x[p], x[p + 4]);
+    for (int p = 0; p < 4; p++) swap_if(lane & 2, x[p], x[p + 4]);
   }
 }
 
 // Multiplies the vectors of each cursor whose columns lie below `limit`, and fetches the next ones.
 INLINE void run_round(const Arguments& a, Cursor (&cursors)[SHARE], Sums (&sums)[SHARE], u32 ring, int limit) {
   u32 weights[SHARE][OCTETS][2], rows[SHARE];
-  int columns[SHARE];
 #pragma unroll
   for (int s = 0; s < SHARE; s++) {
     Cursor& cursor = cursors[s];
@@ -105,7 +93,6 @@ INLINE void run_round(const Arguments& a, Cursor (&cursors)[SHARE], Sums (&sums)
         weights[s][o][h] = o % 2 ? both_highs(even, odd) : both_lows(even, odd);
       }
     const bool taken = cursor.column < limit;
-    columns[s] = cursor.column;
     rows[s] = ring + (taken ? (u32)cursor.column % RING_COLUMNS * ROW_BYTES : ZERO_ROW);
     cursor.next += __popc(__ballot_sync(ALL_LANES, taken)) / 2;
   }
@@ -116,7 +103,7 @@ INLINE void run_round(const Arguments& a, Cursor (&cursors)[SHARE], Sums (&sums)
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++) {
       u32 x[2][8];
-      gather(x, rows[s] + panel * 128, columns[s]);
+      gather(x, rows[s] + panel * 128);
 #pragma unroll
       for (int m = 0; m < 4; m++)
 #pragma unroll

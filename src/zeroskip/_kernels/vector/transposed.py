@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import variant_for
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.vector.groups import Groups, Load, group_step
+from zeroskip._kernels.vector.groups import Load, group_step, groups_of
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -25,7 +26,6 @@ class Transposed:
     """Positions in a block."""
     depth: int
     """Columns of the weight, kept or not, in a stage."""
-    rotate: int = 1
 
     @property
     def shared_bytes(self) -> int:
@@ -35,11 +35,8 @@ class Transposed:
     def guess_microseconds(self, load: Load) -> float:
         groups = self.share * self.warps
         blocks = load.busiest(math.ceil(load.groups / groups) * math.ceil(load.positions / self.tile))
-        rounds = load.kept / 16 + 1
-        gathers = rounds * (0.1 + groups * self.tile * (2.4e-4 + self.length * 6e-6))
-        return 1.4 + blocks * (
-            1.0 + gathers + load.columns * self.tile / 9e4 + groups * self.length * self.tile / 2e4
-        )
+        gathers = (load.kept / 16 + 1) * groups * (2.2e-4 + self.length * 7.4e-6)
+        return 2.5 + blocks * self.tile * (gathers + load.columns / 21e3 + groups * self.length / 14e3)
 
     def variant(self, problem: Problem) -> Variant:
         return variant_for(
@@ -51,10 +48,10 @@ class Transposed:
             WARPS=self.warps,
             PANELS=self.tile // 64,
             DEPTH=self.depth,
-            ROTATE=self.rotate,
         )
 
-    def prepare(self, problem: Problem, groups: Groups) -> Step:
+    def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
+        groups = groups_of(problem, weight)
         conv_groups = problem.convolution.groups
         blocks = conv_groups * math.ceil(len(groups.rows) // conv_groups / (self.share * self.warps))
         return group_step(
@@ -68,26 +65,5 @@ class Transposed:
 
 
 def transposed_configs(length: int) -> list[Transposed]:
-    shapes = {
-        32: [(1, 16, 64, 256), (1, 8, 128, 128), (2, 8, 64, 256), (1, 8, 64, 128)],
-        16: [
-            (2, 16, 64, 256),
-            (1, 16, 128, 128),
-            (4, 8, 64, 256),
-            (2, 8, 128, 128),
-            (1, 16, 64, 128),
-            (1, 8, 64, 128),
-        ],
-    }.get(
-        length,
-        [
-            (4, 12, 64, 256),
-            (2, 16, 64, 256),
-            (2, 16, 128, 128),
-            (3, 16, 64, 256),
-            (2, 16, 64, 128),
-            (1, 16, 64, 128),
-            (1, 8, 64, 128),
-        ],
-    )
-    return [Transposed(length, *shape, r) for shape in shapes for r in (0, 1, 2)] if length <= 32 else []
+    shapes = [(1 if length == 32 else 2, 16, 64, 256), (1, 8, 64, 128)]
+    return [Transposed(length, *shape) for shape in shapes] if length <= 32 else []

@@ -11,10 +11,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, variant_for
 from zeroskip._kernels.layout import ALIGNMENT, Strided, round_up
 from zeroskip._kernels.problem import Convolution, Problem, Step
-from zeroskip._kernels.vector.groups import Groups, Load
+from zeroskip._kernels.vector.groups import Load
 from zeroskip._kernels.vector.pipelined import Pipelined
 from zeroskip._runtime.nvrtc import Variant
 
@@ -39,16 +40,16 @@ class Unfolded:
     product: Pipelined
 
     def guess_microseconds(self, load: Load) -> float:
-        return 1.8 + load.columns * load.positions / 1.5e6 + self.product.guess_microseconds(load)
+        return 1.2 + load.columns * load.positions / 1.6e6 + self.product.guess_microseconds(load)
 
-    def prepare(self, problem: Problem, groups: Groups) -> Step:
+    def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
         tokens, y = unfolded_input(problem), problem.y.as_tokens()
         assert y is not None
         residual = problem.residual and problem.residual.as_tokens()
         pointwise = replace(
             problem, x=tokens, y=y, residual=residual, filter=(1, 1), convolution=Convolution()
         )
-        multiply = self.product.prepare(pointwise, groups)
+        multiply = self.product.prepare(pointwise, weight)
         columns, pitch = tokens.shape[1], tokens.strides[1]
         strips = math.ceil(pitch / _BLOCK_POSITIONS)
         unfold = cuda_step(

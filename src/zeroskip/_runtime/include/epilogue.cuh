@@ -24,11 +24,13 @@ INLINE float at_least(float value, float floor) {
 #endif
 }
 
-// By formula 7.1.26 of Abramowitz and Stegun, which is good to 1.5e-7 at half the cost of erff.
+// The logarithm of the normal distribution's tail is nearly a parabola. This fit makes GELU good to 1.2e-7.
 INLINE float gelu(float value) {
-  const float size = fminf(fabsf(value), 10.f), t = __fdividef(1.f, fmaf(size, 0.231641888f, 1.f));
-  const float series = (((0.5307027145f * t - 0.7265760135f) * t + 0.7107068705f) * t - 0.142248368f) * t + 0.127414796f;
-  return at_least(value, 0.f) - size * t * series * __expf(-0.5f * size * size);
+  const float size = fminf(fabsf(value), 10.f);
+  float tail = ((2.76889244e-5f * size - 7.2066631e-4f) * size + 7.91676324e-3f) * size - 0.0531515635f;
+  tail = ((tail * size - 0.458969623f) * size - 1.15113673f) * size - 0.999999351f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+  return fmaf(-size, tail, at_least(value, 0.f));
 }
 
 // A costly activation is compiled in as SMOOTH_ACTIVATION. With 0 there, one variant serves both the

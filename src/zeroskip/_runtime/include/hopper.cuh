@@ -39,6 +39,19 @@ struct Ring {
   }
 };
 
+// A barrier named by a variable would claim all 16.
+template <int COUNT>
+INLINE void team_sync(int team) {
+  if (COUNT == 1 || team == 0)
+    asm volatile("bar.sync 1, 128;" ::: "memory");
+  else
+    asm volatile("bar.sync 2, 128;" ::: "memory");
+}
+
+// A persistent block's tile. Where tiles are sorted by cost, dealing every other round backwards evens out
+// the blocks' work.
+INLINE u32 number_in_round(u32 round) { return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x); }
+
 // A matrix in shared memory as rows of 128 bytes under the 128-byte swizzle, starting on 1024 bytes.
 // Its 64-element panels are `panel_bytes` apart.
 INLINE u64 swizzled_matrix(u32 address, u32 panel_bytes) {
@@ -66,9 +79,10 @@ INLINE void pin(float (&sums)[COUNT]) {
 }
 
 // A product names each of its accumulators. SUMS_n is the text for n of them, and BIND_n their operands.
-#define SUMS_32                                                                                       \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26," \
-  "%27,%28,%29,%30,%31"
+#define SUMS_4 "%0,%1,%2,%3"
+#define SUMS_8 SUMS_4 ",%4,%5,%6,%7"
+#define SUMS_16 SUMS_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define SUMS_32 SUMS_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define SUMS_64                                                                                        \
   SUMS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53," \
           "%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -79,7 +93,8 @@ INLINE void pin(float (&sums)[COUNT]) {
   SUMS_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113," \
           "%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define BIND_4(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3])
-#define BIND_16(d) BIND_4(d), BIND_4(d + 4), BIND_4(d + 8), BIND_4(d + 12)
+#define BIND_8(d) BIND_4(d), BIND_4(d + 4)
+#define BIND_16(d) BIND_8(d), BIND_8(d + 8)
 #define BIND_32(d) BIND_16(d), BIND_16(d + 16)
 #define BIND_64(d) BIND_32(d), BIND_32(d + 32)
 #define BIND_96(d) BIND_64(d), BIND_32(d + 64)

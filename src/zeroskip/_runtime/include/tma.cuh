@@ -49,6 +49,12 @@ INLINE bool is_elected() {
   return elected;
 }
 
+INLINE void load_bytes(u32 destination, const void* source, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
+               "l"(source), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
 #define LOAD_TENSOR(RANK) "cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes"
 
 // With TO_PAIR, a load lands at the same place in both blocks of a pair, and signals the barrier in each.
@@ -65,18 +71,11 @@ INLINE void load_box(u32 destination, const TensorMap& map, u32 barrier, int inn
 }
 
 // Loads the pixel `right` and `down` of each window's corner, from the corner given onwards.
-template <bool TO_PAIR>
 INLINE void load_windows(u32 destination, const TensorMap& map, u32 barrier, int channel, int column, int row,
                          int sample, u16 right, u16 down) {
-  if (TO_PAIR)
-    asm volatile(LOAD_TENSOR("4d") ".im2col.multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8}, %9;" ::"r"(destination),
-                 "l"(&map), "r"(barrier), "r"(channel), "r"(column), "r"(row), "r"(sample), "h"(right), "h"(down),
-                 "h"((u16)3)
-                 : "memory");
-  else
-    asm volatile(LOAD_TENSOR("4d") ".im2col [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(destination),
-                 "l"(&map), "r"(barrier), "r"(channel), "r"(column), "r"(row), "r"(sample), "h"(right), "h"(down)
-                 : "memory");
+  asm volatile(LOAD_TENSOR("4d") ".im2col [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(destination), "l"(&map),
+               "r"(barrier), "r"(channel), "r"(column), "r"(row), "r"(sample), "h"(right), "h"(down)
+               : "memory");
 }
 
 INLINE void store_box(const TensorMap& map, u32 source, int inner, int outer) {

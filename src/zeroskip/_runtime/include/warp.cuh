@@ -19,6 +19,8 @@ INLINE void load_transposed(u32& first, u32& second, u32& third, u32& fourth, u3
                : "memory");
 }
 
+INLINE void load_transposed(u32 (&pairs)[4], u32 address) { load_transposed(pairs[0], pairs[1], pairs[2], pairs[3], address); }
+
 INLINE u32 both_lows(u32 a, u32 b) { return __byte_perm(a, b, 0x5410); }
 INLINE u32 both_highs(u32 a, u32 b) { return __byte_perm(a, b, 0x7632); }
 

@@ -1,0 +1,132 @@
+"""Orders a weight's columns so that any mask looks balanced to streamed.cu.
+
+A band of groups shares the input that passes through shared memory, a stage at a time. A stage has eight
+bins, one for each set of banks, and a group reads one column from each at once. So a bin may hold only so
+many columns, and only so many of those may be kept by one group. The order of a sum's terms is free, which
+makes this a problem of bin packing. A column that fits nowhere whole is loaded more than once.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from zeroskip._formats import VectorWeight
+
+BINS = 8
+SHORTEST_VECTOR = 8
+"""Shorter groups are joined until they have this many rows."""
+
+# Costs that outweigh any load.
+_GROUP_IS_FULL, _BIN_IS_FULL = 1e4, 1e7
+
+
+class Shape(NamedTuple):
+    groups: int
+    """In a band."""
+    depth: int
+    """Columns in a stage."""
+    products: int
+    """Of 16 vectors, for each group in a stage."""
+
+
+class Schedule(NamedTuple):
+    """The order is that of `Arguments` in streamed.cu."""
+
+    stages: Tensor
+    """uint8 [stages, bytes]: each product's weights, then [16, products] rows of the stage to gather."""
+    columns: Tensor
+    """[stages, depth], -1 in unused rows."""
+    rows: Tensor
+    """[bands, rows], -1 in unused slots."""
+    starts: Tensor
+    """[bands + 1], each band's range of stages."""
+
+
+def schedule_of(weight: VectorWeight, shape: Shape) -> Schedule:
+    return weight._derive(("schedule", shape), lambda: _build(weight, shape))
+
+
+def _build(weight: VectorWeight, shape: Shape) -> Schedule:
+    parts, device = weight._parts, weight.device
+    length = max(weight._length, SHORTEST_VECTOR)
+    rows = parts["rows"].flatten()
+    rows = F.pad(rows, (0, -len(rows) % (shape.groups * length)), value=-1).view(-1, shape.groups * length)
+    first_row = weight._group_of_each_vector() * weight._length
+    band, group = first_row // rows.shape[1], first_row // length % shape.groups
+    column = parts["columns"].long()
+    kept = torch.zeros(len(rows), weight._matrix_shape[1], shape.groups, dtype=torch.bool, device=device)
+    kept[band, column, group] = True
+
+    packing = _Packing(kept.cpu().numpy(), shape)
+    starts = F.pad(torch.from_numpy(packing.stages).cumsum(0), (1, 0)).to(device)
+    bin_, place, turn = torch.from_numpy(packing.homes).to(device)[band, column, group].long().unbind(1)
+    stage, bank, count = starts[band] + bin_ // BINS, bin_ % BINS, int(starts[-1])
+    product, half = turn // 2 * shape.groups + group, turn % 2
+
+    columns = torch.full((count, shape.depth), -1, dtype=torch.int32, device=device)
+    columns[stage, place * BINS + bank] = parts["columns"]
+    # A place that no vector takes reads the rows of zeros that follow a stage.
+    products = shape.products * shape.groups
+    gathers = torch.full((count, 2, BINS, products), shape.depth, dtype=torch.uint8, device=device)
+    gathers[stage, half, bank, product] = (place * BINS).byte()
+    # wgmma reads 8 x 8 matrices.
+    values = parts["values"].new_zeros(count, products, length // 8, 2, 8, BINS)
+    row = (first_row % length)[:, None] + torch.arange(weight._length, device=device)
+    values[stage[:, None], product[:, None], row // 8, half[:, None], row % 8, bank[:, None]] = parts[
+        "values"
+    ]
+    stages = torch.cat([values.flatten(1).view(torch.uint8), gathers.flatten(1)], 1)
+    return Schedule(stages, columns, rows, starts.int())
+
+
+class _Packing:
+    """Greedy, the most widely kept columns first, and all bands side by side."""
+
+    def __init__(self, kept: NDArray[np.bool_], shape: Shape) -> None:
+        self._most_columns, self._most_vectors = shape.depth // BINS, 2 * shape.products
+        self._waiting = kept.copy()
+        by_vectors = kept.sum(1).max(1) / (16 * shape.products)
+        self.stages = (
+            np.ceil(np.maximum(by_vectors, kept.any(2).sum(1) / shape.depth)).astype(np.int64).clip(1)
+        )
+        self.homes = np.zeros((*kept.shape, 3), np.int32)
+        """For each band, column and group: the bin, the column's place in it, and the group's turn there."""
+        self._columns = np.zeros((len(kept), 0), np.int32)
+        self._vectors = np.zeros((len(kept), shape.groups, 0), np.int32)
+        while self._waiting.any():
+            self._place_waiting_columns()
+            self._add_stages()
+
+    def _place_waiting_columns(self) -> None:
+        new_bins = (0, BINS * int(self.stages.max()) - self._columns.shape[1])
+        columns = self._columns = np.pad(self._columns, ((0, 0), new_bins))
+        vectors = self._vectors = np.pad(self._vectors, ((0, 0), (0, 0), new_bins))
+        group_costs = np.append(np.arange(self._most_vectors) ** 2, _GROUP_IS_FULL).astype(np.float32)
+        bin_costs = np.append(np.arange(self._most_columns) / 8, _BIN_IS_FULL).astype(np.float32)
+        group_cost, bin_cost = group_costs[vectors], bin_costs[columns]
+        bin_cost[np.arange(columns.shape[1]) >= BINS * self.stages[:, None]] = _BIN_IS_FULL
+
+        bands, counts = np.arange(len(columns)), self._waiting.sum(2)
+        for column in np.argsort(-counts, kind="stable").T[: (counts > 0).sum(1).max()]:
+            wanted = self._waiting[bands, column]
+            best = ((wanted[:, None].astype(np.float32) @ group_cost)[:, 0] + bin_cost).argmin(1)
+            turns, place = vectors[bands, :, best], columns[bands, best]
+            is_open = bin_cost[bands, best] < _BIN_IS_FULL
+            band, group = (wanted & (turns < self._most_vectors) & is_open[:, None]).nonzero()
+            self.homes[band, column[band], group] = np.stack([best[band], place[band], turns[band, group]], 1)
+            self._waiting[band, column[band], group] = False
+            vectors[band, group, best[band]] += 1
+            group_cost[band, group, best[band]] = group_costs[turns[band, group] + 1]
+            columns[band, best[band]] = place[band] + 1
+            bin_cost[band, best[band]] = bin_costs[place[band] + 1]
+
+    def _add_stages(self) -> None:
+        """To the bands in which no waiting vector can find room."""
+        is_open = np.arange(self._columns.shape[1]) < BINS * self.stages[:, None]
+        is_open &= self._columns < self._most_columns
+        has_room = ((self._vectors < self._most_vectors) & is_open[:, None]).any(2)
+        self.stages += (self._waiting.any(1) & ~has_room).any(1)
