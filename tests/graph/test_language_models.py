@@ -87,6 +87,16 @@ def test_sibling_projections_share_one_conversion(monkeypatch):
     assert fast.model.layers[0].self_attn.v_proj._shared_input[0]._thread.held is None
 
 
+@pytest.mark.parametrize("build", [bert, gpt2, llama, t5])
+def test_they_compile_as_one_graph(build):
+    torch.compiler.reset()
+    model, example = pruned(build()), text(build, 2, 6)
+    if build is t5:  # PyTorch 2.11 cannot compile the making of its cache, packed or not.
+        example["use_cache"] = False
+    fast = zs.accelerate(model, example, cuda_graph=True)
+    assert_same(torch.compile(fast, fullgraph=True, backend="eager"), model, example)
+
+
 def test_hidden_states_and_save_pretrained(tmp_path):
     model, example = pruned(llama()), text(llama, 2, 6)
     fast = zs.accelerate(model, example, goal="memory")

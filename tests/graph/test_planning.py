@@ -83,7 +83,7 @@ def test_memory_passes_over_a_kernel_that_keeps_a_large_copy(monkeypatch):
     model, x = pruned(nn.Linear(256, 256)), torch.randn(4, 256)
     fast = zs.accelerate(model, x, goal="memory")
     assert_same(fast, model, x)
-    assert zs.explain(fast).layers[0].reason == "unpacked on each call: vector would save no memory"
+    assert zs.explain(fast).layers[0].reason == "unpacked on each call: no faster kernel keeps it small"
     assert zs.explain(fast).bytes < 0.6 * zs.explain(fast).dense_bytes
 
 

@@ -16,6 +16,7 @@ from zeroskip._graph.capture import capture, feeding, run_example
 from zeroskip._graph.copies import plain_twin, twin, with_own_tensors
 from zeroskip._graph.planning import Caution, Planner, Settings, ZonePlan, find_zones
 from zeroskip._graph.rewriting import apply_plan
+from zeroskip._graph.siblings import plan_stacks
 from zeroskip._graph.timing import Size, clock_microseconds
 from zeroskip._graph.weights import check_loaded, layer_weights
 from zeroskip._io.examples import describe_example
@@ -96,7 +97,7 @@ class _Search:
         self._source, self._example, self._record = source, example, record
         self._examples = [] if example is None else [example, *(s for s in sizes if not isinstance(s, int))]
         self._found = None if example is None else capture(twin(source), feeding(example))
-        self._weights = layer_weights(source)
+        self._weights = layer_weights(source, frugal=record.goal == "memory")
         measured: list[Size] = [
             size if isinstance(size, int) else capture(twin(source), feeding(size), with_traces=False).calls
             for size in sizes
@@ -141,6 +142,8 @@ class _Search:
             return []
         planner = Planner(self._found, self._weights, self._settings)
         fused = planner.plan(find_zones(self._found, self._weights))
+        if self._settings.goal == "speed" and self._settings.caution < Caution.ALL_DENSE:
+            plan_stacks(fused, self._weights)
         dtypes = {model_dtype(self._source), *(call.y.dtype for call in self._found.calls.values())}
         tolerance = max(_TOLERANCES.get(dtype, _TOLERANCE) for dtype in dtypes)  # type: ignore[arg-type]
         if (fused_error := self._error(fused, strict=False)) <= tolerance:

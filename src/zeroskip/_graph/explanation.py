@@ -28,6 +28,8 @@ class LayerExplanation:
     layout: str | None
     microseconds: float | None
     dense_microseconds: float | None
+    input_zeros: float | None
+    """The share of its input that was zero on the example."""
     packed: bool
     """Whether it holds its weight without the zeros."""
     bytes: int
@@ -59,8 +61,8 @@ class Explanation(Report):
         return _ratio(self.dense_microseconds, self.microseconds)
 
     def parts(self) -> Iterator[RenderableType]:
-        numbers = ("zeros", "time", "vs dense", "size")
-        headers = ("layer", "pattern", "zeros", "kernel", "fused", "time", "vs dense", "size", "reason")
+        numbers = ("zeros", "input zeros", "time", "vs dense", "size")
+        headers = ("layer", "pattern", *numbers[:2], "kernel", "fused", *numbers[2:], "reason")
         longest = max((layer.microseconds or 0 for layer in self.layers), default=0)
         yield table(headers, (_row(layer, longest) for layer in self.layers), right=numbers)
         yield ""
@@ -119,6 +121,7 @@ def _row(layer: LayerExplanation, longest: float) -> list[str | Bar]:
         layer.name or "(the model)",
         layer.pattern,
         f"{layer.sparsity:.0%}",
+        "" if layer.input_zeros is None else f"{layer.input_zeros:.0%}",
         layer.kernel,
         "+".join(short.get(part, part) for part in layer.fused),
         Bar(format_microseconds(layer.microseconds), _ratio(layer.microseconds, longest) or 0),

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
-from zeroskip._graph.capture import Capture
+from zeroskip._graph.capture import Capture, LayerCall
 from zeroskip._graph.steps import Step, find_steps
 from zeroskip._graph.timing import Size, Timing, Trial, conversion_microseconds, input_shape
 from zeroskip._graph.weights import LayerWeight
@@ -15,9 +16,10 @@ from zeroskip._nn.route import Choice
 from zeroskip._progress import track
 
 # A sparse kernel has to beat dense by more than the timer's noise.
-_MARGIN = 0.97
-# With goal="memory", the share of its dense size that a layer may hold, give or take a few small tables.
-_MOST_MEMORY, _SMALL_BYTES = 0.9, 2**16
+MARGIN = 0.97
+# With goal="memory" a layer should hold little more than its packed size. Failing that, it may hold this
+# share of its dense size. A few small tables do not count.
+_OVER_PACKED, _SHARE_OF_DENSE, _SMALL_BYTES = 1.2, 0.9, 2**14
 
 
 class Caution(IntEnum):
@@ -50,6 +52,7 @@ class Measured:
     chosen: Timing
     refusals: dict[str, str | None] = field(default_factory=dict)
     lost_on_host: bool = False
+    is_stacked: bool = False
 
 
 @dataclass
@@ -61,6 +64,7 @@ class StepPlan:
     """The example's comes first."""
     is_plain: bool
     """Whether the model's own modules run it, unfused."""
+    input_zeros: float
     dense_microseconds: float | None = None
 
     @property
@@ -72,7 +76,17 @@ class StepPlan:
             for size, larger in zip(ordered, ordered[1:], strict=False)  # noqa: RUF007
             if size.chosen[:2] != larger.chosen[:2]
         ]
-        return [*choices, Choice(*ordered[-1].chosen[:2])]
+        largest = ordered[-1]
+        if largest.chosen.kernel == "ecr":  # With more positions the tensor cores soon overtake it.
+            return [*choices, Choice(*largest.chosen[:2], 2 * largest.elements), Choice("dense", "dense")]
+        return [*choices, Choice(*largest.chosen[:2])]
+
+
+class Stack(NamedTuple):
+    """Layers that share one launch on a single token, in the order of their calls."""
+
+    names: list[str]
+    kernel: str
 
 
 @dataclass
@@ -82,6 +96,7 @@ class ZonePlan:
     """None keeps the dense model's layouts."""
     steps: list[StepPlan]
     microseconds: float
+    stacks: list[Stack] = field(default_factory=list)
 
 
 def find_zones(found: Capture, weights: Mapping[str, LayerWeight], *, fuse: bool = True) -> list[Zone]:
@@ -175,32 +190,34 @@ class Planner:
         return self._settings.may_unpack or self._weights[step.name].sparse is None
 
     def _plan_step(self, step: Step, layout: Layout | None) -> StepPlan:
-        weight, zeros = self._weights[step.name], self._calls[step.name].zeros
-        trials = (Trial(step, weight, shape, layout, zeros) for shape in self._shapes(step))
-        measured = [(trial.operation.layout, self._measure(trial)) for trial in trials]
+        weight, call = self._weights[step.name], self._calls[step.name]
+        trials = (Trial(step, weight, shape, layout) for shape in self._shapes(step))
+        measured = [(trial.operation.layout, self._measure(trial, call)) for trial in trials]
         output_layout, sizes = measured[0][0], [size for _, size in measured]
         assert output_layout is not None
         is_dense = all(size.chosen[:2] == ("dense", "dense") for size in sizes)
         in_own_layouts = layout is None or not (step.inner_x or step.inner_y or step.inner_residual)
         # cuBLAS adds the bias by itself, so a Linear gains nothing from a fused pass that follows it.
         gains_by_fusion = not step.is_linear and bool(step.fused) and not self._settings.caution
-        return StepPlan(step, output_layout, sizes, is_dense and in_own_layouts and not gains_by_fusion)
+        is_plain = is_dense and in_own_layouts and not gains_by_fusion
+        return StepPlan(step, output_layout, sizes, is_plain, call.zeros)
 
-    def _measure(self, trial: Trial) -> Measured:
+    def _measure(self, trial: Trial, call: LayerCall) -> Measured:
         settings, weight, elements = self._settings, trial.weight, math.prod(trial.shape)
         timings: list[Timing] = []
         refusals: dict[str, str | None] = {}
         if weight.sparse is not None:
             packed = trial.packed("sparse")
             timings, refusals = trial.time_sparse(packed), trial.refusals(packed)
+            timings += trial.time_skipping("sparse", call, timings)
             if settings.goal == "memory":
                 return Measured(elements, timings, self._fastest_that_saves_memory(trial, timings), refusals)
         if not any(each.kernel == "vector" for each in timings) or weight.sparse._pattern.rows < 32:  # type: ignore[union-attr]
             timings += trial.time_widened()
-        dense, *others = trial.time_dense()
-        timings += others
+        (dense,) = trial.time_dense()
+        timings += trial.time_skipping("dense", call, [*timings, dense])
         fastest = min(timings, key=lambda each: each.microseconds, default=dense)
-        wins = fastest.microseconds < _MARGIN * dense.microseconds and settings.caution < Caution.ALL_DENSE
+        wins = fastest.microseconds < MARGIN * dense.microseconds and settings.caution < Caution.ALL_DENSE
         counts_host = wins and settings.caution == Caution.OWN_LAYOUTS and not settings.cuda_graph
         lost_on_host = counts_host and not self._wins_by_the_clock(trial, fastest)
         return Measured(
@@ -214,14 +231,29 @@ class Planner:
     def _fastest_that_saves_memory(self, trial: Trial, timings: Sequence[Timing]) -> Timing:
         """Some kernels keep an arrangement of their own beside the packed weight."""
         packed = trial.packed("sparse")
-        most = max(_MOST_MEMORY * packed.shape.numel() * packed.dtype.itemsize, 1.1 * packed.nbytes)
-        for timing in sorted(timings, key=lambda each: each.microseconds):
+
+        def unpacking() -> Timing:
+            return Timing("sparse", "dense", trial.time(packed, "dense"))
+
+        def held_bytes(timing: Timing) -> float:
             key = (timing, packed.shape, packed.pattern, trial.shape)
             if key not in self._held:
                 self._held[key] = trial.held_bytes(timing) / packed.nbytes
-            if self._held[key] * packed.nbytes <= most + _SMALL_BYTES:
-                return timing
-        return Timing("sparse", "dense", trial.time(packed, "dense"))
+            return self._held[key] * packed.nbytes
+
+        # On thousands of tokens, unpacking single weights costs less than skipping them.
+        may_unpack = (
+            self._settings.may_unpack and packed.pattern == "unstructured" and packed.device.type != "cpu"
+        )
+        ranked = sorted(
+            [*timings, *([unpacking()] if may_unpack else [])], key=lambda each: each.microseconds
+        )
+        limits = (
+            _OVER_PACKED * packed.nbytes,
+            _SHARE_OF_DENSE * packed.shape.numel() * packed.dtype.itemsize,
+        )
+        fitting = (each for limit in limits for each in ranked if held_bytes(each) <= limit + _SMALL_BYTES)
+        return next(fitting, None) or unpacking()
 
     def _wins_by_the_clock(self, trial: Trial, timing: Timing) -> bool:
         # Equal layers share one cached measurement, so a timing also names its problem.

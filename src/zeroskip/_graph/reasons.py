@@ -23,6 +23,7 @@ def decision_for_planned(weight: LayerWeight, plan: StepPlan, settings: Settings
         plan.layout,
         size.chosen.microseconds,
         plan.dense_microseconds,
+        plan.input_zeros,
     )
 
 
@@ -42,11 +43,16 @@ def _reason(weight: LayerWeight, plan: StepPlan, size: Measured, settings: Setti
         return f"{cause}; all columns kept, gains by fusion and layout"
     if chosen.form == "dense" and chosen.kernel != "dense":
         return "skips the zeros in its input"
+    if chosen.kernel == "scnn":
+        return "skips the zeros in its weight and in its input"
     if weight.sparse is None:
         return "not pruned" if weight.sparsity < 0.01 else "too few zeros to pack"
     if chosen.form == "sparse" and chosen.kernel == "dense":
-        cause = f"{size.timings[0].kernel} would save no memory" if size.timings else _no_kernel(weight, size)
-        return f"unpacked on each call: {cause}"
+        if not size.timings:
+            return f"unpacked on each call: {_no_kernel(weight, size)}"
+        return "unpacked on each call: no faster kernel keeps it small"
+    if size.is_stacked:
+        return "fastest, in one launch with the layers that read the same input"
     if chosen.form == "sparse":
         is_slower = plan.dense_microseconds is not None and chosen.microseconds > plan.dense_microseconds
         if settings.goal == "memory":

@@ -20,7 +20,7 @@ from zeroskip._nn.packed import PackedLayer, pack_layer, unpack_layer
 from zeroskip._nn.record import DECISION
 from zeroskip._nn.region import Program, Region
 from zeroskip._nn.route import Route
-from zeroskip._nn.siblings import SharedInput
+from zeroskip._nn.siblings import SharedInput, SharedProduct
 from zeroskip._ops import to_layout
 
 
@@ -37,6 +37,10 @@ def apply_plan(
 
     by_trace: dict[Trace, list[ZonePlan]] = defaultdict(list)
     for plan in plans:
+        for names, kernel in plan.stacks:
+            product = SharedProduct([weights[name].for_running("sparse") for name in names], kernel)
+            for place, name in enumerate(names):
+                vars(model.get_submodule(name))["_shared_product"] = product, place
         if plan.zone.trace is not None:
             by_trace[plan.zone.trace].append(plan)
         elif plan.layout is not None:

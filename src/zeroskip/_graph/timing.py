@@ -12,16 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import PackedWeight
-from zeroskip._graph.capture import LayerCall
+from zeroskip._graph.capture import MANY_ZEROS, LayerCall
 from zeroskip._graph.specs import Spec
 from zeroskip._graph.steps import Step
 from zeroskip._graph.weights import LayerWeight
+from zeroskip._kernels import SKIP_INPUT_ZEROS
 from zeroskip._kernels.layout import Layout
 from zeroskip._nn.affine import activate
 from zeroskip._nn.forms import Form
 from zeroskip._nn.route import convolution_of, padded, pads_apart
 from zeroskip._ops import Operation, refusals, run, to_layout, tune
 from zeroskip._ops.operation import output_shape
+from zeroskip._runtime.gpu import gpu_of
 from zeroskip._runtime.timer import microseconds
 
 Size = int | Mapping[str, LayerCall]
@@ -29,8 +31,8 @@ Size = int | Mapping[str, LayerCall]
 
 # Families are listed most promising first, and each one tried costs a compilation.
 _MOST_FAMILIES = 3
-# Of an input's values, the share of zeros from which a kernel that skips them is worth timing.
-_MANY_ZEROS = 0.6
+# More products of nonzeros than these kernels make in a microsecond on one multiprocessor.
+_MOST_PRODUCTS = {"ecr": 4e4, "ecr 3x3": 1e5, "scnn": 2e4}
 _MOST_ELEMENTS = 2**29
 
 
@@ -57,7 +59,6 @@ class Trial:
     weight: LayerWeight
     shape: tuple[int, ...]
     layout: Layout | None
-    zeros: float = 0.0
 
     @cached_property
     def operation(self) -> Operation:
@@ -68,10 +69,7 @@ class Trial:
     @cached_property
     def _tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         step, layer, dtype = self.step, self.weight.layer, self.step.y.dtype
-        x = step.x.resized(self.shape, self.layout if step.inner_x else None, step.is_linear).sample(
-            dtype, self.zeros if self.zeros >= _MANY_ZEROS else 0
-        )
-        x = padded(layer.module, x) if pads_apart(layer.module) else x
+        x = self._input()
         weight_shape = self.weight.shape
         scale = bias = residual = None
         if step.norm is not None:
@@ -84,6 +82,15 @@ class Trial:
             residual = step.residual.resized(shape, layout, step.is_linear).sample(dtype)
         return x, scale, bias, residual
 
+    def _input(self, like: LayerCall | None = None) -> Tensor:
+        """Random values, or those of a call. At another size only its share of zeros is kept."""
+        step, module = self.step, self.weight.layer.module
+        spec = step.x.resized(self.shape, self.layout if step.inner_x else None, step.is_linear)
+        x = spec.sample(step.y.dtype, like.zeros if like else 0)
+        if like and like.values is not None and like.values.shape == x.shape and all(x.stride()):
+            x.copy_(like.values)
+        return padded(module, x) if pads_apart(module) else x
+
     def packed(self, form: Form) -> PackedWeight:
         return self.weight.for_timing(form).to(self.step.y.dtype)
 
@@ -95,16 +102,34 @@ class Trial:
         x, *rest = self._tensors
         return tune(self.operation._replace(kernel=kernel), x, packed, *rest)
 
-    def time_sparse(self, packed: PackedWeight, form: Form = "sparse") -> list[Timing]:
-        able = [name for name, reason in self.refusals(packed).items() if reason is None and name != "dense"]
-        return [Timing(form, kernel, self.time(packed, kernel)) for kernel in able[:_MOST_FAMILIES]]
+    def time_sparse(self, packed: PackedWeight) -> list[Timing]:
+        able = [name for name, reason in self.refusals(packed).items() if reason is None]
+        kernels = [name for name in able if name not in ("dense", *SKIP_INPUT_ZEROS)][:_MOST_FAMILIES]
+        return [Timing("sparse", kernel, self.time(packed, kernel)) for kernel in kernels]
 
     def time_dense(self) -> list[Timing]:
-        """The dense family comes first."""
-        packed = self.packed("dense")
-        may_skip = self.zeros >= _MANY_ZEROS and packed.device.type != "cpu"
-        skipping = self.time_sparse(packed, "dense") if may_skip else []
-        return [Timing("dense", "dense", self.time(packed, "dense")), *skipping]
+        return [Timing("dense", "dense", self.time(self.packed("dense"), "dense"))]
+
+    def time_skipping(self, form: Form, call: LayerCall, rivals: Sequence[Timing]) -> list[Timing]:
+        """The kernel that skips the zeros in this call's input, where it has a chance against `rivals`."""
+        gpu, shape = gpu_of(self.step.x.device), self.weight.shape
+        if gpu is None or call.zeros < MANY_ZEROS:
+            return []
+        x, *rest = self._tensors
+        kernel, kept = ("scnn", 1 - self.weight.sparsity) if form == "sparse" else ("ecr", 1)
+        outputs = math.prod(output_shape(self.operation._replace(pool=None), x, shape))
+        rate = _MOST_PRODUCTS["ecr 3x3" if (kernel, shape[2:]) == ("ecr", (3, 3)) else kernel]
+        least = outputs * shape[1:].numel() * kept * (1 - call.zeros) / (rate * gpu.multiprocessors)
+        if any(each.microseconds < least for each in rivals):
+            return []
+        packed = self.packed(form)
+        if self.refusals(packed).get(kernel, "absent") is not None:
+            return []
+        return [
+            Timing(
+                form, kernel, tune(self.operation._replace(kernel=kernel), self._input(call), packed, *rest)
+            )
+        ]
 
     def time_widened(self) -> list[Timing]:
         """These kernels fuse everything, and read a layout that PyTorch's convolution would have copied."""

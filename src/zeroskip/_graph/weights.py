@@ -17,8 +17,9 @@ from zeroskip._nn.packed import PackedLayer, why_unpackable
 class LayerWeight:
     """Only the sparse form is kept, since the others are as large as the dense weight."""
 
-    def __init__(self, layer: Layer, obstacle: str | None) -> None:
+    def __init__(self, layer: Layer, obstacle: str | None, frugal: bool = False) -> None:
         self.layer = layer
+        self._frugal = frugal
         self.obstacle = obstacle
         """Why the layer must stay as it is, or None."""
         self._kept: dict[Form, PackedWeight] = {}
@@ -60,7 +61,9 @@ class LayerWeight:
         """Whatever a kernel derives from it goes when it does."""
         if form == "sparse":
             assert self.sparse is not None
-            return copy.copy(self.sparse)
+            packed = copy.copy(self.sparse)
+            packed._frugal = self._frugal
+            return packed
         module = self.layer.module
         dense = module._smallest_form().to_dense() if isinstance(module, PackedLayer) else self.layer.weight
         return make_form(form, dense)
@@ -77,11 +80,11 @@ def check_loaded(model: nn.Module) -> None:
             raise ZeroskipError(f"{name!r} is on the meta device and has no values. Load the model first.")
 
 
-def layer_weights(model: nn.Module) -> dict[str, LayerWeight]:
+def layer_weights(model: nn.Module, *, frugal: bool = False) -> dict[str, LayerWeight]:
+    """`frugal` tells the kernels to keep no arrangement of their own, where they have the choice."""
     ties = tied_weights(model)
-    return {
-        layer.name: LayerWeight(
-            layer, f"tied to {ties[layer.name]}" if layer.name in ties else why_unpackable(layer.module)
-        )
-        for layer in find_layers(model)
-    }
+
+    def obstacle(layer: Layer) -> str | None:
+        return f"tied to {ties[layer.name]}" if layer.name in ties else why_unpackable(layer.module)
+
+    return {layer.name: LayerWeight(layer, obstacle(layer), frugal) for layer in find_layers(model)}

@@ -19,7 +19,7 @@ from zeroskip._nn.changes import Replacements
 from zeroskip._nn.forms import Form, make_form
 from zeroskip._nn.light_weight import READ_ONLY, LightWeight
 from zeroskip._nn.route import Choice, Route
-from zeroskip._nn.siblings import SharedInput
+from zeroskip._nn.siblings import SharedInput, SharedProduct
 from zeroskip._ops.compiled import unpack_traced
 
 # It holds nothing. It lets code that looks for a model's device find it, even if no parameter is left.
@@ -33,6 +33,8 @@ class PackedLayer(nn.Module):
     _transposed: bool
     """Whether the dense class stores [in, out]."""
     _shared_input: tuple[SharedInput, int] | None
+    _shared_product: tuple[SharedProduct, int] | None
+    """Each with this layer's place among its siblings."""
 
     def forward(self, input: Tensor) -> Tensor:
         if self._shared_input is not None:
@@ -72,6 +74,8 @@ class PackedLayer(nn.Module):
         if forms != self._forms:
             self._forms = forms
             Replacements.count += 1
+            if self._shared_product is not None:
+                self._shared_product[0].dissolve()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -99,7 +103,10 @@ class PackedLayer(nn.Module):
         else:
             new = new.unpacked() if isinstance(new, LightWeight) else new
             new = (new.t() if self._transposed else new).to(old.device, old.dtype)
-            self._replace_forms({form: make_form(form, new) for form in self._forms})
+            forms = {form: make_form(form, new) for form in self._forms}
+            for form, packed in forms.items():
+                packed._frugal = self._forms[form]._frugal
+            self._replace_forms(forms)
 
 
 @cache
@@ -149,14 +156,14 @@ def pack_layer(
     layer._forms = dict(forms)
     layer._route = route or Route(layer, [Choice(first_form)], "standard")
     layer._transposed = layer_kind(layer) == "gpt2_conv1d"
-    layer._shared_input = None
+    layer._shared_input = layer._shared_product = None
     return layer
 
 
 def unpack_layer(layer: PackedLayer) -> None:
     """Gives the layer its class and a dense weight back, in place."""
     weight = nn.Parameter(layer._dense_weight(), requires_grad=False)
-    for name in (ANCHOR, "_forms", "_route", "_transposed", "_shared_input"):
+    for name in (ANCHOR, "_forms", "_route", "_transposed", "_shared_input", "_shared_product"):
         delattr(layer, name)
     layer.__class__ = layer._dense_class  # type: ignore[assignment]
     layer._parameters = {"weight": weight, **layer._parameters}

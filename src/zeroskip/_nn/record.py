@@ -44,6 +44,7 @@ class Decision:
     layout: str | None = None
     microseconds: float | None = None
     dense_microseconds: float | None = None
+    input_zeros: float | None = None
 
 
 def record_of(model: nn.Module) -> Record | None:

@@ -12,6 +12,12 @@ from zeroskip._nn.affine import Affine
 from zeroskip._nn.changes import Structure
 
 
+def signature_of(module: nn.Module, method: str) -> inspect.Signature:
+    """Of the class's own method, in terms that the compiler follows."""
+    signature = inspect.signature(getattr(type(module), method))
+    return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
 class Program:
     """Generated source and its globals. Unlike a function or a GraphModule, it pickles as it is."""
 
@@ -78,7 +84,7 @@ class Region:
     @property
     def __signature__(self) -> inspect.Signature:
         """transformers chooses what to pass by it."""
-        return inspect.signature(getattr(type(self.module), self.method).__get__(self.module))
+        return signature_of(self.module, self.method)
 
     def _tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
         """The program's arguments, or None if this call is not like the traced one."""

@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from zeroskip._nn.changes import Replacements, Structure
+from zeroskip._nn.region import signature_of
 
 CONSTANTS = (type(None), bool, int, float, str)
 
@@ -80,7 +81,7 @@ class Replay:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(type(self.model).forward.__get__(self.model))
+        return signature_of(self.model, "forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or self.model.training:

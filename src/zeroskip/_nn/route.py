@@ -15,6 +15,7 @@ from zeroskip._kernels.layout import Layout
 from zeroskip._kernels.problem import Convolution, Pool
 from zeroskip._nn.affine import Affine, activate
 from zeroskip._nn.forms import Form
+from zeroskip._nn.siblings import SharedProduct
 from zeroskip._ops.compiled import run_adapting
 from zeroskip._ops.dispatch import run_eagerly
 from zeroskip._ops.operation import Operation, output_shape
@@ -81,6 +82,9 @@ class Route:
 
     def run(self, layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
         form, operation = self._option_for(x) if self.limits else self.options[0]
+        is_shared = layer._shared_product is not None and self.affine is None and residual is None
+        if is_shared and (share := _share_of(*layer._shared_product, x)) is not None:
+            return activate(share, operation.activation)
         weight = layer._forms[form]
         if form == "dense" and operation == _PLAIN_PRODUCT and self.affine is None and residual is None:
             return F.linear(x, weight._to_matrix(), layer.bias)  # Nothing costs the host less.
@@ -90,18 +94,37 @@ class Route:
             scale, bias = None, layer.bias
         if self.pads_apart:
             x = padded(layer, x)
-        if not (is_compiling() or _is_any_autocast_enabled()):
-            try:
-                return run_eagerly(operation, x, weight, scale, bias, residual)
-            except ZeroskipError:
-                pass  # Either an unusual call, or a bad one that will raise again.
-        return run_like_torch(operation, x, weight, scale, bias, residual)
+        return _run(operation, x, weight, scale, bias, residual)
 
     def _option_for(self, x: Tensor) -> tuple[Form, Operation]:
         for index, limit in enumerate(self.limits):
             if x.numel() <= limit:
                 return self.options[index]
         return self.options[-1]
+
+
+def _share_of(shared: SharedProduct, place: int, x: Tensor) -> Tensor | None:
+    """The first layer computes every layer's output. None if this call has to compute its own."""
+    weight = shared.stacked
+    if weight is None or x.numel() != weight.shape[1]:
+        return None
+    if place == 0:
+        shares = _run(shared.operation, x, weight, None, None, None).unsafe_split_with_sizes(
+            shared.heights, -1
+        )
+    else:
+        shares = shared.take(x, place)
+    shared.hand_on(x, place, shares)
+    return None if shares is None else shares[place]
+
+
+def _run(operation: Operation, x: Tensor, weight: Any, scale: Any, bias: Any, residual: Any) -> Tensor:
+    if not (is_compiling() or _is_any_autocast_enabled()):
+        try:
+            return run_eagerly(operation, x, weight, scale, bias, residual)
+        except ZeroskipError:
+            pass  # Either an unusual call, or a bad one that will raise again.
+    return run_like_torch(operation, x, weight, scale, bias, residual)
 
 
 def run_like_torch(
