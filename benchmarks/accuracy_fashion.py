@@ -14,7 +14,6 @@ import functools
 import gzip
 import json
 import multiprocessing
-import statistics
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +22,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import zeroskip as zs
+from zeroskip._bench.whole import replay_microseconds
 
 WIDTHS = {
     "dense": (64, 128, 256),
@@ -96,7 +96,7 @@ def load(case, path):
 
 
 def train_case(args, case):
-    """ "start" is the dense network from which "dense" and the pruned ones are trained on."""
+    """The case "start" is the dense network from which "dense" and the pruned ones are trained on."""
     torch.manual_seed(args.seed)
     batches = Augmented(*read_split(args.data, "train", args.images))
     fresh = case == "start" or case.startswith("dense,")
@@ -141,7 +141,7 @@ def record(folder, case, **figures):
 
 def train(args):
     args.out.mkdir(parents=True, exist_ok=True)
-    cases = args.cases or [*PRUNED, *WIDTHS]
+    cases = args.cases or [*WIDTHS, *PRUNED]
     narrow = [case for case in cases if case.startswith("dense,")]
     with multiprocessing.get_context("spawn").Pool(
         args.jobs, read_split, (args.data, "train", args.images)
@@ -155,35 +155,20 @@ def train(args):
             job.get()
 
 
-@torch.no_grad()
-def microseconds(model, example):
-    """The median over replays of a CUDA graph."""
-    model(example)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        model(example)
-    times = []
-    for _ in range(9):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(20):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1000 / 20)
-    return round(statistics.median(times), 1)
-
-
 def time(args):
     """Every model, the dense ones too, runs in float16 through `zs.accelerate`."""
     example = torch.rand(256, 1, 28, 28, device=DEVICE, dtype=torch.float16)
     for case in args.cases or [*WIDTHS, *PRUNED]:
         model = load(case, args.out / f"{stem(case)}.npz").half().eval()
-        fast = zs.accelerate(model, example)
+        fast = zs.accelerate(model, example, cuda_graph=example.is_cuda)
         kernels = [layer.kernel for layer in zs.explain(fast).layers]
         error = zs.compare(model, fast, [example]).relative_error
         record(
-            args.out, case, microseconds=microseconds(fast, example), kernels=kernels, error=round(error, 4)
+            args.out,
+            case,
+            microseconds=round(replay_microseconds(fast, example, example.device), 1),
+            kernels=kernels,
+            error=round(error, 4),
         )
 
 
@@ -224,8 +209,8 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("--cases", nargs="+", help="such as shuffled:64,0.75 or shuffled:64,0.75,one-shot")
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--finetune-epochs", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--finetune-epochs", type=int, default=7)
     parser.add_argument("--lr", type=float, default=4e-3)
     parser.add_argument("--images", type=int, help="fewer images, for a quick trial")
     parser.add_argument("--jobs", type=int, default=5, help="processes that share the GPU")

@@ -55,6 +55,7 @@ def prune(
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
     permute: bool = True,
+    augment: bool = True,
     time_limit: float = SEARCH_SECONDS,
 ) -> PruneReport:
     """Prunes the model's Linear and conv layers in place, and leaves plain weights that hold zeros.
@@ -77,6 +78,7 @@ def prune(
             "auto" times the whole model there.
         dtype: the dtype in which "auto" times the model, if it will run in another than it has now.
         permute: lets "second-order" reorder hidden channels so that 2:4 keeps more.
+        augment: lets "second-order" add mirrored and zoomed images where a conv is short of samples.
         time_limit: the seconds that each layer's search for a row or channel order may take.
     """
     if is_accelerated(unwrap(model)):
@@ -97,6 +99,7 @@ def prune(
         forward=forward,
         device=device,
         permute=permute,
+        augment=augment,
         time_limit=time_limit,
         measure=partial(timings_for_pruning, forward=forward, device=device, dtype=dtype),
     )

@@ -254,6 +254,28 @@ def test_only_a_few_layers_activations_are_alive_at_once():
     assert most <= 4
 
 
+def narrowing_cnn():
+    """Its third conv sees 4 positions of a 16 x 16 image, and has 144 inputs."""
+    stem = nn.Conv2d(3, 8, 3, padding=1), nn.Conv2d(8, 16, 1), nn.AvgPool2d(4)
+    return nn.Sequential(*stem, nn.Conv2d(16, 16, 3), nn.ReLU(), nn.Conv2d(16, 4, 1))
+
+
+def test_further_views_of_few_images_lower_the_error_on_new_ones():
+    dense, x = narrowing_cnn(), torch.randn(264, 3, 16, 16)
+    errors = [
+        error(dense, pruned(dense, "unstructured", 0.75, calibration=x[:8], augment=augment)[0], x[8:])
+        for augment in (True, False)
+    ]
+    assert errors[0] < 0.95 * errors[1]
+
+
+@pytest.mark.parametrize(("side", "count", "has_views"), [(16, 8, True), (16, 1600, False), (12, 8, False)])
+def test_views_are_added_only_to_images_that_give_too_few_samples(side, count, has_views):
+    dense, x = narrowing_cnn(), torch.randn(count, 3, side, side)
+    weights = [pruned(dense, "2:4", calibration=x, augment=augment)[0][3].weight for augment in (True, False)]
+    assert torch.equal(*weights) != has_views
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("budget", [False, True])
 def test_a_model_on_the_cpu_is_pruned_on_the_gpu(budget):

@@ -1,20 +1,23 @@
 """Brings every calibration batch to one layer after another. Only the activations still in use are held."""
 
-from collections.abc import Collection, Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from zeroskip._layers import Layer
 from zeroskip._pruning._calibration import sample_count
 from zeroskip._pruning._dataflow import Mark, Marker
 from zeroskip._pruning._samples import Sampler
 from zeroskip._pruning._stepping import Operation, Run, Site, Stage
 
 _TOKEN_ROWS = 2**18
-_CONV_ROWS = 2**15
+_CONV_ROWS = 3 * 2**14
 """The most samples in one layer's fit. Neighbouring positions of a filter say much the same."""
+_ROWS_PER_INPUT = 32
+"""With fewer samples for each of its inputs, a fit learns their accidents."""
 
 
 class Cursor:
@@ -44,11 +47,16 @@ class Lane:
     """One batch, in the model that is being pruned and, if asked for, in the dense one."""
 
     batch: Any
-    share: float
-    """Of all samples."""
     own: Cursor
     dense: Cursor | None
     seed: int
+    share: float = 1.0
+    """Of all samples."""
+
+    @property
+    def rows(self) -> int:
+        """How many samples it offers the layer at which it waits."""
+        return Sampler(self.own.operation, self.batch, 1, 0).total
 
     def sampler(self) -> Sampler:
         operation = self.own.operation
@@ -70,9 +78,14 @@ def visit(
     changes: Mapping[int, Tensor],
     with_dense: bool = False,
     taps: Collection[Mark] = (),
+    spares: Iterable[Any] = (),
 ) -> closing[Any]:
-    """A context that yields each site once, with the lanes that wait at it. `changes` may grow meanwhile."""
-    return closing(_visit(stage, batches, set(sites), changes, with_dense, taps))
+    """A context that yields each site once, with the lanes that wait at it.
+
+    Meanwhile `changes` may grow and `taps` may shrink. Batches from `spares` catch up with the others at a
+    conv that is short of samples: by then the maps are small, so they take little memory.
+    """
+    return closing(_visit(stage, batches, set(sites), changes, with_dense, taps, iter(spares)))
 
 
 def _visit(
@@ -82,18 +95,22 @@ def _visit(
     changes: Mapping[int, Tensor],
     with_dense: bool,
     taps: Collection[Mark],
+    spares: Iterator[Any],
 ) -> Generator[tuple[Site, list[Lane]], None, None]:
-    total = sum(map(sample_count, batches))
     position = {module: index for index, module in enumerate(stage.model.modules())}
     with ExitStack() as runs:
 
         def start(batch: Any, changes: Mapping[int, Tensor]) -> Cursor:
             return Cursor(runs.enter_context(Run(stage, batch, changes)), taps)
 
-        lanes = []
-        for index, batch in enumerate(batches):
+        def add_lane(batch: Any) -> Lane:
             own, dense = start(batch, changes), start(batch, {}) if with_dense else None
-            lanes.append(Lane(batch, sample_count(batch) / total, own, dense, seed=index))
+            lanes.append(Lane(batch, own, dense, seed=len(lanes)))
+            return lanes[-1]
+
+        lanes: list[Lane] = []
+        for batch in batches:
+            add_lane(batch)
         while ahead:
             waiting: dict[Site, list[Lane]] = {}
             for lane in lanes:
@@ -103,5 +120,20 @@ def _visit(
                 return
             # Batches part ways only where the model routes them. The earliest layer goes first.
             site = min(waiting, key=lambda site: position[site.module])
+            missing = _missing_rows(site, waiting[site])
+            while missing > 0 and (batch := next(spares, None)) is not None:
+                if (lane := add_lane(batch)).own.advance(ahead) and lane.own.operation.site is site:
+                    waiting[site].append(lane)
+                    missing -= lane.rows
+            total = sum(sample_count(lane.batch) for lane in lanes)
+            for lane in lanes:
+                lane.share = sample_count(lane.batch) / total
             yield site, waiting[site]
             ahead.remove(site)
+
+
+def _missing_rows(site: Site, lanes: list[Lane]) -> int:
+    if not isinstance(site, Layer) or site.kind != "conv2d":
+        return 0
+    wanted = min(_CONV_ROWS, _ROWS_PER_INPUT * site.weight[0].numel())
+    return wanted - sum(lane.rows for lane in lanes)

@@ -18,7 +18,7 @@ DENSE = Target(Pattern("dense"), 0.0)
 
 _MOST = 0.97
 _CHOICES = 64
-_TIMED_LEVELS = (0.25, 0.5, 0.75, 0.9)
+_TIMED_LEVELS = (0.25, 0.5, 0.9)
 
 
 @dataclass(frozen=True)

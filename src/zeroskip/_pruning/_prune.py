@@ -46,13 +46,14 @@ def prune(
     forward: Forward | None = None,
     device: torch.device | str | None = None,
     permute: bool = True,
+    augment: bool = True,
     time_limit: float = SEARCH_SECONDS,
     measure: Measure | None = None,
 ) -> PruneReport:
     """The work behind `zeroskip.prune`, which explains the arguments. `measure` times kernels for "auto"."""
     model = unwrap(model)
     request = Request(
-        pattern, sparsity, speedup, budget, calibration is not None, method, permute, time_limit
+        pattern, sparsity, speedup, budget, calibration is not None, method, permute, augment, time_limit
     )
     compute = model_device(model) if device is None else parse_device(device)
     select_layers(model, sparsity, exclude, include)  # Bad names and weights fail before any data is read.

@@ -25,6 +25,7 @@ class Request:
     calibrated: bool
     named_method: str | None
     permute: bool
+    augment: bool
     time_limit: float
 
     @property

@@ -22,6 +22,7 @@ from zeroskip._pruning._regression import Regression
 from zeroskip._pruning._request import Request
 from zeroskip._pruning._solver import Problem
 from zeroskip._pruning._stepping import Norm, Site, Stage
+from zeroskip._pruning._views import further_views
 
 _ANY_ROW_ORDER = ("2:4", "unstructured", "shuffled", "dense")
 
@@ -45,12 +46,15 @@ class SequentialPruner:
         norms = [site for site in self.flow.calls if isinstance(site, Norm) and self.flow.runs_once(site)]
         taps = {mark for layer in self.targets if refits and (mark := self.flow.tail(layer).residual)}
         sites: list[Site] = [*self.targets, *norms]
-        with visit(self.stage, batches, sites, self.changes.values, refits or bool(norms), taps) as stops:
+        spares = further_views(batches) if refits and self.request.augment else ()
+        with_dense = refits or bool(norms)
+        with visit(self.stage, batches, sites, self.changes.values, with_dense, taps, spares) as stops:
             for site, lanes in track(stops, "Pruning", len(sites)):
                 if isinstance(site, Norm):
                     match_statistics(site, lanes, self._shifts.pop(site, 0.0), self.changes)
                 elif self.request.method != "magnitude":
                     self._prune(site, lanes)
+                    taps -= {self.flow.tail(site).residual}
                 else:
                     self._prune_by_magnitude(site)
         for layer, target in self.targets.items():
