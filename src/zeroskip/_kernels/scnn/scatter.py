@@ -68,7 +68,7 @@ class Scatter:
         finishing = size * (0.2 + 0.3 * (self.cluster > 1))
         waiting = chunks * (1500 + self._chunk(problem) / self.warps * (300 + 20 * nonzeros))
         resident = min(
-            blocks, 32 // self.warps, max(1, gpu_for(problem).shared_bytes // self._shared_bytes(problem))
+            blocks, 32 // self.warps, max(1, gpu_for(problem).shared_bytes // self.shared_bytes(problem))
         )
         return 1.5 + 0.6 * (self.cluster > 1) + blocks * (busy + finishing + waiting / resident) / 1750
 
@@ -101,7 +101,7 @@ class Scatter:
             threads=32 * self.warps,
             fixed=tiling.to_bytes() + fields + b"".join(map(divisor_bytes, divisors)),
             tensors=tensors,
-            shared_bytes=self._shared_bytes(problem),
+            shared_bytes=self.shared_bytes(problem),
             cluster=self.cluster,
         )
 
@@ -129,7 +129,7 @@ class Scatter:
         room = self._spare_bytes(problem) - 8 * self._chunk(problem) * self._list_size(problem)
         return 1 if self.is_fixed_point else min(room // self._tile_bytes, self.warps, self._chunk(problem))
 
-    def _shared_bytes(self, problem: Problem) -> int:
+    def shared_bytes(self, problem: Problem) -> int:
         sums = (self._copies(problem) + self.is_fixed_point) * self._tile_bytes
         size = (
             sums
