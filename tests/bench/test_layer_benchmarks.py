@@ -51,7 +51,8 @@ def test_uneven_groups_vary_threefold_at_the_same_sparsity():
     assert packed.sparsity == pytest.approx(0.75, abs=0.002)
 
 
-def test_the_baseline_is_the_fastest_layout_and_settings_are_put_back():
+def test_the_baseline_is_the_fastest_layout_and_settings_are_put_back(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     result = measure_layer(replace(CASE, layer=Conv(2, 16, 32, (4, 4), (1, 1)), dtype=torch.float32), CPU)
     assert result.dense_layouts.keys() == {"standard", "channels_last", "as a matrix product"}
     assert result.dense_microseconds == min(result.dense_layouts.values())

@@ -5,7 +5,10 @@ import torch
 from hypothesis import given, settings
 from layer_cases import ACTIVATIONS, Case, cases, check_family, in_layout, vector_mask
 
+import zeroskip as zs
+from zeroskip._kernels.finish import prepare_finish
 from zeroskip._ops import to_layout
+from zeroskip._ops.operation import describe
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -22,6 +25,18 @@ def test_any_layer_on_the_cpu(case):
 @given(cases())
 def test_any_layer_on_the_gpu(dtype, case):
     check_family("dense", case, vector_mask(case.weight, 4, 0.5), None, dtype, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_transposing_copy_finishes(dtype):
+    case = Case((200, 136), (136, 136), residual="standard", bias=True, activation="relu")
+    x, residual, bias = (torch.randn(shape, device="cuda").to(dtype) for shape in (case.x, case.x, 136))
+    x, y = in_layout(x, "feature_major"), torch.empty_like(residual)
+    weight = zs.pack(x.new_ones(case.weight), "dense")
+    problem = describe(case.operation._replace(layout="standard"), x, weight, None, bias, residual)
+    prepare_finish(problem)(x, None, bias, residual, y)
+    assert torch.equal(y, (x.float() + bias + residual).relu().to(dtype))
 
 
 @pytest.mark.gpu

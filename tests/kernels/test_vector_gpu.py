@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from layer_cases import ACTIVATIONS, Case, assert_as_accurate, cases, check_family, in_layout, vector_mask
 
 import zeroskip as zs
-from zeroskip._kernels.problem import Convolution
+from zeroskip._kernels.problem import Convolution, Pool
 from zeroskip._kernels.vector import choice
 
 pytestmark = pytest.mark.gpu
@@ -33,6 +33,7 @@ LARGE_CASES = [
 def _every_configuration(monkeypatch):
     monkeypatch.setattr(choice, "_WORTH_TIMING", torch.inf)
     monkeypatch.setattr(choice, "_MOST_CONFIGS", None)
+    monkeypatch.setattr(choice, "_ranked", choice._ranked.__wrapped__)
 
 
 @pytest.fixture
@@ -110,6 +111,18 @@ def test_a_frugal_weight_is_held_once(length):
     for tokens in (1, 64, 4096):
         zs.linear(weight.new_ones(2048, tokens).t(), packed)
     assert packed._resident_bytes() <= 1.2 * weight.nbytes / 4 + 8 * 4096
+
+
+@pytest.mark.parametrize("length", [16, 64, 128])
+@pytest.mark.parametrize(("layout", "activation"), [("feature_major", "relu"), ("standard", None)])
+def test_a_fused_pool(length, layout, activation):
+    case = Case(
+        (24, 20, 13, 18), (200, 20, 3, 3), Convolution((1, 1), (1, 1)), layout, "feature_major",
+        scale=True, bias=True, activation=activation, pool=Pool(2, 2, 0),
+    )  # fmt: skip
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper's kernel pools")
+    check(case, length, torch.float16, integers=True, wanted=lambda config: getattr(config, "pools", False))
 
 
 def test_a_filter_wider_than_the_cuda_kernels_take():

@@ -38,7 +38,7 @@ def address_bytes(tensors: Sequence[Tensor | None]) -> bytes:
 
 
 def layer_bytes(problem: Problem, *, batch_first: bool = False) -> bytes:
-    """`Layer` of layer.cuh, for a problem with no pool.
+    """`Layer` of layer.cuh, for a problem with no pool or a kernel that pools.
 
     Positions are numbered with the batch running fastest if it does so in x, or with `batch_first`.
     """

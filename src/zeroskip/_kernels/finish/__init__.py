@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class _Axis(NamedTuple):
     """Which of channel, row and column it is, where the kernel needs to know."""
 
 
+@lru_cache(maxsize=256)
 def prepare_finish(problem: Problem) -> Step:
     """A step for a problem whose x is the product already. Without a pool, x may be y."""
     gpu = problem.gpu

@@ -77,13 +77,15 @@ INLINE void store_run(Element* destination, i64 stride, int count, const Run& ru
   }
 }
 
+INLINE Run residual_run(const Arguments& a, const Index& index, int count) {
+  if (!a.operands.residual) return {};
+  return load_run(a.operands.residual + index.offset(a.residual_strides), a.residual_strides[0], count);
+}
+
 // Applies all of the epilogue but the pool to the run that starts at `index` of x.
-INLINE Run finish_run(const Arguments& a, const Index& index, int count, Run run) {
+INLINE Run finish_run(const Arguments& a, const Index& index, int count, Run run, const Run& residual) {
   const Operands& operands = a.operands;
   if (!operands.scale && !operands.bias && !operands.residual && a.activation == IDENTITY) return run;
-  Run residual = {};
-  if (operands.residual)
-    residual = load_run(operands.residual + index.offset(a.residual_strides), a.residual_strides[0], count);
   int channel = index.get(a.channel_axis);
   Affine affine = affine_of(operands, a.bias_is_float, channel);
   float values[RUN];
@@ -110,7 +112,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) stream(const __grid_consta
   if (index.along[3] >= a.sizes[3]) return;
   int count = min(RUN, a.sizes[0] - index.along[0]);
   Run run = load_run(a.operands.x + index.offset(a.x_strides), a.x_strides[0], count);
-  store_run(a.operands.y + index.offset(a.y_strides), a.y_strides[0], count, finish_run(a, index, count, run));
+  run = finish_run(a, index, count, run, residual_run(a, index, count));
+  store_run(a.operands.y + index.offset(a.y_strides), a.y_strides[0], count, run);
+}
+
+INLINE bool is_aligned(const Element* first_run, i64 stride) { return ((u64)first_run | stride * sizeof(Element)) % 16 == 0; }
+
+// Eight aligned runs, eight apart along axis 1. With no branch between them, all their loads are in flight at once.
+template <typename RunOf>
+INLINE void finish_whole_runs(const Arguments& a, Index index, const Element* residual, Element* destination, RunOf run_of) {
+  Run residuals[8] = {};
+  if (a.operands.residual)
+#pragma unroll
+    for (int i = 0; i < 8; i++) residuals[i] = *(const Run*)(residual + 8 * i * a.residual_strides[1]);
+#pragma unroll
+  for (int i = 0; i < 8; i++, index.along[1] += 8)
+    *(Run*)(destination + 8 * i * a.y_strides[1]) = finish_run(a, index, RUN, run_of(i), residuals[i]);
 }
 
 // A warp turns 32 x 64 elements. It reads 128 adjacent bytes of each of 32 rows, and then trades runs
@@ -129,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) transpose(const __grid_con
   const Element* source = a.operands.x + from.offset(a.x_strides);
   const int length = min(RUN, a.sizes[1] - from.along[1]), rows = a.sizes[0] - from.along[0];
   Run block[RUN];
-  if (length == RUN && rows >= RUN && ((u64)source | a.x_strides[0] * sizeof(Element)) % 16 == 0) {
+  if (length == RUN && rows >= RUN && is_aligned(source, a.x_strides[0])) {
 #pragma unroll
     for (int i = 0; i < RUN; i++) block[i] = *(const Run*)(source + i * a.x_strides[0]);
   } else {
@@ -150,9 +167,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) transpose(const __grid_con
   Element* destination = a.operands.y + to.offset(a.y_strides);
   const int count = min(RUN, a.sizes[0] - to.along[0]);
   if (count <= 0) return;
-#pragma unroll 2
+  const Element* residual = a.operands.residual + to.offset(a.residual_strides);
+  const bool is_whole = count == RUN && to.along[1] + 56 < a.sizes[1] && a.y_strides[0] == 1 && is_aligned(destination, a.y_strides[1]);
+  if (is_whole && (!a.operands.residual || (a.residual_strides[0] == 1 && is_aligned(residual, a.residual_strides[1])))) {
+    finish_whole_runs(a, to, residual, destination, [&](int i) { return traded[warp][place(lane % 4, lane / 4 + 8 * i)]; });
+    return;
+  }
+#pragma unroll 1
   for (u32 row = lane / 4; row < 8 * RUN && to.along[1] < a.sizes[1]; row += 8) {
-    store_run(destination, a.y_strides[0], count, finish_run(a, to, count, traded[warp][place(lane % 4, row)]));
+    const Run run = finish_run(a, to, count, traded[warp][place(lane % 4, row)], residual_run(a, to, count));
+    store_run(destination, a.y_strides[0], count, run);
     to.along[1] += 8, destination += 8 * a.y_strides[1];
   }
 }
@@ -161,7 +185,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) transpose(const __grid_con
 INLINE Run larger(Run a, const Run& b) {
 #if DTYPE != 2 && __CUDA_ARCH__ >= 800
 #pragma unroll
-  for (int i = 0; i < RUN_WORDS; i++) asm("max.NaN." PTX_TYPE "x2 %0, %0, %1;" : "+r"(a.words[i]) : "r"(b.words[i]));
+  for (int i = 0; i < RUN_WORDS; i++) a.words[i] = larger_pair(a.words[i], b.words[i]);
 #else
 #pragma unroll
   for (int i = 0; i < RUN; i++) {
@@ -198,7 +222,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 5) pool(const __grid_const
         runs[i] = load_run(a.operands.x + places[i].offset(a.x_strides), a.x_strides[0], count);
       }
 #pragma unroll
-      for (int i = 0; i < 3; i++) best = larger(best, finish_run(a, places[i], count, runs[i]));
+      for (int i = 0; i < 3; i++)
+        best = larger(best, finish_run(a, places[i], count, runs[i], residual_run(a, places[i], count)));
     }
   store_run(destination, a.y_strides[0], count, best);
 }

@@ -21,7 +21,8 @@ from zeroskip._kernels.cuda import DTYPE_CODES
 from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import prepare_staged
-from zeroskip._kernels.vector.choice import Config, cuda_configs, ranked_configs, staging_for
+from zeroskip._kernels.vector.choice import Config, can_run, cuda_configs, ranked_configs, staging_for
+from zeroskip._kernels.vector.pipelined import pooling_configs
 from zeroskip._kernels.vector.portable import Portable
 from zeroskip._kernels.vector.unfolded import unfold_variant
 from zeroskip._runtime.nvrtc import Variant
@@ -43,24 +44,25 @@ class VectorFamily:
             return f"it needs an NVIDIA GPU, and the layer is on {problem.device}"
         if gpu is not None and gpu.capability < (8, 0):
             return f"it needs an Ampere or newer GPU (sm_80), and {gpu.name} is {gpu.architecture}"
-        return None if ranked_configs(problem, weight) else "this layer needs Triton, which is not installed"
+        return None if can_run(problem, weight) else "this layer needs Triton, which is not installed"
 
     def configs(self, problem: Problem, weight: VectorWeight) -> list[Config]:
         return ranked_configs(problem, weight)
 
     def prepare(self, problem: Problem, weight: VectorWeight, config: Config) -> Step:
         if not isinstance(config, Portable):
-            compile_for_every_size(problem, ("vector", weight._length), partial(_variants, weight._length))
+            compile_for_every_size(
+                problem, ("vector", weight._length, problem.pool), partial(_variants, weight._length)
+            )
         problem = problem.flattened()
         return prepare_staged(problem, staging_for(problem, config), partial(config.prepare, weight=weight))
 
 
 def _variants(length: int, problem: Problem) -> list[Variant]:
     assert problem.gpu is not None
-    return [
-        *(config.variant(problem) for config in cuda_configs(length, problem.gpu)),
-        unfold_variant(problem),
-    ]
+    pooling = pooling_configs(length) if problem.pool and problem.gpu.is_hopper else []
+    configs = (*cuda_configs(length, problem.gpu), *pooling)
+    return [*(config.variant(problem) for config in configs), unfold_variant(problem)]
 
 
 def _is_interpreted(problem: Problem) -> bool:

@@ -2,12 +2,13 @@
 
 import importlib.util
 import math
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 
 from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS
 from zeroskip._kernels.layout import ALIGNMENT
-from zeroskip._kernels.problem import Problem
+from zeroskip._kernels.problem import Pool, Problem
 from zeroskip._kernels.staging import (
     Staging,
     aligned_staging,
@@ -17,8 +18,8 @@ from zeroskip._kernels.staging import (
     token_staging,
 )
 from zeroskip._kernels.vector.direct import Direct, Turned, direct_configs
-from zeroskip._kernels.vector.groups import Load
-from zeroskip._kernels.vector.pipelined import Pipelined, pipelined_configs
+from zeroskip._kernels.vector.groups import Load, Outline
+from zeroskip._kernels.vector.pipelined import Pipelined, pipelined_configs, pooling_configs
 from zeroskip._kernels.vector.portable import Portable, portable_configs
 from zeroskip._kernels.vector.streamed import MOST_TAPS, Streamed, streamed_configs
 from zeroskip._kernels.vector.transposed import Transposed, transposed_configs
@@ -37,13 +38,22 @@ _MOST_UNFOLDED_ELEMENTS = 2**27
 _SMALL_TENSOR = 2**30
 
 
+def can_run(problem: Problem, weight: VectorWeight) -> bool:
+    """False only if the problem needs Triton and there is none."""
+    return _has_triton() or bool(ranked_configs(problem, weight))
+
+
 def ranked_configs(problem: Problem, weight: VectorWeight) -> list[Config]:
-    """Likeliest first. Empty only if the problem needs Triton and there is none."""
-    problem = problem.flattened()
+    """Likeliest first."""
+    return list(_ranked(problem.flattened(), Outline.of(weight)))
+
+
+@lru_cache(maxsize=1024)  # A model's layers are much alike, and all meet each new number of tokens.
+def _ranked(problem: Problem, weight: Outline) -> list[Config]:
     stagings: dict[object, tuple[Load, float]] = {}
 
     def guess(config: Config) -> float:
-        kind = (type(config), isinstance(config, Portable) and config.run)
+        kind = (type(config), getattr(config, "run", None), getattr(config, "pools", None))
         if kind not in stagings:
             staging = staging_for(problem, config)
             stagings[kind] = Load.of(inner_problem(problem, staging), weight), staging.microseconds
@@ -61,6 +71,8 @@ def staging_for(problem: Problem, config: Config) -> Staging:
             return pool_staging(problem)
         case Turned():
             return pool_staging(problem)._replace(x=buffer(problem.x.shape, "feature_major"))
+        case Pipelined(pools=True):
+            return aligned_staging(replace(problem, pool=None), allow_short_run=False)
         case Unfolded():
             return token_staging(problem)
         case _:
@@ -74,21 +86,23 @@ def cuda_configs(length: int, gpu: Gpu) -> list[CudaConfig]:
     return [*(on_hopper if gpu.is_hopper else []), *fitting, *direct_configs(length)]
 
 
-def _able_configs(problem: Problem, weight: VectorWeight) -> list[Config]:
+def _able_configs(problem: Problem, weight: Outline) -> list[Config]:
     configs: list[Config] = []
     if problem.gpu is not None and _suits_cuda_kernels(problem):
-        configs += cuda_configs(weight._length, problem.gpu)
+        configs += cuda_configs(weight.length, problem.gpu)
         if not _is_small(problem, weight):
             configs = [config for config in configs if isinstance(config, Pipelined)]
         elif _is_worth_unfolding(problem):
             configs += [Unfolded(config) for config in configs if isinstance(config, Pipelined)]
-        if weight._frugal or problem.convolution.groups > 1 or math.prod(problem.filter) > MOST_TAPS:
+        if weight.is_frugal or problem.convolution.groups > 1 or math.prod(problem.filter) > MOST_TAPS:
             configs = [config for config in configs if not isinstance(config, Streamed)]
+        if problem.gpu.is_hopper and _can_fuse_pool(problem):
+            configs += pooling_configs(weight.length)
         if problem.x.strides[1] == 1 and problem.x.positions >= ALIGNMENT:
             configs += [Turned(config) for config in configs if isinstance(config, Direct)]
     # Triton is slower to compile and to launch, so it waits until no CUDA kernel takes many positions.
     if _has_triton() and not any(isinstance(config, Pipelined | Transposed) for config in configs):
-        configs += portable_configs(weight._length, problem.dtype.itemsize)
+        configs += portable_configs(weight.length, problem.dtype.itemsize)
     return configs
 
 
@@ -102,11 +116,12 @@ def _suits_cuda_kernels(problem: Problem) -> bool:
     )
 
 
-def _is_small(problem: Problem, weight: VectorWeight) -> bool:
+def _is_small(problem: Problem, weight: Outline) -> bool:
     """Whether 32-bit offsets reach everything, which all but the pipelined kernel need."""
-    return max(_largest_span(problem), weight.nbytes) < _SMALL_TENSOR
+    return max(_largest_span(problem), 2 * weight.vectors * weight.length) < _SMALL_TENSOR
 
 
+@lru_cache(maxsize=8)
 def _largest_span(problem: Problem) -> int:
     padded = _padded(problem)
     return max(each.span for each in (problem.x, problem.y, problem.residual, padded.x, padded.y) if each)
@@ -114,6 +129,12 @@ def _largest_span(problem: Problem) -> int:
 
 def _padded(problem: Problem) -> Problem:
     return inner_problem(problem, aligned_staging(problem, allow_short_run=False))
+
+
+def _can_fuse_pool(problem: Problem) -> bool:
+    if problem.pool != Pool(2, 2, 0) or problem.residual is not None:
+        return False
+    return aligned_staging(replace(problem, pool=None), allow_short_run=False).y is None
 
 
 def _is_worth_unfolding(problem: Problem) -> bool:

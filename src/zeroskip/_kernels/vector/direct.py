@@ -82,7 +82,7 @@ class Turned:
 
 
 def direct_configs(length: int) -> list[Direct]:
-    shapes = [(64, 1, 8, 1), (64, 2, 8, 1), (64, 4, 4, 1), (32, 1, 16, 1), (32, 2, 16, 1), (32, 1, 2, 4)]
+    shapes = [(64, 1, 8, 1), (64, 2, 8, 1), (32, 4, 4, 1), (32, 1, 16, 1), (32, 2, 16, 1), (32, 1, 2, 4)]
     if length <= 32:  # Groups are many, so each needs fewer warps.
         shapes.append((32, 1, 4, 1))
     return [Direct(length, min(rows, max(length, 16)), *rest) for rows, *rest in shapes]

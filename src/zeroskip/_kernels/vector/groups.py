@@ -27,6 +27,21 @@ class Groups(NamedTuple):
     """Of each group's input, in a grouped convolution."""
 
 
+class Outline(NamedTuple):
+    """All that the choice of a kernel needs to know of a weight."""
+
+    length: int
+    groups: int
+    vectors: int
+    columns: int
+    is_frugal: bool
+
+    @classmethod
+    def of(cls, weight: VectorWeight) -> "Outline":
+        groups, vectors = len(weight._parts["rows"]), len(weight._parts["columns"])
+        return cls(weight._length, groups, vectors, weight._matrix_shape[1], weight._frugal)
+
+
 class Load(NamedTuple):
     """The size of a product. The guesses of time made from it are fitted to an H200, and serve to rank."""
 
@@ -39,12 +54,11 @@ class Load(NamedTuple):
     multiprocessors: int
 
     @classmethod
-    def of(cls, problem: Problem, weight: VectorWeight) -> "Load":
-        groups = len(weight._parts["rows"])
+    def of(cls, problem: Problem, weight: Outline) -> "Load":
         return cls(
-            groups=max(groups, problem.convolution.groups),
-            kept=len(weight._parts["columns"]) / groups,
-            columns=weight._matrix_shape[1],
+            groups=max(weight.groups, problem.convolution.groups),
+            kept=weight.vectors / weight.groups,
+            columns=weight.columns,
             positions=problem.y.positions,
             positions_are_adjacent=problem.x.strides[1] != 1,
             multiprocessors=problem.gpu.multiprocessors if problem.gpu else 1,

@@ -13,11 +13,15 @@
 // The kernel is bound by traffic from L2, 2 (LENGTH + TILE) bytes for each kept column of a tile. So a
 // group shorter than 64 rows loses nothing by leaving part of the product unused.
 //
+// With POOLS, the layer's positions are those after a 2 x 2 max pool. Each run of them takes four runs of
+// sums, one for each corner of its window, so that a thread holds whole windows. There is no residual then.
+//
 // Constants: LENGTH (V), WIDTH, COLUMN_TEAMS, DEPTH, STAGES, BLOCKS (resident on a multiprocessor).
 #include "groups.cuh"
 #include "hopper.cuh"
 
 constexpr int ROW_TEAMS = LENGTH > 64 ? 2 : 1, CONSUMERS = ROW_TEAMS * COLUMN_TEAMS, TILE = WIDTH * COLUMN_TEAMS;
+constexpr int CORNERS = POOLS ? 4 : 1, OUT_WIDTH = WIDTH / CORNERS, OUT_TILE = TILE / CORNERS;
 constexpr int PANEL_BYTES = DEPTH * 128, X_BYTES = TILE / 64 * PANEL_BYTES;
 constexpr int STAGE_BYTES = X_BYTES + ROW_TEAMS * PANEL_BYTES;
 constexpr int PATCH_PITCH = WIDTH * 2 + 16;  // The padding spreads eight rows over all banks.
@@ -39,7 +43,7 @@ struct Tile {
 
 INLINE Tile tile_in_round(const Arguments& a, u32 round) {
   const Quotient strip = a.by_groups.divide(number_in_round(round));
-  return {strip.rest, (u32)strip.whole * TILE, strip.whole < (a.layer.positions + TILE - 1) / TILE};
+  return {strip.rest, (u32)strip.whole * OUT_TILE, strip.whole < (a.layer.positions + OUT_TILE - 1) / OUT_TILE};
 }
 
 // An empty group still takes a step, which clears the sums.
@@ -80,10 +84,12 @@ INLINE void produce(const Arguments& a, u32 stages, u32 full, u32 empty) {
     const Span next_span = span_of(a, next_tile.group);
     const uint4* corners[X::PASSES];
     u32 outside[X::PASSES];
-    auto position = [&](int pass) { return tile.start + (pass * X::LANES + lane % X::LANES) * 8; };
+    auto position = [&](int pass) { return tile.start + (pass * X::LANES + lane % X::LANES) / CORNERS * 8; };
 #pragma unroll
     for (int pass = 0; pass < X::PASSES; pass++) {
-      Window window = window_of(a.layer, position(pass));
+      Position out = position_of(a.layer, position(pass));
+      if (POOLS) out.row = 2 * out.row + lane / 2 % 2, out.column = 2 * out.column + lane % 2;
+      const Window window = window_at(a.layer, out, position(pass) < a.layer.positions);
       corners[pass] = (const uint4*)(a.operands.x + window.corner);
       outside[pass] = ~window.inside;
     }
@@ -135,7 +141,7 @@ INLINE void produce(const Arguments& a, u32 stages, u32 full, u32 empty) {
 // 16-byte piece of a warp's 16 rows. Lane i holds the output row of row i in `lane_row`.
 template <typename Visit>
 INLINE void for_each_piece(const Layer& layer, int lane_row, i64 row_stride, u32 start, Visit visit) {
-  using Y = Cover<WIDTH>;
+  using Y = Cover<OUT_WIDTH>;
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int base = 0; base < (LENGTH < 16 ? LENGTH : 16); base += Y::ROWS) {
@@ -153,7 +159,7 @@ INLINE void for_each_piece(const Layer& layer, int lane_row, i64 row_stride, u32
 template <typename Visit>
 INLINE void for_each_leftover(const Layer& layer, int lane_row, i64 row_stride, u32 start, Visit visit) {
   const u32 first = layer.positions / 8 * 8 - start, slot = threadIdx.x % 32;
-  if (first < WIDTH && slot < 16 && lane_row >= 0)
+  if (first < OUT_WIDTH && slot < 16 && lane_row >= 0)
 #pragma unroll 1
     for (u32 i = first; i < layer.positions - start; i++) visit(slot * PATCH_PITCH + 2 * i, lane_row * row_stride + i);
 }
@@ -163,14 +169,19 @@ template <bool HAS_RESIDUAL>
 INLINE void finish(const float (&sums)[WIDTH / 2], const Affine (&affines)[2], int activation, u32 patch) {
   const u32 address = patch + threadIdx.x % 16 * PATCH_PITCH + threadIdx.x % 32 / 16 * 16;
 #pragma unroll
-  for (int j = 0; j < WIDTH / 16; j++) {
+  for (int j = 0; j < OUT_WIDTH / 16; j++) {
     u32 pairs[4];
     if (HAS_RESIDUAL) load_matrices(pairs, address + j * 32);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      float low = affines[i % 2](sums[j * 8 + i * 2]), high = affines[i % 2](sums[j * 8 + i * 2 + 1]);
-      if (HAS_RESIDUAL) low += low_of(pairs[i]), high += high_of(pairs[i]);
-      pairs[i] = to_pair(activate(low, activation), activate(high, activation));
+#pragma unroll
+      for (int corner = 0; corner < CORNERS; corner++) {
+        const float* two = sums + ((2 * j + i / 2) * CORNERS + corner) * 4 + i % 2 * 2;
+        float low = affines[i % 2](two[0]), high = affines[i % 2](two[1]);
+        if (HAS_RESIDUAL) low += low_of(pairs[i]), high += high_of(pairs[i]);
+        const u32 pair = to_pair(activate(low, activation), activate(high, activation));
+        pairs[i] = corner ? larger_pair(pairs[i], pair) : pair;
+      }
     }
     store_matrices(address + j * 32, pairs);
   }
@@ -212,11 +223,11 @@ INLINE void consume(const Arguments& a, u32 stages, u32 full, u32 empty, char* p
   float sums[WIDTH / 2];
   for (u32 round = 1; tile.exists; round++) {
     const int steps = steps_of(next_span), lane_row = next_row;
-    const u32 start = tile.start + column_team * WIDTH;
+    const u32 start = tile.start + column_team * OUT_WIDTH;
     tile = tile_in_round(a, round);
     next_span = span_of(a, tile.group), next_row = row_of(tile);
 
-    if (a.operands.residual && has_rows) load_patch(a, patch, lane_row, start);
+    if (!POOLS && a.operands.residual && has_rows) load_patch(a, patch, lane_row, start);
     const LoadedAffine loaded = load_affine(a.operands, a.layer.bias_is_float, max(0, lane_row));
 
     u32 previous = 0;
@@ -245,7 +256,7 @@ INLINE void consume(const Arguments& a, u32 stages, u32 full, u32 empty, char* p
     for (int i = 0; i < 2; i++)
       affines[i] = {__shfl_sync(ALL_LANES, own.scale, lane / 4 + 8 * i),
                     __shfl_sync(ALL_LANES, own.bias, lane / 4 + 8 * i)};
-    if (a.operands.residual) {
+    if (!POOLS && a.operands.residual) {
       await_copies();
       __syncwarp();
       finish<true>(sums, affines, a.layer.activation, shared_address(patch));

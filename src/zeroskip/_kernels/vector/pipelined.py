@@ -1,7 +1,7 @@
 """Configurations and launcher of pipelined.cu, the Hopper kernel for large feature-major layers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -42,10 +42,16 @@ class Pipelined:
     """Kept columns in a stage."""
     blocks: int
     """Resident on one multiprocessor."""
+    pools: bool = False
+    """Whether it fuses a 2 x 2 max pool."""
 
     @property
     def tile(self) -> int:
         return self.width * self.column_teams
+
+    @property
+    def _output_tile(self) -> int:
+        return self.tile // 4 if self.pools else self.tile
 
     @property
     def threads(self) -> int:
@@ -70,10 +76,10 @@ class Pipelined:
         return max(self.length, 16) * self.column_teams * (2 * self.width + 16)
 
     def guess_microseconds(self, load: Load) -> float:
-        tiles, steps = load.busiest(load.tiles(self.tile)), max(1, math.ceil(load.kept / self.depth))
+        tiles, steps = load.busiest(load.tiles(self._output_tile)), max(1, math.ceil(load.kept / self.depth))
         step = 0.045 + self.depth * (self.tile / 46e3 + self.length / 67e3)
         latency = 0.64 + self.width / 450 + steps * (0.022 + 0.016 * self.column_teams)
-        work = steps * step + self.tile * self.length / 15e3
+        work = steps * step + self._output_tile * self.length / 15e3
         return 0.66 + tiles * work + math.ceil(tiles / self.blocks) * latency
 
     def variant(self, problem: Problem) -> Variant:
@@ -87,11 +93,12 @@ class Pipelined:
             DEPTH=self.depth,
             STAGES=self.stages,
             BLOCKS=self.blocks,
+            POOLS=self.pools,
         )
 
     def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
         groups = groups_of(problem, weight)
-        tiles = len(groups.rows) * math.ceil(problem.y.positions / self.tile)
+        tiles = len(groups.rows) * math.ceil(problem.y.positions / self._output_tile)
         return group_step(
             self.variant(problem),
             problem,
@@ -107,3 +114,8 @@ def pipelined_configs(length: int) -> list[Pipelined]:
     if length < 16:
         return []
     return [Pipelined(length, *shape) for shape in (_SHAPES_FOR_128_ROWS if length == 128 else _SHAPES)]
+
+
+def pooling_configs(length: int) -> list[Pipelined]:
+    """Narrower ones would leave a warp too little to store."""
+    return [replace(config, pools=True) for config in pipelined_configs(length) if config.width == 256]

@@ -47,6 +47,13 @@ INLINE u32 to_pair(float low, float high) {
   return to_element(low) | (u32)to_element(high) << 16;
 #endif
 }
+#if __CUDA_ARCH__ >= 800
+// NaN wins, as in PyTorch.
+INLINE u32 larger_pair(u32 a, u32 b) {
+  asm("max.NaN." PTX_TYPE "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+#endif
 INLINE float low_of(u32 pair) { return to_float((Element)pair); }
 INLINE float high_of(u32 pair) { return to_float((Element)(pair >> 16)); }
 #endif

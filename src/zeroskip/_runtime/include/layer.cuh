@@ -71,11 +71,15 @@ INLINE u32 taps_inside(int start, int size, const Divisor& by_dilation) {
 }
 
 template <typename Offset = i64>
-INLINE Window window_of(const Layer& layer, u32 n) {
-  const Position out = position_of(layer, n);
+INLINE Window window_at(const Layer& layer, const Position& out, bool exists) {
   const Position corner = {out.sample, out.row * layer.stride_rows - layer.padding_rows,
                            out.column * layer.stride_columns - layer.padding_columns};
   const u32 inside = taps_inside(corner.row, layer.height, layer.by_dilation_rows) |
                      taps_inside(corner.column, layer.width, layer.by_dilation_columns) << COLUMN_TAP_SHIFT;
-  return {corner.offset<Offset>(layer.x), n < layer.positions ? inside : 0};
+  return {corner.offset<Offset>(layer.x), exists ? inside : 0};
+}
+
+template <typename Offset = i64>
+INLINE Window window_of(const Layer& layer, u32 n) {
+  return window_at<Offset>(layer, position_of(layer, n), n < layer.positions);
 }
