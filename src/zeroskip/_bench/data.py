@@ -40,7 +40,7 @@ def sparse_weight(case: LayerCase, device: torch.device) -> tuple[Tensor, Packed
     plain, packed = _pruned(
         case.layer.weight_shape, case.pattern, case.sparsity, case.uneven, case.matrix, device
     )
-    return plain.to(case.dtype), packed.to(case.dtype)
+    return plain.to(case.dtype), packed.to(case.dtype, copy=True)
 
 
 def mask_in(matrix: Path) -> Tensor:

@@ -1,7 +1,7 @@
 """The kernel families. A new one is a folder here and a line below."""
 
 from zeroskip._kernels.cpu import CpuFamily
-from zeroskip._kernels.csr import BitmaskFamily, CsrFamily
+from zeroskip._kernels.csr import CsrFamily
 from zeroskip._kernels.cusparselt import CusparseltFamily
 from zeroskip._kernels.dense import DenseFamily
 from zeroskip._kernels.ecr import EcrFamily
@@ -21,7 +21,6 @@ _IN_ORDER: list[Family] = [
     CsrFamily(),
     TetrisFamily(),
     SplitFamily(),
-    BitmaskFamily(),
     CpuFamily(),
     DenseFamily(),
     EcrFamily(),

@@ -1,5 +1,6 @@
 """Chooses a family and a configuration: by measurement if there is one, or by each family's guess."""
 
+import copy
 import hashlib
 import json
 import os
@@ -80,6 +81,7 @@ def _fastest(
 ) -> Measurement:
     x, scale, bias, residual, y = tensors
     copies = copies_to_overflow_cache(weight.nbytes + x.nbytes + y.nbytes, problem.device, _MOST_COPIES)
+    weight = copy.copy(weight)  # What the losing configurations derive goes with it.
     weights = [weight, *(weight.to(copy=True) for _ in range(copies - 1))]
     data = [tensors, *((_twin(x), scale, bias, residual, _twin(y)) for _ in range(copies - 1))]
     configs = family.configs(problem, weight)
