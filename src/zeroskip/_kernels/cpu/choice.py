@@ -49,7 +49,7 @@ class Work(NamedTuple):
 
 
 # A least-squares fit to the layers of ResNet-50 and a transformer, on an Ice Lake core.
-_NANOSECONDS = Work(0.28, 0.14, 1.5, 1.5, 1.6, 2.3, 1.0, 55, 13)
+_NANOSECONDS = Work(0.28, 0.14, 3, 1.5, 1.6, 2.3, 1.0, 55, 13)
 
 
 def ranked_configs(problem: Problem, weight: PackedWeight) -> list[Config]:
@@ -101,7 +101,8 @@ def _work(problem: Problem, tiling: Tiling, entries: list[int]) -> Work:
     spilled = max(0, 1 - _l1_bytes() / (block_channels * channel_vectors * lanes * 4))
     is_adjacent = problem.convolution.stride[1] == 1 or problem.x.strides[0] == 1
     copied = tiles * channels * channel_vectors
-    is_ragged = tiling.rows > 1 and width % lanes and (batch > 1 or width < lanes)
+    # Only AVX-512 writes a part of a vector at once.
+    is_ragged = tiling.rows > 1 and width % lanes and (batch > 1 or width < lanes < 16)
     return Work(
         slots=parts * sum(count * _slots(rows, part) for rows, count in enumerate(entries, 1)),
         missed=vectors * sum(entries) * spilled,

@@ -42,8 +42,7 @@ INLINE vec sum_pairs(const float* table, const uint16_t* places, const float* va
     first += load(values) * gather_pairs(table, places);
     second += load(values + LANES) * gather_pairs(table, places + LANES / 2);
   }
-#define EVERY_OTHER(lane, start) (2 * (lane) + (start))
-  return SHUFFLE(first, second, EACH_LANE(EVERY_OTHER, 0)) + SHUFFLE(first, second, EACH_LANE(EVERY_OTHER, 1));
+  return EVERY_OTHER(first, second, 0) + EVERY_OTHER(first, second, 1);
 }
 
 INLINE void write_band(const OneToken* layer, const Operands* operands, const int32_t* rows, vec sums) {

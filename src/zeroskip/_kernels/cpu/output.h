@@ -18,14 +18,6 @@ INLINE vec scaled(const Operands* operands, i64 row, vec sum) {
   return sum * (operands->scale ? operands->scale[row] : 1) + (operands->bias ? operands->bias[row] : 0);
 }
 
-// How many lanes there are, if they come first and are adjacent. Otherwise zero.
-INLINE int adjacent_lanes(const Lanes* lanes) {
-  if (lanes->whole) return LANES;
-  int count = 1;
-  while (count < LANES && lanes->offsets[count] == lanes->offsets[0] + count) count++;
-  return count == LANES || lanes->offsets[count] < 0 ? count : 0;
-}
-
 INLINE void scatter(float* to, const Lanes* lanes, int adjacent, vec value) {
   const int half = LANES / 2;
   float parts[LANES];

@@ -26,6 +26,17 @@ INLINE void reduce(float* to, const float* from, i64 count, i64 terms, i64 pitch
   }
 }
 
+// to[i] = the largest of from[2 * i + k] for k < terms. It reads one element further.
+INLINE void reduce_every_other(float* to, const float* from, i64 count, i64 terms) {
+  for (i64 next = 0; next < count; next += LANES) {
+    i64 i = smaller(next, count - LANES);
+    vec best = splat(-INFINITY);
+    for (const float* at = from + 2 * i; at < from + 2 * i + terms; at++)
+      best = maximum(best, EVERY_OTHER(load(at), load(at + LANES), 0));
+    store(to + i, best);
+  }
+}
+
 // The units of work are the rows of the output.
 static void run_pool_rows(i64 begin, i64 end, void* context) {
   Job* job = context;
@@ -44,6 +55,8 @@ static void run_pool_rows(i64 begin, i64 end, void* context) {
     if (depth > 1) {
       for (i64 column = 0; column < pool->pooled_width; column++)
         reduce(y + column * depth, line + column * pool->stride * depth, depth, pool->size, depth);
+    } else if (pool->stride == 2 && pool->pooled_width >= LANES) {
+      reduce_every_other(y, line, pool->pooled_width, pool->size);
     } else {  // Whole vectors of windows, most of them then dropped, beat single windows.
       reduce(windows, line, length - pool->size + 1, pool->size, 1);
       for (i64 column = 0; column < pool->pooled_width; column++) y[column] = windows[column * pool->stride];

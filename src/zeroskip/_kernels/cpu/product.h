@@ -14,36 +14,47 @@ typedef struct {
   vec* sums;  // [chunk_slices][share][pitch], what the blocks before gave.
   i64 pitch;
   bool is_first;
-  bool writes_output;  // In the last block of a whole tile, the sums go from registers to the output.
+  bool writes_output;  // In the last block the sums may go from registers to the output.
   const int32_t* output_rows;
+  uint16_t mask;
   const i64 *y_firsts, *residual_firsts;
 } Pass;
 
-enum { MOST_SUMS = 24 };
+enum { MOST_SUMS = 24, ROWS_AHEAD = 4 };
 
 #define EACH_SUM EACH_ROW EACH_VECTOR
 #define SUM sums[v * vectors + t]
 
+// Stores that miss the cache would hold up the rows that follow. Fetching the inputs early gains nothing.
+INLINE void fetch_output(const Pass* pass, const int32_t* rows, const int share, const int vectors) {
+  ROLLED for (int v = 0; v < share && rows[v] >= 0; v++) {
+    const float* y = pass->operands->y + rows[v] * pass->layer->y.channel;
+    EACH_VECTOR __builtin_prefetch(y + pass->y_firsts[t], 0, 2);
+  }
+}
+
 INLINE void write_sums(const Pass* pass, vec* sums, const int32_t* rows, const int share, const int vectors) {
   const Operands* operands = pass->operands;
+  const uint16_t mask = pass->mask;
   EACH_ROW {
     i64 row = rows[v];
     if (row < 0) break;
     if (operands->scale || operands->bias) {
-      float scale = operands->scale ? operands->scale[row] : 1, bias = operands->bias ? operands->bias[row] : 0;
+      float scale = operands->scale ? operands->scale[row] : 1;
+      float bias = operands->bias ? operands->bias[row] : 0;
       EACH_VECTOR SUM = SUM * scale + bias;
     }
     if (operands->residual) {
       const float* residual = operands->residual + row * pass->layer->residual.channel;
       OPAQUE(residual);
-      EACH_VECTOR SUM += load(residual + pass->residual_firsts[t]);
+      EACH_VECTOR SUM += load_masked(residual + pass->residual_firsts[t], mask);
     }
     if (pass->layer->activation == RELU) {
       EACH_VECTOR SUM = at_least(splat(0), SUM);
     }
     float* y = operands->y + row * pass->layer->y.channel;
     OPAQUE(y);
-    EACH_VECTOR store(y + pass->y_firsts[t], SUM);
+    EACH_VECTOR store_masked(y + pass->y_firsts[t], SUM, mask);
   }
 }
 
@@ -53,6 +64,9 @@ INLINE void multiply(const Pass* restrict pass, const int share, const int kinds
     i64 slot = run[0] * share;
     const int32_t* rows = pass->output_rows + slot;
     if (rows[0] < 0) continue;
+    const uint16_t* later = run + ROWS_AHEAD / share * (1 + kinds);
+    if (pass->writes_output && later < pass->runs_end)
+      fetch_output(pass, pass->output_rows + later[0] * share, share, vectors);
     vec sums[MOST_SUMS], *kept = pass->sums + slot * pass->pitch;
     if (pass->is_first) {
       EACH_SUM SUM = (vec){0};

@@ -52,6 +52,19 @@ INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
 INLINE vec load(const float* from) { return *(const unaligned_vec*)from; }
 INLINE void store(float* to, vec value) { *(unaligned_vec*)to = value; }
 
+// A mask has a bit for each lane. Without HAS_MASKS, all must be set.
+#ifdef __AVX512F__
+enum { HAS_MASKS = true };
+INLINE vec load_masked(const float* from, uint16_t mask) {
+  return __builtin_ia32_loadups512_mask(from, (vec){0}, mask);
+}
+INLINE void store_masked(float* to, vec value, uint16_t mask) { __builtin_ia32_storeups512_mask(to, value, mask); }
+#else
+enum { HAS_MASKS = false };
+#define load_masked(from, mask) ((void)mask, load(from))
+#define store_masked(to, value, mask) ((void)mask, store(to, value))
+#endif
+
 #define SAME(lane, value) value
 INLINE vec splat(float value) { return (vec){EACH_LANE(SAME, value)}; }
 
@@ -107,6 +120,9 @@ INLINE vec permute(vec value, ivec index) {
 #endif
   return (vec)((ivec)moved & (index >= 0));
 }
+
+#define TWICE(lane, start) (2 * (lane) + (start))
+#define EVERY_OTHER(first, second, start) SHUFFLE(first, second, EACH_LANE(TWICE, start))
 
 // Each round swaps the off-diagonal quarters of every square of side 2 * size.
 #define UPPER(lane, size) ((lane) & (size) ? LANES + (lane) - (size) : (lane))

@@ -27,7 +27,8 @@ typedef struct {
 
 typedef struct {
   i64 first_row, rows, vectors;
-  bool whole;  // Of every vector of the output and of the residual.
+  i64 lanes;         // Fewer than LANES only where the whole line is shorter than a vector.
+  bool is_adjacent;  // Whether one load or store covers each vector of the output and of the residual.
   Lanes y[MOST_VECTORS], residual[MOST_VECTORS];
   Source* sources;  // [copies][vectors]
   // For each vector of each row, what to add to its lanes, and its first lane with that added.
@@ -37,6 +38,14 @@ typedef struct {
 
 INLINE i64 lane_offset(const Lanes* lanes, int lane) {
   return lanes->whole ? lanes->offsets[0] + lane : lanes->offsets[lane];
+}
+
+// How many lanes there are, if they come first and are adjacent. Otherwise zero.
+INLINE int adjacent_lanes(const Lanes* lanes) {
+  if (lanes->whole) return LANES;
+  int count = 1;
+  while (count < LANES && lanes->offsets[count] == lanes->offsets[0] + count) count++;
+  return count == LANES || lanes->offsets[count] < 0 ? count : 0;
 }
 
 static Position position_at(const Layer* layer, i64 index) {
@@ -110,7 +119,8 @@ static void place_along_line(const Layer* layer, i64 line_tile, bool has_residua
   i64 first = line_tile * vectors / layer->line_tiles, end = (line_tile + 1) * vectors / layer->line_tiles;
   // Taps reach the rows of a panel at a fixed pitch, so a short tile of several rows repeats a vector.
   tile->vectors = layer->panel_rows > 1 ? layer->tile_vectors : end - first;
-  tile->whole = true;
+  tile->lanes = count;
+  tile->is_adjacent = count == LANES || HAS_MASKS;
   View y = {&layer->y, layer->line_height, layer->line_width, 1, 1, 0, 0}, residual = y;
   residual.strides = &layer->residual;
   View x = {&layer->x, layer->height, layer->width, layer->stride_y, layer->stride_x, 0, 0};
@@ -118,7 +128,8 @@ static void place_along_line(const Layer* layer, i64 line_tile, bool has_residua
     Position at = position_at(layer, smaller(smaller(first + vector, end - 1) * LANES, positions - count));
     find_lanes(layer, &y, at, count, &tile->y[vector]);
     if (has_residual) find_lanes(layer, &residual, at, count, &tile->residual[vector]);
-    tile->whole &= tile->y[vector].whole && (!has_residual || tile->residual[vector].whole);
+    tile->is_adjacent &= adjacent_lanes(&tile->y[vector]) == count;
+    if (has_residual) tile->is_adjacent &= adjacent_lanes(&tile->residual[vector]) == count;
     for (i64 copy = 0; copy < layer->copies; copy++) {
       Source* source = &tile->sources[copy * tile->vectors + vector];
       x.down = layer->copy_shifts[2 * copy], x.right = layer->copy_shifts[2 * copy + 1];

@@ -36,7 +36,7 @@ static void run_chunks(const Worker* worker, i64 group, i64 first_chunk, i64 end
   const Tile* tile = &worker->tile;
   i64 slots = layer->chunk_slices * layer->share, vectors = tile->rows * tile->vectors;
   i64 runs = layer->chunk_slices * (1 + layer->kinds);
-  bool is_direct = tile->whole && layer->activation <= RELU;
+  bool is_direct = tile->is_adjacent && layer->activation <= RELU;
   for (i64 block = 0; block < layer->blocks; block++) {
     i64 channel = block * layer->block_channels;
     i64 channels = smaller(layer->block_channels, layer->channels - channel);
@@ -60,6 +60,7 @@ static void run_chunks(const Worker* worker, i64 group, i64 first_chunk, i64 end
           .is_first = block == 0,
           .writes_output = is_last && is_direct,
           .output_rows = layer->output_rows + (group * layer->chunks + chunk) * slots,
+          .mask = (1 << tile->lanes) - 1,
           .y_firsts = tile->y_firsts,
           .residual_firsts = tile->residual_firsts,
       };
