@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -116,6 +117,8 @@ OPS = [
     lambda m, x, y: x.view(x.size(0), -1).flip(1).view(-1, 16, 6, 6),
     lambda m, x, y: m.fc(x),
     lambda m, x, y: m.fc2(x),
+    lambda m, x, y: m.fc(x) + y,
+    lambda m, x, y: F.layer_norm(x, (6,), eps=0.1),
 ]
 
 
@@ -134,7 +137,8 @@ def test_random_graphs(program):
 
     model = Convs(body)
     model.fc, model.fc2 = nn.Linear(6, 6), nn.Linear(6, 6)
-    fast, x = zs.accelerate(pruned(model), maps(2), goal="memory"), maps(3)
+    with patch("zeroskip._graph.vocabulary.can_normalize", return_value=True):
+        fast, x = zs.accelerate(pruned(model), maps(2), goal="memory"), maps(3)
     assert not zs.explain(fast).notes
     torch.testing.assert_close(call(fast, x), call(model, x), rtol=1e-4, atol=1e-4, check_stride=True)
 

@@ -16,6 +16,7 @@ from zeroskip._graph.zones import Zone, growing_concatenations
 from zeroskip._kernels.layout import Layout
 from zeroskip._nn.affine import Affine
 from zeroskip._nn.concatenation import concatenate, concatenate_growing
+from zeroskip._nn.layer_norm import call_layer_norm, layer_norm
 from zeroskip._nn.packed import PackedLayer, pack_layer, unpack_layer
 from zeroskip._nn.record import DECISION
 from zeroskip._nn.region import Program, Region
@@ -140,6 +141,15 @@ class _Rewriter:
             with graph.inserting_before(twin):
                 part = self._part(Affine(self._module.get_submodule(norm)))
                 self._replace(replaced, graph.call_method("run", (part, source, activation, plan.layout)))
+        elif vocabulary.is_layer_norm(node):
+            options = {**twin.kwargs, "layout": "standard" if node in plan.zone.closing else plan.layout}
+            with graph.inserting_before(twin):
+                if node.op == "call_module":
+                    module = self._part(self._module.get_submodule(str(node.target)))
+                    result = graph.call_function(call_layer_norm, (module, source), options)
+                else:
+                    result = graph.call_function(layer_norm, twin.args, options)
+                self._replace([twin], result)
         elif vocabulary.is_global_pool(node):
             with graph.inserting_before(twin):
                 self._replace([twin], graph.call_method("mean", (source, (2, 3), True)))

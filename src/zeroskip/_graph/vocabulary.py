@@ -9,6 +9,7 @@ from torch import nn
 from torch.fx import Node
 
 from zeroskip._graph.specs import Spec
+from zeroskip._kernels.layer_norm import can_normalize
 from zeroskip._kernels.problem import Pool
 from zeroskip._nn.affine import normalize
 
@@ -132,6 +133,15 @@ def norm_of(node: Node) -> str | None:
     if isinstance(norm, _NORMS) and any(type(norm).forward is kind.forward for kind in _NORMS):
         return str(node.target) if has_statistics(norm) else None
     return None
+
+
+def is_layer_norm(node: Node) -> bool:
+    """Only one that has a kernel for feature-major tokens."""
+    spec = spec_of(input_of(node)) if _callee(node) in (nn.LayerNorm, F.layer_norm) else None
+    if spec is None or spec.dtype != getattr(spec_of(node), "dtype", None):
+        return False
+    is_last_axis = _setting(node, 1, "normalized_shape") in (spec.shape[-1:], [*spec.shape[-1:]])
+    return is_last_axis and can_normalize(spec.shape[-1], spec.dtype, spec.device)
 
 
 def addend_of(node: Node, first: Node) -> Node | None:

@@ -27,6 +27,8 @@ class Zone:
     trace: Trace | None = None
     passing: list[Node] = field(default_factory=list)
     """The ops between the steps, which work on inner tensors."""
+    closing: list[Node] = field(default_factory=list)
+    """Those of them that write the dense model's layout."""
     entries: list[Edge] = field(default_factory=list)
     exits: list[Edge] = field(default_factory=list)
 
@@ -100,7 +102,7 @@ class _Search:
         self._wanted: set[Node] = set()
         for node in reversed(trace.graph.nodes):
             readers = [self._accepts(user) for user in node.users if not vocabulary.reads_only_metadata(user)]
-            # A transformer's residual stream is read by norms, so a copy of it in another layout never pays.
+            # Between linear layers, a copy in another layout for only some of its readers never pays.
             if readers and (all(readers) if is_linear else any(readers)):
                 self._wanted.add(node)
         self._inner: set[Node] = set()
@@ -121,7 +123,7 @@ class _Search:
         def join(first: Node, second: Node) -> None:
             kept, gone = zone_of[first], zone_of[second]
             if kept is not gone:
-                for name in ("steps", "passing", "entries", "exits"):
+                for name in ("steps", "passing", "closing", "entries", "exits"):
                     getattr(kept, name).extend(getattr(gone, name))
                 zone_of.update({node: kept for node, zone in zone_of.items() if zone is gone})
 
@@ -132,6 +134,7 @@ class _Search:
                         join(node, reader)
                     elif self._ends_zone(user):
                         zone_of[node].passing.append(user)
+                        zone_of[node].closing.append(user)
                     elif not vocabulary.reads_only_metadata(user):
                         zone_of[node].exits.append((node, user))
             else:
@@ -142,7 +145,8 @@ class _Search:
         for step in self._steps:
             entries = zone_of[step.nodes[-1]].entries
             step.inner_x = step.input_node in self._inner or (step.input_node, step.nodes[0]) in entries
-            step.inner_residual = step.residual_node in self._inner
+            residual = step.residual_node
+            step.inner_residual = residual in self._inner or (residual, step.addition) in entries
             step.inner_y = step.nodes[-1] in self._inner
         return list(dict.fromkeys(zone_of.values()))
 
@@ -162,7 +166,12 @@ class _Search:
             for user in node.users
             if user in self._inner and user not in self._step_of and node in self._operands(user)
         ]
-        readers = [*starts, *passing] if passing or len(starts) > 1 else []
+        adding = [
+            user
+            for user in node.users
+            if (step := self._step_of.get(user)) and user is step.addition and step.nodes[-1] in self._inner
+        ]
+        readers = [*starts, *passing, *adding] if passing or (starts and len(starts + adding) > 1) else []
         return {user: self._member(user) or user for user in readers}
 
     def _accepts(self, user: Node) -> bool:
@@ -171,8 +180,10 @@ class _Search:
         return self._ends_zone(user) or (self._passes(user) and user in self._wanted)
 
     def _ends_zone(self, node: Node) -> bool:
-        """A mean over the image reads any layout and writes the standard one."""
-        return not self._is_linear and (vocabulary.is_global_pool(node) or vocabulary.is_spatial_mean(node))
+        """Whether it reads any layout and can write the standard one."""
+        if self._is_linear:
+            return vocabulary.is_layer_norm(node)
+        return vocabulary.is_global_pool(node) or vocabulary.is_spatial_mean(node)
 
     def _passes(self, node: Node) -> bool:
         spec = vocabulary.spec_of(node)
@@ -180,7 +191,9 @@ class _Search:
             return False
         if vocabulary.is_elementwise(node):
             return True
-        return not self._is_linear and bool(
+        if self._is_linear:
+            return vocabulary.is_layer_norm(node)
+        return bool(
             vocabulary.norm_of(node) or vocabulary.is_pool(node) or vocabulary.is_channel_concatenation(node)
         )
 
@@ -189,4 +202,4 @@ class _Search:
         tensors = [each for each in node.all_input_nodes if vocabulary.spec_of(each) is not None]
         if vocabulary.is_elementwise(node):
             return [each for each in tensors if each.meta["spec"].shape == node.meta["spec"].shape]
-        return tensors
+        return tensors[:1] if vocabulary.is_layer_norm(node) else tensors

@@ -16,7 +16,7 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight
 from zeroskip._kernels.layout import Layout, strides_for
 from zeroskip._kernels.problem import Convolution, Pool
-from zeroskip._ops import conversion
+from zeroskip._ops import conversion, normalization
 from zeroskip._ops.dispatch import NO_BACKWARD, run_eagerly
 from zeroskip._ops.operation import Operation, output_shape, output_strides
 
@@ -186,6 +186,11 @@ _register(
     _fake_layer,
 )
 _register("convert(Tensor x, str layout, bool is_linear) -> Tensor", _convert, _fake_convert)
+_register(
+    "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float epsilon, str layout) -> Tensor",
+    normalization.layer_norm,
+    lambda x, *rest: _fake_convert(x, rest[-1], True),
+)
 _register(
     "unpack(str weight, int[] shape, ScalarType dtype, Device device) -> Tensor",
     lambda handle, *_: _weight_named(handle).to_dense(),
