@@ -83,7 +83,7 @@ class Route:
     def run(self, layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
         form, operation = self._option_for(x) if self.limits else self.options[0]
         is_shared = layer._shared_product is not None and self.affine is None and residual is None
-        if is_shared and (share := _share_of(*layer._shared_product, x)) is not None:
+        if is_shared and (share := _share_of(x, *layer._shared_product)) is not None:
             return activate(share, operation.activation)
         weight = layer._forms[form]
         if form == "dense" and operation == _PLAIN_PRODUCT and self.affine is None and residual is None:
@@ -103,7 +103,7 @@ class Route:
         return self.options[-1]
 
 
-def _share_of(shared: SharedProduct, place: int, x: Tensor) -> Tensor | None:
+def _share_of(x: Tensor, shared: SharedProduct, place: int) -> Tensor | None:
     """The first layer computes every layer's output. None if this call has to compute its own."""
     weight = shared.stacked
     if weight is None or x.numel() != weight.shape[1]:
