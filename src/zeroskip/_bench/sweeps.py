@@ -2,7 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+import torch
 
 from zeroskip._bench.cases import Conv, Layer, LayerCase, Linear, Row
 from zeroskip._bench.data import mask_in
@@ -25,31 +29,41 @@ _PRODUCTS = (
 )
 # The side of the image and the width of the 3x3 conv in each stage of ResNet-50.
 _STAGES = ((56, 64), (28, 128), (14, 256), (7, 512))
-_CURVES = {
-    "vector": ("shuffled:128", "shuffled:64", "vector:32", "vector:16"),
-    "clasp": ("vector:8", "vector:4"),
-}
 _SPARSITIES = (0.5, 0.75, 0.9, 0.95)
 _MATRIX_SUFFIXES = (".smtx", ".mtx", ".mtx.gz", ".npz", ".npy")
 _MASK_TOKENS = 256
 
 
 def paper_rows() -> list[Row]:
-    """Shfl-BW's products and ResNet-50 convs, and speed against sparsity for each length of vector."""
+    """Shfl-BW's products and ResNet-50 convs, and speed against sparsity for each family."""
     layers: list[Layer] = [Linear(out, width, tokens) for out, tokens, width in _PRODUCTS]
     layers += [conv for batch in (16, 64) for conv in _resnet_convs(batch)]
     rows = [
         Row(f"shfl-bw/{_short_name(layer)}", LayerCase(layer, "shuffled:64", 0.75, "vector"))
         for layer in layers
     ]
-    for kernel, patterns in _CURVES.items():
-        cases = (
-            LayerCase(Linear(4096, 4096, 4096), pattern, share, kernel)
-            for pattern in patterns
-            for share in _SPARSITIES
-        )
-        rows += [Row(f"curve/{case.pattern}-{case.sparsity}", case) for case in cases]
-    return rows
+    return rows + [Row(f"curve/{case.kernel}/{line}/{share}", case) for line, share, case in _curves()]
+
+
+def _curves() -> Iterator[tuple[str, float, LayerCase]]:
+    """Each point's line, its share of zeros and its case."""
+    cube, conv = Linear(4096, 4096, 4096), Conv(1, 512, 512, (14, 14))
+    token = LayerCase(Linear(14336, 4096, 1), None, layouts=("standard",))
+    exact = LayerCase(conv, None, layouts=("standard",), dtype=torch.float32)
+    for length in (128, 64, 32, 16, 8, 4):
+        pattern, kernel = f"vector:{length}", "vector" if length >= 16 else "clasp"
+        yield from ((pattern, share, LayerCase(cube, pattern, share, kernel)) for share in _SPARSITIES)
+    for span in (4, 8, 16, 32):
+        pattern = "2:4" if span == 4 else f"256:2:{span}"
+        yield "2:4 and 256:2:M", 1 - 2 / span, LayerCase(cube, pattern, None, "two_four", cube.layouts)
+    for share in _SPARSITIES:
+        pruned = partial(replace, pattern="unstructured", sparsity=share)
+        yield "one token", share, pruned(token, kernel="csr")
+        yield "4096 tokens", share, pruned(LayerCase(cube, None), kernel="csr")
+        yield "float32 conv", share, pruned(exact, kernel="tetris")
+        yield "80% zero inputs", share, pruned(exact, kernel="scnn", input_zeros=0.8)
+        yield "float32 conv", share, replace(exact, pattern="dense", kernel="ecr", input_zeros=share)
+        yield "one token", share, replace(token, pattern="dense", kernel="ecr", input_zeros=share)
 
 
 def mask_rows(folder: Path) -> list[Row]:

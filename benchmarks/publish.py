@@ -1,0 +1,142 @@
+"""Rewrites the tables and the plot of docs/benchmarks.md from the suite's files in benchmarks/results.
+
+python benchmarks/publish.py
+"""
+
+import json
+import re
+import statistics
+from collections import defaultdict
+from fnmatch import fnmatchcase
+from itertools import pairwise
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE = ROOT / "docs" / "benchmarks.md"
+PLOT = ROOT / "docs" / "speed-against-sparsity.png"
+
+# A block is `<!-- KIND: PATTERN ... -->`, generated lines, and `<!-- end -->`.
+BLOCK = re.compile(r"(<!-- (\w+): (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+PANELS = {
+    "vector": "vector: Linear 4096³",
+    "clasp": "clasp: Linear 4096³",
+    "two_four": "two_four: Linear 4096³",
+    "csr": "csr: Linear",
+    "tetris scnn": "tetris, scnn: against float32 cuDNN",
+    "ecr": "ecr: zeros in the input",
+}
+
+
+def read_rows():
+    rows = {}
+    for path in sorted((ROOT / "benchmarks" / "results").glob("*.json")):
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        for row in stored["rows"]:
+            if row["result"] is not None:
+                rows[row["name"]] = {**row, "environment": stored["environment"]}
+    return rows
+
+
+def markdown(header, lines):
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in [header, ["---"] * len(header), *lines])
+
+
+def table(rows):
+    def cells(row):
+        result, floor = row["result"], row["floor"]
+        speedup = f"**{result['speedup']:.2f}**" + (f" over {result['over']}" if "over" in result else "")
+        rivals = [
+            f"{name} {result['dense_microseconds'] / time:.2f}"
+            for name, time in result.get("rivals", {}).items()
+            if not isinstance(time, str)
+        ]
+        return [
+            f"`{row['name']}`",
+            row["case"],
+            *(f"{result[key]:,.1f}" for key in ("microseconds", "dense_microseconds")),
+            speedup + (" (below the floor)" if floor and result["speedup"] < floor else ""),
+            *("" if goal is None else f"{goal:g}" for goal in (floor, row["target"])),
+            ", ".join(rivals),
+        ]
+
+    header = ["Row", "Case", "Time, us", "Dense, us", "Speed-up", "Floor", "Target", "Other libraries"]
+    lines = [cells(row) for row in rows]
+    width = len(header) - (not any(line[-1] for line in lines))
+    return markdown(header[:width], [line[:width] for line in lines])
+
+
+def summary(rows):
+    speedups = {row["case"]: row["result"]["speedup"] for row in rows}
+    slowest, fastest = (pick(speedups, key=speedups.get) for pick in (min, max))
+    ends = (f"{speedups[case]:.2f} ({case})" for case in (slowest, fastest))
+    mean = statistics.geometric_mean(speedups.values())
+    return markdown(
+        ["Cases", "Geometric mean", "Lowest", "Highest"], [[str(len(speedups)), f"{mean:.2f}", *ends]]
+    )
+
+
+def machines(rows):
+    commits = defaultdict(set)
+    for row in rows:
+        versions = row["environment"]["versions"]
+        key = row["environment"]["device"], versions["torch"], versions["cudnn"]
+        commits[key].add((row["commit"] or "unknown")[:7])
+    lines = [[*key, ", ".join(sorted(found))] for key, found in commits.items()]
+    return markdown(["GPU", "PyTorch", "cuDNN", "Commit"], lines)
+
+
+def rewritten(page, rows):
+    def block(match):
+        opening, kind, patterns, end = match.groups()
+        names = [name for pattern in patterns.split() for name in rows if fnmatchcase(name, pattern)]
+        render = {"table": table, "summary": summary, "machines": machines}[kind]
+        return opening + render([rows[name] for name in dict.fromkeys(names)]) + end
+
+    return BLOCK.sub(block, page)
+
+
+def break_even(points):
+    """Where the time, which is near linear in the sparsity, falls to dense's."""
+    for (left, slower), (right, faster) in pairwise(points):
+        if slower < 1 <= faster:
+            return left + (right - left) * (1 / slower - 1) / (1 / slower - 1 / faster)
+    return None
+
+
+def plot(rows):
+    from matplotlib.figure import Figure
+
+    curves = defaultdict(list)
+    for name, row in rows.items():
+        if name.startswith("curve/"):
+            _, kernel, line, share = name.split("/")
+            curves[kernel, line].append((100 * float(share), row["result"]["speedup"]))
+    figure = Figure(figsize=(12, 7), layout="constrained")
+    for axes, (kernels, title) in zip(
+        figure.subplots(2, 3, sharex=True, sharey=True).flat, PANELS.items(), strict=True
+    ):
+        axes.plot(range(50, 96), [100 / (100 - share) for share in range(50, 96)], "k:", label="ideal")
+        axes.axhline(1, color="grey", linewidth=1)
+        for (kernel, line), points in curves.items():
+            if kernel in kernels.split():
+                even = break_even(sorted(points))
+                label = (f"{kernel}, " if " " in kernels else "") + line
+                label += "" if even is None else f" (even at {even:.0f}%)"
+                (drawn,) = axes.plot(*zip(*sorted(points), strict=True), "o-", markersize=4, label=label)
+                if even is not None:
+                    axes.plot(even, 1, "x", color=drawn.get_color(), markersize=8)
+        ticks = [0.125, 0.25, 0.5, 1, 2, 4, 8, 16]
+        axes.set(title=title, yscale="log")
+        axes.set_yticks(ticks, [f"{tick:g}x" for tick in ticks])
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize=8)
+    figure.supxlabel("Zeros, %")
+    figure.supylabel("Speed over dense")
+    figure.savefig(PLOT, dpi=90)
+
+
+if __name__ == "__main__":
+    results = read_rows()
+    PAGE.write_text(rewritten(PAGE.read_text(encoding="utf-8"), results), encoding="utf-8")
+    plot(results)
