@@ -47,7 +47,7 @@ def run_eagerly(
         dtype,
         x.device,
         x.data_ptr() & 15,
-        dtype is torch.float32 and allows_tf32(operation),
+        dtype is torch.float32 and x.is_cuda and allows_tf32(operation),
         scale is not None and _signature(scale),
         bias is not None and _signature(bias),
         residual is not None and (_signature(residual), residual.data_ptr() & 15),

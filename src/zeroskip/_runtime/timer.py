@@ -14,6 +14,8 @@ Call = Callable[[], object]
 
 # A graph's own start-up takes a few microseconds, which this many calls spread thin.
 _FEWEST_CALLS_IN_GRAPH = 12
+# On a busy CPU another process can hold a core for a few milliseconds.
+_FEWEST_SECONDS = 0.005
 
 
 def copies_to_overflow_cache(nbytes: int, device: torch.device, most: int = 64) -> int:
@@ -23,7 +25,10 @@ def copies_to_overflow_cache(nbytes: int, device: torch.device, most: int = 64) 
 
 
 def microseconds(calls: Sequence[Call], device: torch.device, repeats: int = 7) -> float:
-    """The median time of one call. `calls` do the same work, each on its own copy of the data."""
+    """The time of one call: the median on a GPU, and on a CPU, where delays only add, the least.
+
+    `calls` do the same work, each on its own copy of the data.
+    """
     if device.type != "cuda":
         return _clock_microseconds(calls, repeats)
     with torch.cuda.device(device):
@@ -31,13 +36,14 @@ def microseconds(calls: Sequence[Call], device: torch.device, repeats: int = 7) 
 
 
 def _clock_microseconds(calls: Sequence[Call], repeats: int) -> float:
-    times = []
-    for _ in range(repeats + 1):
+    times: list[float] = []
+    deadline = time.perf_counter() + _FEWEST_SECONDS
+    while len(times) <= repeats or time.perf_counter() < deadline:
         start = time.perf_counter()
         for call in calls:
             call()
         times.append((time.perf_counter() - start) * 1e6 / len(calls))
-    return statistics.median(times[1:])
+    return min(times[1:])
 
 
 @cache
