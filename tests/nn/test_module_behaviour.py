@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from model_cases import GatedMlp, TinyResNet, assert_same, call, feature_major, images, pruned, tiny_resnet  # noqa: F401
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import zeroskip as zs
 
@@ -166,6 +167,19 @@ def test_statistics_gathered_in_training_mode_count(pair):
         call(model.train(), x)
         model.eval()
     assert_same(*pair, images())
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_tracers_and_other_kinds_of_tensor(pair):
+    class Tagged(torch.Tensor):
+        pass
+
+    fast, model = pair
+    x = images()
+    torch.testing.assert_close(torch.jit.trace(fast, images())(x), call(model, x))
+    torch.testing.assert_close(fast(x.as_subclass(Tagged)).as_subclass(torch.Tensor), call(model, x))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert fast(images()).shape == (2, 10)
 
 
 def test_an_empty_batch():

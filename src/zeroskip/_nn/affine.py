@@ -12,6 +12,7 @@ from zeroskip._kernels.finish import prepare_finish
 from zeroskip._kernels.layout import Layout, Strided, strides_for
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._nn.changes import Replacements
+from zeroskip._ops.compiled import is_traced
 
 
 def activate(x: Tensor, activation: str | None) -> Tensor:
@@ -57,7 +58,7 @@ class Affine:
     def run(self, x: Tensor, activation: str | None, layout: Layout) -> Tensor:
         """The norm and an activation as one pass over a map."""
         scale, shift = self.on(x.device)
-        if is_compiling() or x.requires_grad or not x.numel():
+        if is_traced(x) or x.requires_grad or not x.numel():
             return activate(x * scale[:, None, None] + shift[:, None, None], activation).to(x.dtype)
         aligned = x.data_ptr() % 16 == 0
         strides, step = _prepare(x.shape, x.stride(), aligned, x.dtype, x.device, activation, layout)

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_compiling
 
 from zeroskip._kernels.layout import Layout
 from zeroskip._ops import normalization
+from zeroskip._ops.compiled import is_traced
 
 
 def layer_norm(
@@ -31,7 +31,7 @@ def layer_norm(
     learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (input, weight, bias))
     if learns or not is_ordinary:
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
-    run = torch.ops.zeroskip.layer_norm if is_compiling() else normalization.layer_norm
+    run = torch.ops.zeroskip.layer_norm if is_traced(input) else normalization.layer_norm
     return run(input, weight, bias, eps, layout)
 
 

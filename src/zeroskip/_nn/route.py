@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_compiling
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._kernels.layout import Layout
@@ -16,7 +15,7 @@ from zeroskip._kernels.problem import Convolution, Pool
 from zeroskip._nn.affine import Affine, activate
 from zeroskip._nn.forms import Form
 from zeroskip._nn.siblings import SharedProduct
-from zeroskip._ops.compiled import run_adapting
+from zeroskip._ops.compiled import is_traced, run_adapting
 from zeroskip._ops.dispatch import run_eagerly
 from zeroskip._ops.operation import Operation, output_shape
 
@@ -119,7 +118,7 @@ def _share_of(x: Tensor, shared: SharedProduct, place: int) -> Tensor | None:
 
 
 def _run(operation: Operation, x: Tensor, weight: Any, scale: Any, bias: Any, residual: Any) -> Tensor:
-    if not (is_compiling() or _is_any_autocast_enabled()):
+    if not (is_traced(x) or _is_any_autocast_enabled()):
         try:
             return run_eagerly(operation, x, weight, scale, bias, residual)
         except ZeroskipError:

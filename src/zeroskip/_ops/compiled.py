@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _get_tracing_state
 from torch.compiler import is_compiling
 
 from zeroskip._errors import ZeroskipError
@@ -21,6 +22,11 @@ from zeroskip._ops.dispatch import NO_BACKWARD, run_eagerly
 from zeroskip._ops.operation import Operation, output_shape, output_strides
 
 
+def is_traced(x: Tensor) -> bool:
+    """Whether PyTorch has to see the call. A tracer would miss a launch, and a fake tensor has no memory."""
+    return is_compiling() or type(x) is not Tensor or _get_tracing_state() is not None
+
+
 def run(
     operation: Operation,
     x: Tensor,
@@ -29,7 +35,7 @@ def run(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    if is_compiling():
+    if is_traced(x):
         return _run_traced(operation, x, weight, scale, bias, residual, adapt=False)
     return run_eagerly(operation, x, weight, scale, bias, residual)
 
@@ -43,22 +49,26 @@ def run_adapting(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`run` for a planned layer: the weight takes the input's dtype, and the kernel is only a preference."""
-    if is_compiling():
+    if is_traced(x):
         return _run_traced(operation, x, weight, scale, bias, residual, adapt=True)
+    return _adapt_eagerly(operation, x, weight, scale, bias, residual)
+
+
+def _adapt_eagerly(operation: Operation, x: Tensor, weight: PackedWeight, *rest: Tensor | None) -> Tensor:
     if weight.dtype != x.dtype:
         original = weight
         weight = original._derive(("cast", x.dtype), lambda: original.to(x.dtype))
     try:
-        return run_eagerly(operation, x, weight, scale, bias, residual)
+        return run_eagerly(operation, x, weight, *rest)
     except ZeroskipError:
         if operation.kernel is None:
             raise
-    return run_eagerly(operation._replace(kernel=None), x, weight, scale, bias, residual)
+    return run_eagerly(operation._replace(kernel=None), x, weight, *rest)
 
 
 def to_layout(x: Tensor, layout: Layout, *, is_linear: bool) -> Tensor:
     """`x` in `layout`, with no copy if its memory is in that order already."""
-    if not is_compiling():
+    if not is_traced(x):
         return conversion.to_layout(x, layout, is_linear=is_linear)
     strides = strides_for(x.shape, layout, is_linear=is_linear)
     if all(size == 1 or old == new for size, old, new in zip(x.shape, x.stride(), strides, strict=True)):
@@ -145,7 +155,7 @@ def _layer(
 ) -> Tensor:
     handle, _, geometry, pool, activation, layout, kernel, adapt = rest
     operation = _known_operation(tuple(geometry), tuple(pool), activation, layout, kernel)
-    runner = run_adapting if adapt else run_eagerly
+    runner: Any = _adapt_eagerly if adapt else run_eagerly
     return runner(operation, x, _weight_named(handle), scale, bias, residual)
 
 
