@@ -1,6 +1,7 @@
 """The report of `explain`."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
@@ -120,7 +121,7 @@ def _row(layer: LayerExplanation, longest: float) -> list[str | Bar]:
     return [
         layer.name or "(the model)",
         layer.pattern,
-        f"{layer.sparsity:.0%}",
+        "" if math.isnan(layer.sparsity) else f"{layer.sparsity:.0%}",
         "" if layer.input_zeros is None else f"{layer.input_zeros:.0%}",
         layer.kernel,
         "+".join(short.get(part, part) for part in layer.fused),
