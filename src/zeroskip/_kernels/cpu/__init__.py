@@ -31,6 +31,10 @@ class CpuFamily:
             return f"it takes filters of up to {MOST_PLACES} taps"
         return why_unavailable()
 
+    def is_promising(self, problem: Problem, weight: PackedWeight) -> bool:
+        """The dense family would unpack any other weight on every call."""
+        return weight.pattern != "dense"
+
     def configs(self, problem: Problem, weight: PackedWeight) -> list[Config]:
         return ranked_configs(problem, weight)
 

@@ -23,6 +23,8 @@ _TIMED_TILINGS = 3
 _HOPELESS = 1.15
 # In L1 caches. Rows that share their loads leave the L2 cache time to keep up, and gain from longer runs.
 _PANEL_SIZES = (1, 1.5, 3)
+# In one row of a tile. More were measured to be slower wherever the tensors outgrow the L2 cache.
+_MOST_POSITIONS = 112
 # In the time of a load: one multiply-add among many, and one that waits for the one before.
 _MULTIPLY, _LATENCY = 0.6, 3
 
@@ -49,7 +51,7 @@ class Work(NamedTuple):
 
 
 # A least-squares fit to the layers of ResNet-50 and a transformer, on an Ice Lake core.
-_NANOSECONDS = Work(0.28, 0.14, 3, 1.5, 1.6, 2.3, 1.0, 55, 13)
+_NANOSECONDS = Work(0.28, 0.17, 2.6, 1.6, 2.2, 2.8, 1.8, 60, 17)
 
 
 def ranked_configs(problem: Problem, weight: PackedWeight) -> list[Config]:
@@ -68,11 +70,12 @@ def ranked_configs(problem: Problem, weight: PackedWeight) -> list[Config]:
 
 def _tilings(problem: Problem, slicing: Slicing) -> list[Tiling]:
     """Each size of tile, shrunk to the least that needs as many tiles."""
-    batch, _, height, width = problem.y.shape
+    (batch, _, height, width), lanes = problem.y.shape, instruction_set().lanes
     tilings: dict[tuple[int, int, int], Tiling] = {}
     for rows in _evened(height, MOST_VECTORS if problem.filter[0] > 1 else 1):
-        line = math.ceil(batch * width * (height if rows == 1 else 1) / instruction_set().lanes)
-        for vectors, caches in itertools.product(_evened(line, MOST_VECTORS // rows), _PANEL_SIZES):
+        line = math.ceil(batch * width * (height if rows == 1 else 1) / lanes)
+        widest = min(MOST_VECTORS // rows, _MOST_POSITIONS // lanes)
+        for vectors, caches in itertools.product(_evened(line, widest), _PANEL_SIZES):
             tiling = Tiling(rows, vectors, slicing, int(caches * _l1_bytes()))
             panel = tiling.panel(problem)
             if len(panel.copy_shifts) * len(panel.row_shifts) * vectors <= MOST_PLACES:
