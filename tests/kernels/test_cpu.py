@@ -51,8 +51,7 @@ def target(request, monkeypatch):
 def _three_eager_threads(monkeypatch):
     """Even the smallest layer is shared out."""
     before = torch.get_num_threads()
-    for module in (library, tiling):
-        monkeypatch.setattr(module, "LEAST_WORK", 1)
+    monkeypatch.setattr(library, "LEAST_WORK", 1)
     torch.set_num_threads(3)
     yield
     torch.set_num_threads(before)

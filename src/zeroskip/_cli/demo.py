@@ -4,6 +4,7 @@ import copy
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,6 +25,8 @@ from zeroskip._report import Report, format_bytes, table
 
 # Tensor cores need rows that share their columns. A CPU can skip single weights.
 _MASKS = {"cuda": ("shuffled:64", 0.75), "cpu": ("unstructured", 0.9)}
+# Half of 32 channels loses a point of accuracy, and twice as many gain little. A vector of 64 rows needs 64.
+_WIDTHS = {"cuda": 64, "cpu": 32}
 _EPOCHS = 6
 _BATCH = 32
 _TEST_IMAGES = 360
@@ -90,13 +93,19 @@ def demo(device: options.Device = None, as_json: options.Json = False) -> None:
     show(report, as_json)
 
 
-def _build_model() -> nn.Module:
+def _build_model(width: int) -> nn.Module:
     def block(inputs: int, outputs: int) -> list[nn.Module]:
         return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
 
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)]
+    wide = 2 * width
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(wide, 10)]
     return nn.Sequential(
-        *block(1, 64), *block(64, 64), nn.MaxPool2d(2), *block(64, 128), *block(128, 128), *head
+        *block(1, width),
+        *block(width, width),
+        nn.MaxPool2d(2),
+        *block(width, wide),
+        *block(wide, wide),
+        *head,
     )
 
 
@@ -104,7 +113,7 @@ def _run(device: torch.device, folder: Path) -> Demo:
     torch.manual_seed(0)
     training, images, labels = _digits(device)
     dtype, (pattern, sparsity) = options.choose_dtype(None, device), _MASKS[device.type]
-    example = images.to(dtype)
+    example, build = images.to(dtype), partial(_build_model, _WIDTHS[device.type])
 
     def accuracy(model: nn.Module, inputs: Tensor = example) -> float:
         with torch.no_grad():
@@ -115,7 +124,7 @@ def _run(device: torch.device, folder: Path) -> Demo:
         return Measured(accuracy(model), microseconds, (folder / "model.safetensors").stat().st_size)
 
     with stage("Training a dense CNN"):
-        model = _build_model().to(device)
+        model = build().to(device)
         _train(model, training)
         dense = copy.deepcopy(model).to(dtype).eval()
     with stage(f"Pruning to {pattern} at {sparsity:.0%}"):
@@ -128,7 +137,7 @@ def _run(device: torch.device, folder: Path) -> Demo:
         as_graph = device.type == "cuda"
         fused = zs.accelerate(dense, example, cuda_graph=as_graph)
         zs.save(zs.accelerate(model.to(dtype), example, cuda_graph=as_graph), folder / "sparse.safetensors")
-        fast = zs.load(folder / "sparse.safetensors", _build_model, device=device)
+        fast = zs.load(folder / "sparse.safetensors", build, device=device)
     with stage("Timing"):
         dense_time, fused_time, fast_time = _times(dense, [fused, fast], example)
     return Demo(

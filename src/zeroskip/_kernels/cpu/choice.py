@@ -12,7 +12,13 @@ from zeroskip._formats import PackedWeight
 from zeroskip._kernels.cpu.one_token import OneToken
 from zeroskip._kernels.cpu.pooling import without_pool
 from zeroskip._kernels.cpu.slices import Slicing, census
-from zeroskip._kernels.cpu.tiling import MOST_PLACES, MOST_VECTORS, Tiling, with_long_rows
+from zeroskip._kernels.cpu.tiling import (
+    MOST_PLACES,
+    MOST_VECTORS,
+    Tiling,
+    samples_run_fastest,
+    with_long_rows,
+)
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime.native import instruction_set
 
@@ -45,13 +51,13 @@ class Work(NamedTuple):
     stretches: float
     """Separate stretches of the input and the output."""
     placed: float
-    """Vectors whose lanes are worked out."""
+    """Vectors whose lanes are worked out one by one."""
     scattered: float
     """Vectors of the output that are written in pieces."""
 
 
 # A least-squares fit to the layers of ResNet-50 and a transformer, on an Ice Lake core.
-_NANOSECONDS = Work(0.28, 0.17, 2.6, 1.6, 2.2, 2.8, 1.8, 60, 17)
+_NANOSECONDS = Work(0.28, 0.17, 2.6, 1.6, 2.2, 2.8, 1.8, 250, 17)
 
 
 def ranked_configs(problem: Problem, weight: PackedWeight) -> list[Config]:
@@ -102,10 +108,8 @@ def _work(problem: Problem, tiling: Tiling, entries: list[int]) -> Work:
 
     channel_vectors = len(panel.copy_shifts) * len(panel.row_shifts) * vectors / tiles / tiling.rows
     spilled = max(0, 1 - _l1_bytes() / (block_channels * channel_vectors * lanes * 4))
-    is_adjacent = problem.convolution.stride[1] == 1 or problem.x.strides[0] == 1
-    copied = tiles * channels * channel_vectors
-    # Only AVX-512 writes a part of a vector at once.
-    is_ragged = tiling.rows > 1 and width % lanes and (batch > 1 or width < lanes < 16)
+    copied, run = tiles * channels * channel_vectors, _adjacent_inputs(problem)
+    is_gathered = run == 1 and problem.x.strides[1] != 1
     return Work(
         slots=parts * sum(count * _slots(rows, part) for rows, count in enumerate(entries, 1)),
         missed=vectors * sum(entries) * spilled,
@@ -113,11 +117,30 @@ def _work(problem: Problem, tiling: Tiling, entries: list[int]) -> Work:
         * sum(min(runs * math.comb(slicing.share, n), count) for n, count in enumerate(entries, 1)),
         kept=vectors * runs * slicing.share,
         copied=copied,
-        gathered=0 if is_adjacent else copied,
+        gathered=copied if is_gathered else 0,
         stretches=tiles * tiling.rows * (channels + filters),
-        placed=(tiles if across > 1 else 1) * len(panel.copy_shifts) * tiling.vectors,
-        scattered=vectors * filters if is_ragged else 0,
+        placed=(tiles if across > 1 else 1)
+        * len(panel.copy_shifts)
+        * tiling.vectors
+        * min(1, lanes / run + 0.1),
+        scattered=vectors * filters if _is_ragged(problem, tiling) else 0,
     )
+
+
+def _adjacent_inputs(problem: Problem) -> int:
+    """How many positions in a row of the line find their inputs side by side."""
+    (batch, _, _, width), (sample, _, _, column) = problem.y.shape, problem.x.strides
+    if samples_run_fastest(problem) and batch > 1:
+        return batch if sample == 1 else 1
+    return width if column * problem.convolution.stride[1] == 1 else 1
+
+
+def _is_ragged(problem: Problem, tiling: Tiling) -> bool:
+    """Whether the vectors of a tile overhang the output's rows. Only AVX-512 can write a part of one."""
+    (batch, _, _, width), lanes = problem.y.shape, instruction_set().lanes
+    if tiling.rows == 1 or 1 in problem.y.strides[:2]:
+        return False
+    return width % lanes != 0 if batch > 1 else width < lanes < 16
 
 
 def _slots(rows: int, vectors: float) -> float:

@@ -27,8 +27,8 @@ enum { MOST_SUMS = 24, ROWS_AHEAD = 4 };
 
 // Stores that miss the cache would hold up the rows that follow. Fetching the inputs early gains nothing.
 INLINE void fetch_output(const Pass* pass, const int32_t* rows, const int share, const int vectors) {
-  ROLLED for (int v = 0; v < share && rows[v] >= 0; v++) {
-    const float* y = pass->operands->y + rows[v] * pass->layer->y.channel;
+  ROLLED for (int v = 0; v < share; v++) {
+    const float* y = pass->operands->y + larger(rows[v], 0) * pass->layer->y.channel;
     EACH_VECTOR __builtin_prefetch(y + pass->y_firsts[t], 0, 2);
   }
 }

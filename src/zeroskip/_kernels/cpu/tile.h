@@ -121,6 +121,7 @@ static void place_along_line(const Layer* layer, i64 line_tile, bool has_residua
   tile->vectors = layer->panel_rows > 1 ? layer->tile_vectors : end - first;
   tile->lanes = count;
   tile->is_adjacent = count == LANES || HAS_MASKS;
+  bool transposes = layer->x.channel == 1 && layer->block_channels >= LANES;
   View y = {&layer->y, layer->line_height, layer->line_width, 1, 1, 0, 0}, residual = y;
   residual.strides = &layer->residual;
   View x = {&layer->x, layer->height, layer->width, layer->stride_y, layer->stride_x, 0, 0};
@@ -134,7 +135,8 @@ static void place_along_line(const Layer* layer, i64 line_tile, bool has_residua
       Source* source = &tile->sources[copy * tile->vectors + vector];
       x.down = layer->copy_shifts[2 * copy], x.right = layer->copy_shifts[2 * copy + 1];
       find_lanes(layer, &x, at, count, &source->lanes);
-      if (!source->lanes.whole) find_windows(source);
+      source->window_count = MOST_WINDOWS + 1;
+      if (!source->lanes.whole && !transposes) find_windows(source);
     }
   }
 }

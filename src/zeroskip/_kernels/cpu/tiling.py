@@ -25,8 +25,8 @@ from typing import NamedTuple
 import torch
 
 from zeroskip._formats import PackedWeight
+from zeroskip._kernels.cpu import library
 from zeroskip._kernels.cpu.arrangement import Blocking, arranged
-from zeroskip._kernels.cpu.library import LEAST_WORK, Layer, native_step
 from zeroskip._kernels.cpu.slices import Slicing
 from zeroskip._kernels.layout import Strided, merged_stride, round_up
 from zeroskip._kernels.problem import ACTIVATIONS, Pair, Problem, Step
@@ -103,9 +103,9 @@ class Tiling:
         line_height, rows = (height, 1) if self.rows == 1 else (1, height)
         turns = math.ceil(chunks / max(1, self.sums_bytes // (chunk_rows * size * lanes * 4)))
         work = size * (len(arrangement.values) + 4 * filters) / (groups * chunks)
-        return native_step(
+        return library.native_step(
             "run_layer",
-            Layer,
+            library.Layer,
             x=problem.x,
             y=problem.y,
             residual=problem.residual,
@@ -118,7 +118,7 @@ class Tiling:
             batch=batch,
             line_height=line_height,
             line_width=width,
-            samples_run_fastest=_samples_run_fastest(problem),
+            samples_run_fastest=samples_run_fastest(problem),
             rows=rows,
             tile_rows=self.rows,
             tile_vectors=self.vectors,
@@ -138,7 +138,7 @@ class Tiling:
             chunk_slices=chunk_rows // self.slicing.share,
             chunks=chunks,
             chunks_at_once=math.ceil(chunks / turns),
-            grain=math.ceil(LEAST_WORK / work),
+            grain=math.ceil(library.LEAST_WORK / work),
             **arrangement._asdict(),
         )
 
@@ -158,7 +158,7 @@ def with_long_rows(problem: Problem) -> Problem:
     return problem
 
 
-def _samples_run_fastest(problem: Problem) -> bool:
+def samples_run_fastest(problem: Problem) -> bool:
     """The line follows the output's memory, or the input's where the output is transposed anyway."""
     if problem.y.shape[2:] == (1, 1):
         return True
