@@ -32,9 +32,9 @@ class Encoder(nn.Module):
         return F.layer_norm(self.mlps[1](x) + x, (32,), self.weight, eps=0.1).view(-1)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_it_compiles(dtype):
-    assert_compiles_cleanly(kernel.layer_norm_variant(dtype), "sm_90a", "SHFL")
+@pytest.mark.parametrize(("dtype", "runs"), [(torch.float16, 2), (torch.bfloat16, 4)])
+def test_it_compiles(dtype, runs):
+    assert_compiles_cleanly(kernel.layer_norm_variant(dtype, runs), "sm_90a", "SHFL")
 
 
 @pytest.mark.gpu

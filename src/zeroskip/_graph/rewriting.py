@@ -15,7 +15,7 @@ from zeroskip._graph.weights import LayerWeight
 from zeroskip._graph.zones import Zone, growing_concatenations
 from zeroskip._kernels.layout import Layout
 from zeroskip._nn.affine import Affine
-from zeroskip._nn.concatenation import concatenate, concatenate_growing
+from zeroskip._nn.feature_maps import concatenate, concatenate_growing, global_mean
 from zeroskip._nn.layer_norm import call_layer_norm, layer_norm
 from zeroskip._nn.packed import PackedLayer, pack_layer, unpack_layer
 from zeroskip._nn.record import DECISION
@@ -150,6 +150,9 @@ class _Rewriter:
                 else:
                     result = graph.call_function(layer_norm, twin.args, options)
                 self._replace([twin], result)
+        elif vocabulary.is_global_pool(node) and plan.layout == "feature_major":
+            with graph.inserting_before(twin):
+                self._replace([twin], graph.call_function(global_mean, (source,)))
         elif vocabulary.is_global_pool(node):
             with graph.inserting_before(twin):
                 self._replace([twin], graph.call_method("mean", (source, (2, 3), True)))

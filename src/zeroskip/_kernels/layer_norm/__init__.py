@@ -15,7 +15,9 @@ from zeroskip._runtime.launch import Launch
 
 _SOURCE = Path(__file__).with_name("layer_norm.cu")
 
-_TOKENS_IN_BLOCK, _FEATURES_IN_WARP, _MOST_FEATURES = 16, 128, 2048
+_MOST_FEATURES = 2048
+# Up to here a block has the threads for four runs of tokens.
+_NARROW_FEATURES = 1024
 
 
 def can_normalize(features: int, dtype: torch.dtype, device: torch.device) -> bool:
@@ -24,8 +26,8 @@ def can_normalize(features: int, dtype: torch.dtype, device: torch.device) -> bo
     return fits and gpu is not None and gpu.capability >= (8, 0) and nvrtc.why_unavailable() is None
 
 
-def layer_norm_variant(dtype: torch.dtype) -> nvrtc.Variant:
-    return variant_for(_SOURCE, dtype, None)
+def layer_norm_variant(dtype: torch.dtype, runs: int) -> nvrtc.Variant:
+    return variant_for(_SOURCE, dtype, None, RUNS=runs)
 
 
 @lru_cache(maxsize=512)
@@ -37,7 +39,7 @@ def prepare_layer_norm(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Launch | None:
-    """Takes the addresses of x, weight, bias and y. None unless x's rows are aligned runs of tokens.
+    """Takes the aligned addresses of x, weight, bias and y. None unless x's rows are aligned runs of tokens.
 
     `pitches` are the elements from one feature to the next in x and in y, which is 1 for a standard y.
     """
@@ -45,11 +47,12 @@ def prepare_layer_norm(
         return None
     if pitches[0] % ALIGNMENT:
         return None
+    runs = 4 if features <= _NARROW_FEATURES else 2
     return Launch(
-        layer_norm_variant(dtype),
+        layer_norm_variant(dtype, runs),
         device,
-        blocks=math.ceil(tokens / _TOKENS_IN_BLOCK),
-        threads=32 * round_up(features, _FEATURES_IN_WARP) // _FEATURES_IN_WARP,
+        blocks=math.ceil(tokens / (runs * ALIGNMENT)),
+        threads=round_up(runs * features // ALIGNMENT, 32),
         pointers=4,
         fixed=struct.pack("2q2if4x", *pitches, tokens, features, epsilon),
     )

@@ -1,10 +1,12 @@
 // LayerNorm of feature-major tokens, written feature-major or in the standard layout.
 //
-// A block has 16 tokens, which is one 32-byte sector of each feature's row. A thread keeps 8 tokens by
-// 8 features in registers, so x is read once, and either layout is written 16 bytes at a time.
+// A block has RUNS runs of 8 tokens, which fill whole sectors of each feature's row. A thread keeps 8 tokens
+// by 8 features in registers, so x is read once, and either layout is written 16 bytes at a time.
+//
+// Constants: RUNS, which is 2 or 4.
 #include "common.cuh"
 
-constexpr int RUN = 8, RUNS = 2, MOST_WARPS = 16;
+constexpr int RUN = 8, MOST_WARPS = 16;
 
 struct Arguments {
   const Element *x, *weight, *bias;  // `weight` and `bias` may be null.
@@ -31,7 +33,7 @@ INLINE void average(float (&sums)[RUN], float (&partial)[MOST_WARPS][RUNS][RUN],
     if (lane < RUNS) partial[threadIdx.x / 32][lane][t] = sums[t];
   }
   __syncthreads();
-  float total = 0.f;  // Of token `lane % 16`.
+  float total = 0.f;  // Of token `lane` of the block.
   for (int warp = 0; warp < blockDim.x / 32; warp++) total += partial[warp][lane / RUN % RUNS][lane % RUN];
 #pragma unroll
   for (int t = 0; t < RUN; t++) sums[t] = __shfl_sync(ALL_LANES, total, lane % RUNS * RUN + t) * (1.f / features);
@@ -44,10 +46,12 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS) kernel(const __gri
   await_previous_kernel();
 
   // A short last run is read whole. It ends inside an aligned 16 bytes, and tokens do not mix.
-  Run rows[RUN] = {};
+  Run rows[RUN] = {}, weights = {}, biases = {};
   if (count > 0) {
 #pragma unroll
     for (int f = 0; f < RUN; f++) rows[f].vector = *(const uint4*)(a.x + (feature + f) * a.x_pitch + token);
+    if (a.weight) weights.vector = *(const uint4*)(a.weight + feature);
+    if (a.bias) biases.vector = *(const uint4*)(a.bias + feature);
   }
   float means[RUN] = {}, scales[RUN] = {};
 #pragma unroll
@@ -67,8 +71,7 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS) kernel(const __gri
   for (int t = 0; t < RUN; t++) scales[t] = rsqrtf(scales[t] + a.epsilon);
 #pragma unroll
   for (int f = 0; f < RUN; f++) {
-    const float weight = a.weight ? to_float(a.weight[feature + f]) : 1.f;
-    const float bias = a.bias ? to_float(a.bias[feature + f]) : 0.f;
+    const float weight = a.weight ? to_float(weights.elements[f]) : 1.f, bias = to_float(biases.elements[f]);
 #pragma unroll
     for (int t = 0; t < RUN; t++)
       rows[f].elements[t] = to_element(fmaf((to_float(rows[f].elements[t]) - means[t]) * scales[t], weight, bias));

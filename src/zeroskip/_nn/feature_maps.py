@@ -1,4 +1,4 @@
-"""`torch.cat` along the channels of feature-major maps, where it only puts one after the other."""
+"""Ops on feature-major maps, which PyTorch runs faster on a view in the order of their memory."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 
+def global_mean(x: Tensor) -> Tensor:
+    """Over each image, as [batch, channels, 1, 1] in the standard layout."""
+    return x.permute(1, 2, 3, 0).mean((1, 2)).t().contiguous()[:, :, None, None]
+
+
 def concatenate(maps: Sequence[Tensor]) -> Tensor:
+    """Along the channels, which only puts one map after the other."""
     return torch.cat([each.permute(1, 2, 3, 0) for each in maps]).permute(3, 0, 1, 2)
 
 
