@@ -137,7 +137,7 @@ def check_family(
         values = torch.randint(-2, 3, shape, device=device) if integers else torch.randn(shape, device=device)
         return values.to(dtype)
 
-    weight = random(case.weight) * mask.to(device)
+    weight = random(case.weight) * mask.to(device, dtype)
     x = random(case.x)
     x = in_layout(x * (torch.rand(case.x, device=device) >= input_zeros) if input_zeros else x, case.layout)
     operation, packed = case.operation, zs.pack(weight.cpu(), pattern).to(device)

@@ -50,15 +50,18 @@ def ranked_configs(problem: Problem, weight: VectorWeight) -> list[Config]:
 
 @lru_cache(maxsize=1024)  # A model's layers are much alike, and all meet each new number of tokens.
 def _ranked(problem: Problem, weight: Outline) -> list[Config]:
-    stagings: dict[object, tuple[Load, float]] = {}
+
+    @cache
+    def load_with(staging: Staging) -> Load:
+        return Load.of(inner_problem(problem, staging), weight)
+
+    stagings: dict[object, Staging] = {}
 
     def guess(config: Config) -> float:
-        kind = (type(config), getattr(config, "run", None), getattr(config, "pools", None))
+        kind = (type(config), *(getattr(config, name, None) for name in ("run", "pools", "turns_input")))
         if kind not in stagings:
-            staging = staging_for(problem, config)
-            stagings[kind] = Load.of(inner_problem(problem, staging), weight), staging.microseconds
-        load, copies = stagings[kind]
-        return copies + config.guess_microseconds(load)
+            stagings[kind] = staging_for(problem, config)
+        return stagings[kind].microseconds + config.guess_microseconds(load_with(stagings[kind]))
 
     guesses = {config: guess(config) for config in _able_configs(problem, weight)}
     ranked = sorted(guesses, key=guesses.__getitem__)[:_MOST_CONFIGS]
@@ -70,7 +73,8 @@ def staging_for(problem: Problem, config: Config) -> Staging:
         case Direct() | Portable(run=1):
             return pool_staging(problem)
         case Turned():
-            return pool_staging(problem)._replace(x=buffer(problem.x.shape, "feature_major"))
+            x, y = (buffer(shape, "feature_major") for shape in (problem.x.shape, problem.unpooled_shape))
+            return Staging(x if config.turns_input else None, y)
         case Pipelined(pools=True):
             return aligned_staging(replace(problem, pool=None), allow_short_run=False)
         case Unfolded():
@@ -98,8 +102,9 @@ def _able_configs(problem: Problem, weight: Outline) -> list[Config]:
             configs = [config for config in configs if not isinstance(config, Streamed)]
         if problem.gpu.is_hopper and _can_fuse_pool(problem):
             configs += pooling_configs(weight.length)
-        if problem.x.strides[1] == 1 and problem.x.positions >= ALIGNMENT:
-            configs += [Turned(config) for config in configs if isinstance(config, Direct)]
+        if problem.y.strides[1] == 1 and problem.y.positions >= ALIGNMENT:
+            direct = [config for config in configs if isinstance(config, Direct)]
+            configs += [Turned(config, turns_input) for config in direct for turns_input in (False, True)]
     # Triton is slower to compile and to launch, so it waits until no CUDA kernel takes many positions.
     if _has_triton() and not any(isinstance(config, Pipelined | Transposed) for config in configs):
         configs += portable_configs(weight.length, problem.dtype.itemsize)

@@ -42,7 +42,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_consta
 
   // All that can be done before x is ready.
   const Span span = span_of(a, strip.rest);
-  if (threadIdx.x + start + first_slot == 0) prefetch_values(a, span);
   const int* rows = a.rows + strip.rest * LENGTH + first_slot;
   int column = column_of(a, span, split * 32 + lane);
   const Element* values = a.values + (span.first + split * 32 + 4 * q) * LENGTH + first_slot + g * (ROWS / 8) % LENGTH;

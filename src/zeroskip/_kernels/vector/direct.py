@@ -38,11 +38,11 @@ class Direct:
     def guess_microseconds(self, load: Load) -> float:
         warps = load.busiest(load.tiles(self.tile) * self._parts) * self.splits * self.teams
         steps = max(1, math.ceil(load.kept / (32 * self.splits)))
-        lines = (
-            0.005 * self.tiles if load.positions_are_adjacent else 0.008 * min(load.positions, 8 * self.tiles)
-        )
-        issue = 0.002 * self.rows * self.tiles / self.splits + steps * (0.009 + lines + 0.0012 * self.rows)
-        return 0.25 + math.ceil(warps / 16) + warps * issue + steps * (0.05 + 0.18 * self.tiles)
+        lines = self.tiles if load.positions_are_adjacent else min(load.positions, 8 * self.tiles)
+        issue = 0.001 * self.rows * self.tiles / self.splits + steps * (0.011 + lines / 190 + self.rows / 930)
+        scattered = 0 if load.outputs_are_adjacent else load.groups * self.length * load.positions
+        latency = 0.26 + 1.13 * math.ceil(warps / 16) + steps * (0.16 + 0.18 * self.tiles)
+        return latency + warps * issue + scattered / 6e4
 
     def variant(self, problem: Problem) -> Variant:
         return variant_for(
@@ -70,9 +70,10 @@ class Direct:
 
 @dataclass(frozen=True)
 class Turned:
-    """The same kernel on a feature-major copy of x, in which a gather touches far fewer cache lines."""
+    """The same kernel with feature-major copies. Single elements of y are costly to scatter."""
 
     product: Direct
+    turns_input: bool
 
     def guess_microseconds(self, load: Load) -> float:
         return self.product.guess_microseconds(load)

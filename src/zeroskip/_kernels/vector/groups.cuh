@@ -25,15 +25,6 @@ INLINE Span span_of(const Arguments& a, int group) {
   return {first, __ldg(a.last + group) - first, a.first_channel ? __ldg(a.first_channel + group) : 0};
 }
 
-// Starts the first weights of a span on their way to L2, which need not wait for the previous kernel.
-INLINE void prefetch_values(const Arguments& a, const Span& span) {
-#if __CUDA_ARCH__ >= 900 && LENGTH >= 8
-  if (span.count)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(a.values + (i64)span.first * LENGTH),
-                 "r"(2 * LENGTH * min(span.count, 32768 / LENGTH)));
-#endif
-}
-
 // The column of the span's vector `k`, or -1 past its end.
 INLINE int column_of(const Arguments& a, const Span& span, int k) {
   return k < span.count ? __ldg(a.columns + span.first + k) : -1;

@@ -51,6 +51,7 @@ class Load(NamedTuple):
     columns: int
     positions: int
     positions_are_adjacent: bool
+    outputs_are_adjacent: bool
     multiprocessors: int
 
     @classmethod
@@ -61,6 +62,7 @@ class Load(NamedTuple):
             columns=weight.columns,
             positions=problem.y.positions,
             positions_are_adjacent=problem.x.strides[1] != 1,
+            outputs_are_adjacent=problem.y.strides[1] != 1,
             multiprocessors=problem.gpu.multiprocessors if problem.gpu else 1,
         )
 

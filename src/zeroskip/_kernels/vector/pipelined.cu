@@ -14,7 +14,8 @@
 // group shorter than 64 rows loses nothing by leaving part of the product unused.
 //
 // With POOLS, the layer's positions are those after a 2 x 2 max pool. Each run of them takes four runs of
-// sums, one for each corner of its window, so that a thread holds whole windows. There is no residual then.
+// sums, one for each corner of its window, so that a thread holds whole windows. Corners change every four
+// runs, which keeps the gathers in whole cache lines. There is no residual then.
 //
 // Constants: LENGTH (V), WIDTH, COLUMN_TEAMS, DEPTH, STAGES, BLOCKS (resident on a multiprocessor).
 #include "groups.cuh"
@@ -76,7 +77,6 @@ INLINE void produce(const Arguments& a, u32 stages, u32 full, u32 empty) {
 
   Tile tile = tile_in_round(a, 0);
   Span span = span_of(a, tile.group);
-  if (threadIdx.x + tile.start == 0) prefetch_values(a, span);
   int column = column_of(a, span, looked_up);
   Ring<STAGES> ring;
   for (u32 round = 1; tile.exists; round++) {
@@ -84,11 +84,14 @@ INLINE void produce(const Arguments& a, u32 stages, u32 full, u32 empty) {
     const Span next_span = span_of(a, next_tile.group);
     const uint4* corners[X::PASSES];
     u32 outside[X::PASSES];
-    auto position = [&](int pass) { return tile.start + (pass * X::LANES + lane % X::LANES) / CORNERS * 8; };
+    auto position = [&](int pass) {
+      const int run = pass * X::LANES + lane % X::LANES;
+      return tile.start + (POOLS ? run / 16 * 4 + run % 4 : run) * 8;
+    };
 #pragma unroll
     for (int pass = 0; pass < X::PASSES; pass++) {
       Position out = position_of(a.layer, position(pass));
-      if (POOLS) out.row = 2 * out.row + lane / 2 % 2, out.column = 2 * out.column + lane % 2;
+      if (POOLS) out.row = 2 * out.row + lane / 8 % 2, out.column = 2 * out.column + lane / 4 % 2;
       const Window window = window_at(a.layer, out, position(pass) < a.layer.positions);
       corners[pass] = (const uint4*)(a.operands.x + window.corner);
       outside[pass] = ~window.inside;
@@ -176,7 +179,8 @@ INLINE void finish(const float (&sums)[WIDTH / 2], const Affine (&affines)[2], i
     for (int i = 0; i < 4; i++) {
 #pragma unroll
       for (int corner = 0; corner < CORNERS; corner++) {
-        const float* two = sums + ((2 * j + i / 2) * CORNERS + corner) * 4 + i % 2 * 2;
+        const int run = 2 * j + i / 2;
+        const float* two = sums + ((run / 4 * CORNERS + corner) * 4 + run % 4) * 4 + i % 2 * 2;
         float low = affines[i % 2](two[0]), high = affines[i % 2](two[1]);
         if (HAS_RESIDUAL) low += low_of(pairs[i]), high += high_of(pairs[i]);
         const u32 pair = to_pair(activate(low, activation), activate(high, activation));

@@ -6,6 +6,7 @@ many columns, and only so many of those may be kept by one group. The order of a
 makes this a problem of bin packing. A column that fits nowhere whole is loaded more than once.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -61,9 +62,10 @@ def _build(weight: VectorWeight, shape: Shape) -> Schedule:
     kept = torch.zeros(len(rows), weight._matrix_shape[1], shape.groups, dtype=torch.bool, device=device)
     kept[band, column, group] = True
 
-    packing = _Packing(kept.cpu().numpy(), shape)
-    starts = F.pad(torch.from_numpy(packing.stages).cumsum(0), (1, 0)).to(device)
-    bin_, place, turn = torch.from_numpy(packing.homes).to(device)[band, column, group].long().unbind(1)
+    stage_counts, homes = _packed(np.packbits(kept.cpu().numpy()).tobytes(), kept.shape, shape)
+    starts = F.pad(stage_counts.cumsum(0), (1, 0)).to(device)
+    home = homes.to(device)[band, column, group].long()
+    bin_, place, turn = home >> 8, home >> 3 & 31, home & 7
     stage, bank, count = starts[band] + bin_ // BINS, bin_ % BINS, int(starts[-1])
     product, half = turn // 2 * shape.groups + group, turn % 2
 
@@ -83,6 +85,13 @@ def _build(weight: VectorWeight, shape: Shape) -> Schedule:
     return Schedule(stages, columns, rows, starts.int())
 
 
+@lru_cache(maxsize=8)  # Tuning meets one mask in several copies of the weight.
+def _packed(bits: bytes, size: torch.Size, shape: Shape) -> tuple[Tensor, Tensor]:
+    kept = np.unpackbits(np.frombuffer(bits, np.uint8), count=size.numel()).view(np.bool_)
+    packing = _Packing(kept.reshape(size), shape)
+    return torch.from_numpy(packing.stages), torch.from_numpy(packing.homes)
+
+
 class _Packing:
     """Greedy, the most widely kept columns first, and all bands side by side."""
 
@@ -93,8 +102,8 @@ class _Packing:
         self.stages = (
             np.ceil(np.maximum(by_vectors, kept.any(2).sum(1) / shape.depth)).astype(np.int64).clip(1)
         )
-        self.homes = np.zeros((*kept.shape, 3), np.int32)
-        """For each band, column and group: the bin, the column's place in it, and the group's turn there."""
+        self.homes = np.zeros(kept.shape, np.int32)
+        """For each band, column and group: the bin, then five bits of place and three of turn."""
         self._columns = np.zeros((len(kept), 0), np.int32)
         self._vectors = np.zeros((len(kept), shape.groups, 0), np.int32)
         while self._waiting.any():
@@ -117,7 +126,7 @@ class _Packing:
             turns, place = vectors[bands, :, best], columns[bands, best]
             is_open = bin_cost[bands, best] < _BIN_IS_FULL
             band, group = (wanted & (turns < self._most_vectors) & is_open[:, None]).nonzero()
-            self.homes[band, column[band], group] = np.stack([best[band], place[band], turns[band, group]], 1)
+            self.homes[band, column[band], group] = best[band] << 8 | place[band] << 3 | turns[band, group]
             self._waiting[band, column[band], group] = False
             vectors[band, group, best[band]] += 1
             group_cost[band, group, best[band]] = group_costs[turns[band, group] + 1]

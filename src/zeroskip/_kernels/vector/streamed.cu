@@ -57,6 +57,22 @@ INLINE u32 numbered_taps(const Layer& layer, u32 inside) {
   return taps;
 }
 
+// A row of x as one word: its offset, and its tap in the low five bits.
+constexpr u32 NO_ROW = ~0u;
+
+INLINE u32 row_of(const Layer& layer, int column) {
+  return column < 0 ? NO_ROW : (u32)tap_of<int>(layer, column, 0).offset * 4 | layer.by_group_channels.divide(column).whole;
+}
+
+// Written out, since the compiler would branch around each copy.
+INLINE void copy_row(u32 destination, const uint4* corner, u32 inside, u32 row) {
+  asm volatile("{.reg .pred p, zeros; setp.ne.b32 p, %2, -1; setp.eq.b32 zeros, %3, 0;"
+               "@p cp.async.cg.shared.global [%0], [%1], 16, zeros;}" ::"r"(destination),
+               "l"(corner + row / 32), "r"(row), "r"(inside >> row % 32 & 1)
+               : "memory");
+}
+
+// Loads and shuffles queue behind the copies and the gathers, so both are asked for long before their use.
 INLINE void produce(const Arguments& a, u32 shared) {
   constexpr int AT_ONCE = 32 / PIECES, COPIES = DEPTH / 4 / AT_ONCE, AHEAD = 4;
   const Layer& layer = a.layer;
@@ -66,38 +82,40 @@ INLINE void produce(const Arguments& a, u32 shared) {
   Ring<STAGES> ring;
   Tile tile = tile_in_round(a, 0);
   for (u32 round = 1; tile.stages; tile = tile_in_round(a, round++)) {
-    auto column_in = [&](int stage) {
-      return stage < tile.stages && looked_up < DEPTH ? __ldg(a.columns + (tile.first_stage + stage) * DEPTH + looked_up) : -1;
-    };
     int columns[AHEAD];
+    auto look_up = [&](int first) {
+      const int* own = a.columns + (tile.first_stage + first) * DEPTH + looked_up;
 #pragma unroll
-    for (int i = 0; i < AHEAD; i++) columns[i] = column_in(i);
+      for (int i = 0; i < AHEAD; i++) columns[i] = first + i < tile.stages && looked_up < DEPTH ? __ldg(own + i * DEPTH) : -1;
+    };
+    look_up(0);
     const Window window = window_of<int>(layer, tile.start + piece * 8);
     const uint4* corner = (const uint4*)(a.operands.x + window.corner);
     const u32 inside = numbered_taps(layer, window.inside);
     if (round == 1) await_previous_kernel_after(inside | 1);
 #pragma unroll 1
-    for (int stage = 0; stage < tile.stages; stage++, ring.advance()) {
-      // One word holds a row's offset and its tap, since shuffles compete with the gathers.
-      const int column = columns[0];
-      const u32 own = column < 0 ? ~0u : (u32)tap_of<int>(layer, column, 0).offset * 4 | layer.by_group_channels.divide(column).whole;
+    for (int first = 0; first < tile.stages; first += AHEAD) {
+      u32 own[AHEAD];
 #pragma unroll
-      for (int i = 1; i < AHEAD; i++) columns[i - 1] = columns[i];
-      columns[AHEAD - 1] = column_in(stage + AHEAD);
-
-      const u32 at = ring.stage * STAGE_BYTES, full = shared + FULL_AT + 8 * ring.stage;
-      barrier_wait_or_fault(shared + EMPTY_AT + 8 * ring.stage, ring.parity ^ 1);
-      if (warp == 0 && is_elected()) {
-        barrier_expect(full, WEIGHT_BYTES);
-        load_bytes(shared + at + X_BYTES, a.stages + (i64)(tile.first_stage + stage) * WEIGHT_BYTES, WEIGHT_BYTES, full);
-      }
+      for (int i = 0; i < AHEAD; i++) own[i] = row_of(layer, columns[i]);
+      look_up(first + AHEAD);
+#pragma unroll 1
+      for (int stage = first; stage < min(first + AHEAD, tile.stages); stage++, ring.advance()) {
+        u32 rows[COPIES];
 #pragma unroll
-      for (int i = 0; i < COPIES; i++) {
-        const u32 row = __shfl_sync(ALL_LANES, own, i * AT_ONCE + lane / PIECES);
-        if (row != ~0u)
-          copy_async(destination + at + i * 4 * AT_ONCE * ROW_BYTES, corner + row / 32, inside >> row % 32 & 1 ? 16 : 0);
+        for (int i = 0; i < COPIES; i++) rows[i] = __shfl_sync(ALL_LANES, own[0], i * AT_ONCE + lane / PIECES);
+#pragma unroll
+        for (int i = 1; i < AHEAD; i++) own[i - 1] = own[i];
+        const u32 at = ring.stage * STAGE_BYTES, full = shared + FULL_AT + 8 * ring.stage;
+        barrier_wait_or_fault(shared + EMPTY_AT + 8 * ring.stage, ring.parity ^ 1);
+        if (warp == 0 && is_elected()) {
+          barrier_expect(full, WEIGHT_BYTES);
+          load_bytes(shared + at + X_BYTES, a.stages + (i64)(tile.first_stage + stage) * WEIGHT_BYTES, WEIGHT_BYTES, full);
+        }
+#pragma unroll
+        for (int i = 0; i < COPIES; i++) copy_row(destination + at + i * 4 * AT_ONCE * ROW_BYTES, corner, inside, rows[i]);
+        barrier_arrive_after_copies(full);
       }
-      barrier_arrive_after_copies(full);
     }
   }
   await_copies();
@@ -244,10 +262,10 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + 128, BLOCKS) kernel(c
     for (int stage = 0; stage < STAGES; stage++) ((uint4*)(memory + stage * STAGE_BYTES + DEPTH * ROW_BYTES))[threadIdx.x] = {};
   __syncthreads();
   if (warp_index() < 4 * TEAMS) {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     consume(a, memory, shared);
   } else {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     produce(a, shared);
   }
 }
