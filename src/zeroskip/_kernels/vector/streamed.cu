@@ -31,7 +31,8 @@ constexpr int ROWS = GROUPS * LENGTH, TILE = 64 * TEAMS, PIECES = TILE / 8, ROW_
 constexpr int GATHERS = GROUPS * PRODUCTS, BATCH = GATHERS > 16 ? 8 : GATHERS / 2;
 constexpr int X_BYTES = (DEPTH + 8) * ROW_BYTES;  // The last eight rows stay zero.
 constexpr int VALUE_BYTES = GATHERS * LENGTH * 32, WEIGHT_BYTES = VALUE_BYTES + 16 * GATHERS;
-constexpr int PATCH_PITCH = 64 + 4, PATCH_BYTES = 32 * PATCH_PITCH * 4;
+// A row of a patch has the first four sums of each run, a gap, and the last four. No access then has a conflict.
+constexpr int SECOND_HALVES = 32 + 4, PATCH_PITCH = SECOND_HALVES + 32, PATCH_BYTES = 32 * PATCH_PITCH * 4;
 constexpr int STAGE_BYTES = X_BYTES + WEIGHT_BYTES, PATCHES_AT = STAGES * STAGE_BYTES;
 constexpr int FULL_AT = PATCHES_AT + TEAMS * PATCH_BYTES, EMPTY_AT = FULL_AT + 8 * STAGES;
 constexpr bool MOVES_REGISTERS = TEAMS == 2 && ROWS > 128;
@@ -216,15 +217,16 @@ struct Output {
 #pragma unroll
       for (int i = 0; i < 16; i++) {
         const int sum = first * 8 + i, row = i / 4 * 8 + lane % 4 * 2 + i % 2;
-        patch[row * PATCH_PITCH + warp * 16 + i / 2 % 2 * 8 + lane / 4] = sums[sum / (LENGTH / 2)][sum % (LENGTH / 2)];
+        const int place = lane / 16 * SECOND_HALVES + (2 * warp + i / 2 % 2) * 4 + lane / 4 % 4;
+        patch[row * PATCH_PITCH + place] = sums[sum / (LENGTH / 2)][sum % (LENGTH / 2)];
       }
       team_sync<TEAMS>(team);
       const Affine own = affines[first / 8].widened(layer.bias_is_float);
 #pragma unroll
       for (int p = 0; p < 2; p++) {
         const Affine affine = {in_pass(first + p, own.scale), in_pass(first + p, own.bias)};
-        const float4* line = (const float4*)(patch + (p * 16 + warp * 4 + lane / 8) * PATCH_PITCH + lane % 8 * 8);
-        const float4 low = line[0], high = line[1];
+        const float4* line = (const float4*)(patch + (p * 16 + warp * 4 + lane / 8) * PATCH_PITCH) + lane % 8;
+        const float4 low = line[0], high = line[SECOND_HALVES / 4];
         const float run[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
         for (int i = 0; i < 4; i++)
