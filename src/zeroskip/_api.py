@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -51,6 +51,7 @@ def prune(
     include: Names = (),
     budget: bool = False,
     speedup: float | None = None,
+    candidates: Sequence[str] | None = None,
     forward: Forward | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
@@ -73,6 +74,7 @@ def prune(
         budget: takes `sparsity` as a share of all the pruned layers' multiplies, and shares it out by each
             layer's sensitivity.
         speedup: what "auto" aims for over the fused dense model, on batches like the first of `calibration`.
+        candidates: the patterns that "auto" may choose from. Fewer are timed sooner.
         forward: `lambda model, batch: output`, for batches that the model does not take as they are.
         device: where to compute. Weights are fetched one layer at a time, and the model stays where it is.
             "auto" times the whole model there.
@@ -96,6 +98,7 @@ def prune(
         include=include,
         budget=budget,
         speedup=speedup,
+        candidates=candidates,
         forward=forward,
         device=device,
         permute=permute,

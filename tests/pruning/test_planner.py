@@ -65,6 +65,12 @@ def test_auto_meets_the_speedup_with_the_patterns_that_pay():
     assert report.speedup == pytest.approx(60 / (60 - 4 - 6.5))
 
 
+def test_auto_chooses_only_among_the_candidates():
+    model, x = mlp(8, 256, 32, 32, 32, 4), torch.randn(256, 8)
+    report = prune(model, "auto", speedup=1.05, candidates=["shuffled:8"], calibration=x, measure=measure)
+    assert [layer.pattern for layer in report.layers] == ["dense", "shuffled:8", "dense", "dense", "dense"]
+
+
 def test_auto_says_what_can_be_reached_and_changes_nothing():
     model = mlp(8, 256, 32, 32, 32, 4)
     before = state(model)

@@ -1,8 +1,8 @@
 """`prune`: all the work happens beside the model, which changes only once everything has succeeded."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
@@ -43,6 +43,7 @@ def prune(
     include: Names = (),
     budget: bool = False,
     speedup: float | None = None,
+    candidates: Sequence[str] | None = None,
     forward: Forward | None = None,
     device: torch.device | str | None = None,
     permute: bool = True,
@@ -53,7 +54,16 @@ def prune(
     """The work behind `zeroskip.prune`, which explains the arguments. `measure` times kernels for "auto"."""
     model = unwrap(model)
     request = Request(
-        pattern, sparsity, speedup, budget, calibration is not None, method, permute, augment, time_limit
+        pattern,
+        sparsity,
+        speedup,
+        candidates,
+        budget,
+        calibration is not None,
+        method,
+        permute,
+        augment,
+        time_limit,
     )
     compute = model_device(model) if device is None else parse_device(device)
     select_layers(model, sparsity, exclude, include)  # Bad names and weights fail before any data is read.
@@ -143,9 +153,10 @@ class _Job:
             )
         running = [layer for layer in self.selection.layers if layer in flow.calls]
         chosen = [layer for layer in self.selection.chosen if layer in flow.calls]
-        return SpeedPlanner(
-            measure(self.stage.model, data.first), running, chosen, cast(float, self.request.speedup)
-        )
+        timings = measure(self.stage.model, data.first)
+        if self.request.candidates:
+            timings = replace(timings, patterns=[parse_pattern(name) for name in self.request.candidates])
+        return SpeedPlanner(timings, running, chosen, cast(float, self.request.speedup))
 
     def _planned_targets(
         self, flow: Dataflow, importance: Importance, data: Calibration, planner: SpeedPlanner | None

@@ -12,6 +12,9 @@ from zeroskip._pruning._lockstep import Cursor, Lane
 from zeroskip._pruning._samples import Sampler
 from zeroskip._pruning._solver import Moments, Problem
 
+_CONV_OVERLAP = 3.0
+"""The positions of one image are much alike."""
+
 
 class Regression:
     """From the inputs that a layer gets in the pruned model to the outputs that it gives in the dense one."""
@@ -40,7 +43,9 @@ class Regression:
         """One for each conv group."""
         groups = self.layer.groups
         weights = as_matrix(self.layer.weight.to(importance)).chunk(groups)
-        problems = [Problem(*x) for x in zip(weights, self._moments, importance.chunk(groups), strict=True)]
+        overlap = _CONV_OVERLAP if self.layer.kind == "conv2d" else 1.0
+        parts = zip(weights, self._moments, importance.chunk(groups), strict=True)
+        problems = [Problem(*part, overlap) for part in parts]
         for problem in problems:
             check_finite(problem.hessian.diagonal(), self.layer.name)
             check_finite(problem.goal, self.layer.name)

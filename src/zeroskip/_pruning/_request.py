@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ class Request:
     pattern: str
     sparsity: Sparsity
     speedup: float | None
+    candidates: Sequence[str] | None
     budget: bool
     calibrated: bool
     named_method: str | None
@@ -43,10 +44,9 @@ class Request:
         check_time_limit(self.time_limit)
         if self.is_auto:
             self._check_auto()
-        elif self.speedup is not None:
-            raise ZeroskipError(
-                f"`speedup` goes with the pattern 'auto', not {self.pattern!r}. Leave it out."
-            )
+        elif self.speedup is not None or self.candidates is not None:
+            name = "candidates" if self.speedup is None else "speedup"
+            raise ZeroskipError(f"`{name}` goes with the pattern 'auto', not {self.pattern!r}. Leave it out.")
         elif self.budget:
             self._check_budget()
         else:
@@ -70,6 +70,11 @@ class Request:
             raise ZeroskipError(
                 f"the pattern 'auto' needs a `speedup` of 1 or more, such as 1.3, not {self.speedup!r}."
             )
+        names = self.candidates
+        if names is not None and not (isinstance(names, list | tuple) and names):
+            raise ZeroskipError(f"`candidates` is {names!r}. Pass a list, such as ['2:4', 'shuffled:64'].")
+        if any(parse_pattern(name).kind == "dense" for name in names or ()):
+            raise ZeroskipError("'dense' is always among the `candidates`. Name only sparse patterns.")
 
     def _check_budget(self) -> None:
         fixed = parse_pattern(self.pattern).fixed_sparsity

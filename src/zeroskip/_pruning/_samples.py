@@ -34,7 +34,7 @@ class Sampler:
                 .clamp_(max=len(rows) - 1)
             ]
         self.total = total
-        self.rows = rows.to(source.device)
+        self.rows = rows.to(source.device, non_blocking=True)
         if self.is_conv:
             self.position = (
                 self.rows // (self.height * self.width),

@@ -15,7 +15,6 @@ from zeroskip._pruning._masks import Selector, Target
 _PENALTIES = tuple(0.1 * 20 ** (stage / 6) for stage in range(7))
 _STEPS_PER_PENALTY = 4
 _LEAST_RIDGE = 0.01
-_RIDGE_PER_INPUT = 1.0
 _GRAM_BLOCK = 384
 _SMALLEST = 2.0**-23
 """No kept weight is smaller, or a cast to float16 would punch holes in the pattern."""
@@ -58,16 +57,19 @@ class Moments:
 
 
 class Problem:
-    """One layer's fit, with each input scaled to unit variance. `importance` weighs the output rows."""
+    """One layer's fit, with each input scaled to unit variance.
 
-    def __init__(self, weight: Tensor, moments: Moments, importance: Tensor):
+    `importance` weighs the output rows. It takes `overlap` samples to tell as much as one independent one.
+    """
+
+    def __init__(self, weight: Tensor, moments: Moments, importance: Tensor, overlap: float):
         hessian, cross = moments.covariances()
         variance = hessian.diagonal().clamp_(min=0)
         # The floor keeps dead inputs finite; the ridge then leaves their weights as they were.
         self.scale = (variance + 1e-3 * variance.mean()).sqrt()
         self.scale = torch.where(self.scale > 1e-15, self.scale, 1.0)
         # Few samples for many inputs call for more trust in the original weights.
-        ridge = _LEAST_RIDGE + _RIDGE_PER_INPUT * weight.shape[1] / moments.count
+        ridge = _LEAST_RIDGE + overlap * weight.shape[1] / moments.count
         self.support = weight != 0
         self.start = _without_denormals(weight * self.scale)
         self.hessian = _without_denormals(hessian.div_(self.scale).div_(self.scale.unsqueeze(1)))
