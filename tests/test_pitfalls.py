@@ -102,3 +102,14 @@ def test_sixteen_tokens_of_a_large_unstructured_layer():
     x = torch.randn(16, 4096).to(model.weight)
     for goal in ("speed", "memory"):
         assert_close(zs.accelerate(model, x, goal=goal), model, x)
+
+
+@pytest.mark.gpu
+def test_a_layer_that_is_unpacked_for_a_prompt_is_not_for_one_token(monkeypatch):
+    steer(monkeypatch, tune=lambda operation, *_: 1.0 if operation.kernel == "dense" else 4.0)
+    model = pruned(nn.Linear(256, 256), "unstructured").cuda().half()
+    x = torch.randn(64, 256).to(model.weight)
+    fast = zs.accelerate(model, x, goal="memory")
+    assert "unpacked on each call" in zs.explain(fast).layers[0].reason
+    assert fast._route._option_for(x[:1])[1].kernel != "dense"
+    assert_close(fast, model, x[:1])

@@ -53,6 +53,8 @@ class Measured:
     refusals: dict[str, str | None] = field(default_factory=dict)
     lost_on_host: bool = False
     is_stacked: bool = False
+    for_fewer: Timing | None = None
+    """A kernel that loses at this size to unpacking the weight, whose cost does not fall with the size."""
 
 
 @dataclass
@@ -76,7 +78,10 @@ class StepPlan:
             for size, larger in zip(ordered, ordered[1:], strict=False)  # noqa: RUF007
             if size.chosen[:2] != larger.chosen[:2]
         ]
-        largest = ordered[-1]
+        smallest, largest = ordered[0], ordered[-1]
+        if (skipping := smallest.for_fewer) is not None:
+            even = smallest.elements * smallest.chosen.microseconds / skipping.microseconds
+            choices.insert(0, Choice(*skipping[:2], even))
         if largest.chosen.kernel == "ecr":  # With more positions the tensor cores soon overtake it.
             return [*choices, Choice(*largest.chosen[:2], 2 * largest.elements), Choice("dense", "dense")]
         return [*choices, Choice(*largest.chosen[:2])]
@@ -211,7 +216,7 @@ class Planner:
             timings, refusals = trial.time_sparse(packed), trial.refusals(packed)
             timings += trial.time_skipping("sparse", call, timings)
             if settings.goal == "memory":
-                return Measured(elements, timings, self._fastest_that_saves_memory(trial, timings), refusals)
+                return self._measure_for_memory(trial, timings, refusals)
         if not any(each.kernel == "vector" for each in timings) or weight.sparse._pattern.rows < 32:  # type: ignore[union-attr]
             timings += trial.time_widened()
         (dense,) = trial.time_dense()
@@ -228,12 +233,23 @@ class Planner:
             lost_on_host,
         )
 
-    def _fastest_that_saves_memory(self, trial: Trial, timings: Sequence[Timing]) -> Timing:
+    def _measure_for_memory(
+        self, trial: Trial, timings: list[Timing], refusals: dict[str, str | None]
+    ) -> Measured:
+        packed, elements = trial.packed("sparse"), math.prod(trial.shape)
+        frugal = self._fastest_that_saves_memory(trial, timings)
+        # On thousands of tokens, unpacking single weights costs a GPU less than skipping them.
+        may_gain = packed.pattern == "unstructured" and packed.device.type != "cpu"
+        if frugal is not None and not (may_gain and self._settings.may_unpack):
+            return Measured(elements, timings, frugal, refusals)
+        unpacking = Timing("sparse", "dense", trial.time(packed, "dense"))
+        if frugal is not None and frugal.microseconds <= unpacking.microseconds:
+            return Measured(elements, timings, frugal, refusals)
+        return Measured(elements, timings, unpacking, refusals, for_fewer=frugal)
+
+    def _fastest_that_saves_memory(self, trial: Trial, timings: Sequence[Timing]) -> Timing | None:
         """Some kernels keep an arrangement of their own beside the packed weight."""
         packed = trial.packed("sparse")
-
-        def unpacking() -> Timing:
-            return Timing("sparse", "dense", trial.time(packed, "dense"))
 
         def held_bytes(timing: Timing) -> float:
             key = (timing, packed.shape, packed.pattern, trial.shape)
@@ -241,19 +257,12 @@ class Planner:
                 self._held[key] = trial.held_bytes(timing) / packed.nbytes
             return self._held[key] * packed.nbytes
 
-        # On thousands of tokens, unpacking single weights costs less than skipping them.
-        may_unpack = (
-            self._settings.may_unpack and packed.pattern == "unstructured" and packed.device.type != "cpu"
-        )
-        ranked = sorted(
-            [*timings, *([unpacking()] if may_unpack else [])], key=lambda each: each.microseconds
-        )
-        limits = (
-            _OVER_PACKED * packed.nbytes,
-            _SHARE_OF_DENSE * packed.shape.numel() * packed.dtype.itemsize,
-        )
-        fitting = (each for limit in limits for each in ranked if held_bytes(each) <= limit + _SMALL_BYTES)
-        return next(fitting, None) or unpacking()
+        dense_bytes = packed.shape.numel() * packed.dtype.itemsize
+        for limit in (_OVER_PACKED * packed.nbytes, _SHARE_OF_DENSE * dense_bytes):
+            for timing in sorted(timings, key=lambda each: each.microseconds):
+                if held_bytes(timing) <= limit + _SMALL_BYTES:
+                    return timing
+        return None
 
     def _wins_by_the_clock(self, trial: Trial, timing: Timing) -> bool:
         # Equal layers share one cached measurement, so a timing also names its problem.
