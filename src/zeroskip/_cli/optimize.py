@@ -80,7 +80,7 @@ def optimize(
     if pattern is not None:
         # It raises now what `prune` would raise only after the model has loaded.
         calibrated = calibration is not None
-        Request(pattern, sparsity, speedup, budget, calibrated, method, True, True, SEARCH_SECONDS)
+        Request(pattern, sparsity, speedup, None, budget, calibrated, method, True, True, SEARCH_SECONDS)
     elif budget or exclude or any(value is not None for value in (sparsity, speedup, method)):
         raise zs.ZeroskipError("pruning needs a --pattern, such as 2:4 or shuffled:64.")
     _check_paths(output, Path(model), weights, calibration)
