@@ -56,8 +56,8 @@ class Work(NamedTuple):
     """Vectors of the output that are written in pieces."""
 
 
-# A least-squares fit to the layers of ResNet-50 and a transformer, on an Ice Lake core.
-_NANOSECONDS = Work(0.28, 0.17, 2.6, 1.6, 2.2, 2.8, 1.8, 250, 17)
+# Fitted to the layers of ResNet-50, a transformer and a small CNN, on an Ice Lake core.
+_NANOSECONDS = Work(0.28, 0.17, 2.6, 1.6, 2.2, 2.8, 1.8, 150, 17)
 
 
 def ranked_configs(problem: Problem, weight: PackedWeight) -> list[Config]:

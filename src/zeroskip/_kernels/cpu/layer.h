@@ -31,7 +31,7 @@ typedef struct {
 
   i64 groups, channels;  // The channels of one group.
   i64 block_channels, blocks;
-  i64 share, kinds, reach;  // See slices.py.
+  i64 share, kinds, reach;   // See slices.py.
   i64 chunk_slices, chunks;  // The chunks of one group.
   i64 chunks_at_once;
   const int32_t* output_rows;  // [groups][chunks][chunk_slices][share], or -1.

@@ -10,14 +10,14 @@ typedef double pair_vec __attribute__((vector_size(4 * LANES)));
 typedef double unaligned_pair __attribute__((aligned(4), may_alias));
 
 INLINE vec gather_shared(const float* table, const uint16_t* from, const int share) {
-  uint16_t places[LANES];
+  i64 places[LANES];
   read_places(places, from, LANES / share);
 #define SHARED(lane, share) table[places[(lane) / (share)]]
   return (vec){EACH_LANE(SHARED, share)};
 }
 
 INLINE vec gather_pairs(const float* table, const uint16_t* from) {
-  uint16_t places[LANES / 2];
+  i64 places[LANES / 2];
   read_places(places, from, LANES / 2);
 #define PAIR(i, table) *(const unaligned_pair*)(table + places[i])
   return (vec)(pair_vec){EACH_PAIR(PAIR, table)};

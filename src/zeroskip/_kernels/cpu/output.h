@@ -30,7 +30,8 @@ INLINE void scatter(float* to, const Lanes* lanes, int adjacent, vec value) {
     memcpy(to + lanes->offsets[0], parts, half * sizeof(float));
     memcpy(to + lanes->offsets[0] + adjacent - half, parts + adjacent - half, half * sizeof(float));
   } else {
-    for (int lane = 0; lane < LANES && lanes->offsets[lane] >= 0; lane++) to[lanes->offsets[lane]] = parts[lane];
+    for (int lane = 0; lane < LANES && lanes->offsets[lane] >= 0; lane++)
+      to[lanes->offsets[lane]] = parts[lane];
   }
 }
 
@@ -67,7 +68,8 @@ INLINE void write_transposed(const Finished* done, i64 count, i64 i, i64 vector)
   for (int lane = 0; lane < LANES; lane++) {
     int used = lane_offset(&tile->y[vector], lane) < 0 ? 0 : lane;
     y[lane] = tile->y_rows[i] + lane_offset(&tile->y[vector], used);
-    residual[lane] = operands.residual ? tile->residual_rows[i] + lane_offset(&tile->residual[vector], used) : 0;
+    residual[lane] =
+        operands.residual ? tile->residual_rows[i] + lane_offset(&tile->residual[vector], used) : 0;
   }
   for (i64 row = first_row; row < first_row + count; row += LANES, sums += LANES * pitch) {
     vec square[LANES];

@@ -13,7 +13,8 @@ INLINE void reduce(float* to, const float* from, i64 count, i64 terms, i64 pitch
   if (count < LANES) {
     for (i64 i = 0; i < count; i++) {
       float best = from[i];
-      for (i64 k = 1; k < terms; k++) best = best > from[i + k * pitch] || best != best ? best : from[i + k * pitch];
+      for (i64 k = 1; k < terms; k++)
+        best = best > from[i + k * pitch] || best != best ? best : from[i + k * pitch];
       to[i] = best;
     }
     return;

@@ -33,29 +33,26 @@ INLINE void fetch_output(const Pass* pass, const int32_t* rows, const int share,
   }
 }
 
-INLINE void write_sums(const Pass* pass, vec* sums, const int32_t* rows, const int share, const int vectors) {
+INLINE void write_row(const Pass* pass, vec* sums, i64 row, const int vectors) {
   const Operands* operands = pass->operands;
   const uint16_t mask = pass->mask;
-  EACH_ROW {
-    i64 row = rows[v];
-    if (row < 0) break;
-    if (operands->scale || operands->bias) {
-      float scale = operands->scale ? operands->scale[row] : 1;
-      float bias = operands->bias ? operands->bias[row] : 0;
-      EACH_VECTOR SUM = SUM * scale + bias;
-    }
-    if (operands->residual) {
-      const float* residual = operands->residual + row * pass->layer->residual.channel;
-      OPAQUE(residual);
-      EACH_VECTOR SUM += load_masked(residual + pass->residual_firsts[t], mask);
-    }
-    if (pass->layer->activation == RELU) {
-      EACH_VECTOR SUM = at_least(splat(0), SUM);
-    }
-    float* y = operands->y + row * pass->layer->y.channel;
-    OPAQUE(y);
-    EACH_VECTOR store_masked(y + pass->y_firsts[t], SUM, mask);
+  if (row < 0) return;
+  if (operands->scale || operands->bias) {
+    float scale = operands->scale ? operands->scale[row] : 1;
+    float bias = operands->bias ? operands->bias[row] : 0;
+    EACH_VECTOR sums[t] = sums[t] * scale + bias;
   }
+  if (operands->residual) {
+    const float* residual = operands->residual + row * pass->layer->residual.channel;
+    OPAQUE(residual);
+    EACH_VECTOR sums[t] += load_masked(residual + pass->residual_firsts[t], mask);
+  }
+  if (pass->layer->activation == RELU) {
+    EACH_VECTOR sums[t] = at_least(splat(0), sums[t]);
+  }
+  float* y = operands->y + row * pass->layer->y.channel;
+  OPAQUE(y);
+  EACH_VECTOR store_masked(y + pass->y_firsts[t], sums[t], mask);
 }
 
 INLINE void multiply(const Pass* restrict pass, const int share, const int kinds, const int vectors) {
@@ -75,7 +72,11 @@ INLINE void multiply(const Pass* restrict pass, const int share, const int kinds
     }
     add_run(sums, &entries, run + 1, share, kinds, vectors);
     if (pass->writes_output) {
-      write_sums(pass, sums, rows, share, vectors);
+      // Clang would leave a loop here rolled, and then keep every sum in memory.
+      write_row(pass, sums, rows[0], vectors);
+      if (share > 1) write_row(pass, sums + vectors, rows[1], vectors);
+      if (share > 2) write_row(pass, sums + 2 * vectors, rows[2], vectors);
+      if (share > 3) write_row(pass, sums + 3 * vectors, rows[3], vectors);
     } else {
       EACH_SUM kept[v * pass->pitch + t] = SUM;
     }
@@ -93,9 +94,13 @@ INLINE void multiply(const Pass* restrict pass, const int share, const int kinds
 #define EACH_SHAPE(f) UP_TO_14(f, 1, 1) UP_TO_6(f, 2, 3) UP_TO_3(f, 4, 1)
 #endif
 
+// In two steps, since Clang unrolls the loops in the first and only then finds registers for the sums.
 #define DEFINE(share, kinds, vectors)                                    \
-  static void multiply_##share##_##kinds##_##vectors(const Pass* pass) { \
+  INLINE void unrolled_##share##_##kinds##_##vectors(const Pass* pass) { \
     multiply(pass, share, kinds, vectors);                               \
+  }                                                                      \
+  static void multiply_##share##_##kinds##_##vectors(const Pass* pass) { \
+    unrolled_##share##_##kinds##_##vectors(pass);                        \
   }
 EACH_SHAPE(DEFINE)
 

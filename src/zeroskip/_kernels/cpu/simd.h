@@ -58,7 +58,9 @@ enum { HAS_MASKS = true };
 INLINE vec load_masked(const float* from, uint16_t mask) {
   return __builtin_ia32_loadups512_mask(from, (vec){0}, mask);
 }
-INLINE void store_masked(float* to, vec value, uint16_t mask) { __builtin_ia32_storeups512_mask(to, value, mask); }
+INLINE void store_masked(float* to, vec value, uint16_t mask) {
+  __builtin_ia32_storeups512_mask(to, value, mask);
+}
 #else
 enum { HAS_MASKS = false };
 #define load_masked(from, mask) ((void)mask, load(from))
@@ -86,12 +88,17 @@ INLINE vec load_repeating_four(const float* from) {
 #define SPREAD(four, which) SHUFFLE(four, four, EACH_LANE(IN_EACH_FOUR, which))
 
 // One load fetches four places. The machines that this runs on are little-endian.
-INLINE void read_places(uint16_t* to, const uint16_t* from, const int count) {
+INLINE void read_places(i64* to, const uint16_t* from, const int count) {
   UNROLL for (int i = 0; i < count; i += 4) {
     uint64_t four = 0;
     memcpy(&four, from + i, smaller(count, 4) * sizeof(uint16_t));
     OPAQUE(four);
-    UNROLL for (int k = 0; k < smaller(count, 4); k++) to[i + k] = four >> 16 * k;
+    UNROLL for (int k = 0; k < smaller(count, 4); k++) {
+      to[i + k] = (uint16_t)(four >> 16 * k);
+#ifdef __clang__
+      OPAQUE(to[i + k]);  // Or its loads become a gather instruction, which is slower.
+#endif
+    }
   }
 }
 
@@ -111,7 +118,11 @@ INLINE vec at_least(vec floor, vec x) {
 
 // Lane i gets value[index[i]], or zero where the index is negative.
 INLINE vec permute(vec value, ivec index) {
-#ifdef __clang__
+#if defined(__clang__) && defined(__AVX512F__)
+  vec moved = __builtin_ia32_permvarsf512(value, index);
+#elif defined(__clang__) && defined(__AVX2__)
+  vec moved = __builtin_ia32_permvarsf256(value, index);
+#elif defined(__clang__)
   ivec wrapped = index & (LANES - 1);
 #define PICK(lane, source) source[wrapped[lane]]
   vec moved = {EACH_LANE(PICK, value)};

@@ -30,7 +30,7 @@ INLINE void add_to_row(vec* sums, Entries* entries, i64 count, const int vectors
   const uint16_t *places = entries->places, *end = places + count;
   const float* values = entries->values;
   for (const uint16_t* fours = places + (count & ~3); places != fours; places += 4, values += 4) {
-    uint16_t place[4];
+    i64 place[4];
     read_places(place, places, 4);
     vec four = load_repeating_four(values);
     add_to_one(sums, entries->panel + place[0], SPREAD(four, 0), vectors);
