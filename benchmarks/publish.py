@@ -52,7 +52,7 @@ def table(rows):
         ]
         return [
             f"`{row['name']}`",
-            row["case"],
+            row["case"] + (f", {result['layout'].replace('_', '-')}" if "layout" in result else ""),
             *(f"{result[key]:,.1f}" for key in ("microseconds", "dense_microseconds")),
             speedup + (" (below the floor)" if floor and result["speedup"] < floor else ""),
             *("" if goal is None else f"{goal:g}" for goal in (floor, row["target"])),
