@@ -15,8 +15,8 @@ LAYERS = [
     Case((1, 160, 14, 14), (136, 160, 3, 3), PADDED, "standard", scale=True, bias=True, activation="relu"),
     Case((2, 40, 9, 17), (72, 20, 3, 3), PADDED._replace(groups=2), "channels_last", residual="standard"),
     Case((1, 3, 37, 41), (64, 3, 7, 7), Convolution((2, 2), (3, 3)), "standard", pool=Pool(3, 2, 1)),
-    Case((1, 600, 7, 7), (100, 600, 1, 1), layout="standard", residual="standard", activation="relu"),
-    Case((1, 64, 14, 14), (48, 64, 1, 1), Convolution((2, 2)), "sliced"),
+    Case((1, 600, 7, 7), (300, 600, 1, 1), layout="standard", residual="standard", activation="relu"),
+    Case((1, 64, 14, 14), (148, 64, 1, 1), Convolution((2, 2)), "sliced"),
     Case((1, 3000), (530, 3000), layout="standard", bias=True),
     Case((37, 300), (130, 300), bias=True),
 ]

@@ -43,7 +43,7 @@ def test_masked(shape, architecture, dtype):
 @pytest.mark.parametrize(("architecture", "dtype"), [*TARGETS, ("sm_80", torch.bfloat16)])
 def test_scatter(architecture, dtype):
     variant = Scatter(7, 7, 128, 32, 1).variant(conv_problem(dtype))
-    assert_compiles_cleanly(variant, architecture, "ATOMS.ADD", stack_bytes=8)
+    assert_compiles_cleanly(variant, architecture, "ATOMS.ADD")
 
 
 @pytest.mark.parametrize("kernel", PATTERNS)

@@ -40,8 +40,8 @@ def test_any_layer_matches_exactly(case):
 
 
 @pytest.mark.usefixtures("every_shape")
-@pytest.mark.parametrize("case", POOLED_LAYERS)
-def test_fused_pools_match_exactly(case):
+@pytest.mark.parametrize("case", [*POOLED_LAYERS, *LAYERS[3:5], LAYERS[6]])
+def test_fused_pools_and_pointwise_layers_match_exactly(case):
     check("ecr", case, torch.float32, integers=True)
 
 

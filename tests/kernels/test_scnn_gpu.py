@@ -1,7 +1,6 @@
 """Sparse weights times sparse activations, on a GPU."""
 
 import random
-from dataclasses import replace
 
 import activation_cases as shared
 import pytest
@@ -17,11 +16,10 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def varied(monkeypatch):
-    """Configurations whether or not they would be timed, in fixed point and in floats."""
+    """Configurations whether or not they would be timed."""
 
     def some(problem, _):
-        configs = random.Random(0).choices(list(scnn.scatter_configs(problem)), k=6)
-        return [*configs[:4], *(replace(each, is_fixed_point=False) for each in configs[4:])]
+        return random.Random(0).choices(list(scnn.scatter_configs(problem, 1.0)), k=5)
 
     monkeypatch.setattr(scnn, "_ranked", some)
 

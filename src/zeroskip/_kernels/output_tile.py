@@ -15,9 +15,13 @@ from zeroskip._kernels.staging import Staging, inner_problem, pool_staging, prep
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.gpu import Gpu
 
+SUMS_PADDING = 8
+
 _NO_POOL = Pool(1, 1, 0)
 # A larger window leaves too few outputs in a tile, so a pass of its own pools it.
 _LARGEST_FUSED_POOL = 4
+# A cluster stays inside one group of multiprocessors, which leaves some idle. As an H200 reports them.
+_USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
 _MOST_ELEMENTS = 2**31 - 2**16
 # With fewer positions, many rows of a weight meet only zeros and need never be read.
 _POSITIONS_TO_PREFETCH = 16
@@ -92,13 +96,12 @@ def fewest_tiles(problem: Problem, pixels: int) -> tuple[int, int] | None:
 
 
 def cluster_sizes(gpu: Gpu) -> tuple[int, ...]:
-    return (1, 2, 3, 4, 5, 6, 7, 8) if gpu.capability >= (9, 0) else (1,)
+    return (1, 2, 4, 6, 8) if gpu.capability >= (9, 0) else (1,)
 
 
 def busiest(gpu: Gpu, blocks: int, cluster: int) -> int:
-    """The most blocks on one multiprocessor. A cluster stays inside a set of about 16 of them."""
-    usable = gpu.multiprocessors if cluster <= 2 else gpu.multiprocessors // 16 * (16 // cluster * cluster)
-    return -(-blocks // max(usable, 1))
+    """The most blocks on one multiprocessor."""
+    return -(-blocks // max(1, gpu.multiprocessors * _USABLE_OF_132[cluster] // 132))
 
 
 def prefetched_bytes(problem: Problem, nbytes: int) -> int:

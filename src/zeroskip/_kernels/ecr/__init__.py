@@ -1,7 +1,7 @@
 """The "ecr" family: dense weights, and zero activations skipped. With a pool it is PECR.
 
 listed  lists the nonzeros of each window; serves every convolution, and linear layers
-masked  keeps them as a bit mask, and the weights in registers; serves 3 x 3 filters at stride 1
+masked  keeps them as a bit mask, and the weights in registers; serves 3 x 3 at stride 1, and 1 x 1
 """
 
 from collections import Counter

@@ -24,12 +24,6 @@ struct Arguments {
   Divisor by_taps;
 };
 
-// Hides where a pointer came from. The compiler would otherwise redo its 64-bit sums for every load.
-INLINE const Element* opaque(const Element* pointer) {
-  asm("" : "+l"(pointer));
-  return pointer;
-}
-
 // One thread's part in copying windows. Eight pixels by four columns a warp suits every layout of x.
 struct Gatherer {
   const Element* corner;

@@ -12,12 +12,14 @@ from torch import Tensor
 from zeroskip._kernels.cuda import cuda_step, divisor_bytes, variant_for
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.output_tile import (
+    SUMS_PADDING,
     Tiling,
     busiest,
     cluster_sizes,
     fewest_tiles,
     gpu_for,
     group_channels,
+    group_filters,
     prefetched_bytes,
 )
 from zeroskip._kernels.problem import Problem, Step
@@ -29,7 +31,6 @@ SHAPES = tuple(itertools.product((1, 2, 4, 8), (8, 16, 32)))
 """Pixels and lanes."""
 # Values of a chunk that one warp lists. More would take shared memory from L1, which holds the weight.
 _WARP_VALUES = 512
-_SUMS_PADDING = 8
 
 
 @dataclass(frozen=True)
@@ -55,26 +56,31 @@ class Listed:
 
     def shared_bytes(self, problem: Problem) -> int:
         warps = self.teams * self.splits
-        sums = warps * self.pixels * (self._filters(problem) + _SUMS_PADDING)
+        sums = warps * self.pixels * (self._filters(problem) + SUMS_PADDING)
         team_size, list_size = self._sizes(problem)
         return 4 * max(sums, self.teams * team_size + warps * list_size)
 
     def guess_microseconds(self, problem: Problem, density: float) -> float:
+        """Fitted to an H200's times on real activations. The terms are cycles of one multiprocessor."""
         tiling, gpu = self.tiling(problem), gpu_for(problem)
         assert tiling is not None
         blocks, columns = busiest(gpu, tiling.blocks, self.cluster), self._block_columns(problem)
-        run, ways, pixels = 16 // problem.dtype.itemsize, 32 // self.lanes, self.pixels * self.teams
-        kept = 1 - (1 - density) ** self.pixels
-        steps = self.teams * columns * kept / ways
-        resident = min(blocks, (32 if self.pixels * run <= 8 else 16) // (self.teams * self.splits))
-        gathering = pixels * columns / 32 * (5 if problem.filter == (1, 1) else 11)
-        product = steps * max(5 + self.pixels / 2, (self.pixels * run + 5 + (run == 8) * 8) / 3.3)
-        traffic = columns * ((1 - (1 - density) ** pixels) * self.lanes * 16 + max(pixels, 4) * 4) / 35
-        chunks = math.ceil(columns / (self.splits * self._warp_columns(problem)))
-        waiting = 1200 * chunks + 450 * steps / (self.teams * self.splits * 6)
-        finishing = pixels * tiling.filters * (self.splits / 16 + 0.2 + 0.3 * (self.cluster > 1))
-        busy = blocks * (gathering + max(product, traffic) + finishing)
-        return 1.5 + 0.6 * (self.cluster > 1) + (busy + waiting * blocks / resident) / 1750
+        sums = self.pixels * tiling.filters // self.lanes
+        warps, pixels = self.teams * self.splits, self.pixels * self.teams
+        resident = min(
+            (32 if sums <= 8 else 16) // warps, max(1, gpu.shared_bytes // self.shared_bytes(problem))
+        )
+
+        def kept(pixels: int) -> float:
+            return columns * (1 - (1 - density) ** pixels**0.13)  # Neighbouring pixels share their zeros.
+
+        steps = self.teams * kept(self.pixels) * self.lanes / 32
+        product = math.hypot(steps * (1.7 + 0.16 * sums), 0.35 * self.lanes * kept(pixels))
+        gathering = columns * (0.67 + pixels * (0.54 if problem.filter == (1, 1) else 0.74))
+        finishing = pixels * tiling.filters * (0.11 * self.splits + 0.36) + 43 * warps
+        waiting = 2100 * math.ceil(columns / (self.splits * self._warp_columns(problem))) + 68 * steps / warps
+        cycles = blocks * (gathering + product + finishing) + waiting * math.ceil(blocks / resident)
+        return 0.58 + 0.85 * (self.cluster > 1) + cycles / 1750
 
     def variant(self, problem: Problem) -> Variant:
         return variant_for(_SOURCE, problem.dtype, problem.activation, PIXELS=self.pixels, LANES=self.lanes)
@@ -127,7 +133,8 @@ def listed_configs(problem: Problem) -> Iterator[Listed]:
     positions = math.prod(problem.unpooled_shape[2:])
     fewest_pixels = problem.pool.size**2 if problem.pool else 1
     for (pixels, lanes), teams in itertools.product(SHAPES, (1, 2, 4, 8, 16)):
-        if not fewest_pixels <= pixels * teams < 2 * max(positions, fewest_pixels):
+        is_too_wide = lanes > 8 and 8 * lanes // problem.dtype.itemsize >= group_filters(problem)
+        if is_too_wide or not fewest_pixels <= pixels * teams < 2 * max(positions, fewest_pixels):
             continue
         for warps, cluster in itertools.product((4, 8, 16), cluster_sizes(gpu)):
             splits = warps // teams

@@ -1,4 +1,4 @@
-"""Configurations and launcher of masked.cu, the kernel for 3 x 3 filters at stride 1."""
+"""Configurations and launcher of masked.cu, the kernel for 3 x 3 filters at stride 1 and 1 x 1 ones."""
 
 import itertools
 import math
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zeroskip._kernels.cuda import cuda_step, divisor_bytes, variant_for
 from zeroskip._kernels.output_tile import (
+    SUMS_PADDING,
     Tiling,
     busiest,
     cluster_sizes,
@@ -24,7 +25,6 @@ from zeroskip._kernels.problem import Problem, Step
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_SUMS_PADDING = 8
 
 
 class Patch(NamedTuple):
@@ -37,23 +37,24 @@ class Patch(NamedTuple):
     warps: int
     """As many as a multiprocessor has registers for."""
     group: int
+    """Pixels that one more branch skips together. 4 pays from about 70% zeros."""
+    side: int = 3
+    """Of the filter."""
+    channels: int = 1
+    """In one step."""
 
 
-SHAPES = tuple(
-    Patch(*shape, group)
-    for shape in (
-        (7, 7, 2, 12),
-        (4, 7, 4, 8),
-        (2, 14, 4, 8),
-        (4, 14, 2, 8),
-        (4, 7, 2, 16),
-        (4, 4, 4, 12),
-        (2, 14, 2, 16),
-        (7, 7, 1, 16),
-        (4, 7, 1, 24),
-        (2, 7, 1, 32),
-    )
-    for group in (1, 4)
+SHAPES = (
+    Patch(7, 7, 2, 12, 1),
+    Patch(1, 14, 8, 12, 1, side=1, channels=2),
+    Patch(1, 14, 8, 12, 4, side=1, channels=2),
+    Patch(1, 7, 8, 12, 1, side=1, channels=4),
+    Patch(4, 7, 2, 16, 1),
+    Patch(4, 7, 2, 16, 4),
+    Patch(2, 14, 2, 16, 4),
+    Patch(4, 4, 4, 12, 1),
+    Patch(4, 7, 1, 24, 1),
+    Patch(2, 7, 1, 32, 4),
 )
 
 
@@ -76,23 +77,20 @@ class Masked:
         return Tiling(problem, down * shape.rows, across * shape.columns, 32 * shape.run, self.cluster)
 
     def shared_bytes(self, problem: Problem) -> int:
-        return 4 * self._warps * self.shape.rows * self.shape.columns * (32 * self.shape.run + _SUMS_PADDING)
+        return 4 * self._warps * self.shape.rows * self.shape.columns * (32 * self.shape.run + SUMS_PADDING)
 
     def guess_microseconds(self, problem: Problem, density: float) -> float:
-        rows, columns, run, warps, _ = self.shape
+        """Fitted to an H200's times on real activations. The terms are cycles of one multiprocessor."""
+        rows, columns, run, warps, group, side, channels = self.shape
         blocks = busiest(gpu_for(problem), self.tiling(problem).blocks, self.cluster)
-        resident = min(blocks, warps // self._warps)
-        patch, outputs = (rows + 2) * (columns + 2), rows * columns * run
-        issue = 70 + 9 * run + 1.8 * patch + 9 * outputs * (density if run > 1 else (1 + density) / 2)
-        traffic = 9 * 128 * run / math.prod(self.teams) / 9
-        channels = -(-group_channels(problem) // (self.splits * self.cluster))
-        sharing = resident * self._warps / 4
-        channel = math.hypot(max(issue, traffic) * sharing, max(issue + 10 * patch, 500))
-        finishing = 32 * outputs * math.prod(self.teams) * (self.splits / 16 + 0.2 + 0.3 * (self.cluster > 1))
-        waves = -(-blocks // resident)
-        return (
-            1.5 + 0.6 * (self.cluster > 1) + (waves * (1200 + channels * channel) + blocks * finishing) / 1750
-        )
+        teams, waves = math.prod(self.teams), math.ceil(blocks / (warps // self._warps))
+        values, weights = channels * (rows + side - 1) * (columns + side - 1), channels * side**2 * run
+        branches = values * (1 if group == 1 else 1.25 - (1 - density) ** group)
+        step = math.hypot(100 + 0.5 * branches + weights * rows * columns * density, 7 * weights / teams)
+        steps = math.ceil(group_channels(problem) / (self.splits * self.cluster * channels))
+        finishing = 32 * run * rows * columns * teams * (0.097 * self.splits + 0.44)
+        cycles = blocks * (steps * step * self._warps / 4 + finishing) + waves * (11 * steps * values + 400)
+        return 0.93 + 0.63 * (self.cluster > 1) + cycles / 1750
 
     def variant(self, problem: Problem) -> Variant:
         constants = {name.upper(): value for name, value in self.shape._asdict().items()}
@@ -114,21 +112,26 @@ class Masked:
         )
 
 
-def masked_configs(problem: Problem) -> Iterator[Masked]:
+def _suits(shape: Patch, problem: Problem) -> bool:
     stride, _, dilation, _ = problem.convolution
-    if (problem.filter, stride, dilation) != ((3, 3), (1, 1), (1, 1)):
-        return
-    gpu = gpu_for(problem)
-    for shape, teams in itertools.product(SHAPES, ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1))):
-        is_too_wide = shape.run > 1 and 16 * shape.run >= group_filters(problem)
-        if is_too_wide or min(Masked(shape, teams, 1, 1).tiling(problem).pooled) < 1:
+    return (
+        problem.filter == (shape.side, shape.side)
+        and (shape.side == 1 or stride == dilation == (1, 1))
+        and group_channels(problem) % shape.channels == 0
+        and (shape.run == 1 or 16 * shape.run < group_filters(problem))
+    )
+
+
+def masked_configs(problem: Problem) -> Iterator[Masked]:
+    gpu, shapes = gpu_for(problem), [shape for shape in SHAPES if _suits(shape, problem)]
+    for shape, teams in itertools.product(shapes, ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4))):
+        if min(Masked(shape, teams, 1, 1).tiling(problem).pooled) < 1:
             continue
-        for warps in {4, shape.warps // 2, shape.warps}:
-            splits = warps // math.prod(teams)
-            for cluster in cluster_sizes(gpu) if splits and warps % math.prod(teams) == 0 else ():
-                config = Masked(shape, teams, splits, cluster)
-                if (
-                    splits * cluster <= group_channels(problem)
-                    and config.shared_bytes(problem) <= gpu.shared_bytes
-                ):
-                    yield config
+        for warps, cluster in itertools.product(
+            sorted({4, shape.warps // 2, shape.warps}), cluster_sizes(gpu)
+        ):
+            splits, spare = divmod(warps, math.prod(teams))
+            config = Masked(shape, teams, splits, cluster)
+            has_work = splits * cluster * shape.channels <= group_channels(problem)
+            if has_work and not spare and config.shared_bytes(problem) <= gpu.shared_bytes:
+                yield config

@@ -37,6 +37,3 @@ template <int COUNT>
 struct alignas(COUNT < 4 ? 4 * COUNT : 16) Floats {
   float values[COUNT];
 };
-
-// Keeps `finish_tile`'s reads of neighbouring pixels on different banks.
-constexpr int SUMS_PADDING = 8;

@@ -9,7 +9,7 @@ from zeroskip._kernels.scnn.scatter import Scatter, is_within_reach, scatter_con
 
 # The share of nonzero inputs that the guesses assume.
 _DENSITY = 0.3
-_MOST_CONFIGS = 8
+_MOST_CONFIGS = 10
 
 
 class ScnnFamily:
@@ -18,6 +18,8 @@ class ScnnFamily:
     def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
         if not isinstance(weight, BitmaskWeight):
             return f"it needs pack(weight, 'unstructured'), and the pattern is {weight.pattern}"
+        if weight._frugal:
+            return "it keeps lists of its own beside the packed weight"
         if reason := why_not_tiled(problem, weight.shape.numel()):
             return reason
         if not is_within_reach(tiled_problem(problem)):
@@ -35,6 +37,6 @@ class ScnnFamily:
 
 @lru_cache(maxsize=1024)
 def _ranked(problem: Problem, weight_density: float) -> tuple[Scatter, ...]:
-    configs = scatter_configs(problem)
+    configs = scatter_configs(problem, weight_density)
     ranked = sorted(configs, key=lambda each: each.guess_microseconds(problem, _DENSITY, weight_density))
     return tuple(ranked[:_MOST_CONFIGS])

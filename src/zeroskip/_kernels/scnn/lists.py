@@ -10,7 +10,7 @@ from torch import Tensor
 from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.problem import Pair, Problem
 
-MOST_PLANES = 64
+MOST_PLANES = 128
 """In one chunk."""
 
 _BANKS = 32
@@ -22,15 +22,17 @@ _MOST_EXPONENT, _WIDEST_SPREAD = 80, 8
 
 
 class Lists(NamedTuple):
+    """Lists are in order of strip and plane. Each is padded with zeros to whole rounds of 32 entries."""
+
     values: Tensor
-    """In order of strip, plane and bank."""
+    """float32, in their filter's unit."""
     codes: Tensor
-    """16 bits: the filter within its strip in 8, then the tap's row and column within its phase in 4 each."""
+    """16 bits: 4096 rows + filters columns + filter, where rows and columns count from the last tap."""
     starts: Tensor
-    """int32 [strips x planes + 1]"""
-    bounds: Tensor
-    """float32 [strips, filters]: a power of two above the sum of a filter's magnitudes in any one chunk,
-    and above twice its largest."""
+    """int32 [strips x planes + 1], in rounds."""
+    units: Tensor
+    """float32 [strips, filters]: a power of two, such that a filter's weights are below 2^31 units, and
+    their magnitudes sum to less than 2^32 in any one chunk. It is 1 where that would lose accuracy."""
     suits_fixed_point: bool
 
 
@@ -58,9 +60,9 @@ def lists_of(problem: Problem, weight: BitmaskWeight, filters: int) -> Lists:
 
     def build() -> Lists:
         slabs = [_lists_of_slab(problem, *slab, filters) for slab in _slabs(weight, groups, filters)]
-        values, codes, counts, bounds, suitable = map(torch.cat, zip(*slabs, strict=True))
+        values, codes, counts, units, suitable = map(torch.cat, zip(*slabs, strict=True))
         starts = F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
-        return Lists(values, codes, starts, bounds, bool(suitable.all()))
+        return Lists(values, codes, starts, units, bool(suitable.all()))
 
     return weight._derive(("scnn", stride, dilation, groups, filters), build)
 
@@ -83,7 +85,7 @@ def _slabs(weight: BitmaskWeight, groups: int, filters: int) -> Iterator[tuple[T
 def _lists_of_slab(
     problem: Problem, mask: Tensor, values: Tensor, slots: Tensor, filters: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The parts of `Lists`, with the lists' lengths in place of their starts."""
+    """The parts of `Lists`, with the lists' rounds in place of their starts."""
     stride, _, dilation, groups = problem.convolution
     channels, (phase_rows, phase_columns) = problem.x.shape[1] // groups, phases(problem)
     planes, strips = channels * phase_rows * phase_columns, int(slots[-1]) // filters + 1
@@ -91,23 +93,43 @@ def _lists_of_slab(
     slot, tap = slots[row], column // channels
     down, across = tap // problem.filter[1] * dilation[0], tap % problem.filter[1] * dilation[1]
     plane = (column % channels * phase_rows + down % stride[0]) * phase_columns + across % stride[1]
-    lists = slot // filters * planes + plane
-    order = (lists * _BANKS + slot % _BANKS).argsort(stable=True)
-    codes = slot % filters | (down // stride[0]) << 8 | (across // stride[1]) << 12
-    bounds = values.new_ones(strips * filters, dtype=torch.float32)
-    bounds[slots], suitable = _bounds(values, row, plane, (len(mask), planes))
-    counts = lists.new_zeros(strips * planes).index_add_(0, lists, torch.ones_like(lists))
-    return values[order], codes[order].to(torch.int16), counts, bounds, suitable
+    reach_rows, reach_columns = reach(problem)
+    codes = (
+        (reach_rows - down // stride[0]) * 4096
+        + (reach_columns - across // stride[1]) * filters
+        + slot % filters
+    )
+    units = values.new_ones(strips * filters, dtype=torch.float32)
+    units[slots], suitable = _units(values, row, plane, (len(mask), planes))
+    rounds, places = _deal(slot // filters * planes + plane, slot % _BANKS, strips * planes)
+    size = int(rounds.sum()) * _BANKS
+    all_values = units.new_zeros(size).index_put_((places,), values / units[slot])
+    all_codes = _with_idle_banks(codes.new_full((size,), -1).index_put_((places,), codes).view(-1, _BANKS))
+    return all_values, all_codes.flatten().to(torch.int16), rounds, units, suitable
 
 
-def _bounds(values: Tensor, row: Tensor, plane: Tensor, shape: Pair) -> tuple[Tensor, Tensor]:
-    """Each row's bound, and whether fixed point is as accurate for it as floats are."""
+def _deal(owner: Tensor, bank: Tensor, lists: int) -> tuple[Tensor, Tensor]:
+    """Each list's rounds, and each entry's place. Entries of one bank go to different rounds in turn."""
+    counts = owner.new_zeros(lists).index_add_(0, owner, torch.ones_like(owner))
+    rounds = (counts + _BANKS - 1) // _BANKS
+    rank = (owner * _BANKS + bank).argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[owner]
+    own_round = (rounds.cumsum(0) - rounds)[owner] + rank % rounds[owner]
+    return rounds, own_round * _BANKS + rank // rounds[owner]
+
+
+def _with_idle_banks(codes: Tensor) -> Tensor:
+    """Aims the padding at the end of each round, marked by -1, at banks that the round leaves unused."""
+    is_used = torch.zeros_like(codes).scatter_add_(1, codes % _BANKS, (codes >= 0).long()) > 0
+    return torch.where(codes < 0, (~is_used).to(torch.uint8).argsort(dim=1, stable=True), codes)
+
+
+def _units(values: Tensor, row: Tensor, plane: Tensor, shape: Pair) -> tuple[Tensor, Tensor]:
+    """Each row's unit, and whether fixed point is as accurate for it as floats are."""
     rows, planes = shape
-    magnitudes = values.double().abs()
-    largest = magnitudes.new_zeros(rows).scatter_reduce_(0, row, magnitudes.nan_to_num(torch.inf), "amax")
-    top = torch.frexp(largest).exponent
-    # Integers make the sums, and so the bounds, the same on every run.
-    shares = (magnitudes * torch.exp2(24.0 - top.double())[row]).nan_to_num(0, 0).ceil().long()
+    magnitudes = values.double().abs().nan_to_num(2.0**200, 2.0**200)
+    top = torch.frexp(magnitudes.new_zeros(rows).scatter_reduce_(0, row, magnitudes, "amax")).exponent
+    # Integers make the sums, and so the units, the same on every run.
+    shares = (magnitudes * torch.exp2(24.0 - top.double())[row]).ceil().long()
     running = (
         shares.new_zeros(rows * planes).index_add_(0, row * planes + plane, shares).view(shape).cumsum(1)
     )
@@ -116,4 +138,4 @@ def _bounds(values: Tensor, row: Tensor, plane: Tensor, shape: Pair) -> tuple[Te
     below_top = (top[row] - torch.frexp(magnitudes).exponent - _WIDEST_SPREAD).long() * (magnitudes != 0)
     is_narrow = below_top.new_zeros(rows).index_add_(0, row, below_top) <= 0
     suitable = is_narrow & (exponents.abs() <= _MOST_EXPONENT)
-    return ((exponents.clamp(-_MOST_EXPONENT, _MOST_EXPONENT) + 127) << 23).view(torch.float32), suitable
+    return (((exponents - 32) * suitable + 127) << 23).view(torch.float32), suitable

@@ -4,13 +4,16 @@ import itertools
 import math
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.cuda import cuda_step, divisor_bytes, variant_for
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.output_tile import (
+    SUMS_PADDING,
     Tiling,
     busiest,
     cluster_sizes,
@@ -25,11 +28,24 @@ from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 
-WORDS = (1, 2, 3, 5)
-"""The sizes of patch that are compiled, in units of 32 pixels."""
+# The sizes of patch that are compiled, in units of 32 pixels.
+_WORDS = (1, 2, 3, 5)
 _LONGEST_REACH, _MOST_PHASES = 9, 16
-# Of shared memory: the spare words, the exponents, and the end of the last list.
-_OTHER_WORDS = 36
+# Shorter lists would be mostly padding.
+_FEWEST_ENTRIES = 40
+
+
+class _Plan(NamedTuple):
+    """A block's share of the work and of shared memory, in the kernel's terms."""
+
+    patch: tuple[int, int]
+    block_planes: int
+    chunk: int
+    """0 if not even one plane has room."""
+    list_size: int
+    sums_row: int
+    sums_size: int
+    shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -39,135 +55,144 @@ class Scatter:
     filters: int
     warps: int
     cluster: int
-    is_fixed_point: bool = True
-    is_alone: bool = False
 
     def tiling(self, problem: Problem) -> Tiling:
         return Tiling(problem, self.rows, self.columns, self.filters, self.cluster)
 
-    def patch(self, problem: Problem) -> tuple[int, int]:
-        rows, columns = reach(problem)
-        return self.rows + rows, self.columns + columns
+    def plan(self, problem: Problem) -> _Plan:
+        (reach_rows, reach_columns), patch = reach(problem), _patch(problem, self.rows, self.columns)
+        # A list is read two entries at a time, and one pair ahead.
+        list_size = round_up(math.prod(patch) + 1, 2)
+        sums_row = (self.columns + reach_columns) * self.filters
+        sums_size = (self.rows + 2 * reach_rows) * sums_row + reach_columns * self.filters
+        fixed = 4 * (sums_size + self.rows * self.columns * (self.filters + SUMS_PADDING) + self.filters + 4)
+        room = min(MOST_PLANES, (gpu_for(problem).shared_bytes - fixed) // (8 * list_size + 8))
+        planes = -(-_planes(problem) // self.cluster)
+        chunk = -(-planes // -(-planes // room)) if room > 0 else 0
+        return _Plan(
+            patch, planes, chunk, list_size, sums_row, sums_size, fixed + chunk * (8 * list_size + 8)
+        )
+
+    def shared_bytes(self, problem: Problem) -> int:
+        return self.plan(problem).shared_bytes
 
     def fits(self, problem: Problem) -> bool:
-        return (
-            min(self.tiling(problem).pooled) > 0
-            and math.prod(self.patch(problem)) <= 32 * WORDS[-1]
-            and self._chunk(problem) >= min(self._block_planes(problem), 8)
-        )
+        plan = self.plan(problem)
+        return math.prod(plan.patch) <= 32 * _WORDS[-1] and plan.chunk >= min(plan.block_planes, 16)
 
     def guess_microseconds(self, problem: Problem, density: float, weight_density: float) -> float:
-        blocks = busiest(gpu_for(problem), self.tiling(problem).blocks, self.cluster)
-        planes, patch = self._block_planes(problem), math.prod(self.patch(problem))
-        size, chunks = self.rows * self.columns * self.filters, -(-planes // self._chunk(problem))
-        taps = math.prod(problem.filter) / math.prod(phases(problem))
-        load = weight_density * taps * min(self.filters, group_filters(problem)) / 32
-        nonzeros = density * (patch + self.rows * self.columns) / 2
-        scattering = nonzeros * (load + 2 * math.sqrt(load) + 2) * (1.3 if self.is_fixed_point else 2)
-        busy = planes * (scattering + 25 + 8 * math.ceil(patch / 32)) + size * 0.15 * chunks
-        finishing = size * (0.2 + 0.3 * (self.cluster > 1))
-        waiting = chunks * (1500 + self._chunk(problem) / self.warps * (300 + 20 * nonzeros))
-        resident = min(
-            blocks, 32 // self.warps, max(1, gpu_for(problem).shared_bytes // self.shared_bytes(problem))
-        )
-        return 1.5 + 0.6 * (self.cluster > 1) + blocks * (busy + finishing + waiting / resident) / 1750
+        gpu, plan = gpu_for(problem), self.plan(problem)
+        blocks = busiest(gpu, self.tiling(problem).blocks, self.cluster)
+        resident = min(blocks, 32 // self.warps, gpu.shared_bytes // plan.shared_bytes)
+        pixels, size = math.prod(plan.patch), self.rows * self.columns * self.filters
+        # An activation takes a cycle for each weight on its busiest bank.
+        load = _entries(problem, self.filters, weight_density) / 32
+        scattering = density * pixels * (load + 2.1 * math.sqrt(load) + 1.5)
+        chunks = -(-plan.block_planes // plan.chunk)
+        busy = plan.block_planes * (scattering + 25 + pixels / 4) + chunks * (0.15 * size + 40 * self.warps)
+        finishing = size * (0.3 + 0.5 / self.cluster)
+        waiting = chunks * (2000 + plan.chunk / self.warps * 150)
+        return 2 + 0.7 * (self.cluster > 1) + blocks * (busy + finishing + waiting / resident) / 1750
 
     def variant(self, problem: Problem) -> Variant:
-        words = next(each for each in WORDS if 32 * each >= math.prod(self.patch(problem)))
+        pixels = math.prod(_patch(problem, self.rows, self.columns))
+        words = next(each for each in _WORDS if 32 * each >= pixels)
         return variant_for(_SOURCE, problem.dtype, problem.activation, WORDS=words)
 
     def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
-        *tensors, suits_fixed_point = lists = lists_of(problem, weight, self.filters)
-        if self.is_fixed_point and not suits_fixed_point:
-            return replace(self, is_fixed_point=False).prepare(problem, weight)
-        tiling, patch = self.tiling(problem), self.patch(problem)
+        lists, tiling, plan = (
+            lists_of(problem, weight, self.filters),
+            self.tiling(problem),
+            self.plan(problem),
+        )
+        stride, padding, _, _ = problem.convolution
         fields = struct.pack(
-            "9i",
+            "14i",
             self.filters.bit_length() - 1,
             _planes(problem),
-            self._block_planes(problem),
-            self._chunk(problem),
-            math.prod(patch),
-            self._list_size(problem),
-            self._copies(problem),
-            self.is_fixed_point,
-            prefetched_bytes(problem, lists.values.nbytes) // problem.dtype.itemsize,
+            plan.block_planes,
+            plan.chunk,
+            plan.list_size,
+            lists.suits_fixed_point,
+            prefetched_bytes(problem, lists.values.nbytes) // 4,
+            math.prod(plan.patch),
+            padding[0] // stride[0],
+            padding[1] // stride[1],
+            *reach(problem),
+            plan.sums_row,
+            plan.sums_size,
         )
-        divisors = (patch[1], math.prod(phases(problem)), phases(problem)[1])
+        divisors = (plan.patch[1], math.prod(phases(problem)), phases(problem)[1])
         return cuda_step(
             self.variant(problem),
             problem.device,
             blocks=tiling.blocks,
             threads=32 * self.warps,
             fixed=tiling.to_bytes() + fields + b"".join(map(divisor_bytes, divisors)),
-            tensors=tensors,
-            shared_bytes=self.shared_bytes(problem),
+            tensors=lists[:4],
+            shared_bytes=plan.shared_bytes,
             cluster=self.cluster,
         )
 
-    @property
-    def _tile_bytes(self) -> int:
-        return 4 * self.rows * self.columns * self.filters
-
-    def _block_planes(self, problem: Problem) -> int:
-        return -(-_planes(problem) // self.cluster)
-
-    def _list_size(self, problem: Problem) -> int:
-        return round_up(math.prod(self.patch(problem)) + 1, 2)
-
-    def _spare_bytes(self, problem: Problem) -> int:
-        """What the lists and the sums may take."""
-        return gpu_for(problem).shared_bytes - 4 * (self.filters + 2 * MOST_PLANES + _OTHER_WORDS)
-
-    def _chunk(self, problem: Problem) -> int:
-        """Planes. A block's chunks are of about equal length."""
-        room = (self._spare_bytes(problem) - 2 * self._tile_bytes) // (8 * self._list_size(problem))
-        planes = self._block_planes(problem)
-        return -(-planes // -(-planes // min(room, MOST_PLANES))) if room > 0 else 0
-
-    def _copies(self, problem: Problem) -> int:
-        room = self._spare_bytes(problem) - 8 * self._chunk(problem) * self._list_size(problem)
-        return 1 if self.is_fixed_point else min(room // self._tile_bytes, self.warps, self._chunk(problem))
-
-    def shared_bytes(self, problem: Problem) -> int:
-        sums = (self._copies(problem) + self.is_fixed_point) * self._tile_bytes
-        size = (
-            sums
-            + 8 * self._chunk(problem) * (self._list_size(problem) + 1)
-            + 4 * (self.filters + _OTHER_WORDS)
-        )
-        return max(size, 116 * 1024 * self.is_alone)
-
 
 def is_within_reach(problem: Problem) -> bool:
-    """Whether a place has bits for every tap, and a patch has room for one output."""
+    """Whether a code has bits for every tap, and a block has room for one output."""
     side = problem.pool.size if problem.pool else 1
     has_bits = max(reach(problem)) <= _LONGEST_REACH and max(phases(problem)) <= _MOST_PHASES
     return has_bits and Scatter(side, side, 32, 16, 1).fits(problem)
 
 
-def scatter_configs(problem: Problem) -> Iterator[Scatter]:
+def scatter_configs(problem: Problem, weight_density: float) -> Iterator[Scatter]:
     _, _, height, width = problem.unpooled_shape
     size, stride, _ = problem.pool or (1, 1, 0)
 
-    def sides(length: int, outputs: tuple[int, ...]) -> set[int]:
+    def sides(length: int, longest: tuple[int, ...]) -> list[int]:
         """Before pooling, of tiles that split `length` evenly."""
         pooled = -(-length // stride)
-        return {(-(-pooled // -(-pooled // max(1, most // stride))) - 1) * stride + size for most in outputs}
+        counts = {-(-pooled // max(1, most // stride)) for most in longest}
+        return sorted({(-(-pooled // count) - 1) * stride + size for count in counts})
 
-    tiles = itertools.product(
-        sides(height, (1, 4, 8, 14)), sides(width, (1, 4, 8, 14) if height > 1 else (1, 4, 32, 64))
-    )
-    strips = [
-        filters for filters in (32, 64, 128, 256) if filters == 32 or filters < 2 * group_filters(problem)
+    widths = (1, 4, 8, 14) if height > 1 else (1, 8, 32, 64)
+    tiles = list(itertools.product(sides(height, (1, 4, 8, 14)), sides(width, widths)))
+    clusters = [
+        each for each in cluster_sizes(gpu_for(problem)) if each == 1 or _planes(problem) >= 16 * each
     ]
-    for tile, filters, warps, cluster in itertools.product(
-        tiles, strips, (16, 32), cluster_sizes(gpu_for(problem))
-    ):
-        config = Scatter(*tile, filters, warps, cluster)
-        if (cluster == 1 or _planes(problem) >= 16 * cluster) and config.fits(problem):
-            yield config
+    is_served = False
+    for filters in (256, 128, 64, 32):
+        if is_served and _entries(problem, filters, weight_density) < _FEWEST_ENTRIES:
+            return
+        if filters == 32 or filters < 2 * group_filters(problem):
+            for tile, warps, cluster in itertools.product(tiles, (16, 32), clusters):
+                if (config := Scatter(*tile, filters, warps, cluster)).fits(problem):
+                    is_served = True
+                    yield config
 
 
 def _planes(problem: Problem) -> int:
     return group_channels(problem) * math.prod(phases(problem))
+
+
+def _entries(problem: Problem, filters: int, weight_density: float) -> float:
+    """Of the mean list."""
+    taps = math.prod(problem.filter) / math.prod(phases(problem))
+    return weight_density * taps * min(filters, group_filters(problem))
+
+
+@lru_cache(maxsize=256)
+def _patch(problem: Problem, rows: int, columns: int) -> tuple[int, int]:
+    """The most rows and columns of a plane that one tile reads inside the image."""
+    tiling, (stride, padding, _, _) = Tiling(problem, rows, columns, 32), problem.convolution
+    _, pool_stride, pool_padding = problem.pool or (1, 1, 0)
+
+    def most(axis: int) -> int:
+        first = padding[axis] // stride[axis]
+        end = -(-(problem.x.shape[2 + axis] + padding[axis]) // stride[axis])
+        side, step = (rows, columns)[axis] + reach(problem)[axis], tiling.pooled[axis] * pool_stride
+        # Past the first tile that starts inside the image, none reads more of it.
+        starts = [
+            index * step - pool_padding
+            for index in range(min(tiling.counts[1 - axis], (first + pool_padding) // step + 2))
+        ]
+        return max(1, *(min(start + side, end) - max(start, first) for start in starts))
+
+    return most(0), most(1)

@@ -36,6 +36,13 @@ INLINE Tile tile_of(const Tiling& tiling) {
 
 INLINE bool is_below(int index, int size) { return (u32)index < (u32)size; }
 
+// Hides where a pointer came from. The compiler would otherwise redo its 64-bit sums for every load.
+template <typename T>
+INLINE const T* opaque(const T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // Has the grid fetch a weight into L2, while the kernel before it still runs.
 INLINE void prefetch_weight(const void* weight, int bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -46,13 +53,16 @@ INLINE void prefetch_weight(const void* weight, int bytes) {
 #endif
 }
 
+// Added to a pixel's filters, it keeps the reads of neighbouring pixels on different banks.
+constexpr int SUMS_PADDING = 8;
+
 // float32 [copies, tiling.rows * tiling.columns, pitch], of which `filters` columns count. 8 divides both.
 struct PartialSums {
   float* values;
   int copies, copy_size, filters, pitch;
 };
 
-INLINE void add_to(float4& sum, const float4& part) { sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w; }
+INLINE void add_to(float4& sum, const float4 part) { sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w; }
 
 INLINE float4 sum_of_copies(const PartialSums& sums, int at) {
   float4 sum = *(const float4*)(sums.values + at);
@@ -89,63 +99,82 @@ INLINE void store_quad(Element* y, const float (&values)[4]) {
 #endif
 }
 
-// Makes the outputs of four filters at one pixel of y. `sum_at` adds up the partial sums at an index.
-template <typename Sum>
-INLINE void finish_quad(const Operands& operands, const Layer& layer, const Tiling& tiling, const Tile& tile,
-                        int filter, int count, Quotient pixel, int pitch, Sum sum_at) {
+// One pixel of y, and the window of the tile that it is the maximum of.
+struct Output {
+  int top, left, bottom, right;
+  int y_offset, residual_offset;  // the second for the tile's corner
+};
+
+// Makes the outputs of `count` filters, at most four. `sum_at` adds up their partial sums at a pixel.
+template <bool POOLS, typename Sum>
+INLINE void finish_quad(const Operands& operands, const Layer& layer, const Tiling& tiling, const Output& output,
+                        int filter, int count, Sum sum_at) {
+  int filters[4];
   LoadedAffine affines[4];
 #pragma unroll
-  for (int i = 0; i < 4; i++) affines[i] = load_affine(operands, layer.bias_is_float, filter + min(i, count - 1));
+  for (int i = 0; i < 4; i++) filters[i] = filter + min(i, count - 1);
+  if (operands.scale || operands.bias)
+#pragma unroll
+    for (int i = 0; i < 4; i++) affines[i] = load_affine(operands, layer.bias_is_float, filters[i]);
   float best[4] = {MINUS_INFINITY, MINUS_INFINITY, MINUS_INFINITY, MINUS_INFINITY};
-  const int top = pixel.whole * tiling.pool_stride, left = pixel.rest * tiling.pool_stride;
-  const int bottom = min(top + tiling.pool_size, layer.out_height - tile.row);
-  const int right = min(left + tiling.pool_size, layer.out_width - tile.column);
-#pragma unroll 1
-  for (int row = max(top, -tile.row); row < bottom; row++)
-#pragma unroll 1
-    for (int column = max(left, -tile.column); column < right; column++) {
-      Element residuals[4] = {};
-      if (operands.residual) {
-        const int first = Position{tile.sample, tile.row + row, tile.column + column}.offset<int>(layer.residual);
+  auto take = [&](int row, int column) {
+    Element residuals[4] = {};
+    if (operands.residual) {
+      const int first = output.residual_offset + Position{0, row, column}.offset<int>(layer.residual);
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-          residuals[i] = operands.residual[first + (filter + min(i, count - 1)) * (int)layer.residual.channel];
-      }
-      const float4 sum = sum_at((row * tiling.columns + column) * pitch);
-      const float parts[4] = {sum.x, sum.y, sum.z, sum.w};
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        const float linear = affines[i].widened(layer.bias_is_float)(parts[i]) + to_float(residuals[i]);
-        const float value = activate(linear, layer.activation);
-        best[i] = value > best[i] || value != value ? value : best[i];
-      }
+      for (int i = 0; i < 4; i++) residuals[i] = operands.residual[first + filters[i] * (int)layer.residual.channel];
     }
-  const Position place = {tile.sample, tile.y_row + pixel.whole, tile.y_column + pixel.rest};
-  Element* y = operands.y + (place.offset<int>(layer.y) + filter * (int)layer.y.channel);
+    const float4 sum = sum_at(row * tiling.columns + column);
+    const float parts[4] = {sum.x, sum.y, sum.z, sum.w};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const float value = activate(affines[i].widened(layer.bias_is_float)(parts[i]) + to_float(residuals[i]), layer.activation);
+      best[i] = !POOLS || value > best[i] || value != value ? value : best[i];
+    }
+  };
+  if constexpr (POOLS) {
+#pragma unroll 1
+    for (int row = output.top; row < output.bottom; row++)
+#pragma unroll 1
+      for (int column = output.left; column < output.right; column++) take(row, column);
+  } else {
+    take(output.top, output.left);
+  }
+  Element* y = operands.y + (output.y_offset + filter * (int)layer.y.channel);
   if (tiling.stores_quads) return store_quad(y, best);
 #pragma unroll
   for (int i = 0; i < 4; i++)
     if (i < count) y[i * (int)layer.y.channel] = to_element(best[i]);
 }
 
-// Pairs of lanes take eight filters, and neighbouring pairs take neighbouring pixels. That gives runs of
-// 32 bytes or more in shared memory and in y, whatever its layout.
+// Pairs of lanes take eight filters at a time, and neighbouring pairs take neighbouring pixels. That gives
+// runs of 32 bytes or more in shared memory and in y, whatever its layout.
 template <typename Sum>
 INLINE void finish_share(const Operands& operands, const Layer& layer, const Tiling& tiling, const Tile& tile,
                          const PartialSums& sums, Sum sum_at) {
-  const int first_filter = tile.filter_tile * sums.filters;
-  const int filters = min(sums.filters, tiling.group_filters - first_filter);
-  const int pairs = (filters + 7) / 8 * tiling.by_pooled_pixels.value;
-  const int share = tiling.by_cluster.divide(pairs + tiling.by_cluster.value - 1).whole;
-  const int end = min(pairs, (tile.rank + 1) * share);
+  const int first_filter = tile.filter_tile * sums.filters, filters = min(sums.filters, tiling.group_filters - first_filter);
+  const int cluster = tiling.by_cluster.value, pairs = cluster * blockDim.x / 2;
+  const int pairs_at_pixel = max(1, tiling.by_pooled_pixels.divide(pairs).whole);
+  const int end = tiling.by_pooled_pixels.value * min(pairs_at_pixel, (filters + 7) / 8);
 #pragma unroll 1
-  for (int pair = tile.rank * share + threadIdx.x / 2; pair < end; pair += blockDim.x / 2) {
-    const Quotient octet = tiling.by_pooled_pixels.divide(pair);
-    const Quotient pixel = tiling.by_pooled_columns.divide(octet.rest);
-    const int filter = octet.whole * 8 + threadIdx.x % 2 * 4;
-    if (filter < filters && tile.y_row + pixel.whole < tiling.y_height && tile.y_column + pixel.rest < tiling.y_width)
-      finish_quad(operands, layer, tiling, tile, tile.group * tiling.group_filters + first_filter + filter,
-                  filters - filter, pixel, sums.pitch, [&](int at) { return sum_at(at + filter); });
+  for (int pair = (threadIdx.x / 32 * cluster + tile.rank) * 16 + threadIdx.x % 32 / 2; pair < end; pair += pairs) {
+    const Quotient octet = tiling.by_pooled_pixels.divide(pair), pixel = tiling.by_pooled_columns.divide(octet.rest);
+    const Position place = {tile.sample, tile.y_row + pixel.whole, tile.y_column + pixel.rest};
+    if (place.row >= tiling.y_height || place.column >= tiling.y_width) continue;
+    const int top = pixel.whole * tiling.pool_stride, left = pixel.rest * tiling.pool_stride;
+    const Output output = {max(top, -tile.row),
+                           max(left, -tile.column),
+                           min(top + tiling.pool_size, layer.out_height - tile.row),
+                           min(left + tiling.pool_size, layer.out_width - tile.column),
+                           place.offset<int>(layer.y),
+                           Position{tile.sample, tile.row, tile.column}.offset<int>(layer.residual)};
+#pragma unroll 1
+    for (int f = octet.whole * 8 + threadIdx.x % 2 * 4; f < filters; f += 8 * pairs_at_pixel) {
+      const int filter = tile.group * tiling.group_filters + first_filter + f;
+      auto sum_of = [&](int pixel) { return sum_at(pixel * sums.pitch + f); };
+      if (tiling.pool_size > 1) finish_quad<true>(operands, layer, tiling, output, filter, filters - f, sum_of);
+      else finish_quad<false>(operands, layer, tiling, output, filter, filters - f, sum_of);
+    }
   }
 }
 
@@ -159,7 +188,12 @@ INLINE void finish_tile(const Operands& operands, const Layer& layer, const Tili
       for (int at = 4 * threadIdx.x; at < sums.copy_size; at += 4 * blockDim.x)
         *(float4*)(sums.values + at) = sum_of_copies(sums, at);
     }
+#if __CUDACC_VER_MAJOR__ >= 13  // Only shared memory is passed on, and a full release waits for global memory too.
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#else
     asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+#endif
     asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
     finish_share(operands, layer, tiling, tile, sums, [&](int at) { return sum_of_blocks(sums.values + at, cluster); });
     // A block's memory goes when it does, and the others may still be reading it.
