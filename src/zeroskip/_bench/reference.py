@@ -16,7 +16,7 @@ _TF32_EPSILON = 2.0**-9
 class Reference:
     """The right output for one standard normal input, and how far each element may stray from it."""
 
-    def __init__(self, case: LayerCase, x: Tensor, weight: Tensor) -> None:
+    def __init__(self, case: LayerCase, x: Tensor, weight: Tensor, slack: float = 1) -> None:
         precise = torch.float64 if case.dtype == torch.float32 else torch.float32
         weight = weight.to(precise)
         with float32_precision(tf32=False), cudnn_search(False):
@@ -24,7 +24,7 @@ class Reference:
         rounding = _TF32_EPSILON if case.tf32 else torch.finfo(case.dtype).eps
         summing = torch.finfo(torch.float32).eps * math.sqrt(weight[0].numel())
         typical = weight.flatten(1).norm(dim=1).view(-1, *[1] * (x.ndim - 2))
-        self._allowed = (2 * rounding + 4 * summing) * (self._wanted.abs() + typical)
+        self._allowed = slack * (2 * rounding + 4 * summing) * (self._wanted.abs() + typical)
 
     def check(self, output: Tensor, source: str) -> float:
         """The largest error, as a share of what is allowed. Raises if that is above one."""

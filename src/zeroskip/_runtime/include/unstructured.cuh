@@ -1,6 +1,12 @@
 // What the kernels for unstructured weights share: a bitmask weight read in place, and copies for any GPU.
 #pragma once
 #include "layer.cuh"
+#if __CUDA_ARCH__ == 900
+#if DTYPE == 2
+#define PTX_TYPE "tf32"  // Only so that the products of hopper.cuh parse. These kernels want its barriers.
+#endif
+#include "tma.cuh"
+#endif
 
 constexpr int SEGMENT = 128;  // columns
 
@@ -77,6 +83,14 @@ INLINE void widen(float (&wide)[RUN], uint4 run) {
     wide[2 * i] = low_of(words[i]), wide[2 * i + 1] = high_of(words[i]);
 #endif
   }
+}
+
+INLINE uint4 narrowed(const float (&wide)[RUN]) {
+#if DTYPE == 2
+  return {__float_as_uint(wide[0]), __float_as_uint(wide[1]), __float_as_uint(wide[2]), __float_as_uint(wide[3])};
+#else
+  return {to_pair(wide[0], wide[1]), to_pair(wide[2], wide[3]), to_pair(wide[4], wide[5]), to_pair(wide[6], wide[7])};
+#endif
 }
 
 INLINE float from_bits(u32 bits) { return DTYPE == 2 ? __uint_as_float(bits) : to_float((Element)bits); }
