@@ -25,6 +25,8 @@ from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 
+_SUM_PITCH = 20
+_MOST_BULK_COLUMNS = 2**15
 _MOST_TILES = 16
 """In a block, which keeps their sums in shared memory."""
 
@@ -39,6 +41,8 @@ class Decode:
     """At most: a weight whose values do not fit gets fewer."""
     resident: int
     """Blocks on one multiprocessor."""
+    bulk: bool = False
+    """Whether Hopper's copy engine loads the weight."""
 
     def staging(self, problem: Problem) -> Staging:
         x, run = problem.x, 16 // problem.dtype.itemsize
@@ -56,6 +60,7 @@ class Decode:
             WORDS=self.words,
             STAGES=self.stages,
             TENSOR_CORES=self.tokens >= 8,
+            BULK=self.bulk,
             ALIGNED=_has_whole_words(problem),
         )
 
@@ -65,8 +70,8 @@ class Decode:
         chunks = math.ceil(work.columns / (SEGMENT * self.words * self.warps))
         warps = math.ceil(work.columns / (SEGMENT * self.words * chunks))
         in_turn = math.ceil(token_blocks * row_blocks / work.gpu.multiprocessors)
-        unit = 0.028 + self.words * (0.03 + 0.05 * work.density) * (1 if self.tokens >= 8 else 1.3)
-        busy = in_turn * tiles * chunks * max(warps, 8 / min(in_turn, self.resident)) * unit
+        unit = (0.02 if self.bulk else 0.04) + self.words * (0.035 + 0.11 * work.density)
+        busy = in_turn * tiles * chunks * max(warps, 10 / min(in_turn, self.resident)) * unit
         memory = work.rows * work.columns * (work.density * problem.dtype.itemsize + 0.14) / 2.9e6
         inputs = in_turn * min(self.tokens, work.positions) * work.columns / 3e4
         return 2.5 + inputs + float((busy**4 + memory**4) ** 0.25)
@@ -89,13 +94,17 @@ class Decode:
         assert problem.gpu is not None
         token_blocks, row_blocks, tiles = self._grid(problem)
         itemsize, shares = problem.dtype.itemsize, math.ceil(segment_count(weight) / self.words)
-        outputs = TILE_ROWS * min(self.tokens, problem.x.shape[0])
+        tokens = min(self.tokens, problem.x.shape[0])
         for most in range(self.warps, 0, -1):
             chunks = math.ceil(shares / most)
             warps = math.ceil(shares / chunks)
             # A row starts anywhere in its first 16 bytes. An odd number of those spreads rows over the banks.
             pitch = round_up((longest_run(weight, warps * self.words) - 1) * itemsize + 16, 16) | 16
-            shared_bytes = self.stages * TILE_ROWS * pitch + 4 * outputs * (2 * warps + tiles)
+            masks = TILE_ROWS * (16 * warps * self.words | 16) + 64 * warps * self.words
+            stage_bytes = TILE_ROWS * pitch + self.bulk * masks
+            bounds = self.bulk * (8 * self.stages + 4 * TILE_ROWS * tiles * (chunks + 1))
+            sums = 4 * tokens * (2 * warps * _SUM_PITCH + tiles * TILE_ROWS)
+            shared_bytes = self.stages * stage_bytes + sums + bounds
             if self.resident * (shared_bytes + 1024) <= problem.gpu.shared_bytes + 1024:
                 break
         return cuda_step(
@@ -105,7 +114,7 @@ class Decode:
             threads=32 * warps,
             fixed=bitmask_bytes(weight)
             + layer_bytes(problem)
-            + struct.pack("3i", row_blocks, chunks, pitch // itemsize),
+            + struct.pack("4i", row_blocks, chunks, pitch // itemsize, stage_bytes),
             tensors=bitmask_tensors(weight),
             shared_bytes=shared_bytes,
         )
@@ -113,18 +122,18 @@ class Decode:
 
 def decode_configs(problem: Problem) -> Iterator[Decode]:
     assert problem.gpu is not None
+    columns = problem.x.shape[1]
     if problem.dtype not in HALF_DTYPES or problem.gpu.capability < (8, 0):
         shapes = [(1, 1, 3), (2, 1, 3)]
     elif _has_whole_words(problem):
-        shapes = [(8, 1, 3), (8, 1, 4), (8, 2, 3), (8, 2, 2), (16, 1, 3), (16, 2, 3), (16, 2, 2)]
+        shapes = [(8, 1, 3), (8, 2, 3), (16, 2, 2), (16, 2, 3)]
     else:
         shapes = [(8, 1, 3), (16, 1, 3)]
+    may_be_bulk = problem.gpu.is_hopper and columns % SEGMENT == 0 and columns <= _MOST_BULK_COLUMNS
     for shape in shapes:
-        for warps, resident in ((16, 1), (8, 2), (4, 4)):
-            yield Decode(*shape, warps, resident)
-        if shape[:2] == (8, 1) and _has_whole_words(problem):
-            yield Decode(*shape, 16, 2)
-            yield Decode(*shape, 8, 4)
+        for bulk in {False, may_be_bulk}:
+            yield Decode(*shape, warps=16, resident=1, bulk=bulk)
+            yield Decode(*shape, warps=8, resident=2, bulk=bulk)
 
 
 def _has_whole_words(problem: Problem) -> bool:

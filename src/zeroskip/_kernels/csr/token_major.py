@@ -21,38 +21,34 @@ from zeroskip._runtime.nvrtc import Variant
 _SOURCE = Path(__file__).with_suffix(".cu")
 
 _TOKENS, _CELL_BYTES, _SET_ROWS = 8, 16, 64
-_STEPS_READ_AHEAD = 2
+_THREADS = 512
+_MOST_ROWS = _THREADS * _SET_ROWS
 
 
 @dataclass(frozen=True)
 class TokenMajor:
-    warps: int
-
     def staging(self, problem: Problem) -> Staging:
         return Staging()
 
     def variant(self, problem: Problem) -> Variant:
-        return variant_for(_SOURCE, problem.dtype, problem.activation, THREADS=32 * self.warps)
+        return variant_for(_SOURCE, problem.dtype, problem.activation)
 
     def guess_microseconds(self, work: Work) -> float:
         in_turn = math.ceil(work.positions / _TOKENS / work.gpu.multiprocessors)
         mean = work.columns * work.density
         longest = mean + 2.4 * math.sqrt(mean) + 1
-        return 4 + in_turn * (work.columns / 2500 + work.rows * (longest + 4) / 8000)
+        return 4 + in_turn * (work.columns / 2500 + work.rows * (longest + 4) / 10000)
 
     def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
         return cuda_step(
             self.variant(problem),
             problem.device,
             blocks=math.ceil(problem.x.shape[0] / _TOKENS),
-            threads=32 * self.warps,
+            threads=_THREADS,
             fixed=layer_bytes(problem) + struct.pack("i", weight.shape[0]),
             tensors=weight._derive("token major", lambda: _steps_and_starts(weight)),
             shared_bytes=_CELL_BYTES * weight.shape[1],
         )
-
-
-TOKEN_MAJOR_CONFIGS = [TokenMajor(8), TokenMajor(16)]
 
 
 def suits_token_major(problem: Problem) -> bool:
@@ -61,6 +57,7 @@ def suits_token_major(problem: Problem) -> bool:
     return (
         problem.dtype in HALF_DTYPES
         and _CELL_BYTES * problem.x.shape[1] <= problem.gpu.shared_bytes
+        and problem.y.shape[1] <= _MOST_ROWS
         and _is_in_runs(problem.x, 8)
         and all(_is_in_runs(place, 2) for place in outputs)
     )
@@ -76,7 +73,7 @@ def _steps_and_starts(weight: BitmaskWeight) -> tuple[Tensor, Tensor]:
     lengths = torch.bincount(row, minlength=weight.shape[0] + -weight.shape[0] % _SET_ROWS)
     rank = torch.arange(len(row), device=row.device) - (lengths.cumsum(0) - lengths)[row]
     starts = F.pad(((lengths.view(-1, _SET_ROWS).amax(1) + 1) // 2).cumsum(0), (1, 0))
-    steps = row.new_zeros(int(starts[-1]) + _STEPS_READ_AHEAD, _SET_ROWS, 2, dtype=torch.int32)
+    steps = row.new_zeros(int(starts[-1]), _SET_ROWS, 2, dtype=torch.int32)
     nonzeros = encoded(column ^ column // 8 % 8, weight._parts["values"], _CELL_BYTES)
     steps[starts[row // _SET_ROWS] + rank // 2, row % _SET_ROWS, rank % 2] = nonzeros[:, 0]
     return steps, starts.int()
