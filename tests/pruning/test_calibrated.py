@@ -254,6 +254,16 @@ def test_only_a_few_layers_activations_are_alive_at_once():
     assert most <= 4
 
 
+def test_output_channels_that_are_only_summed_make_up_for_each_other():
+    """Either row alone loses half its weights, but between them the two can keep every input."""
+    dense = nn.Sequential(nn.Conv2d(32, 2, 1, bias=False), nn.Conv2d(2, 1, 1, bias=False))
+    nn.init.ones_(dense[1].weight)
+    x = torch.randn(64, 32, 8, 8)
+    model, _ = pruned(dense, "unstructured", {"0": 0.5}, calibration=x)
+    masked, _ = pruned(dense, "unstructured", {"0": 0.5})
+    assert error(dense, model, x) < 0.9 * error(dense, masked, x)
+
+
 def narrowing_cnn():
     """Its third conv sees 4 positions of a 16 x 16 image, and has 144 inputs."""
     stem = nn.Conv2d(3, 8, 3, padding=1), nn.Conv2d(8, 16, 1), nn.AvgPool2d(4)

@@ -17,6 +17,10 @@ from zeroskip._pruning._dataflow import Dataflow
 from zeroskip._pruning._stepping import Run, Stage
 
 _BATCHES = 4
+_COUPLED_BATCHES = 12
+_MOST_COUPLED_ROWS = 2048
+_TRUST = 0.7
+"""The correlations between channels are noisy, so they are shrunk by this factor."""
 _MOST_OUTPUTS = 2**29
 """A backward pass holds all of a batch's activations, so it is left out where the layers put out more."""
 _FLOOR = 0.3
@@ -30,21 +34,37 @@ def soft_chances(output: Any, rows: Tensor) -> Tensor | None:
 
 
 class Importance:
-    """The diagonal of the Fisher information at each layer's output."""
+    """The Fisher information at each layer's output: whole for convs of moderate width, else its diagonal."""
 
     def __init__(self, stage: Stage, flow: Dataflow, batches: Sequence[Any]):
-        self._stage, self._flow, self._batches = stage, flow, batches[:_BATCHES]
+        self._stage, self._flow = stage, flow
+        self._batches = batches[: _COUPLED_BATCHES if sum(map(_is_coupled, stage.layers)) > 1 else _BATCHES]
         self._fisher: dict[Layer, Tensor] = {}
 
     def rows(self, layer: Layer) -> Tensor:
         """Without gradients, channels count alike once their BatchNorm has scaled them."""
-        norm, device = self._flow.tail(layer).norm, self._stage.device
-        scale = _norms.gain(norm, device).square() if norm else torch.ones(len(layer.weight), device=device)
-        fisher = self._fisher.get(layer)
+        scale, fisher = self._scale(layer), self._fisher.get(layer)
         if fisher is None:
             return scale
+        fisher = fisher.diagonal() if _is_coupled(layer) else fisher
         relative = fisher / (fisher / scale.clamp_min(1e-30)).mean()
         return relative + _FLOOR * scale if relative.isfinite().all() else scale
+
+    def correlation(self, layer: Layer) -> Tensor | None:
+        """How alike the errors of two channels act on the model's output. None where that is unknown."""
+        fisher = self._fisher.get(layer)
+        if fisher is None or not _is_coupled(layer):
+            return None
+        rows = self.rows(layer)
+        # The part of a channel's importance that is merely granted correlates with nothing.
+        measured = (1 - _FLOOR * self._scale(layer) / rows.clamp_min(1e-30)).clamp_(0, 1)
+        factor = (_TRUST * measured / fisher.diagonal().clamp_min(1e-30)).sqrt()
+        correlation = (fisher * factor * factor.unsqueeze(1)).fill_diagonal_(1)
+        return correlation if correlation.isfinite().all() else None
+
+    def _scale(self, layer: Layer) -> Tensor:
+        norm, device = self._flow.tail(layer).norm, self._stage.device
+        return _norms.gain(norm, device).square() if norm else torch.ones(len(layer.weight), device=device)
 
     def measure(self) -> None:
         """Does its work once."""
@@ -80,5 +100,11 @@ class Importance:
 
 def _add_squares(sums: dict[Layer, Tensor], layer: Layer, gradient: Tensor | None) -> None:
     if gradient is not None:
-        squares = (gradient.movedim(-3, -1) if layer.kind == "conv2d" else gradient).float().square()
-        sums[layer] = sums.get(layer, 0) + squares.unsqueeze(0).flatten(0, -2).sum(0)
+        rows = (gradient.movedim(-3, -1) if layer.kind == "conv2d" else gradient).float()
+        rows = rows.unsqueeze(0).flatten(0, -2)
+        sums[layer] = sums.get(layer, 0) + (rows.T @ rows if _is_coupled(layer) else rows.square().sum(0))
+
+
+def _is_coupled(layer: Layer) -> bool:
+    """A transformer's layers are too many and too wide to hold a matrix for each."""
+    return layer.kind == "conv2d" and layer.groups == 1 and len(layer.weight) <= _MOST_COUPLED_ROWS

@@ -7,6 +7,7 @@ from zeroskip._layers import Layer
 from zeroskip._patterns import as_matrix
 from zeroskip._pruning import _norms
 from zeroskip._pruning._changes import Changes, check_finite
+from zeroskip._pruning._coupled import CoupledProblem
 from zeroskip._pruning._dataflow import Tail
 from zeroskip._pruning._lockstep import Cursor, Lane
 from zeroskip._pruning._samples import Sampler
@@ -39,13 +40,16 @@ class Regression:
         """How far the mean of the wanted outputs lies from that of the dense layer's."""
         return self._repairs / self.count
 
-    def problems(self, importance: Tensor) -> list[Problem]:
-        """One for each conv group."""
+    def problems(self, importance: Tensor, correlation: Tensor | None = None) -> list[Problem]:
+        """One for each conv group. Only an ungrouped layer has a `correlation` between its rows."""
         groups = self.layer.groups
         weights = as_matrix(self.layer.weight.to(importance)).chunk(groups)
         overlap = _CONV_OVERLAP if self.layer.kind == "conv2d" else 1.0
         parts = zip(weights, self._moments, importance.chunk(groups), strict=True)
-        problems = [Problem(*part, overlap) for part in parts]
+        problems = [
+            Problem(*part, overlap) if correlation is None else CoupledProblem(*part, overlap, correlation)
+            for part in parts
+        ]
         for problem in problems:
             check_finite(problem.hessian.diagonal(), self.layer.name)
             check_finite(problem.goal, self.layer.name)

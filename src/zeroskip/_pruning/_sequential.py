@@ -83,7 +83,8 @@ class SequentialPruner:
         regression = Regression(layer, tail, lanes, self.changes)
         if not regression.count or not (self.targets[layer].sparsity or self.changes.values):
             return
-        parts = [self._solve(layer, problem) for problem in regression.problems(self.importance.rows(layer))]
+        problems = regression.problems(self.importance.rows(layer), self.importance.correlation(layer))
+        parts = [self._solve(layer, problem) for problem in problems]
         self.changes.put_weight(layer, from_matrix(torch.cat(parts), layer.weight.shape))
         if regression.bias is not None:
             self.changes.put(regression.bias, regression.offsets(parts), layer.name)

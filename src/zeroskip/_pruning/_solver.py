@@ -71,11 +71,11 @@ class Problem:
         # Few samples for many inputs call for more trust in the original weights.
         ridge = _LEAST_RIDGE + overlap * weight.shape[1] / moments.count
         self.support = weight != 0
-        self.start = _without_denormals(weight * self.scale)
-        self.hessian = _without_denormals(hessian.div_(self.scale).div_(self.scale.unsqueeze(1)))
+        self.start = without_denormals(weight * self.scale)
+        self.hessian = without_denormals(hessian.div_(self.scale).div_(self.scale.unsqueeze(1)))
         self.hessian.diagonal().add_(ridge)
         self.hessian /= 1 + ridge
-        self.goal = _without_denormals((cross / self.scale + ridge * self.start) / (1 + ridge))
+        self.goal = without_denormals((cross / self.scale + ridge * self.start) / (1 + ridge))
         self.importance = (importance / importance.max().clamp_min(1e-30)).unsqueeze(1)
 
     def scores(self, scaled: Tensor | None = None) -> Tensor:
@@ -130,7 +130,7 @@ class Problem:
         return torch.addmm(dual, torch.add(self.goal, sparse - dual, alpha=penalty), inverse)
 
     def _inverse(self, penalty: float) -> Tensor:
-        return _without_denormals(torch.cholesky_inverse(self._factor(penalty)))
+        return without_denormals(torch.cholesky_inverse(self._factor(penalty)))
 
     def _factor(self, penalty: float) -> Tensor:
         shifted = self.hessian.clone()
@@ -142,7 +142,7 @@ class Problem:
         return factor
 
 
-def _without_denormals(matrix: Tensor) -> Tensor:
+def without_denormals(matrix: Tensor) -> Tensor:
     """Trained networks hold dead weights near 1e-20, and their products slow a CPU down a hundredfold."""
     size = matrix.abs()
     return matrix.masked_fill_(size < 1e-9 * size.max(), 0)
