@@ -15,6 +15,7 @@ from rich.text import Text
 from zeroskip._html import in_notebook
 
 TEXT_WIDTH = 140
+_LONGEST_WHOLE_NAME = 44
 # Control codes, the marks that reverse the direction of text, and the bytes of a name that is not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -69,6 +70,9 @@ def table(
         result.add_column(Text(header), justify="right" if header in numeric else "left", overflow="fold")
     for row in rows:
         result.add_row(*map(_as_text, row))
+    # So that prose wraps before a name is cut in two.
+    names: Any = result.columns[0]
+    names.no_wrap = all(len(cell) <= _LONGEST_WHOLE_NAME and " " not in cell.plain for cell in names.cells)
     return result
 
 

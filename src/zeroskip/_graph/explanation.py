@@ -71,7 +71,9 @@ class Explanation(Report):
             yield f"Layers: {layers} for dense with the same fusion."
         if whole := _against(self.model_microseconds, self.dense_model_microseconds):
             yield f"Whole model: {whole} for the unfused dense model."
-        yield f"Size: {format_bytes(self.bytes)} against {format_bytes(self.dense_bytes)} dense."
+        grew = self.goal == "speed" and self.bytes > self.dense_bytes
+        hint = " Some layers keep a second form for speed: goal='memory' holds less." if grew else ""
+        yield f"Memory: {format_bytes(self.bytes)} against {format_bytes(self.dense_bytes)} dense.{hint}"
         yield from self.notes
 
 
