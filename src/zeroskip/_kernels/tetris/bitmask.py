@@ -19,11 +19,6 @@ def segment_count(weight: BitmaskWeight) -> int:
     return math.ceil(weight._matrix_shape[1] / SEGMENT)
 
 
-def density(weight: BitmaskWeight) -> float:
-    """Rounded as the tuner rounds it, so that weights which share a measurement get the same choices."""
-    return max(round(weight._parts["values"].numel() / weight.shape.numel(), 2), 0.003)
-
-
 def bitmask_tensors(weight: BitmaskWeight) -> Sequence[Tensor]:
     starts = weight._derive("segment starts", lambda: _starts(weight))
     return weight._parts["bitmask"], weight._parts["values"], starts

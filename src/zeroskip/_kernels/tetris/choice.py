@@ -1,6 +1,6 @@
 """Ranks the configurations of the kernels for unstructured weights, and holds what their families share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Protocol
@@ -8,24 +8,26 @@ from typing import Protocol
 import torch
 
 from zeroskip._formats import BitmaskWeight, PackedWeight
-from zeroskip._kernels.cuda import DTYPE_CODES, MOST_POSITIONS
+from zeroskip._kernels.cuda import DTYPE_CODES, LARGEST_FILTER, MOST_POSITIONS
 from zeroskip._kernels.finish import finish_variant
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging
-from zeroskip._kernels.tetris.bitmask import density
 from zeroskip._kernels.tetris.direct import LOADS, Direct, direct_configs
 from zeroskip._kernels.tetris.search import guess_microseconds, mappings, tiled_configs
+from zeroskip._kernels.tetris.tiled import held_configs
 from zeroskip._kernels.tetris.work import Work
 from zeroskip._runtime import nvrtc
 
 # A configuration is timed if its guessed time is within this factor of the best guess.
-_WORTH_TIMING = 1.6
-_MOST_CONFIGS = 7
-_MOST_OF_A_VARIANT = 2
+_WORTH_TIMING = 1.4
+_MOST_CONFIGS = 10
+_MOST_OF_A_VARIANT = 3
+# Inputs of ever new sizes would otherwise each add an arrangement of the weight.
+_MOST_PACKINGS = 3
 _MOST_WEIGHTS = 2**31 - 2**16
 
 
-class Config(Protocol):
+class Config(Hashable, Protocol):
     def staging(self, problem: Problem) -> Staging: ...
 
     def variant(self, problem: Problem) -> nvrtc.Variant: ...
@@ -37,34 +39,23 @@ Guess = tuple[float, Config]
 """Microseconds on an H100, copies included."""
 
 
-def direct_guesses(work: Work) -> Iterator[Guess]:
-    for config in direct_configs(work):
-        yield config.guess_microseconds(work) + config.staging(work.problem).microseconds, config
-
-
-def tiled_guesses(work: Work) -> Iterator[Guess]:
-    for mapping in mappings(work.problem.dtype):
-        copies = mapping.staging(work.problem).microseconds
-        for config in tiled_configs(work, mapping):
-            yield guess_microseconds(config, work) + copies, config
-
-
-def general_variants(problem: Problem, *, in_place: bool) -> list[nvrtc.Variant]:
-    tiled = [] if in_place else [mapping.variant(problem) for mapping in mappings(problem.dtype)]
-    return [*(Direct(loads, 1, 1).variant(problem) for loads in LOADS), *tiled, finish_variant(problem)]
-
-
 class UnstructuredFamily:
-    """A family is a choice among these kernels."""
+    """The kernels that run any layer. A family may add its own."""
 
     name: str
 
     def guesses(self, work: Work) -> Iterator[Guess]:
-        raise NotImplementedError
+        for direct in direct_configs(work):
+            yield direct.guess_microseconds(work) + direct.staging(work.problem).microseconds, direct
+        for mapping in [] if work.in_place else mappings(work.problem.dtype):
+            copies = mapping.staging(work.problem).microseconds
+            for tiled in tiled_configs(work, mapping):
+                yield guess_microseconds(tiled, work) + copies, tiled
 
     def variants(self, problem: Problem, weight: BitmaskWeight) -> list[nvrtc.Variant]:
         """All that another number of tokens could need."""
-        raise NotImplementedError
+        tiled = [] if weight._frugal else [mapping.variant(problem) for mapping in mappings(problem.dtype)]
+        return [*(Direct(loads, 1, 1).variant(problem) for loads in LOADS), *tiled, finish_variant(problem)]
 
     def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
         if not isinstance(weight, BitmaskWeight):
@@ -83,12 +74,16 @@ class UnstructuredFamily:
             return "it takes fewer than 2^31 weights"
         if Work(problem, 1).positions > MOST_POSITIONS:
             return "it takes fewer than 2^31 tokens or output pixels"
-        if next(self.guesses(_work(problem, weight)), None) is None:
-            return "the filter is too large for it"
+        if max(problem.filter) > LARGEST_FILTER and not self.ranked(problem, weight):
+            return "the filter is too large for it" + (" to save memory" if weight._frugal else "")
         return nvrtc.why_unavailable()
 
     def ranked(self, problem: Problem, weight: BitmaskWeight) -> Sequence[Guess]:
-        return _shortlist(self, _work(problem, weight))
+        work, held = Work.of(problem, weight), held_configs(weight, problem)
+        if len(held) < _MOST_PACKINGS:
+            return _shortlist(self, work)
+        tiled = [(guess_microseconds(each, work) + each.staging(work.problem).microseconds, each) for each in held]
+        return sorted([*tiled, *_shortlist(self, replace(work, in_place=True))], key=lambda guess: guess[0])
 
     def configs(self, problem: Problem, weight: BitmaskWeight) -> list[Config]:
         return [config for _, config in self.ranked(problem, weight)]
@@ -98,7 +93,7 @@ class UnstructuredFamily:
 
     def prepare(self, problem: Problem, weight: BitmaskWeight, config: Config) -> Step:
         assert problem.gpu is not None
-        if problem.x.shape[2:] == (1, 1):
+        if len(weight.shape) == 2:
             # A copy out takes the activation over where it also adds the residual.
             forms = [problem, replace(problem, activation=None)] if problem.residual else [problem]
             variants = frozenset(variant for form in forms for variant in self.variants(form, weight))
@@ -111,10 +106,6 @@ def unpacking_microseconds(problem: Problem, weight: BitmaskWeight) -> float:
     products = weight.shape.numel() * Work(problem, 1).positions
     rate = 3.5e8 if problem.dtype != torch.float32 else 1.8e8 if problem.allow_tf32 else 2.5e7
     return 30 + weight.shape.numel() / 6e4 + products / rate
-
-
-def _work(problem: Problem, weight: BitmaskWeight) -> Work:
-    return Work(problem.flattened(), density(weight))
 
 
 @lru_cache(maxsize=1024)

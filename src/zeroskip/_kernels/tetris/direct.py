@@ -48,7 +48,7 @@ class Direct:
         latency = math.ceil(in_turn / (_MOST_WARPS // warps)) * (
             1.2 + nonzeros * 0.03 * max(1, self.loads / 2)
         )
-        return 1.2 + math.hypot(issue, latency)
+        return 1.2 + math.hypot(issue, latency) * (1 if work.problem.is_pointwise else 1.2)
 
     def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
         return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))

@@ -53,7 +53,7 @@ def order_by_bank(lists: Tensor, banks: Tensor, lengths: Tensor, width: int) -> 
         priority = left * width + lanes + 1
         must_go = left >= (lengths[:, None] - place).clamp(min=1)
         bank = torch.full_like(left, width)
-        for rounds, may_bid in zip(_BIDDING_ROUNDS, (True, must_go), strict=True):
+        for rounds, may_bid in zip(_BIDDING_ROUNDS, (left > 0, must_go), strict=True):
             taken = torch.zeros_like(left)
             for _ in range(rounds):
                 best, wanted = (appeal * (taken == 0)[:, None]).max(2)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from zeroskip._kernels.tetris.tiled import Mapping, Tiled, merged_groups, tile_axes, tile_counts
-from zeroskip._kernels.tetris.tiles import MOST_ROW_PADDING, Triple, tile_shapes
+from zeroskip._kernels.tetris.tiles import FARTHEST_PLACE, MOST_ROW_PADDING, Triple, tile_shapes
 from zeroskip._kernels.tetris.work import Work
 
 _SCALAR = [
@@ -57,6 +57,36 @@ def mappings(dtype: torch.dtype) -> list[Mapping]:
     return [*(Mapping(False, *each) for each in _SCALAR), *(Mapping(True, *each) for each in vectors)]
 
 
+class Rates(NamedTuple):
+    """Clocks for one of each, fitted to an H200. The first is in microseconds, and the next three are factors."""
+
+    launch: float = 1.3
+    spread: float = 0.66
+    conflicts: float = 1.4
+    vector_conflicts: float = 1.2
+    read: float = 0.98
+    step: float = 0.29
+    issue: float = 0.23
+    step_latency: float = 8.3
+    instruction_latency: float = 2.6
+    cell: float = 0.15
+    short_run: float = 0.62
+    element: float = 0.18
+    list_byte: float = 0.01
+    memory_byte: float = 0.00022
+    first_byte: float = 0.024
+    stage: float = 700
+    tail: float = 4.6
+    output: float = 0.067
+    split: float = 0.21
+    block: float = 1700
+
+
+_FITTED = Rates()
+_CLOCKS = 1900
+"""In a microsecond."""
+
+
 class Shape(NamedTuple):
     """A tile with the sizes that follow from it."""
 
@@ -100,7 +130,11 @@ def _best_shapes(work: Work, mapping: Mapping) -> list[Shape]:
     shapes = {_shape_of(work, mapping, (depth * wide, rows, columns)) for depth, rows, columns in tiles}
     # A cell costs about a tenth as much to load as an output to compute.
     in_order = sorted(shapes, key=lambda s: (s.tiles * (10 * mapping.lanes * mapping.loads + s.cells), s))
-    return in_order[:_SHAPES_TRIED]
+    return [shape for shape in in_order if _reach(work, shape.tile) <= FARTHEST_PLACE][:_SHAPES_TRIED]
+
+
+def _reach(work: Work, tile: Triple) -> int:
+    return max(max(axis.inputs) for axis in tile_axes(work.problem, tile))
 
 
 def _with_stages(work: Work, config: Tiled, shape: Shape) -> Iterator[Tiled]:
@@ -111,47 +145,59 @@ def _with_stages(work: Work, config: Tiled, shape: Shape) -> Iterator[Tiled]:
     planes, channels = shape.plane * mapping.cell_bytes, work.columns // taps * merged
     fixed = 16 * (lists + config.warps * mapping.passes + 34)
     densest = planes + fixed + 2 * itemsize * lists * math.ceil(taps / config.splits)
-    if config.shared_bytes(problem.dtype, densest) > work.gpu.shared_bytes:
-        return
+    places = shape.cells + math.prod(config.tile)
     nonzeros = config.filters * taps * work.density / merged * (1.3 if mapping.lanes == 32 else 1.6)
-    counts = set()
-    for room in (work.gpu.shared_bytes, work.gpu.shared_bytes // 2 - 1024):
-        most = (room / 2 - 8 * config.filters - fixed) // (planes + 2 * itemsize * nonzeros)
-        counts.add(math.ceil(channels / max(most, 1)))
-    for stages in sorted(counts):
-        yield replace(config, stage_channels=math.ceil(channels / stages))
+    for buffers in (2, 3) if work.gpu.is_hopper else (2,):
+        config = replace(config, buffers=buffers)
+        if config.shared_bytes(problem.dtype, densest, places, channels) > work.gpu.shared_bytes:
+            return
+        counts = set()
+        for room in (work.gpu.shared_bytes, work.gpu.shared_bytes // 2 - 1024):
+            room -= 16 * config.filters + 8 * places
+            needed = channels * (planes + 2 * itemsize * nonzeros)
+            most = (room / buffers - fixed) // (planes + 2 * itemsize * nonzeros)
+            counts.add(1 if needed + fixed < room else math.ceil(channels / max(most, 1)))
+        for stages in sorted(counts):
+            if buffers == 2 or stages > 3:
+                yield replace(config, stage_channels=math.ceil(channels / stages))
 
 
-def guess_microseconds(config: Tiled, work: Work) -> float:
+def guess_microseconds(config: Tiled, work: Work, rates: Rates = _FITTED) -> float:
+    """From clocks on one multiprocessor. Whatever is busiest sets the time, and the rest add a little."""
     problem, mapping = work.problem, config.mapping
-    shape, taps = _shape_of(work, mapping, config.tile), math.prod(problem.filter)
-    merged = merged_groups(problem, config.filters)
+    shape, merged = _shape_of(work, mapping, config.tile), merged_groups(problem, config.filters)
     parts = problem.convolution.groups // merged
     filter_blocks = parts * math.ceil(work.rows / parts / config.filters)
-    filters, channels = work.rows / filter_blocks, work.columns // taps * merged
+    channels, wide = problem.x.shape[1] // parts, mapping.wide(problem.dtype)
     stages = math.ceil(channels / config.stage_channels)
     in_turn = math.ceil(filter_blocks * shape.tiles / work.gpu.multiprocessors)
-    wide, itemsize = mapping.wide(problem.dtype), problem.dtype.itemsize
 
-    nonzeros = filters * work.columns * work.density
-    length = work.columns * work.density / stages / config.splits
-    in_step = max(1, mapping.lists // config.splits)
-    padding = 1 + (math.sqrt(math.log(in_step) * length * config.splits) / config.splits + 1) / length
-    walks = max(nonzeros / mapping.lists, length * stages)
-    wavefronts = walks * (mapping.loads * mapping.cell_bytes / 4 * (2 if mapping.lanes == 1 else 1) + 0.5)
+    # A step is one nonzero of each list that a warp walks.
+    kept = work.columns * work.density / stages
+    longest = kept + rates.spread * math.sqrt(math.log(max(1, mapping.lists // config.splits)) * kept)
+    length = longest / config.splits + 2 / problem.dtype.itemsize
+    steps = stages * length * max(1, work.rows / filter_blocks * config.splits / mapping.lists)
+    list_bytes = steps * mapping.lists * 2 * problem.dtype.itemsize
+    cell_count = channels * shape.cells
+    stage_bytes = (cell_count * mapping.cell_bytes + list_bytes) / stages
+    by_registers = (32 if mapping.passes * mapping.loads * wide <= 16 else 16) // config.warps
+    by_memory = work.gpu.shared_bytes // (1.1 * min(config.buffers, stages) * stage_bytes)
+    resident = max(1, min(in_turn, by_registers, by_memory))
+
+    conflicts = (rates.vector_conflicts if mapping.vector else rates.conflicts) if mapping.lanes == 1 else 1
+    run = shape.cells if config.tile[1:] == (1, 1) or not mapping.vector else config.tile[0] / wide
+    copies = cell_count * (rates.cell + rates.short_run / run if mapping.vector else rates.element)
+    copies *= 0.4 if config.loads_rows(problem) else 1
+    reads = steps * (mapping.loads * mapping.cell_bytes / 4 * conflicts + rates.step) * rates.read
     instructions = mapping.loads * (2 + wide * (2 if wide == 8 else 1)) + 8
-    issue = walks * padding * instructions / 3.4
-    latency = mapping.passes * length * stages * padding * (45 + 1.2 * instructions)
-    copies = channels * shape.cells / 32 * (4 if mapping.vector else 3)
-    loaded = (channels * shape.cells * wide + 2 * nonzeros * padding) * itemsize / 36
-    loaded = max(loaded, work.rows * work.columns * work.density * padding * 2 * itemsize / 1600 / in_turn)
-    outputs = math.prod(config.tile) * config.filters / 32 * (5 + config.splits)
-    resident = min(in_turn, 2 if config.warps < 16 or mapping.passes * mapping.loads * wide <= 16 else 1)
-    busy = _overlapped(
-        wavefronts + copies, issue + copies, latency / resident, loaded, stages * 1300 / resident
-    )
-    return 1.5 + in_turn * (busy + outputs + (loaded / stages + 150 * stages + 2200) / resident) / 1850
+    latency = mapping.passes * length * stages * (rates.step_latency + rates.instruction_latency * instructions)
+    memory = list_bytes * filter_blocks / in_turn * rates.memory_byte
+    busy = _overlapped(reads, steps * instructions * rates.issue, latency / resident, memory)
+    meeting = stages * (rates.stage + rates.tail * math.sqrt(length) * instructions) * (1 if config.buffers == 2 else 0.5)
+    outputs = math.prod(config.tile) * config.filters * (rates.output + rates.split * config.splits)
+    alone = (meeting + rates.block + rates.first_byte * stage_bytes) / resident
+    return rates.launch + in_turn * (busy + copies + list_bytes * rates.list_byte + outputs + alone) / _CLOCKS
 
 
 def _overlapped(*times: float) -> float:
-    return float(sum(time**4 for time in times) ** 0.25)
+    return float(sum(time**3 for time in times) ** (1 / 3))

@@ -14,12 +14,15 @@ from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, varian
 from zeroskip._kernels.layout import Strided, round_up
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_buffer, prepare_staged
-from zeroskip._kernels.tetris.lists import Lists, Packing, pack_lists
+from zeroskip._kernels.tetris.lists import Packing, lists_of
 from zeroskip._kernels.tetris.tiles import Axis, Tables, Tiling, Triple, axis_of, tables_of
 from zeroskip._kernels.tetris.work import staged_input, staged_output
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
+
+_LONG_RUN = 16
+"""Cells from which the copy engine is faster than the threads."""
 
 
 class Mapping(NamedTuple):
@@ -46,10 +49,7 @@ class Mapping(NamedTuple):
         x = problem.x
         if not self.vector:
             return Staging(staged_input(problem), staged_output(problem))
-        is_in_cells = (
-            x.aligned and x.strides[0] == 1 and not any(s % self.wide(problem.dtype) for s in x.strides[1:])
-        )
-        staged = None if is_in_cells else Strided.of(x.shape, aligned_buffer(x.shape).strides)
+        staged = None if _is_in_cells(x, self.wide(problem.dtype)) else Strided.of(x.shape, aligned_buffer(x.shape).strides)
         return Staging(staged, staged_output(problem))
 
     def variant(self, problem: Problem) -> Variant:
@@ -65,6 +65,7 @@ class Tiled:
     splits: int
     stage_channels: int
     """At most: a weight whose lists do not fit gets fewer."""
+    buffers: int = 2
     orders_banks: bool = True
     groups_filters: bool = True
 
@@ -78,11 +79,17 @@ class Tiled:
     def variant(self, problem: Problem) -> Variant:
         return self.mapping.variant(problem)
 
-    def shared_bytes(self, dtype: torch.dtype, stage_bytes: int) -> int:
+    def loads_rows(self, problem: Problem) -> bool:
+        wide, (batch, _, *image) = self.mapping.wide(problem.dtype), problem.x.shape
+        is_tokens = problem.is_pointwise and (*image, *self.tile[1:]) == (1, 1, 1, 1)
+        return wide > 1 and is_tokens and batch % wide == 0 and self.tile[0] >= _LONG_RUN * wide
+
+    def shared_bytes(self, dtype: torch.dtype, stage_bytes: int, places: int, stages: int) -> int:
         mapping = self.mapping
         pitch = mapping.loads * mapping.lanes * mapping.wide(dtype)
         pitch |= mapping.cell_bytes // 4 if mapping.lanes == 1 else 0
-        return 16 * self.filters + max(2 * stage_bytes, 4 * pitch * self.filters * self.splits)
+        tables = 16 * self.filters + round_up(32 + 8 * places + 4 * (stages + 1), 16)
+        return tables + max(min(self.buffers, stages) * stage_bytes, 4 * pitch * self.filters * self.splits)
 
     def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
         return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))
@@ -91,14 +98,16 @@ class Tiled:
         tiling = self._tiling(problem)
         tables = tables_of(tiling)
         packing = self._packing(problem, tables)
-        *tensors, stage_channels, stage_bytes = weight._derive(
-            packing, partial(self._fitting_lists, problem, weight, packing)
+        places = len(tables.cells) + len(tables.outputs)
+        *lists, stage_channels, stage_bytes = weight._derive(
+            (packing, self.buffers, places), partial(self._fitting_lists, problem, weight, packing, places)
         )
-        places = weight._derive(tiling, lambda: tuple(table.to(problem.device) for table in tables[:3]))
+        stages = (len(lists[1]) - 1) // len(lists[2])
+        held_configs(weight, problem).add(self)
         parts, threads = packing.groups // packing.merged, 32 * self.warps
-        channels, filter_blocks = problem.x.shape[1] // parts, len(tensors[2])
+        channels, filter_blocks = problem.x.shape[1] // parts, len(lists[2])
         tiles, cells, outputs = tile_counts(problem, self.tile), len(tables.cells), len(tables.outputs)
-        sizes = (channels, stage_channels, math.ceil(channels / stage_channels), tables.plane, stage_bytes)
+        sizes = (channels, stage_channels, stages, tables.plane, stage_bytes, self.buffers)
         teams = (_teams(cells, threads, stage_channels), _teams(outputs, threads, self.filters))
         divisors = (filter_blocks, filter_blocks // parts, tiles[0], tiles[2], cells, outputs)
         return cuda_step(
@@ -107,24 +116,26 @@ class Tiled:
             blocks=filter_blocks * math.prod(tiles),
             threads=threads,
             fixed=layer_bytes(problem)
-            + struct.pack("11i", *self.tile, *sizes, self.splits, *teams)
+            + struct.pack("14i", *self.tile, *sizes, self.splits, self.loads_rows(problem), tiling.stores_cells, *teams)
             + b"".join(map(divisor_bytes, divisors)),
-            tensors=(*tensors, *places),
-            shared_bytes=self.shared_bytes(problem.dtype, stage_bytes),
+            tensors=(*lists, *weight._derive(tiling, partial(_on_device, tables, problem.device))),
+            shared_bytes=self.shared_bytes(problem.dtype, stage_bytes, places, stages),
         )
 
     def _tiling(self, problem: Problem) -> Tiling:
         mapping = self.mapping
         y_strides = [problem.y.strides[axis] for axis in (0, 2, 3)]
         slowest, middle, fastest = sorted(range(3), key=lambda axis: -y_strides[axis])
+        wide, written = mapping.wide(problem.dtype), filter(None, (problem.y, problem.residual))
         return Tiling(
             self.tile,
             *tile_axes(problem, self.tile),
-            mapping.wide(problem.dtype),
+            wide,
             mapping.lanes,
             mapping.loads,
             samples_run_fastest=mapping.vector or problem.x.strides[0] == 1,
             output_order=(slowest, middle, fastest),
+            stores_cells=wide > 1 and problem.y.shape[0] % wide == 0 and all(_is_in_cells(each, wide) for each in written),
         )
 
     def _packing(self, problem: Problem, tables: Tables) -> Packing:
@@ -137,26 +148,40 @@ class Tiled:
             merged_groups(problem, self.filters),
             self.stage_channels,
             tables.plane,
-            tuple(tables.tap_offsets.tolist()),
+            tables.tap_offsets,
             self.mapping.cell_bytes,
             self.orders_banks,
             self.groups_filters,
         )
 
     def _fitting_lists(
-        self, problem: Problem, weight: BitmaskWeight, packing: Packing
+        self, problem: Problem, weight: BitmaskWeight, packing: Packing, places: int
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int, int]:
         """The lists, then the channels and the bytes of a stage."""
         assert problem.gpu is not None
         while True:
-            lists: Lists = pack_lists(weight, packing)
+            units, starts, rows, longest_chunk = lists_of(weight, packing)
             planes = round_up(packing.stage_channels * packing.plane * packing.cell_bytes, 16)
-            stage_bytes = planes + 16 * (lists.longest_chunk + packing.lists)
-            excess = self.shared_bytes(problem.dtype, stage_bytes) / problem.gpu.shared_bytes
+            stage_bytes, stages = planes + 16 * (longest_chunk + packing.lists), (len(starts) - 1) // len(rows)
+            excess = self.shared_bytes(problem.dtype, stage_bytes, places, stages) / problem.gpu.shared_bytes
             if excess <= 1:
-                return lists.units, lists.starts, lists.rows, packing.stage_channels, stage_bytes
+                return units, starts, rows, packing.stage_channels, stage_bytes
             assert packing.stage_channels > 1, "a configuration must fit one fully dense channel"
             packing = replace(packing, stage_channels=max(1, int(0.9 * packing.stage_channels / excess)))
+
+
+def _is_in_cells(place: Strided, wide: int) -> bool:
+    return place.aligned and place.strides[0] == 1 and not any(stride % wide for stride in place.strides[1:])
+
+
+def _on_device(tables: Tables, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    places = torch.tensor(tables.cells + tables.outputs, dtype=torch.int16, device=device)
+    return places, torch.tensor(tables.slots, dtype=torch.int32, device=device)
+
+
+def held_configs(weight: BitmaskWeight, problem: Problem) -> set[Tiled]:
+    """Those that the weight has been packed for. They can run an input of any size."""
+    return weight._derived.setdefault(("tiled", problem.convolution), set())
 
 
 def tile_axes(problem: Problem, tile: Triple) -> tuple[Axis, Axis]:

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from zeroskip._kernels.problem import Pair
 
 Triple = tuple[int, int, int]
 """Samples, rows and columns."""
+Place = tuple[int, int, int, int]
+"""The same from the corner of a tile, and an index in shared memory."""
+
+FARTHEST_PLACE = 2**15 - 1
 
 
 class Axis(NamedTuple):
@@ -53,6 +54,8 @@ class Tiling:
     samples_run_fastest: bool
     output_order: Triple
     """The axes of y, slowest first."""
+    stores_cells: bool = False
+    """Whether an output is a whole cell."""
 
     @property
     def banks(self) -> int:
@@ -61,10 +64,10 @@ class Tiling:
 
 
 class Tables(NamedTuple):
-    cells: Tensor
-    outputs: Tensor
-    slots: Tensor
-    tap_offsets: Tensor
+    cells: list[Place]
+    outputs: list[Place]
+    slots: list[int]
+    tap_offsets: tuple[int, ...]
     plane: int
     """Cells from one channel to the next."""
 
@@ -103,17 +106,14 @@ def tables_of(tiling: Tiling) -> Tables:
         (
             (u * tiling.wide + i, r, c, slot_of[_dot((u, r, c), pitch)] * tiling.wide + i)
             for u, r, c in outputs
-            for i in range(tiling.wide)
+            for i in range(1 if tiling.stores_cells else tiling.wide)
         ),
         key=lambda place: [place[axis] for axis in tiling.output_order],
     )
     taps = [_dot((0, r, c), pitch) for r in tiling.rows.taps for c in tiling.columns.taps]
     # Where each lane has a list of its own, an odd plane spreads the channels over the banks.
     plane = (cells[-1][3] + 1) | (tiling.lanes == 1)
-    first, second, third, fourth = (
-        torch.tensor(t, dtype=torch.int32, device="cpu") for t in (cells, places, slots, taps)
-    )
-    return Tables(first, second, third, fourth, plane)
+    return Tables(cells, places, slots, tuple(taps), plane)
 
 
 def _dot(place: Triple, pitch: Triple) -> int:

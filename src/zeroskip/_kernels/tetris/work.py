@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.layout import Strided
 from zeroskip._kernels.problem import Problem
 from zeroskip._kernels.staging import buffer
@@ -11,12 +12,21 @@ from zeroskip._runtime.gpu import Gpu
 
 # Below these sizes, scattered accesses cost less than a pass that avoids them.
 _FEW_INPUTS, _FEW_OUTPUTS = 2**13, 2**17
+_LEAST_DENSITY = 0.002
 
 
 @dataclass(frozen=True)
 class Work:
     problem: Problem
     density: float
+    in_place: bool = False
+    """Whether a kernel may not keep its own arrangement of the weight."""
+
+    @classmethod
+    def of(cls, problem: Problem, weight: BitmaskWeight) -> "Work":
+        # Rounded as the tuner rounds it, so that weights which share a measurement get the same choices.
+        density = round(weight._parts["values"].numel() / weight.shape.numel(), 2)
+        return cls(problem.flattened(), max(density, _LEAST_DENSITY), weight._frugal)
 
     @cached_property
     def gpu(self) -> Gpu:
