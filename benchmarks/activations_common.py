@@ -11,8 +11,8 @@ from accuracy_resnet import batches, load_model, load_photos
 from torch import Tensor, nn
 
 import zeroskip as zs
-from zeroskip._bench.timing import cold_microseconds, cudnn_search, float32_precision
-from zeroskip._kernels.problem import Convolution, Pool
+from zeroskip._bench.timing import cold_microseconds, cudnn_search, float32_precision, without_cudnn
+from zeroskip._kernels.problem import Convolution, Pool, convolved_size
 from zeroskip._ops import Operation, tune
 
 DEVICE = torch.device("cuda", 0)
@@ -64,7 +64,7 @@ class Layer:
         with warnings.catch_warnings(action="ignore"):
             windows = [each.t().contiguous().to_sparse_csr() for each in unfold()[0].chunk(groups)]
         filters = [each.flatten(1).t().contiguous() for each in self.weight.chunk(groups)]
-        _, _, height, width = F.conv2d(self.x, self.weight, None, *self.convolution).shape
+        height, width = convolved_size(self.x.shape[2:], self.weight.shape[2:], self.convolution)
 
         def call():
             unfold()
@@ -76,8 +76,9 @@ class Layer:
 
     def errors(self, call):
         """The largest errors of this call and of cuDNN in float32, against float64."""
-        with float32_precision(tf32=False), cudnn_search(False):
+        with without_cudnn():
             exact = self.to(dtype=torch.float64).dense()
+        with float32_precision(tf32=False), cudnn_search(True):
             return [float((y - exact).abs().max()) for y in (call(), self.dense())]
 
 
@@ -124,7 +125,8 @@ def convolutions(model, x):
 
     watched = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.MaxPool2d)]
     hooks = [module.register_forward_pre_hook(note) for module in watched]
-    model(x)
+    with without_cudnn():
+        model(x)
     for hook in hooks:
         hook.remove()
     return layers

@@ -64,6 +64,7 @@ def run_steps(steps, x):
 def peak_megabytes(call):
     call()
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.reset_peak_memory_stats()
     call()
     return round(torch.cuda.max_memory_allocated() / 1e6, 1)
@@ -84,12 +85,12 @@ def main():
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     arguments = parser.parse_args()
     model, x = pruned_vgg(), photographs(arguments.data / "photos/test", 1)
-    with float32_precision(tf32=False):
-        memory, wanted = {"dense": peak_megabytes(partial(model, x))}, model(x)
     times = {}
     for name, tf32 in (("dense fp32", False), ("dense TF32", True)):
         with float32_precision(tf32=tf32), cudnn_search(True):
             times[name] = microseconds([partial(model, x)], DEVICE)
+    with float32_precision(tf32=False):
+        memory, wanted = {"dense": peak_megabytes(partial(model, x))}, model(x)
     sparse = partial(run_steps, scnn_steps(model, x), x)
     times["scnn"] = microseconds([sparse], DEVICE)
     model.cpu()

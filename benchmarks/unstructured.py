@@ -26,10 +26,12 @@ from zeroskip._bench.dense import dense_microseconds
 from zeroskip._bench.networks import torchvision_network
 from zeroskip._bench.reference import Reference
 from zeroskip._bench.rows_unstructured import tetris_rows
+from zeroskip._bench.suite import select
 from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision
-from zeroskip._kernels.tetris.bitmask import density
-from zeroskip._kernels.tetris.choice import tiled_guesses
+from zeroskip._formats import BitmaskWeight
+from zeroskip._kernels.tetris import TetrisFamily
 from zeroskip._kernels.tetris.lists import Packing, pack_lists
+from zeroskip._kernels.tetris.tiled import Tiled
 from zeroskip._kernels.tetris.work import Work
 from zeroskip._ops import tune
 from zeroskip._ops.operation import describe
@@ -39,8 +41,9 @@ GPU = torch.device("cuda", 0)
 
 
 def float32_cases(folder: Path) -> Iterator[LayerCase]:
-    rows = tetris_rows(folder)
-    return (row.case for row in rows if row.name.startswith("tetris/90") and row.name.endswith("fp32"))
+    for row in select(list(tetris_rows(folder)), ["tetris/90*fp32"]):
+        assert isinstance(row.case, LayerCase)
+        yield row.case
 
 
 def reorderings(folder: Path) -> None:
@@ -51,9 +54,11 @@ def reorderings(folder: Path) -> None:
         x = random_tensor(case.layer.input_shape, "feature_major", case.dtype, GPU)
         y, reference = case.layer.sparse(x, weight, "tetris"), Reference(case, x, plain)
         problem = describe(case.layer.operation, x, weight, None, None, None)
-        ranked = sorted(tiled_guesses(Work(problem, density(weight))), key=lambda guess: guess[0])
+        assert isinstance(weight, BitmaskWeight)
+        guesses = sorted(TetrisFamily().guesses(Work.of(problem, weight)), key=lambda guess: guess[0])
+        ranked = [config for _, config in guesses if isinstance(config, Tiled)]
         for is_the_papers in (True, False):
-            best = next(config for _, config in ranked if (config.mapping.lanes == 1) == is_the_papers)
+            best = next(config for config in ranked if (config.mapping.lanes == 1) == is_the_papers)
             times = []
             for groups, banks in itertools.product((True, False), repeat=2):
                 config = replace(best, orders_banks=banks, groups_filters=groups)
@@ -78,7 +83,10 @@ def transformer(folder: Path) -> None:
     """float16 and 256 tokens in feature-major order, with cold caches."""
     for path in sorted(folder.rglob("0.9/body_encoder_layer_0_*.smtx")):
         real = mask_in(path).to(GPU)
-        layer, weight = Linear(*real.shape, 256), random_weight(tuple(real.shape), torch.float16, GPU)
+        layer, weight = (
+            Linear(len(real), real.shape[1], 256),
+            random_weight(tuple(real.shape), torch.float16, GPU),
+        )
         masks = {
             "real": real,
             **{name: zs.mask(weight, name, 0.9) for name in ("vector:2", "vector:8", "vector:32")},
@@ -109,7 +117,9 @@ def packing() -> None:
     start = time.perf_counter()
     for weight in pruned:
         taps = tuple(9 * r + s for r in range(weight.shape[2]) for s in range(weight.shape[3]))
-        pack_lists(zs.pack(weight, "unstructured"), Packing(4, 1, 32, 1, 1, 1, 64, 81, taps, 4, True, True))
+        packed = zs.pack(weight, "unstructured")
+        assert isinstance(packed, BitmaskWeight)
+        pack_lists(packed, Packing(4, 1, 32, 1, 1, 1, 64, 81, taps, 4, True, True))
     print(f"{len(pruned)} layers in {time.perf_counter() - start:.1f} s on {torch.get_num_threads()} threads")
 
 

@@ -32,9 +32,9 @@ def tiny_cnn(tmp_path):
 
 def test_finetune_cnn(run, tiny_cnn):
     pytest.importorskip("sklearn")
-    output = run("finetune_cnn.py", "--model", tiny_cnn, "--epochs", 1)
+    output = run("finetune_cnn.py", "--model", tiny_cnn, "--epochs", 3)
     assert re.search(r"shuffled:\d+ +75%", output)
-    assert float(re.search(r"([\d.]+)% from digits.safetensors", output)[1]) > 25
+    assert float(re.search(r"([\d.]+)% from digits.safetensors", output)[1]) > 50
 
 
 def test_pruned_elsewhere(run, tiny_cnn, tmp_path):

@@ -7,7 +7,6 @@ import torch
 from layer_cases import check_family
 
 from zeroskip._kernels import FAMILIES
-from zeroskip._kernels.tetris.bitmask import density as density_of
 from zeroskip._kernels.tetris.work import Work
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -28,7 +27,7 @@ def check_every_variant(kernel, case, density, dtype, device="cuda"):
 
     def configs(problem, weight):
         by_variant = {}
-        for _, config in family.guesses(Work(problem.flattened(), density_of(weight))):
+        for _, config in family.guesses(Work.of(problem, weight)):
             by_variant.setdefault(config.variant(problem), []).append(config)
         return [each for alike in by_variant.values() for each in chooser.sample(alike, min(2, len(alike)))]
 

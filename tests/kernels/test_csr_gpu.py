@@ -16,8 +16,9 @@ pytestmark = pytest.mark.gpu
 LAYERS = {
     "one token": Case((1, 4608), (70, 4608), layout="standard", bias=True, activation="relu"),
     "odd sizes": Case((13, 333), (37, 333), layout="sliced", scale=True, residual="standard"),
+    "one odd token": Case((1, 301), (45, 301), layout="sliced", residual="standard"),
     "standard": Case((21, 256), (134, 256), layout="standard", bias=True, scale=True, residual="standard"),
-    "feature-major": Case((300, 160), (150, 160), residual="feature_major"),
+    "feature-major": Case((296, 600), (150, 600), residual="feature_major"),
 }
 
 
@@ -34,25 +35,28 @@ def test_an_empty_and_a_full_weight(name, density):
 
 
 def test_a_block_with_many_tiles_and_chunks():
-    check_every_variant("bitmask", Case((16, 4800), (4500, 4800), layout="standard"), 0.05, torch.float16)
+    check_every_variant("csr", Case((16, 4800), (4500, 4800), layout="standard"), 0.05, torch.float16)
 
 
 @settings(max_examples=40)
-@given(cases(), st.sampled_from(DTYPES[:2]), st.sampled_from([0.05, 0.4]))
+@given(
+    cases().filter(lambda case: len(case.x) == 2), st.sampled_from(DTYPES[:2]), st.sampled_from([0.05, 0.4])
+)
 def test_any_layer(case, dtype, density):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        kernel = "csr" if len(case.x) == 2 else "bitmask"
-        check_family(kernel, case, uneven_mask(case.weight, density), "unstructured", dtype, "cuda")
+    check_family("csr", case, uneven_mask(case.weight, density), "unstructured", dtype, "cuda")
 
 
-def test_another_number_of_tokens_compiles_nothing(monkeypatch):
+def test_other_numbers_of_tokens_compile_nothing_and_pack_little(monkeypatch):
     weight = zs.pack(torch.randn(256, 512) * uneven_mask((256, 512), 0.1), "unstructured").to(
         "cuda", torch.half
     )
     zs.linear(torch.randn(1, 512, device="cuda").half(), weight, kernel="csr")
     monkeypatch.setattr(nvrtc, "compile_variant", None)
-    for tokens in (2, 9, 50, 3000):
-        zs.linear(torch.randn(tokens, 512, device="cuda").half(), weight, kernel="csr")
+    for tokens in (2, 9, 50, 100, 300, 700, 1500, 3000, 5000, 20, 1):
+        x = torch.randn(512, tokens, device="cuda").half().t()
+        exact = x.float() @ weight.to_dense().float().t()
+        torch.testing.assert_close(zs.linear(x, weight, kernel="csr").float(), exact, atol=1e-3, rtol=2e-3)
+    assert weight._resident_bytes() < 9 * weight.nbytes
 
 
 @pytest.mark.parametrize(("sparsity", "share"), [(0.5, 0.6), (0.9, 0.2)])
@@ -64,7 +68,7 @@ def test_the_memory_of_a_layer_and_of_its_file(sparsity, share, tmp_path):
     for tokens in (1, 16, 40):
         torch.testing.assert_close(fast(x[:tokens]), model(x[:tokens]), atol=2e-3, rtol=2e-3)
     zs.save(fast, tmp_path / "model.safetensors")
-    assert zs.explain(fast).layers[0].kernel in ("csr", "bitmask")
+    assert zs.explain(fast).layers[0].kernel == "csr"
     assert (
         max(zs.explain(fast).bytes, (tmp_path / "model.safetensors").stat().st_size) <= share * weight.nbytes
     )

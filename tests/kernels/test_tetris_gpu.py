@@ -76,5 +76,5 @@ def test_a_model_runs_on_it_before_and_after_a_file(tmp_path):
     fast = zs.accelerate(model, x, goal="memory")
     zs.save(fast, tmp_path / "model.safetensors")
     for each in (fast, zs.load(tmp_path / "model.safetensors", build, device="cuda")):
-        assert zs.explain(each).layers[0].kernel in ("tetris", "bitmask")
+        assert zs.explain(each).layers[0].kernel == "tetris"
         torch.testing.assert_close(each(x), model(x), atol=1e-5, rtol=1e-4)

@@ -48,7 +48,8 @@ def test_streamed(config):
 @pytest.mark.parametrize("length", [2, 4, 8, *LENGTHS])
 def test_direct_and_transposed(length, architecture):
     for config in (*direct_configs(length), *transposed_configs(length)):
-        assert_compiles_cleanly(config.variant(conv_problem()), architecture, "HMMA.16816")
+        # To stay at 64 registers, the assembler may park two words on the stack across the loop.
+        assert_compiles_cleanly(config.variant(conv_problem()), architecture, "HMMA.16816", stack_bytes=8)
 
 
 def test_unfold():

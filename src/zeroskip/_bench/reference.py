@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._bench.cases import LayerCase
-from zeroskip._bench.timing import cudnn_search, float32_precision
+from zeroskip._bench.timing import float32_precision, without_cudnn
 from zeroskip._errors import ZeroskipError
 
 # TF32 keeps ten bits of both factors, and may truncate them.
@@ -19,7 +19,7 @@ class Reference:
     def __init__(self, case: LayerCase, x: Tensor, weight: Tensor, slack: float = 1) -> None:
         precise = torch.float64 if case.dtype == torch.float32 else torch.float32
         weight = weight.to(precise)
-        with float32_precision(tf32=False), cudnn_search(False):
+        with float32_precision(tf32=False), without_cudnn():
             self._wanted = case.layer.dense(x.to(precise, memory_format=torch.contiguous_format), weight)
         rounding = _TF32_EPSILON if case.tf32 else torch.finfo(case.dtype).eps
         summing = torch.finfo(torch.float32).eps * math.sqrt(weight[0].numel())

@@ -81,6 +81,9 @@ ROWS = [
     Row("model/llama-prefill", _PREFILL, 1.7, 2.5),
     Row("model/llama-decode", _DECODE, 1.8, 2.8),
     Row("model/llama-decode-2:4", replace(_DECODE, pattern="2:4", sparsity=None), 1.3, 1.6),
+    Row("rivals/2:4", replace(_two_four(_CUBE), rivals=True)),
+    Row("rivals/2:4-decode-16", replace(_two_four(_decode(16)), rivals=True)),
+    Row("rivals/block", replace(_vector(_CUBE, "block:64"), rivals=True)),
     *UNSTRUCTURED_ROWS,
     *ACTIVATION_ROWS,
 ]

@@ -17,7 +17,7 @@ def copies_for(nbytes: int, device: torch.device) -> int:
 
 
 def cold_microseconds(calls: Sequence[Call], device: torch.device) -> float:
-    """The median time of one call. On a GPU each call writes an output of its own."""
+    """The time of one call. On a GPU each call writes an output of its own."""
     if device.type != "cuda":
         return microseconds(calls, device, _REPEATS)
     # A freed output would be handed to the next call, which would then write into the cache.
@@ -41,8 +41,13 @@ def float32_precision(*, tf32: bool) -> Iterator[None]:
 
 
 def cudnn_search(enabled: bool) -> AbstractContextManager[None]:
-    """Sets whether cuDNN times its algorithms and keeps the fastest."""
+    """Sets whether cuDNN times its algorithms. PyTorch keeps its first choice for a shape, timed or not."""
     return _setting(torch.backends.cudnn, "benchmark", enabled)
+
+
+def without_cudnn() -> AbstractContextManager[None]:
+    """For a check, which must not choose the algorithm that the baseline then gets."""
+    return _setting(torch.backends.cudnn, "enabled", False)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch import nn
 import zeroskip as zs
 from zeroskip._batches import move
 from zeroskip._bench.race import race
+from zeroskip._bench.timing import cudnn_search
 from zeroskip._cli import options
 from zeroskip._cli.inputs import Inputs
 from zeroskip._cli.mask_plot import mask_panels
@@ -116,7 +117,7 @@ def optimize(
                     speedup=speedup,
                     dtype=precision,
                 )
-        with stage("Choosing kernels"):
+        with stage("Choosing kernels"), cudnn_search(True):  # The dense model in the race gets these too.
             fast = zs.accelerate(
                 cast_model(pruned, precision),
                 example,

@@ -11,7 +11,9 @@ from zeroskip._kernels.layout import Layout, merged_stride, strides_for
 from zeroskip._ops.conversion import to_layout
 
 
-def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, layout: Layout) -> Tensor:
+def layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, layout: Layout
+) -> Tensor:
     """For parameters of x's dtype and device. It has no backward pass."""
     shape, strides = x.shape, strides_for(x.shape, layout, is_linear=True)
     terms = [None if each is None else each.contiguous() for each in (weight, bias)]

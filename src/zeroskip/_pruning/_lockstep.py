@@ -10,6 +10,7 @@ from torch import Tensor
 from zeroskip._layers import Layer
 from zeroskip._pruning._calibration import sample_count
 from zeroskip._pruning._dataflow import Mark, Marker
+from zeroskip._pruning._memory import release_memory
 from zeroskip._pruning._samples import Sampler
 from zeroskip._pruning._stepping import Operation, Run, Site, Stage
 
@@ -128,7 +129,9 @@ def _visit(
             total = sum(sample_count(lane.batch) for lane in lanes)
             for lane in lanes:
                 lane.share = sample_count(lane.batch) / total
+            release_memory(stage.device)
             yield site, waiting[site]
+            release_memory(stage.device)
             ahead.remove(site)
 
 

@@ -40,6 +40,8 @@ class SplitFamily:
     def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
         if isinstance(weight, BitmaskWeight) and problem.dtype not in HALF_DTYPES:
             return f"it computes in float16 and bfloat16, not in {problem.dtype}"
+        if isinstance(weight, BitmaskWeight) and weight._frugal:
+            return "it keeps a second copy of the weight, which saves no memory"
         # Only the format matters for a refusal, so the weight is not split yet.
         stand_in = TwoFourWeight(weight.shape, Pattern("2:4"), {})
         return _remainder_family(weight).refusal(problem, weight) or _TWO_FOUR.refusal(problem, stand_in)
@@ -54,7 +56,7 @@ class SplitFamily:
         return [*(Split(best, each) for each in remainders), *(Split(each, remainders[0]) for each in mains)]
 
     def is_promising(self, problem: Problem, weight: BitmaskWeight) -> bool:
-        """It comes after the families that need no second copy of the weight, and only by measurement."""
+        """It gains little, for a second copy of the weight, so only a measurement picks it."""
         return False
 
     def prepare(self, problem: Problem, weight: BitmaskWeight, config: Split) -> Step:

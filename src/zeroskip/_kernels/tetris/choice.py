@@ -82,7 +82,9 @@ class UnstructuredFamily:
         work, held = Work.of(problem, weight), held_configs(weight, problem)
         if len(held) < _MOST_PACKINGS:
             return _shortlist(self, work)
-        tiled = [(guess_microseconds(each, work) + each.staging(work.problem).microseconds, each) for each in held]
+        tiled = [
+            (guess_microseconds(each, work) + each.staging(work.problem).microseconds, each) for each in held
+        ]
         return sorted([*tiled, *_shortlist(self, replace(work, in_place=True))], key=lambda guess: guess[0])
 
     def configs(self, problem: Problem, weight: BitmaskWeight) -> list[Config]:

@@ -58,7 +58,7 @@ def mappings(dtype: torch.dtype) -> list[Mapping]:
 
 
 class Rates(NamedTuple):
-    """Clocks for one of each, fitted to an H200. The first is in microseconds, and the next three are factors."""
+    """Clocks for one of each, fitted to an H200. But `launch` is microseconds, and the next three factors."""
 
     launch: float = 1.3
     spread: float = 0.66
@@ -190,10 +190,16 @@ def guess_microseconds(config: Tiled, work: Work, rates: Rates = _FITTED) -> flo
     copies *= 0.4 if config.loads_rows(problem) else 1
     reads = steps * (mapping.loads * mapping.cell_bytes / 4 * conflicts + rates.step) * rates.read
     instructions = mapping.loads * (2 + wide * (2 if wide == 8 else 1)) + 8
-    latency = mapping.passes * length * stages * (rates.step_latency + rates.instruction_latency * instructions)
+    latency = (
+        mapping.passes * length * stages * (rates.step_latency + rates.instruction_latency * instructions)
+    )
     memory = list_bytes * filter_blocks / in_turn * rates.memory_byte
     busy = _overlapped(reads, steps * instructions * rates.issue, latency / resident, memory)
-    meeting = stages * (rates.stage + rates.tail * math.sqrt(length) * instructions) * (1 if config.buffers == 2 else 0.5)
+    meeting = (
+        stages
+        * (rates.stage + rates.tail * math.sqrt(length) * instructions)
+        * (1 if config.buffers == 2 else 0.5)
+    )
     outputs = math.prod(config.tile) * config.filters * (rates.output + rates.split * config.splits)
     alone = (meeting + rates.block + rates.first_byte * stage_bytes) / resident
     return rates.launch + in_turn * (busy + copies + list_bytes * rates.list_byte + outputs + alone) / _CLOCKS

@@ -49,7 +49,11 @@ class Mapping(NamedTuple):
         x = problem.x
         if not self.vector:
             return Staging(staged_input(problem), staged_output(problem))
-        staged = None if _is_in_cells(x, self.wide(problem.dtype)) else Strided.of(x.shape, aligned_buffer(x.shape).strides)
+        staged = (
+            None
+            if _is_in_cells(x, self.wide(problem.dtype))
+            else Strided.of(x.shape, aligned_buffer(x.shape).strides)
+        )
         return Staging(staged, staged_output(problem))
 
     def variant(self, problem: Problem) -> Variant:
@@ -116,7 +120,9 @@ class Tiled:
             blocks=filter_blocks * math.prod(tiles),
             threads=threads,
             fixed=layer_bytes(problem)
-            + struct.pack("14i", *self.tile, *sizes, self.splits, self.loads_rows(problem), tiling.stores_cells, *teams)
+            + struct.pack(
+                "14i", *self.tile, *sizes, self.splits, self.loads_rows(problem), tiling.stores_cells, *teams
+            )
             + b"".join(map(divisor_bytes, divisors)),
             tensors=(*lists, *weight._derive(tiling, partial(_on_device, tables, problem.device))),
             shared_bytes=self.shared_bytes(problem.dtype, stage_bytes, places, stages),
@@ -135,7 +141,9 @@ class Tiled:
             mapping.loads,
             samples_run_fastest=mapping.vector or problem.x.strides[0] == 1,
             output_order=(slowest, middle, fastest),
-            stores_cells=wide > 1 and problem.y.shape[0] % wide == 0 and all(_is_in_cells(each, wide) for each in written),
+            stores_cells=wide > 1
+            and problem.y.shape[0] % wide == 0
+            and all(_is_in_cells(each, wide) for each in written),
         )
 
     def _packing(self, problem: Problem, tables: Tables) -> Packing:
@@ -162,7 +170,10 @@ class Tiled:
         while True:
             units, starts, rows, longest_chunk = lists_of(weight, packing)
             planes = round_up(packing.stage_channels * packing.plane * packing.cell_bytes, 16)
-            stage_bytes, stages = planes + 16 * (longest_chunk + packing.lists), (len(starts) - 1) // len(rows)
+            stage_bytes, stages = (
+                planes + 16 * (longest_chunk + packing.lists),
+                (len(starts) - 1) // len(rows),
+            )
             excess = self.shared_bytes(problem.dtype, stage_bytes, places, stages) / problem.gpu.shared_bytes
             if excess <= 1:
                 return units, starts, rows, packing.stage_channels, stage_bytes

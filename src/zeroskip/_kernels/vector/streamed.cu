@@ -264,10 +264,10 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + 128, BLOCKS) kernel(c
     for (int stage = 0; stage < STAGES; stage++) ((uint4*)(memory + stage * STAGE_BYTES + DEPTH * ROW_BYTES))[threadIdx.x] = {};
   __syncthreads();
   if (warp_index() < 4 * TEAMS) {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
     consume(a, memory, shared);
   } else {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
     produce(a, shared);
   }
 }
