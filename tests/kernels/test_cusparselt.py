@@ -44,7 +44,8 @@ def test_says_why_it_cannot_serve(weight, message):
         Case((8, 64, 5, 7), (32, 64, 1, 1), layout="feature_major", output_layout="channels_last"),
     ],
 )
-def test_with_and_without_a_search(case, dtype):
+def test_with_and_without_a_search(case, dtype, monkeypatch):
     if reason := why_unavailable():
         pytest.skip(reason)
+    monkeypatch.setenv("ZEROSKIP_SEARCH_CUSPARSELT", "1")
     check_family("cusparselt", case, zs.mask(torch.randn(case.weight), "2:4"), "2:4", dtype, "cuda")

@@ -3,6 +3,7 @@
 The library wants the weight in a form of its own, so a layer that has run here holds it twice.
 """
 
+import os
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
@@ -57,7 +58,9 @@ class CusparseltFamily:
         return None
 
     def configs(self, problem: Problem, weight: TwoFourWeight) -> list[Algorithm]:
-        return [Algorithm(searched=False), Algorithm(searched=True)]
+        # The library's search has faulted on an H200, after which a process cannot use its GPU.
+        may_search = os.environ.get("ZEROSKIP_SEARCH_CUSPARSELT") == "1"
+        return [Algorithm(searched=False), *([Algorithm(searched=True)] if may_search else [])]
 
     def prepare(self, problem: Problem, weight: TwoFourWeight, config: Algorithm) -> Step:
         problem = problem.flattened()

@@ -18,6 +18,7 @@ from zeroskip._runtime import nvrtc
 _SOURCE = Path(__file__).with_name("finish.cu")
 
 _RUN, _THREADS = 8, 128
+_MOST_BRIEF_BLOCKS = 256
 _CHANNEL, _ROW, _COLUMN = 1, 2, 3
 
 _TORCH_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -69,6 +70,7 @@ def prepare_finish(problem: Problem) -> Step:
     ) + b"".join(map(divisor_bytes, steps[:3]))
     variant = finish_variant(problem)
     blocks = math.ceil(math.prod(steps) * (32 if entry == "transpose" else 1) / _THREADS)
+    fixed += struct.pack("i", blocks <= _MOST_BRIEF_BLOCKS)
     return cuda_step(variant, problem.device, blocks=blocks, threads=_THREADS, fixed=fixed, entry=entry)
 
 

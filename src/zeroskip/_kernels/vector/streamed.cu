@@ -148,6 +148,7 @@ INLINE void multiply_tile(Sums& sums, const Tile& tile, char* memory, u32 shared
 #pragma unroll 1
   for (int stage = 0; stage < tile.stages; stage++, previous = ring.stage, ring.advance()) {
     const u32 at = ring.stage * STAGE_BYTES;
+    __syncwarp();  // Lane 0 will free the last stage for all. Next to that, this would serialise the products.
     barrier_wait_or_fault(shared + FULL_AT + 8 * ring.stage, ring.parity);
     struct alignas(GATHERS % 16 ? 8 : 16) Rows {
       u32 words[GATHERS / 4];
@@ -171,6 +172,7 @@ INLINE void multiply_tile(Sums& sums, const Tile& tile, char* memory, u32 shared
     }
   }
   products_await<0>();
+  __syncwarp();
   if (lane == 0) barrier_arrive(shared + EMPTY_AT + 8 * previous);
 #pragma unroll
   for (int g = 0; g < GROUPS; g++) pin(sums[g]);
@@ -264,10 +266,10 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + 128, BLOCKS) kernel(c
     for (int stage = 0; stage < STAGES; stage++) ((uint4*)(memory + stage * STAGE_BYTES + DEPTH * ROW_BYTES))[threadIdx.x] = {};
   __syncthreads();
   if (warp_index() < 4 * TEAMS) {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     consume(a, memory, shared);
   } else {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     produce(a, shared);
   }
 }
