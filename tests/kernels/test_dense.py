@@ -29,8 +29,9 @@ def test_any_layer_on_the_gpu(dtype, case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_a_transposing_copy_finishes(dtype):
-    case = Case((200, 136), (136, 136), residual="standard", bias=True, activation="relu")
+@pytest.mark.parametrize("tokens", [13, 200])
+def test_a_transposing_copy_finishes(dtype, tokens):
+    case = Case((tokens, 136), (136, 136), residual="standard", bias=True, activation="relu")
     x, residual, bias = (torch.randn(shape, device="cuda").to(dtype) for shape in (case.x, case.x, 136))
     x, y = in_layout(x, "feature_major"), torch.empty_like(residual)
     weight = zs.pack(x.new_ones(case.weight), "dense")
@@ -56,7 +57,7 @@ def test_activations(device, activation):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize(
-    "shape", [(32, 72, 7, 7), (3, 5, 9, 11), (1, 130, 1, 1), (16, 3, 20, 24), (131, 200)]
+    "shape", [(32, 72, 7, 7), (3, 5, 9, 11), (1, 130, 1, 1), (16, 3, 20, 24), (131, 200), (16, 200)]
 )
 def test_conversions_keep_every_value(device, dtype, shape):
     x = torch.randn(shape, dtype=dtype, device=device)

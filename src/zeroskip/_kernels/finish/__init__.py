@@ -18,7 +18,8 @@ from zeroskip._runtime import nvrtc
 _SOURCE = Path(__file__).with_name("finish.cu")
 
 _RUN, _THREADS = 8, 128
-_MOST_BRIEF_BLOCKS = 256
+_LONGEST_SHORT_AXIS = 16
+"""It would leave most of a transposing warp idle, and a plain warp still moves whole sectors across it."""
 _CHANNEL, _ROW, _COLUMN = 1, 2, 3
 
 _TORCH_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -70,7 +71,6 @@ def prepare_finish(problem: Problem) -> Step:
     ) + b"".join(map(divisor_bytes, steps[:3]))
     variant = finish_variant(problem)
     blocks = math.ceil(math.prod(steps) * (32 if entry == "transpose" else 1) / _THREADS)
-    fixed += struct.pack("i", blocks <= _MOST_BRIEF_BLOCKS)
     return cuda_step(variant, problem.device, blocks=blocks, threads=_THREADS, fixed=fixed, entry=entry)
 
 
@@ -85,6 +85,9 @@ def _arrange(problem: Problem) -> tuple[str, list[_Axis], tuple[int, int]]:
     across = next((axis for axis in axes[1:] if axis.x_stride == 1 and axis.size >= _RUN), None)
     if problem.pool is None and across is not None and first.x_stride != 1:
         axes.remove(across)
+        short, long = sorted((first, across), key=lambda axis: axis.size)
+        if short.size <= _LONGEST_SHORT_AXIS:
+            return "stream", [short, long, *axes[1:]], (_RUN, 1)
         return "transpose", [first, across, *axes[1:]], (4 * _RUN, 8 * _RUN)
     return "pool" if problem.pool else "stream", axes, (1 if first.role in (_ROW, _COLUMN) else _RUN, 1)
 

@@ -2,7 +2,8 @@
 //
 // The host orders the four axes so that y runs fastest along axis 0, and a thread handles a run of up
 // to eight elements along it. Where x runs fastest along another axis, that is axis 1, and a thread of
-// `transpose` turns an 8 x 8 block, so both sides move 16 bytes at a time.
+// `transpose` turns an 8 x 8 block, so both sides move 16 bytes at a time. If one of those two is short,
+// it is axis 0 and `stream` does the work.
 #include "epilogue.cuh"
 
 constexpr int RUN = 8, THREADS = 128;
@@ -14,7 +15,6 @@ struct Arguments {
   int channel_axis, activation, bias_is_float;
   int run, pool_size, pool_stride, pool_padding, row_axis, column_axis, height, width;  // for `pool`
   Divisor by_steps[3];  // How many threads, or warps of `transpose`, lie along each of the first axes.
-  int is_brief;
 };
 
 struct Index {
@@ -106,16 +106,10 @@ INLINE Index index_of(const Arguments& a, u32 number) {
   return {{first.rest, second.rest, third.rest, third.whole}};
 }
 
-// A brief pass is too short to hide the set-up of the next kernel, which therefore starts at once.
-INLINE void await_input(const Arguments& a) {
-  if (a.is_brief) let_next_kernel_start();
-  await_previous_kernel();
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) stream(const __grid_constant__ Arguments a) {
   Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x);
   index.along[0] *= RUN;
-  await_input(a);
+  await_previous_kernel();
   if (index.along[3] >= a.sizes[3]) return;
   int count = min(RUN, a.sizes[0] - index.along[0]);
   Run run = load_run(a.operands.x + index.offset(a.x_strides), a.x_strides[0], count);
@@ -144,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) transpose(const __grid_con
   const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   Index corner = index_of(a, blockIdx.x * (THREADS / 32) + warp);
   corner.along[0] *= 4 * RUN, corner.along[1] *= 8 * RUN;
-  await_input(a);
+  await_previous_kernel();
   if (corner.along[3] >= a.sizes[3]) return;
   auto place = [](u32 run, u32 row) { return (row * 4 + run) ^ row / RUN; };
 
@@ -207,7 +201,7 @@ INLINE Run larger(Run a, const Run& b) {
 extern "C" __global__ void __launch_bounds__(THREADS, 5) pool(const __grid_constant__ Arguments a) {
   Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x);
   index.along[0] *= a.run;
-  await_input(a);
+  await_previous_kernel();
   if (index.along[3] >= a.sizes[3]) return;
   int count = min(a.run, a.sizes[0] - index.along[0]);
   Element* destination = a.operands.y + index.offset(a.y_strides);

@@ -13,7 +13,6 @@ struct Arguments {
   Layer layer;
   Divisor by_groups;
   int groups_in_conv_group;
-  int prefetched_vectors;  // of a block's first group
 };
 
 // One group's run of vectors.

@@ -105,14 +105,7 @@ def _split(whole: Groups, shape: torch.Size, conv_groups: int) -> Groups:
 
 
 def group_step(
-    variant: Variant,
-    problem: Problem,
-    groups: Groups,
-    *,
-    blocks: int,
-    threads: int,
-    shared_bytes: int,
-    prefetched_vectors: int = 0,
+    variant: Variant, problem: Problem, groups: Groups, *, blocks: int, threads: int, shared_bytes: int
 ) -> Step:
     """Launches a CUDA kernel that takes `Arguments` of groups.cuh."""
     count = len(groups.rows)
@@ -124,6 +117,6 @@ def group_step(
         tensors=groups,
         fixed=layer_bytes(problem)
         + divisor_bytes(count)
-        + struct.pack("2i", count // problem.convolution.groups, prefetched_vectors),
+        + struct.pack("i", count // problem.convolution.groups),
         shared_bytes=shared_bytes,
     )

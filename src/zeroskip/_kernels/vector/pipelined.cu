@@ -68,15 +68,6 @@ INLINE void copy_weights(const Arguments& a, const Span& span, int step, u32 des
   }
 }
 
-// With few positions the time is that of reading the weight, which need not wait for the kernel before.
-INLINE void prefetch_weights(const Arguments& a, const Span& span) {
-  constexpr int PIECE = 4096 / (2 * LENGTH);
-  const int count = min(span.count, a.prefetched_vectors);
-#pragma unroll 1
-  for (int k = threadIdx.x / 32 * PIECE; k < count; k += 4 * PIECE)
-    if (threadIdx.x % 32 == 0) prefetch(a.values + (i64)(span.first + k) * LENGTH, min(PIECE, count - k) * 2 * LENGTH);
-}
-
 INLINE void produce(const Arguments& a, u32 stages, u32 full, u32 empty) {
   using X = Cover<TILE>;
   // A warp gathers SHARE rows of each stage. Its lanes look up the columns of BATCH steps at once.
@@ -87,7 +78,6 @@ INLINE void produce(const Arguments& a, u32 stages, u32 full, u32 empty) {
   Tile tile = tile_in_round(a, 0);
   Span span = span_of(a, tile.group);
   int column = column_of(a, span, looked_up);
-  if (TILE == 64) prefetch_weights(a, span);
   Ring<STAGES> ring;
   for (u32 round = 1; tile.exists; round++) {
     const Tile next_tile = tile_in_round(a, round);

@@ -15,7 +15,6 @@ from zeroskip._runtime.nvrtc import Variant
 _SOURCE = Path(__file__).with_suffix(".cu")
 
 _MOST_STAGES = 8
-_MOST_PREFETCHED_BYTES = 16 * 2**20
 
 _SHAPES = [
     (256, 2, 32, 1),
@@ -100,15 +99,13 @@ class Pipelined:
     def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
         groups = groups_of(problem, weight)
         tiles = len(groups.rows) * math.ceil(problem.y.positions / self._output_tile)
-        blocks, reads_once = persistent_blocks(problem, tiles, self.blocks), tiles == len(groups.rows)
         return group_step(
             self.variant(problem),
             problem,
             groups,
-            blocks=blocks,
+            blocks=persistent_blocks(problem, tiles, self.blocks),
             threads=self.threads,
             shared_bytes=self.stages * self._stage_bytes + self._patch_bytes,
-            prefetched_vectors=_MOST_PREFETCHED_BYTES // (2 * self.length * blocks) if reads_once else 0,
         )
 
 

@@ -10,7 +10,7 @@
 //   consumers  TEAMS warpgroups, each with 64 positions by all the band's rows of sums.
 //
 //   full[s]    producer threads and the copy engine -> consumers: stage s has landed
-//   empty[s]   consumer warps -> producer: stage s has been read
+//   empty[s]   consumer threads -> producer: stage s has been read
 //
 // Other constants: LENGTH (V, at least 8), STAGES, BLOCKS (resident on a multiprocessor).
 // Every tensor has fewer than 2^30 elements, and a filter has fewer than 32 taps.
@@ -148,7 +148,6 @@ INLINE void multiply_tile(Sums& sums, const Tile& tile, char* memory, u32 shared
 #pragma unroll 1
   for (int stage = 0; stage < tile.stages; stage++, previous = ring.stage, ring.advance()) {
     const u32 at = ring.stage * STAGE_BYTES;
-    __syncwarp();  // Lane 0 will free the last stage for all. Next to that, this would serialise the products.
     barrier_wait_or_fault(shared + FULL_AT + 8 * ring.stage, ring.parity);
     struct alignas(GATHERS % 16 ? 8 : 16) Rows {
       u32 words[GATHERS / 4];
@@ -168,12 +167,11 @@ INLINE void multiply_tile(Sums& sums, const Tile& tile, char* memory, u32 shared
       for (int i = 0; i < BATCH; i++) multiply(sums[(first + i) % GROUPS], batch[i], weights + (first + i) * LENGTH * 2);
       products_commit();
       products_await<1>();
-      if (first == 0 && stage > 0 && lane == 0) barrier_arrive(shared + EMPTY_AT + 8 * previous);
+      if (first == 0 && stage > 0) barrier_arrive(shared + EMPTY_AT + 8 * previous);
     }
   }
   products_await<0>();
-  __syncwarp();
-  if (lane == 0) barrier_arrive(shared + EMPTY_AT + 8 * previous);
+  barrier_arrive(shared + EMPTY_AT + 8 * previous);
 #pragma unroll
   for (int g = 0; g < GROUPS; g++) pin(sums[g]);
 }
@@ -258,7 +256,7 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + 128, BLOCKS) kernel(c
   const u32 shared = __shfl_sync(ALL_LANES, shared_address(memory), 0);
   if (threadIdx.x < STAGES) {
     barrier_init(shared + FULL_AT + 8 * threadIdx.x, 129);
-    barrier_init(shared + EMPTY_AT + 8 * threadIdx.x, 4 * TEAMS);
+    barrier_init(shared + EMPTY_AT + 8 * threadIdx.x, 128 * TEAMS);
     publish_to_copy_engine();
   }
   if (threadIdx.x < 8 * PIECES)

@@ -72,19 +72,13 @@ struct Divisor {
   }
 };
 
-INLINE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 // On Hopper a kernel starts while the one before it still runs, which hides its launch and its set-up.
 // Until this returns it may read its weight and touch nothing else. It then lets the next kernel start.
 INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
-  let_next_kernel_start();
 }
 
 // The same, but not before `nonzero` has been computed. The assembler would otherwise wait first, and
@@ -92,13 +86,6 @@ INLINE void await_previous_kernel() {
 INLINE void await_previous_kernel_after(u32 nonzero) {
   asm volatile("" : "+r"(nonzero));
   if (nonzero) await_previous_kernel();
-}
-
-// Starts to fetch whole 16-byte runs into L2. Before Hopper it does nothing.
-INLINE void prefetch(const void* first, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
-#endif
 }
 
 // The shuffle tells the compiler that all lanes agree.

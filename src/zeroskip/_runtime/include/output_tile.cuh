@@ -45,9 +45,12 @@ INLINE const T* opaque(const T* pointer) {
 
 // Has the grid fetch a weight into L2, while the kernel before it still runs.
 INLINE void prefetch_weight(const void* weight, int bytes) {
+#if __CUDA_ARCH__ >= 900
   constexpr int PIECE = 4096;
   if (threadIdx.x == blockDim.x - 1)
-    for (u32 piece = blockIdx.x; piece < bytes / PIECE; piece += gridDim.x) prefetch((const char*)weight + piece * PIECE, PIECE);
+    for (u32 piece = blockIdx.x; piece < bytes / PIECE; piece += gridDim.x)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((const char*)weight + piece * PIECE), "n"(PIECE));
+#endif
 }
 
 // Added to a pixel's filters, it keeps the reads of neighbouring pixels on different banks.
