@@ -1,0 +1,40 @@
+"""The README's code runs, and the manual's links and tables are current."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_readme_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
+    names = {}
+    exec(code, names)
+    x = names["batches"][1].to(names["device"], names["dtype"])
+    with torch.no_grad():
+        torch.testing.assert_close(names["fast"](x), names["model"](x), atol=0.02, rtol=0.02)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_tables_are_those_of_the_results():
+    script = runpy.run_path(str(ROOT / "benchmarks" / "publish.py"))
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert script["rewritten"](page, script["read_rows"]()) == page
