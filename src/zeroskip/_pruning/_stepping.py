@@ -7,6 +7,7 @@ On the way, weights can be replaced, and fetched to another device only while th
 
 import itertools
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -135,14 +136,13 @@ class Run:
         self._thread.start()
         try:
             self._receive()
-        except BaseException:
-            self.__exit__()
+        except BaseException as error:
+            self._close(error)
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._replies.put((None, _Abandoned()))
-        self._thread.join()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._close(error)
 
     def operations(self) -> Iterator[Operation]:
         """Yields each operation before it is executed. A later loop resumes with the one that was left."""
@@ -193,6 +193,15 @@ class Run:
         # A cast that changes nothing must give the weight itself back, or its layer would go unnoticed.
         return first if isinstance(first, Tensor) and result is args[0] else result
 
+    def _close(self, error: BaseException | None) -> None:
+        self._replies.put((None, _Abandoned()))
+        self._thread.join()
+        # The frames that passed an error on refer to it, a cycle that would hold the activations.
+        self._reply = None
+        while error is not None:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__cause__
+
     def _current(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self.stage.tensors:
             return tensor
@@ -209,6 +218,8 @@ class Run:
             with torch.no_grad(), _Handover(self._ask, self.stage.device.type):
                 self.output = self.stage.call(model, batch)
             self._requests.put(None)
+        except _Abandoned:
+            pass
         except BaseException as error:
             self._requests.put(error)
 
@@ -218,6 +229,8 @@ class Run:
         result, error = self._replies.get()
         if isinstance(error, _Abandoned):
             self._replies.put((None, error))  # For any operation in the model's `finally` blocks.
+            # A new one: the queued one's traceback would keep every activation alive in a cycle.
+            raise _Abandoned
         if error is not None:
             raise error
         return result
