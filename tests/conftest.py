@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -21,6 +22,13 @@ def pytest_collection_modifyitems(items):
 def _own_cache_folder(tmp_path_factory):
     """Keeps the tests out of the user's cache, unless the caller has named a folder."""
     os.environ.setdefault("ZEROSKIP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def no_cycle_collector():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

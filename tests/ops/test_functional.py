@@ -1,6 +1,5 @@
 """`linear` and `conv2d` as users call them."""
 
-import gc
 import weakref
 
 import pytest
@@ -113,16 +112,13 @@ def test_changing_shapes_keep_few_plans():
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.usefixtures("no_cycle_collector")
 def test_a_used_weight_is_freed_without_the_collector(device):
     _, packed = layer(16, 8, device=device)
     zs.linear(integers(2, 8, device=device), packed)
     values = weakref.ref(packed._parts["values"])
-    gc.disable()
-    try:
-        del packed
-        assert values() is None
-    finally:
-        gc.enable()
+    del packed
+    assert values() is None
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """What `prune` holds must go when it ends, without the cycle collector: on a GPU the next step needs it."""
 
-import gc
 import weakref
 
 import pytest
@@ -9,12 +8,7 @@ from pruning_models import cnn, images
 
 import zeroskip as zs
 
-
-@pytest.fixture(autouse=True)
-def no_cycle_collector():
-    gc.disable()
-    yield
-    gc.enable()
+pytestmark = pytest.mark.usefixtures("no_cycle_collector")
 
 
 def watch_activations(model):
@@ -57,3 +51,14 @@ def test_no_activation_outlives_a_failure(raised, reported, in_an_operation):
     with pytest.raises(reported):
         zs.prune(model, "2:4", calibration=images(8))
     assert alive(made) == 0
+
+
+def test_an_error_that_is_its_own_cause_is_reported():
+    def hook(_module, _inputs):
+        error = RuntimeError("its own cause")
+        raise error from error
+
+    model = cnn()
+    model[2].register_forward_pre_hook(hook)
+    with pytest.raises(zs.ZeroskipError, match="its own cause"):
+        zs.prune(model, "2:4", calibration=images(8))

@@ -127,7 +127,7 @@ class Run:
         self.output: Any = None
         self._reply: tuple[Any, BaseException | None] | None = None
         self._requests: SimpleQueue[Operation | BaseException | None] = SimpleQueue()
-        self._replies: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        self._replies: SimpleQueue[tuple[Any, BaseException | None] | None] = SimpleQueue()
         self._thread = threading.Thread(
             target=self._work, args=(_own_modules(stage.model), batch), daemon=True
         )
@@ -194,11 +194,13 @@ class Run:
         return first if isinstance(first, Tensor) and result is args[0] else result
 
     def _close(self, error: BaseException | None) -> None:
-        self._replies.put((None, _Abandoned()))
+        self._replies.put(None)
         self._thread.join()
         # The frames that passed an error on refer to it, a cycle that would hold the activations.
         self._reply = None
-        while error is not None:
+        cleared: set[int] = set()
+        while error is not None and id(error) not in cleared:
+            cleared.add(id(error))
             traceback.clear_frames(error.__traceback__)
             error = error.__cause__
 
@@ -226,11 +228,10 @@ class Run:
     def _ask(self, operation: Operation) -> Any:
         operation.site = self.stage.site_of(operation)
         self._requests.put(operation)
-        result, error = self._replies.get()
-        if isinstance(error, _Abandoned):
-            self._replies.put((None, error))  # For any operation in the model's `finally` blocks.
-            # A new one: the queued one's traceback would keep every activation alive in a cycle.
+        if (reply := self._replies.get()) is None:
+            self._replies.put(None)  # For any operation in the model's `finally` blocks.
             raise _Abandoned
+        result, error = reply
         if error is not None:
             raise error
         return result
