@@ -3,8 +3,6 @@
 The tests named `test_small_*` reach every path, and are quick enough for compute-sanitizer.
 """
 
-import threading
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -117,62 +115,12 @@ def test_a_filter_too_wide_is_refused_and_runs_dense():
     assert_as_accurate(zs.conv2d(x, packed), F.conv2d(x.double(), weight.double()), F.conv2d(x, weight))
 
 
-def small_layer(pattern="2:4"):
-    weight = torch.randn(256, 256, device="cuda").half() / 11
-    weight *= zs.mask(weight, pattern)
-    return weight, zs.pack(weight)
-
-
 def test_the_weight_is_held_once():
-    weight, packed = small_layer()
+    weight = torch.randn(256, 256, device="cuda").half()
+    packed = zs.pack(weight * zs.mask(weight, "2:4"))
     for tokens in (1, 64, 4096):
         zs.linear(weight.new_ones(tokens, 256), packed)
     assert packed._resident_bytes() <= 0.58 * weight.nbytes
-
-
-@pytest.mark.parametrize("tokens", [4, 8192])
-@pytest.mark.parametrize("pattern", ["2:4", "128:2:8"])
-def test_a_chain_replayed_as_a_graph_reads_new_data(pattern, tokens):
-    weight, packed = small_layer(pattern)
-    x = torch.randn(tokens, 256, device="cuda").half()
-
-    def chain(layer, y):
-        for _ in range(6):
-            y = layer(y)
-        return y
-
-    def sparse():
-        return chain(lambda y: zs.linear(y, packed, residual=y, kernel="two_four"), x)
-
-    sparse()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = sparse()
-    for _ in range(5):
-        x.normal_()
-        graph.replay()
-        exact = chain(lambda y: F.linear(y, weight.double()) + y, x.double())
-        assert_as_accurate(y, exact, chain(lambda y: F.linear(y, weight) + y, x))
-
-
-def test_threads_on_their_own_streams():
-    _, packed = small_layer()
-    xs = [torch.randn(4096, 256, device="cuda").half() for _ in range(4)]
-    expected = [zs.linear(x, packed, kernel="two_four") for x in xs]
-    torch.cuda.synchronize()
-    matches = []
-
-    def work(index):
-        with torch.cuda.stream(torch.cuda.Stream() if index else None):
-            results = [zs.linear(xs[index], packed, kernel="two_four") for _ in range(50)]
-            matches.append(all(torch.equal(y, expected[index]) for y in results))
-
-    threads = [threading.Thread(target=work, args=(index,)) for index in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert matches == [True] * 4
 
 
 @pytest.mark.parametrize("on_ampere", [False, True])

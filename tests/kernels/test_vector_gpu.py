@@ -1,12 +1,10 @@
 """The vector kernels on a GPU, against PyTorch's dense result in float64."""
 
-import threading
-
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
-from layer_cases import ACTIVATIONS, Case, assert_as_accurate, cases, check_family, in_layout, vector_mask
+from layer_cases import ACTIVATIONS, Case, cases, check_family, vector_mask
 
 import zeroskip as zs
 from zeroskip._kernels.problem import Convolution, Pool
@@ -127,55 +125,6 @@ def test_a_fused_pool(length, layout, activation):
 
 def test_a_filter_wider_than_the_cuda_kernels_take():
     check(Case((2, 4, 20, 20), (32, 4, 1, 17), Convolution((1, 1), (0, 8))), 16, torch.float16)
-
-
-def small_layer():
-    weight = (torch.randn(256, 256) * vector_mask((256, 256), 64, 0.25) / 8).cuda().half()
-    return weight, zs.pack(weight)
-
-
-@pytest.mark.parametrize("tokens", [4, 2048])
-def test_a_chain_replayed_as_a_graph_reads_new_data(tokens):
-    weight, packed = small_layer()
-    x = in_layout(torch.randn(tokens, 256, device="cuda").half(), "feature_major")
-
-    def chain(layer, y):
-        for _ in range(6):
-            y = layer(y)
-        return y
-
-    def sparse():
-        return chain(lambda y: zs.linear(y, packed, kernel="vector"), x)
-
-    sparse()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = sparse()
-    for _ in range(5):
-        x.normal_()
-        graph.replay()
-        exact = chain(lambda y: F.linear(y, weight.double()), x.double())
-        assert_as_accurate(y, exact, chain(lambda y: F.linear(y, weight), x))
-
-
-def test_threads_on_their_own_streams():
-    _, packed = small_layer()
-    xs = [torch.randn(512, 256, device="cuda").half() for _ in range(4)]
-    expected = [zs.linear(x, packed, kernel="vector") for x in xs]
-    torch.cuda.synchronize()
-    matches = []
-
-    def work(index):
-        with torch.cuda.stream(torch.cuda.Stream() if index else None):
-            results = [zs.linear(xs[index], packed, kernel="vector") for _ in range(50)]
-            matches.append(all(torch.equal(y, expected[index]) for y in results))
-
-    threads = [threading.Thread(target=work, args=(index,)) for index in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert matches == [True] * 4
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from zeroskip._kernels.problem import ACTIVATIONS, Problem, Step
 from zeroskip._runtime.launch import Launch
 from zeroskip._runtime.nvrtc import Variant
+from zeroskip._runtime.tensor_map import TensorMap
 
 DTYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -87,8 +89,12 @@ def cuda_step(
     shared_bytes: int = 0,
     entry: str = "kernel",
     cluster: int = 1,
+    x_map: TensorMap | None = None,
 ) -> Step:
-    """Launches a kernel whose one argument holds `Operands`, the addresses of `tensors`, then `fixed`."""
+    """Launches a kernel whose one argument holds `Operands`, the addresses of `tensors`, then `fixed`.
+
+    With `x_map`, the descriptor of x comes first.
+    """
     launch = Launch(
         variant,
         device,
@@ -99,18 +105,31 @@ def cuda_step(
         shared_bytes=shared_bytes,
         entry=entry,
         cluster=cluster,
+        tensor_maps=x_map is not None,
     )
+    if x_map is None:
+        return CudaStep(launch.on, device.index, tensors)
+    return CudaStep(lambda stream, x, *others: launch.on(stream, x_map(x), x, *others), device.index, tensors)
 
-    def step(
-        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-    ) -> object:
-        launch(
+
+@dataclass(frozen=True, slots=True)
+class CudaStep:
+    """A step that is one launch."""
+
+    launch: Callable[..., None]
+    """Takes a stream and the addresses of the five operands."""
+    device_index: int
+    tensors: Sequence[Tensor | None]
+    """Kept alive as long as the step."""
+
+    def __call__(
+        self, x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
+    ) -> None:
+        self.launch(
+            torch._C._cuda_getCurrentRawStream(self.device_index),
             x.data_ptr(),
             0 if scale is None else scale.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             0 if residual is None else residual.data_ptr(),
             y.data_ptr(),
         )
-        return tensors  # Naming them here keeps their memory alive as long as the step.
-
-    return step

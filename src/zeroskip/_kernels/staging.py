@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from zeroskip._kernels.cuda import CudaStep
 from zeroskip._kernels.finish import prepare_finish
 from zeroskip._kernels.layout import ALIGNMENT, Layout, Quad, Strided, round_up, strides_for
 from zeroskip._kernels.problem import Problem, Step
+from zeroskip._runtime.memory import tensor_maker
 
 
 class Staging(NamedTuple):
@@ -87,30 +89,38 @@ def inner_problem(problem: Problem, staging: Staging) -> Problem:
 
 
 def prepare_staged(problem: Problem, staging: Staging, prepare: Callable[[Problem], Step]) -> Step:
-    step = prepare(inner_problem(problem, staging))
-    if staging.y is not None:
-        step = _with_copy_out(problem, staging.y, step)
-    if staging.x is not None:
-        step = _with_copy_in(problem, staging.x, step)
-    return step
-
-
-def _with_copy_in(problem: Problem, place: Strided, inner: Step) -> Step:
-    used = Strided.of(problem.x.shape, place.strides)
-    copy = prepare_finish(Problem(problem.x, used, problem.dtype, problem.device))
+    inner = prepare(inner_problem(problem, staging))
+    if staging == Staging():
+        return inner
+    copy_in = staging.x and _copy_in(problem, staging.x)
+    copy_out = staging.y and _copy_out(problem, staging.y)
+    new_x, new_y = (each and tensor_maker(*each[:2], problem.dtype, problem.device) for each in staging)
 
     def step(
         x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
     ) -> None:
-        staged = torch.empty_strided(place.shape, place.strides, dtype=problem.dtype, device=problem.device)
-        copy(x, None, None, None, staged)
-        inner(staged, scale, bias, residual, y)
+        if copy_in and new_x:
+            given, x = x, new_x()
+            copy_in(given, None, None, None, x)
+        if copy_out and new_y:
+            inner(x, scale, bias, None, staged := new_y())
+            copy_out(staged, None, None, residual, y)
+        else:
+            inner(x, scale, bias, residual, y)
 
+    if isinstance(copy_in, CudaStep) and isinstance(inner, CudaStep) and isinstance(copy_out, CudaStep):
+        x_bytes, y_bytes = (round_up(each.span * problem.dtype.itemsize, 512) for each in staging if each)
+        return _three_launches(copy_in, inner, copy_out, x_bytes, y_bytes, elsewhere=step)
     return step
 
 
-def _with_copy_out(problem: Problem, place: Strided, inner: Step) -> Step:
-    copy = prepare_finish(
+def _copy_in(problem: Problem, place: Strided) -> Step:
+    used = Strided.of(problem.x.shape, place.strides)
+    return prepare_finish(Problem(problem.x, used, problem.dtype, problem.device))
+
+
+def _copy_out(problem: Problem, place: Strided) -> Step:
+    return prepare_finish(
         Problem(
             Strided.of(problem.unpooled_shape, place.strides),
             problem.y,
@@ -122,11 +132,36 @@ def _with_copy_out(problem: Problem, place: Strided, inner: Step) -> Step:
         )
     )
 
+
+def _three_launches(
+    copy_in: CudaStep, inner: CudaStep, copy_out: CudaStep, x_bytes: int, y_bytes: int, elsewhere: Step
+) -> Step:
+    """The same with bare memory for the buffers, or it would cost the host far more than the dense layer.
+
+    Such memory is on the current GPU, so a layer on another runs `elsewhere`.
+    """
+    index, core = inner.device_index, torch._C
+
     def step(
         x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-    ) -> None:
-        staged = torch.empty_strided(place.shape, place.strides, dtype=problem.dtype, device=problem.device)
-        inner(x, scale, bias, None, staged)
-        copy(staged, None, None, residual, y)
+    ) -> object:
+        if core._cuda_getDevice() != index:
+            return elsewhere(x, scale, bias, residual, y)
+        stream = core._cuda_getCurrentRawStream(index)
+        staged_x = core._cuda_cudaCachingAllocator_raw_alloc(x_bytes + y_bytes, stream)
+        try:
+            staged_y = staged_x + x_bytes
+            copy_in.launch(stream, x.data_ptr(), 0, 0, 0, staged_x)
+            scale_at, bias_at = (
+                0 if scale is None else scale.data_ptr(),
+                0 if bias is None else bias.data_ptr(),
+            )
+            inner.launch(stream, staged_x, scale_at, bias_at, 0, staged_y)
+            copy_out.launch(
+                stream, staged_y, 0, 0, 0 if residual is None else residual.data_ptr(), y.data_ptr()
+            )
+        finally:
+            core._cuda_cudaCachingAllocator_raw_delete(staged_x)
+        return None
 
     return step

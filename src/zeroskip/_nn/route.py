@@ -90,7 +90,8 @@ class Route:
         if self.affine is not None:
             scale, bias = self.affine.on(x.device)
         else:
-            scale, bias = None, layer.bias
+            scale, is_plain = None, "bias" in layer._parameters
+            bias = layer._parameters["bias"] if is_plain else layer.bias  # An attribute costs the host more.
         if self.pads_apart:
             x = padded(layer, x)
         return _run(operation, x, weight, scale, bias, residual)

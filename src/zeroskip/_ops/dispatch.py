@@ -18,6 +18,7 @@ from zeroskip._ops.operation import (
     output_strides,
 )
 from zeroskip._ops.tuning import choose
+from zeroskip._runtime.memory import tensor_maker
 
 Plan = Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]
 
@@ -48,8 +49,8 @@ def run_eagerly(
         x.device,
         x.data_ptr() & 15,
         dtype is torch.float32 and x.is_cuda and allows_tf32(operation),
-        scale is not None and _signature(scale),
-        bias is not None and _signature(bias),
+        scale is not None and (scale.shape, scale.stride(), scale.dtype, scale.device),
+        bias is not None and (bias.shape, bias.stride(), bias.dtype, bias.device),
         residual is not None and (_signature(residual), residual.data_ptr() & 15),
     )
     plan = weight._plans.get(key)
@@ -100,10 +101,10 @@ def _plan(
     x, scale, bias, residual = simple = simplified(operation, *given)
     problem = describe(operation, x, weight, scale, bias, residual)
     family, config = choose(problem, weight, operation.kernel)
-    step = family.prepare(problem, weight, config)
+    step, new_output = family.prepare(problem, weight, config), tensor_maker(shape, strides, dtype, device)
 
     def plan(x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        y = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        y = new_output()
         step(x, scale, bias, residual, y)
         return y
 

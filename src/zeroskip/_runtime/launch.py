@@ -21,9 +21,9 @@ class _Scratch(threading.local):
     """Where arguments wait for the driver to copy them. A launch drops the interpreter lock."""
 
     def __init__(self) -> None:
-        self.arguments = ctypes.create_string_buffer(_MOST_ARGUMENT_BYTES)
-        self.table = ctypes.c_void_p(ctypes.addressof(self.arguments))
-        self.table_address = ctypes.addressof(self.table)
+        arguments = ctypes.create_string_buffer(_MOST_ARGUMENT_BYTES)
+        self._table = ctypes.c_void_p(ctypes.addressof(arguments))
+        self.places = arguments, ctypes.addressof(self._table)
 
 
 _scratch = _Scratch()
@@ -54,7 +54,7 @@ class Launch:
     ) -> None:
         from cuda.bindings import driver
 
-        self._driver = driver
+        self._driver, self._launch = driver, driver.cuLaunchKernelEx
         self._device = device
         self._device_index = device.index
         self._function = _load(variant, entry, device)
@@ -65,13 +65,17 @@ class Launch:
         self._configs: dict[int, Any] = {}
 
     def __call__(self, *addresses: int | bytes) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
-        config = self._configs.get(stream) or self._config_for_new(stream)
-        self._write(_scratch.arguments, 0, *addresses, self._fixed)
-        if self._driver.cuLaunchKernelEx(config, self._function, _scratch.table_address, 0)[0]:
+        self.on(torch._C._cuda_getCurrentRawStream(self._device_index), *addresses)
+
+    def on(self, stream: int, *addresses: int | bytes) -> None:
+        config, (arguments, table) = self._configs.get(stream), _scratch.places
+        if config is None:
+            config = self._config_for_new(stream)
+        self._write(arguments, 0, *addresses, self._fixed)
+        if self._launch(config, self._function, table, 0)[0]:
             # This thread has no context yet, or that of another GPU.
             with _context(self._device):
-                _checked(self._driver.cuLaunchKernelEx(config, self._function, _scratch.table_address, 0))
+                _checked(self._launch(config, self._function, table, 0))
 
     def _config_for_new(self, stream: int) -> Any:
         is_first_launch = not self._configs
