@@ -88,6 +88,10 @@ def test_variants_compile_without_spills(layer, gpu, dtype, columns, first):
         alike = [each for each in variants if each.source == source]
         for variant in alike[first % len(alike) :: 7]:
             instruction = "HMMA" if dict(variant.constants).get("TENSOR_CORES") else "FFMA"
-            # Without the copy engine, the decode kernel may keep two words on the stack.
-            stack_bytes = 8 if dict(variant.constants).get("BULK") == 0 else 0
+            # These may keep two words on the stack, outside their inner loops.
+            is_tight = dict(variant.constants).get("BULK") == 0 or (source.stem, dtype) == (
+                "tiled",
+                torch.float32,
+            )
+            stack_bytes = 8 if is_tight else 0
             assert_compiles_cleanly(variant, gpu.architecture, instruction, stack_bytes)

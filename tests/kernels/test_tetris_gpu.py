@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layer_cases import Case, cases, check_family
+from layer_cases import Case, cases, check_family, in_layout
 from torch import nn
 from unstructured_cases import DTYPES, check_every_variant, uneven_mask
 
@@ -21,11 +22,6 @@ LAYERS = {
         (3, 6, 17, 15), (9, 2, 3, 2), Convolution((2, 3), (2, 1), (3, 2), 3), "sliced", bias=True
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def _full_precision(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -57,6 +53,15 @@ def test_an_empty_and_a_full_weight(density):
 )
 def test_float32_is_as_accurate_as_cudnn(case):
     check_family("tetris", case, uneven_mask(case.weight, 0.1), "unstructured", torch.float32, "cuda")
+
+
+def test_a_long_filter_rounds_less_than_one_chain_of_sums():
+    """One chain of these 576 products would be off by 3.6 times the epsilon."""
+    weight = torch.randn(128, 128, 3, 3, device="cuda") * (torch.rand(128, 128, 3, 3, device="cuda") < 0.5)
+    x = in_layout(torch.randn(32, 128, 28, 28, device="cuda"), "feature_major")
+    y = zs.conv2d(x, zs.pack(weight, "unstructured"), padding=1, kernel="tetris")
+    exact = F.conv2d(x.double(), weight.double(), padding=1)
+    assert (y - exact).norm() < 2 * torch.finfo().eps * exact.norm()
 
 
 def test_a_nan_stays_in_its_own_sample():

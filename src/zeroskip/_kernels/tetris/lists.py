@@ -10,6 +10,7 @@ bits each. So a warp reads its next nonzeros with one load of adjacent addresses
 """
 
 import math
+import threading
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -23,6 +24,8 @@ from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.tetris.ordering import group_filters, order_by_bank, to_and_fro
 
 _SMALL_WEIGHT = 2**22
+# Threads that pack side by side fight over the interpreter, and take several times as long as in turn.
+_packing_on_cpu = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,9 @@ def lists_of(weight: BitmaskWeight, packing: Packing) -> Lists:
     """A small weight is packed on the CPU, where the many short steps take less time than on a GPU."""
     if weight.shape.numel() > _SMALL_WEIGHT:
         return pack_lists(weight, packing)
-    units, starts, rows, longest = _pack_on_cpu(_ByContent(weight.to("cpu")), packing)
+    content = _ByContent(weight.to("cpu"))
+    with _packing_on_cpu:
+        units, starts, rows, longest = _pack_on_cpu(content, packing)
     return Lists(units.to(weight.device), starts.to(weight.device), rows.to(weight.device), longest)
 
 
@@ -85,7 +90,7 @@ class _ByContent:
         )
 
 
-@lru_cache(maxsize=12)
+@lru_cache(maxsize=32)
 def _pack_on_cpu(content: _ByContent, packing: Packing) -> Lists:
     return pack_lists(content.weight, packing)
 

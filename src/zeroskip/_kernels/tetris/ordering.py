@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# How far down the order of length a group looks for its members, in groups.
-_REACH = 4
+# How far down the order of length a group looks for its members.
+_REACH = 512
 _BIDDING_ROUNDS = (4, 3)
 """For the first turn of each bank, and for the second."""
 
@@ -18,12 +18,15 @@ def group_filters(counts: np.ndarray, size: int) -> np.ndarray:
     waiting = np.argsort(-counts.sum(1), kind="stable")
     if size == 1 or counts.shape[1] == 1:
         return waiting
-    for first in range(0, len(waiting), size):
-        near = waiting[first : first + _REACH * size]
-        distances = np.abs(counts[near] - counts[near[0]]).sum(1)
-        closest = np.zeros(len(near), dtype=bool)
-        closest[np.argsort(distances, kind="stable")[:size]] = True
-        near[:] = np.concatenate([near[closest], near[~closest]])
+    counts = counts.astype(np.int32)
+    totals = counts.sum(1)
+    for place in range(len(waiting)):
+        near, members = waiting[place : place + _REACH], place % size
+        if members:
+            longest = counts[waiting[place - members : place]].max(0)
+            padding = (members + 1) * np.maximum(counts[near], longest).sum(1) - totals[near]
+            best = padding.argmin()
+            near[: best + 1] = np.roll(near[: best + 1], 1)
     return waiting
 
 

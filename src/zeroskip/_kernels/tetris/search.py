@@ -24,13 +24,14 @@ _SCALAR = [
     (1, 28, 1),
 ]
 _FLOAT = [
-    (8, 13, 1),
+    (16, 7, 2),
     (8, 7, 2),
     (8, 7, 1),
     (8, 4, 1),
     (8, 2, 1),
     (8, 1, 1),
-    (32, 2, 8),
+    (32, 7, 2),
+    (32, 2, 4),
     (32, 1, 4),
     (32, 4, 4),
     (1, 1, 1),
@@ -180,14 +181,15 @@ def guess_microseconds(config: Tiled, work: Work, rates: Rates = _FITTED) -> flo
     list_bytes = steps * mapping.lists * 2 * problem.dtype.itemsize
     cell_count = channels * shape.cells
     stage_bytes = (cell_count * mapping.cell_bytes + list_bytes) / stages
-    by_registers = (32 if mapping.passes * mapping.loads * wide <= 16 else 16) // config.warps
+    held = mapping.passes * mapping.loads * wide
+    by_registers = (32 if held <= 16 else 24 if held <= 32 and mapping.loads <= 2 else 16) // config.warps
     by_memory = work.gpu.shared_bytes // (1.1 * min(config.buffers, stages) * stage_bytes)
     resident = max(1, min(in_turn, by_registers, by_memory))
 
     conflicts = (rates.vector_conflicts if mapping.vector else rates.conflicts) if mapping.lanes == 1 else 1
     run = shape.cells if config.tile[1:] == (1, 1) or not mapping.vector else config.tile[0] / wide
     copies = cell_count * (rates.cell + rates.short_run / run if mapping.vector else rates.element)
-    copies *= 0.4 if config.loads_rows(problem) else 1
+    copies *= 0.4 if config.loads_boxes(problem) else 1
     reads = steps * (mapping.loads * mapping.cell_bytes / 4 * conflicts + rates.step) * rates.read
     instructions = mapping.loads * (2 + wide * (2 if wide == 8 else 1)) + 8
     latency = (

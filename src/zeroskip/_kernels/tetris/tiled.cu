@@ -17,13 +17,6 @@
 #include "tiled_loads.cuh"
 #include "tiled_output.cuh"
 
-// Pointers would be stepped in 64 bits.
-INLINE uint4 load_run(u32 address) {
-  uint4 run;
-  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(run.x), "=r"(run.y), "=r"(run.z), "=r"(run.w) : "r"(address));
-  return run;
-}
-
 // A value of zero only pads a list. It is skipped, so that it costs no load and meets no NaN.
 INLINE void apply(float (&sums)[LOADS][WIDE], const u32 (&slots)[LOADS], u32 offset, float value) {
   if (value == 0.f) return;
@@ -40,14 +33,48 @@ INLINE void apply(float (&sums)[LOADS][WIDE], const u32 (&slots)[LOADS], u32 off
   }
 }
 
+// Applies the steps from `next` to `end`. The one at `next` is in `ahead` already, before and after.
+INLINE void walk(float (&sums)[LOADS][WIDE], const u32 (&slots)[LOADS], u32& next, u32 end, uint4& ahead) {
+#pragma unroll 1
+  do {
+    const u32 words[] = {ahead.x, ahead.y, ahead.z, ahead.w};
+    next += LISTS * 16, ahead = load_run(next);
+#pragma unroll
+    for (int i = 0; i < NONZEROS; i++) {
+#if DTYPE == 2
+      apply(sums, slots, words[2 * i], __uint_as_float(words[2 * i + 1]));
+#else
+      apply(sums, slots, (words[i] >> 16) * CELL_BYTES, low_of(words[i]));
+#endif
+    }
+  } while (next < end);
+}
+
+// In float32 one long chain of additions would round three times worse than cuDNN, so it is cut into short
+// ones. Where each lane has a list of its own, a filter is split into short lists anyway.
+INLINE void add_lists(float (&sums)[LOADS][WIDE], const u32 (&slots)[LOADS], u32& next, u32 end, uint4& ahead) {
+#if DTYPE == 2 && LANES > 1
+  constexpr int CHAIN_STEPS = 24;
+#pragma unroll 1
+  while (next < end) {
+    float chain[LOADS][WIDE] = {};
+    walk(chain, slots, next, min(end, next + CHAIN_STEPS * LISTS * 16), ahead);
+#pragma unroll
+    for (int i = 0; i < LOADS * WIDE; i++) sums[i / WIDE][i % WIDE] += chain[i / WIDE][i % WIDE];
+  }
+#else
+  if (next < end) walk(sums, slots, next, end, ahead);
+#endif
+}
+
 extern "C" __global__ void __launch_bounds__(512, HELD <= 16 ? 2 : 1) kernel(const __grid_constant__ Arguments a) {
-  extern __shared__ __align__(16) float4 filters[];  // Scale, bias and row.
+  extern __shared__ __align__(128) float4 filters[];  // Scale, bias and row.
   const int lane = threadIdx.x % 32, warp = warp_index(), warps = blockDim.x / 32;
   const int filter_count = warps * PASSES * LISTS / a.splits, place_count = a.by_cells.value + a.by_outputs.value;
   u64* const barriers = (u64*)(filters + filter_count);
   Place* const places = (Place*)(barriers + 4);
   int* const list_starts = (int*)(places + place_count);
-  char* const buffers = (char*)barriers + (32 + 8 * place_count + 4 * (a.stages + 1) + 15) / 16 * 16;
+  char* const buffers = (char*)filters + (16 * filter_count + 32 + 8 * place_count + 4 * (a.stages + 1) + 127) / 128 * 128;
   const Tables tables = {barriers, places, list_starts, buffers};
   const Quotient block = a.by_filter_blocks.divide(blockIdx.x), samples = a.by_sample_tiles.divide(block.whole);
   const Quotient pixels = a.by_column_tiles.divide(samples.whole);
@@ -71,6 +98,9 @@ extern "C" __global__ void __launch_bounds__(512, HELD <= 16 ? 2 : 1) kernel(con
   if (threadIdx.x < 3) barrier_init(shared_address(barriers + threadIdx.x), blockDim.x * (1 + STORES_PLANES) + 1);
   publish_to_copy_engine();
 #endif
+#if HAS_COPY_ENGINE
+  if (threadIdx.x == 0 && a.loads_boxes) prefetch_map(a.x_map);
+#endif
   __syncthreads();
 
   float sums[PASSES][LOADS][WIDE] = {};
@@ -93,19 +123,7 @@ extern "C" __global__ void __launch_bounds__(512, HELD <= 16 ? 2 : 1) kernel(con
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
       const u32 end = lists + header[warp * PASSES + pass + 1] * 16;
-#pragma unroll 1
-      while (next < end) {
-        const u32 words[] = {ahead.x, ahead.y, ahead.z, ahead.w};
-        next += LISTS * 16, ahead = load_run(next);
-#pragma unroll
-        for (int i = 0; i < NONZEROS; i++) {
-#if DTYPE == 2
-          apply(sums[pass], slots, words[2 * i], __uint_as_float(words[2 * i + 1]));
-#else
-          apply(sums[pass], slots, (words[i] >> 16) * CELL_BYTES, low_of(words[i]));
-#endif
-        }
-      }
+      add_lists(sums[pass], slots, next, end, ahead);
     }
 #pragma unroll
     for (int i = 0; i < LOADS; i++) slots[i] += (next_buffer - buffer) * a.stage_bytes;

@@ -18,11 +18,11 @@ from zeroskip._kernels.tetris.lists import Packing, lists_of
 from zeroskip._kernels.tetris.tiles import Axis, Tables, Tiling, Triple, axis_of, tables_of
 from zeroskip._kernels.tetris.work import staged_input, staged_output
 from zeroskip._runtime.nvrtc import Variant
+from zeroskip._runtime.tensor_map import NO_TENSOR, Extent, TensorMap, box_map
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 
-_LONG_RUN = 16
-"""Cells from which the copy engine is faster than the threads."""
+_LONGEST_BOX = 256
 
 
 class Mapping(NamedTuple):
@@ -83,17 +83,28 @@ class Tiled:
     def variant(self, problem: Problem) -> Variant:
         return self.mapping.variant(problem)
 
-    def loads_rows(self, problem: Problem) -> bool:
-        wide, (batch, _, *image) = self.mapping.wide(problem.dtype), problem.x.shape
-        is_tokens = problem.is_pointwise and (*image, *self.tile[1:]) == (1, 1, 1, 1)
-        return wide > 1 and is_tokens and batch % wide == 0 and self.tile[0] >= _LONG_RUN * wide
+    def loads_boxes(self, problem: Problem) -> bool:
+        """Whether Hopper's copy engine fetches a stage's planes, in place of the threads."""
+        assert problem.gpu is not None
+        axes = [axis.inputs for axis in tile_axes(problem, self.tile)]
+        return (
+            problem.gpu.is_hopper
+            and self.mapping.vector
+            and self.mapping.lanes > 1
+            and max(self.tile[0], self.stage_channels, *map(len, axes)) <= _LONGEST_BOX
+            and all(inputs == tuple(range(len(inputs))) for inputs in axes)
+            and all(
+                stride or size == 1 for size, stride in zip(problem.x.shape, problem.x.strides, strict=True)
+            )
+        )
 
     def shared_bytes(self, dtype: torch.dtype, stage_bytes: int, places: int, stages: int) -> int:
         mapping = self.mapping
         pitch = mapping.loads * mapping.lanes * mapping.wide(dtype)
         pitch |= mapping.cell_bytes // 4 if mapping.lanes == 1 else 0
-        tables = 16 * self.filters + round_up(32 + 8 * places + 4 * (stages + 1), 16)
-        return tables + max(min(self.buffers, stages) * stage_bytes, 4 * pitch * self.filters * self.splits)
+        tables = round_up(16 * self.filters + 32 + 8 * places + 4 * (stages + 1), 128)
+        buffers = min(self.buffers, stages) * round_up(stage_bytes, 128)
+        return tables + max(buffers, 4 * pitch * self.filters * self.splits)
 
     def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
         return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))
@@ -121,12 +132,23 @@ class Tiled:
             threads=threads,
             fixed=layer_bytes(problem)
             + struct.pack(
-                "14i", *self.tile, *sizes, self.splits, self.loads_rows(problem), tiling.stores_cells, *teams
+                "14i", *self.tile, *sizes, self.splits, self.loads_boxes(problem), tiling.stores_cells, *teams
             )
             + b"".join(map(divisor_bytes, divisors)),
             tensors=(*lists, *weight._derive(tiling, partial(_on_device, tables, problem.device))),
             shared_bytes=self.shared_bytes(problem.dtype, stage_bytes, places, stages),
+            x_map=self._x_map(problem, stage_channels),
         )
+
+    def _x_map(self, problem: Problem, stage_channels: int) -> TensorMap | None:
+        assert problem.gpu is not None
+        if not self.loads_boxes(problem):
+            return (lambda _: NO_TENSOR) if problem.gpu.is_hopper and self.mapping.vector else None
+        x, (rows, columns) = problem.x, tile_axes(problem, self.tile)
+        strides = [x.strides[axis] or self.mapping.wide(problem.dtype) for axis in (3, 2, 1)]
+        extent = Extent([x.shape[axis] for axis in (0, 3, 2, 1)], strides, problem.dtype.itemsize)
+        box = (self.tile[0], len(columns.inputs), len(rows.inputs), stage_channels)
+        return box_map(problem.device, extent, box, swizzle=0)
 
     def _tiling(self, problem: Problem) -> Tiling:
         mapping = self.mapping
@@ -144,6 +166,7 @@ class Tiled:
             stores_cells=wide > 1
             and problem.y.shape[0] % wide == 0
             and all(_is_in_cells(each, wide) for each in written),
+            may_pad=not self.loads_boxes(problem),
         )
 
     def _packing(self, problem: Problem, tables: Tables) -> Packing:
@@ -171,7 +194,7 @@ class Tiled:
             units, starts, rows, longest_chunk = lists_of(weight, packing)
             planes = round_up(packing.stage_channels * packing.plane * packing.cell_bytes, 16)
             stage_bytes, stages = (
-                planes + 16 * (longest_chunk + packing.lists),
+                round_up(planes + 16 * (longest_chunk + packing.lists), 128),
                 (len(starts) - 1) // len(rows),
             )
             excess = self.shared_bytes(problem.dtype, stage_bytes, places, stages) / problem.gpu.shared_bytes

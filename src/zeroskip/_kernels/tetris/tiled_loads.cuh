@@ -49,19 +49,18 @@ INLINE void load_stage(const Arguments& a, const Tables& tables, int stage, int 
   const int done = stage * a.stage_channels, channels = min(a.stage_channels, a.channels - done);
 #if __CUDA_ARCH__ == 900
   const u32 barrier = shared_address(tables.barriers + buffer);
-  const int row_bytes = VECTOR && a.loads_rows ? min(a.tile_samples, a.layer.batch - corner.sample) * sizeof(Element) : 0;
+  const bool loads_box = HAS_COPY_ENGINE && a.loads_boxes;
   if (threadIdx.x == 0) {
-    barrier_expect(barrier, 16 * count + channels * row_bytes);
+    barrier_expect(barrier, 16 * count + (loads_box ? plane_bytes(a) : 0));
     load_bytes(shared_address(lists), a.lists + first, 16 * count, barrier);
   }
   if (stage == 0) await_previous_kernel();
-  if (row_bytes) {
-    const Element* const x = a.operands.x + corner.sample + (first_channel + done) * a.layer.x.channel;
-    for (int i = threadIdx.x / 32 + threadIdx.x % 32 * (blockDim.x / 32); i < channels; i += blockDim.x)
-      load_bytes(shared_address(planes + i * a.plane * CELL_BYTES), x + i * a.layer.x.channel, row_bytes, barrier);
-  } else {
-    copy_planes(a, tables.places, planes, corner, first_channel + done, channels);
-  }
+#if HAS_COPY_ENGINE
+  if (loads_box && threadIdx.x == 0)
+    load_box(shared_address(planes), a.x_map, barrier, corner.sample, corner.column * a.layer.stride_columns - a.layer.padding_columns,
+             corner.row * a.layer.stride_rows - a.layer.padding_rows, first_channel + done);
+#endif
+  if (!loads_box) copy_planes(a, tables.places, planes, corner, first_channel + done, channels);
   if (STORES_PLANES) barrier_arrive(barrier);
   barrier_arrive_after_copies(barrier);
   __syncwarp();

@@ -7,7 +7,12 @@ struct __align__(8) Place {
   u16 index;                // in a plane, or in a row of sums
 };
 
+#define HAS_COPY_ENGINE (VECTOR && __CUDA_ARCH__ == 900)
+
 struct Arguments {
+#if HAS_COPY_ENGINE
+  TensorMap x_map;  // (sample, column, row, channel)
+#endif
   Operands operands;
   const uint4* lists;
   const int* list_starts;  // [filter blocks, stages], and the end
@@ -17,7 +22,7 @@ struct Arguments {
   Layer layer;
   int tile_samples, tile_height, tile_width;
   int channels, stage_channels, stages, plane, stage_bytes, buffers, splits;
-  int loads_rows;                // whether a plane is one long run of x, for Hopper's copy engine
+  int loads_boxes;               // whether a stage's planes are one box of `x_map`
   int stores_cells;              // whether an output is a whole cell, in one aligned run of y
   int copy_teams, output_teams;  // sets of threads that take turns at channels, and at filters
   Divisor by_filter_blocks, by_group_blocks, by_sample_tiles, by_column_tiles, by_cells, by_outputs;

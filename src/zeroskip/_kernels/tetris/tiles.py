@@ -56,6 +56,8 @@ class Tiling:
     """The axes of y, slowest first."""
     stores_cells: bool = False
     """Whether an output is a whole cell."""
+    may_pad: bool = True
+    """The rows of a plane, against bank conflicts."""
 
     @property
     def banks(self) -> int:
@@ -90,7 +92,7 @@ def tables_of(tiling: Tiling) -> Tables:
         conflicts, phases = _deal([_dot(output, pitches(padding)) for output in outputs], tiling)
         return conflicts, padding, phases
 
-    _, padding, phases = min(map(dealt, range(MOST_ROW_PADDING + 1 if height > 1 else 1)))
+    _, padding, phases = min(map(dealt, range(MOST_ROW_PADDING + 1 if height > 1 and tiling.may_pad else 1)))
     pitch, size = pitches(padding), min(tiling.lanes, tiling.banks)
     # A spare lane repeats its neighbour's cell, which costs nothing.
     slots = [cell for phase in phases for cell in (phase + phase[:1] * size + [0] * size)[:size]]

@@ -70,6 +70,12 @@ INLINE void load_box(u32 destination, const TensorMap& map, u32 barrier, int inn
                  : "memory");
 }
 
+INLINE void load_box(u32 destination, const TensorMap& map, u32 barrier, int inner, int second, int third, int outer) {
+  asm volatile(LOAD_TENSOR("4d") " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination), "l"(&map), "r"(barrier),
+               "r"(inner), "r"(second), "r"(third), "r"(outer)
+               : "memory");
+}
+
 // Loads the pixel `right` and `down` of each window's corner, from the corner given onwards.
 INLINE void load_windows(u32 destination, const TensorMap& map, u32 barrier, int channel, int column, int row,
                          int sample, u16 right, u16 down) {
