@@ -19,6 +19,7 @@ LAYERS = [
     Case((1, 64, 14, 14), (148, 64, 1, 1), Convolution((2, 2)), "sliced"),
     Case((1, 3000), (530, 3000), layout="standard", bias=True),
     Case((37, 300), (130, 300), bias=True),
+    Case((2, 130, 5, 9), (84, 65, 1, 1), Convolution(groups=2), "standard", scale=True),
 ]
 POOLED_LAYERS = [
     Case((1, 48, *image), (40, 48, 3, 3), PADDED, "standard", bias=True, activation=activation, pool=pool)

@@ -8,7 +8,7 @@ from layer_cases import cases
 
 import zeroskip as zs
 from zeroskip._kernels import FAMILIES
-from zeroskip._kernels.ecr import listed, masked
+from zeroskip._kernels.ecr import listed, masked, resident
 from zeroskip._kernels.output_tile import tiled_problem
 from zeroskip._kernels.problem import Convolution, Problem
 from zeroskip._kernels.scnn.scatter import Scatter
@@ -37,6 +37,12 @@ def test_listed(shape, architecture, dtype):
 @pytest.mark.parametrize("shape", masked.SHAPES[:2], ids=str)
 def test_masked(shape, architecture, dtype):
     variant = masked.Masked(shape, (1, 1), 1, 1).variant(conv_problem(dtype))
+    assert_compiles_cleanly(variant, architecture, "VOTE")
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), TARGETS)
+def test_resident(architecture, dtype):
+    variant = resident.Resident(2, 1, 1, 1, 1).variant(conv_problem(dtype))
     assert_compiles_cleanly(variant, architecture, "VOTE")
 
 

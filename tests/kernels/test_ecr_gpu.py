@@ -22,7 +22,7 @@ def every_shape(monkeypatch):
     """Two configurations of each compiled variant, whether or not they would be timed."""
 
     def some(problem):
-        configs = [*ecr.listed_configs(problem), *ecr.masked_configs(problem)]
+        configs = [*ecr.listed_configs(problem), *ecr.masked_configs(problem), *ecr.resident_configs(problem)]
         random.Random(0).shuffle(configs)
         return [
             *{each.shape: each for each in configs}.values(),
@@ -40,9 +40,15 @@ def test_any_layer_matches_exactly(case):
 
 
 @pytest.mark.usefixtures("every_shape")
-@pytest.mark.parametrize("case", [*POOLED_LAYERS, *LAYERS[3:5], LAYERS[6]])
+@pytest.mark.parametrize("case", [*POOLED_LAYERS, *LAYERS[3:5], *LAYERS[6:]])
 def test_fused_pools_and_pointwise_layers_match_exactly(case):
     check("ecr", case, torch.float32, integers=True)
+
+
+@pytest.mark.usefixtures("every_shape")
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_a_pointwise_layer_in_half_precision(dtype):
+    check("ecr", LAYERS[3], dtype)
 
 
 @pytest.mark.parametrize("case", LAYERS)
@@ -53,8 +59,9 @@ def test_as_accurate_as_dense(case, dtype):
 
 @pytest.mark.usefixtures("every_shape")
 @pytest.mark.parametrize("input_zeros", [0.0, 1.0])
-def test_dense_and_all_zero_inputs(input_zeros):
-    check("ecr", LAYERS[0], torch.float32, input_zeros=input_zeros, integers=True)
+@pytest.mark.parametrize("case", [LAYERS[0], LAYERS[3]])
+def test_dense_and_all_zero_inputs(case, input_zeros):
+    check("ecr", case, torch.float32, input_zeros=input_zeros, integers=True)
 
 
 def test_a_smooth_activation_and_a_wide_filter():

@@ -99,9 +99,13 @@ def cluster_sizes(gpu: Gpu) -> tuple[int, ...]:
     return (1, 2, 4, 6, 8) if gpu.capability >= (9, 0) else (1,)
 
 
+def usable_multiprocessors(gpu: Gpu, cluster: int) -> int:
+    return max(1, gpu.multiprocessors * _USABLE_OF_132[cluster] // 132)
+
+
 def busiest(gpu: Gpu, blocks: int, cluster: int) -> int:
     """The most blocks on one multiprocessor."""
-    return -(-blocks // max(1, gpu.multiprocessors * _USABLE_OF_132[cluster] // 132))
+    return -(-blocks // usable_multiprocessors(gpu, cluster))
 
 
 def prefetched_bytes(problem: Problem, nbytes: int) -> int:

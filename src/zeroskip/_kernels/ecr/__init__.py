@@ -1,7 +1,8 @@
 """The "ecr" family: dense weights, and zero activations skipped. With a pool it is PECR.
 
-listed  lists the nonzeros of each window; serves every convolution, and linear layers
-masked  keeps them as a bit mask, and the weights in registers; serves 3 x 3 at stride 1, and 1 x 1
+listed    lists the nonzeros of each window; serves every convolution, and linear layers
+masked    keeps them as a bit mask, and the weights in registers; serves 3 x 3 at stride 1, and 1 x 1
+resident  lists each pixel's own, with the weights in shared memory; serves 1 x 1 at stride 1
 """
 
 from collections import Counter
@@ -10,11 +11,12 @@ from functools import lru_cache, partial
 from zeroskip._formats import DenseWeight, PackedWeight
 from zeroskip._kernels.ecr.listed import Listed, listed_configs
 from zeroskip._kernels.ecr.masked import Masked, masked_configs
+from zeroskip._kernels.ecr.resident import Resident, resident_configs
 from zeroskip._kernels.ecr.weight import input_major, input_major_elements
 from zeroskip._kernels.output_tile import prepare_tiled, tiled_problem, why_not_tiled
 from zeroskip._kernels.problem import Problem, Step
 
-Config = Listed | Masked
+Config = Listed | Masked | Resident
 
 # The share of nonzero inputs that the guesses assume. It is typical after a ReLU.
 _DENSITY = 0.4
@@ -39,7 +41,7 @@ class EcrFamily:
 
 @lru_cache(maxsize=1024)
 def _ranked(problem: Problem) -> tuple[Config, ...]:
-    configs: list[Config] = [*listed_configs(problem), *masked_configs(problem)]
+    configs: list[Config] = [*listed_configs(problem), *masked_configs(problem), *resident_configs(problem)]
     seen: Counter[object] = Counter()
     varied = []
     for config in sorted(configs, key=lambda each: each.guess_microseconds(problem, _DENSITY)):
