@@ -183,7 +183,7 @@ INLINE void finish(const float (&sums)[WIDTH / 2], const Affine (&affines)[2], i
         const float* two = sums + ((run / 4 * CORNERS + corner) * 4 + run % 4) * 4 + i % 2 * 2;
         float low = affines[i % 2](two[0]), high = affines[i % 2](two[1]);
         if (HAS_RESIDUAL) low += low_of(pairs[i]), high += high_of(pairs[i]);
-        const u32 pair = to_pair(activate(low, activation), activate(high, activation));
+        const u32 pair = activated_pair(low, high, activation);
         pairs[i] = corner ? larger_pair(pairs[i], pair) : pair;
       }
     }
@@ -234,7 +234,6 @@ INLINE void consume(const Arguments& a, u32 stages, u32 full, u32 empty, char* p
     if (!POOLS && a.operands.residual && has_rows) load_patch(a, patch, lane_row, start);
     const LoadedAffine loaded = load_affine(a.operands, a.layer.bias_is_float, max(0, lane_row));
 
-    u32 previous = 0;
     for (int step = 0; step < steps; step++) {
       barrier_wait(full + 8 * ring.stage, ring.parity);
       const u32 stage = stages + ring.stage * STAGE_BYTES;
@@ -244,14 +243,11 @@ INLINE void consume(const Arguments& a, u32 stages, u32 full, u32 empty, char* p
 #pragma unroll
       for (int i = 0; i < DEPTH / 16; i++) multiply(sums, weights + i * 128, inputs + i * 128, step | i);
       products_commit();
-      products_await<1>();
-      if (step > 0 && lane == 0) barrier_arrive(empty + 8 * previous);
-      previous = ring.stage;
+      products_await<0>();  // Overlapping steps would hold this stage until the next one has landed.
+      if (lane == 0) barrier_arrive(empty + 8 * ring.stage);
       ring.advance();
     }
-    products_await<0>();
     pin(sums);
-    if (lane == 0) barrier_arrive(empty + 8 * previous);
 
     if (!has_rows) continue;
     const Affine own = loaded.widened(a.layer.bias_is_float);

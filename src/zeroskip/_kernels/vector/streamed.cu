@@ -5,8 +5,8 @@
 // positions are its long side. schedule.py has ordered the columns so that every group does PRODUCTS
 // products in every stage, and no gather meets a bank conflict.
 //
-//   producer   one warpgroup. It fills a ring of stages, each with up to DEPTH rows of x, the weights that
-//              meet them, and the rows to gather. It runs ahead into the next tile.
+//   producers  PRODUCERS warpgroups. They take turns to fill a ring of stages, each with up to DEPTH rows of
+//              x, the weights that meet them, and the rows to gather. They run ahead into the next tile.
 //   consumers  TEAMS warpgroups, each with 64 positions by all the band's rows of sums.
 //
 //   full[s]    producer threads and the copy engine -> consumers: stage s has landed
@@ -81,27 +81,31 @@ INLINE void produce(const Arguments& a, u32 shared) {
   const int looked_up = (lane / AT_ONCE * 4 + warp) * AT_ONCE + lane % AT_ONCE, first_row = warp * AT_ONCE + lane / PIECES;
   const u32 destination = shared + first_row * ROW_BYTES + (piece ^ first_row % 8) * 16;
   Ring<STAGES> ring;
+  int stage = warp_index() / 4 - TEAMS;  // This producer's next, counted from the start of the tile.
+  ring.stage = stage;
   Tile tile = tile_in_round(a, 0);
-  for (u32 round = 1; tile.stages; tile = tile_in_round(a, round++)) {
+  for (u32 round = 1; tile.stages; stage -= tile.stages, tile = tile_in_round(a, round++)) {
     int columns[AHEAD];
     auto look_up = [&](int first) {
       const int* own = a.columns + (tile.first_stage + first) * DEPTH + looked_up;
 #pragma unroll
-      for (int i = 0; i < AHEAD; i++) columns[i] = first + i < tile.stages && looked_up < DEPTH ? __ldg(own + i * DEPTH) : -1;
+      for (int i = 0; i < AHEAD; i++)
+        columns[i] = first + i * PRODUCERS < tile.stages && looked_up < DEPTH ? __ldg(own + i * PRODUCERS * DEPTH) : -1;
     };
-    look_up(0);
+    look_up(stage);
     const Window window = window_of<int>(layer, tile.start + piece * 8);
     const uint4* corner = (const uint4*)(a.operands.x + window.corner);
     const u32 inside = numbered_taps(layer, window.inside);
     if (round == 1) await_previous_kernel_after(inside | 1);
 #pragma unroll 1
-    for (int first = 0; first < tile.stages; first += AHEAD) {
+    while (stage < tile.stages) {
+      const int end = stage + AHEAD * PRODUCERS;
       u32 own[AHEAD];
 #pragma unroll
       for (int i = 0; i < AHEAD; i++) own[i] = row_of(layer, columns[i]);
-      look_up(first + AHEAD);
+      look_up(end);
 #pragma unroll 1
-      for (int stage = first; stage < min(first + AHEAD, tile.stages); stage++, ring.advance()) {
+      for (; stage < min(end, tile.stages); stage += PRODUCERS) {
         u32 rows[COPIES];
 #pragma unroll
         for (int i = 0; i < COPIES; i++) rows[i] = __shfl_sync(ALL_LANES, own[0], i * AT_ONCE + lane / PIECES);
@@ -116,6 +120,8 @@ INLINE void produce(const Arguments& a, u32 shared) {
 #pragma unroll
         for (int i = 0; i < COPIES; i++) copy_row(destination + at + i * 4 * AT_ONCE * ROW_BYTES, corner, inside, rows[i]);
         barrier_arrive_after_copies(full);
+#pragma unroll
+        for (int i = 0; i < PRODUCERS; i++) ring.advance();
       }
     }
   }
@@ -142,7 +148,8 @@ typedef float Sums[GROUPS][LENGTH / 2];
 // One batch is gathered while the one before it is multiplied.
 INLINE void multiply_tile(Sums& sums, const Tile& tile, char* memory, u32 shared, Ring<STAGES>& ring) {
   const u32 lane = threadIdx.x % 32, piece = 2 * warp_index() + lane / 8 % 2;
-  const u32 own_piece = shared + lane % 8 * ROW_BYTES + (piece ^ lane % 8) * 16;
+  u32 own_piece = shared + lane % 8 * ROW_BYTES + (piece ^ lane % 8) * 16;
+  asm("" : "+r"(own_piece));  // Or each gather puts it together again.
   const u32 own_rows = X_BYTES + VALUE_BYTES + (lane / 16 * 8 + lane % 8) * GATHERS;
   u32 x[2][BATCH][4], previous = 0;
 #pragma unroll 1
@@ -230,8 +237,8 @@ struct Output {
         const float run[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
         for (int i = 0; i < 4; i++)
-          pairs[p][i] = to_pair(activate(affine(run[2 * i]) + low_of(pairs[p][i]), layer.activation),
-                                activate(affine(run[2 * i + 1]) + high_of(pairs[p][i]), layer.activation));
+          pairs[p][i] = activated_pair(affine(run[2 * i]) + low_of(pairs[p][i]),
+                                       affine(run[2 * i + 1]) + high_of(pairs[p][i]), layer.activation);
         if (pass_rows[p] >= 0) *(uint4*)(a.operands.y + pass_rows[p] * (int)layer.y.channel + n) = *(const uint4*)pairs[p];
       }
     }
@@ -251,7 +258,7 @@ INLINE void consume(const Arguments& a, char* memory, u32 shared) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(128 * TEAMS + 128, BLOCKS) kernel(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(128 * (TEAMS + PRODUCERS), BLOCKS) kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) char memory[];
   const u32 shared = __shfl_sync(ALL_LANES, shared_address(memory), 0);
   if (threadIdx.x < STAGES) {
@@ -264,10 +271,10 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + 128, BLOCKS) kernel(c
     for (int stage = 0; stage < STAGES; stage++) ((uint4*)(memory + stage * STAGE_BYTES + DEPTH * ROW_BYTES))[threadIdx.x] = {};
   __syncthreads();
   if (warp_index() < 4 * TEAMS) {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(PRODUCERS == 1 ? 232 : 208));
     consume(a, memory, shared);
   } else {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCERS == 1 ? 40 : 48));
     produce(a, shared);
   }
 }

@@ -34,6 +34,8 @@ class Streamed:
     """For each group in a stage."""
     blocks: int
     """Resident on one multiprocessor."""
+    producers: int = 1
+    """Warpgroups that fill the stages. One cannot keep up with the shortest."""
 
     @property
     def stages(self) -> int:
@@ -77,6 +79,7 @@ class Streamed:
             LENGTH=self.rows // self._shape.groups,
             GROUPS=self._shape.groups,
             TEAMS=self._teams,
+            PRODUCERS=self.producers,
             DEPTH=self.depth,
             PRODUCTS=self.products,
             STAGES=self.stages,
@@ -92,7 +95,7 @@ class Streamed:
             blocks=persistent_blocks(
                 problem, bands * math.ceil(problem.y.positions / self.tile), self.blocks
             ),
-            threads=128 * self._teams + 128,
+            threads=128 * (self._teams + self.producers),
             tensors=schedule,
             fixed=layer_bytes(problem) + divisor_bytes(bands),
             shared_bytes=self.stages * self._stage_bytes + self._teams * _PATCH_BYTES,
@@ -100,10 +103,10 @@ class Streamed:
 
 
 def streamed_configs(length: int) -> list[Streamed]:
-    shapes = {
+    by_length: dict[int, list[tuple[int, ...]]] = {
         32: [
             (256, 128, 128, 2, 1),
-            (256, 128, 64, 1, 1),
+            (256, 128, 64, 1, 1, 2),
             (128, 128, 128, 2, 1),
             (128, 64, 128, 2, 2),
         ],
@@ -115,7 +118,8 @@ def streamed_configs(length: int) -> list[Streamed]:
             (128, 64, 128, 1, 2),
             (64, 64, 128, 2, 2),
         ],
-    }.get(
+    }
+    shapes = by_length.get(
         length,
         [
             (256, 128, 128, 1, 1),

@@ -43,6 +43,15 @@ INLINE float activate(float value, int activation) {
   return at_least(value, activation == RELU ? 0.f : MINUS_INFINITY);
 }
 
+#if DTYPE != 2 && __CUDA_ARCH__ >= 800
+// Rounding keeps the order of numbers, so ReLU can follow it and take two at once.
+INLINE u32 activated_pair(float low, float high, int activation) {
+  if (SMOOTH_ACTIVATION) return to_pair(activate(low, activation), activate(high, activation));
+  constexpr u32 NO_FLOOR = DTYPE == 0 ? 0xfc00fc00 : 0xff80ff80;
+  return larger_pair(to_pair(low, high), activation == RELU ? 0 : NO_FLOOR);
+}
+#endif
+
 // One output channel's scale and bias.
 struct Affine {
   float scale = 1.f, bias = 0.f;

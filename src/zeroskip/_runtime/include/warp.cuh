@@ -35,15 +35,18 @@ INLINE u32 element_or_zero(const Element* base, int offset, bool wanted) {
   return element;
 }
 
+// Keeps weights from pushing the inputs out of L1.
+#define READ_ONCE "ld.global.nc.L1::evict_first.L2::128B"
+
 // Loads COUNT adjacent weights, or leaves the old ones, which is harmless where they meet inputs of zero.
 template <int COUNT>
 INLINE void load_or_keep(u32 (&w)[(COUNT + 1) / 2], const Element* source, bool wanted) {
   if constexpr (COUNT == 8)
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];}"
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p " READ_ONCE ".v4.u32 {%0,%1,%2,%3}, [%4];}"
                  : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
                  : "l"(source), "r"((int)wanted));
   else if constexpr (COUNT == 4)
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.nc.v2.u32 {%0,%1}, [%2];}"
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p " READ_ONCE ".v2.u32 {%0,%1}, [%2];}"
                  : "+r"(w[0]), "+r"(w[1])
                  : "l"(source), "r"((int)wanted));
   else if constexpr (COUNT == 2)
