@@ -51,3 +51,11 @@ def test_every_kernel_says_why_it_cannot_serve():
     reasons = refusals(Operation(), torch.randn(2, 32), zs.pack(torch.randn(32, 32), "vector:16"))
     assert reasons["dense"] is None
     assert "NVIDIA GPU" in reasons["vector"]
+
+
+@pytest.mark.gpu
+def test_timing_does_not_pile_up_the_memory_of_its_graphs():
+    device, before = torch.device("cuda", 0), torch.cuda.memory_reserved()
+    for _ in range(12):
+        tuning.microseconds([lambda: torch.zeros(2**29, dtype=torch.uint8, device=device)], device, repeats=1)
+    assert torch.cuda.memory_reserved() - before < 3 * 2**30

@@ -92,7 +92,7 @@ def measure_layer(case: LayerCase, device: torch.device | str = "cuda") -> Layer
         tuned, untuned = run.microseconds()
         rivals = rival_microseconds(case, plain) if case.rivals else {}
     dense = dense_microseconds(case.layer, case.dtype, case.tf32, device)
-    result = LayerResult(
+    return LayerResult(
         case=str(case),
         pattern=packed.pattern,
         sparsity=packed.sparsity,
@@ -110,9 +110,6 @@ def measure_layer(case: LayerCase, device: torch.device | str = "cuda") -> Layer
         packed_bytes=packed.nbytes,
         dense_bytes=plain.nbytes,
     )
-    # The memory of finished graphs is given back only on request, and never during a capture.
-    torch.cuda.empty_cache()
-    return result
 
 
 def _tuned_choices(case: LayerCase, weight: PackedWeight) -> Iterator[_Choice]:

@@ -78,7 +78,6 @@ def measure_model(case: ModelCase, device: torch.device | str = "cuda") -> Model
                 error = max(error, _checked_error(call(model, unseen), wanted, pytorch_error))
                 runs["accelerated, torch.compile"] = replay_microseconds(model, example, device)
     dense = peer_microseconds(case, device)
-    torch.cuda.empty_cache()
     return ModelResult(
         case=str(case),
         speedup=dense / min(runs.values()),

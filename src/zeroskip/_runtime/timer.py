@@ -16,6 +16,7 @@ Call = Callable[[], object]
 _FEWEST_CALLS_IN_GRAPH = 12
 # On a busy CPU another process can hold a core for a few milliseconds.
 _FEWEST_SECONDS = 0.005
+_MOST_IDLE_BYTES = 2**30
 
 
 def copies_to_overflow_cache(nbytes: int, device: torch.device, most: int = 64) -> int:
@@ -32,6 +33,7 @@ def microseconds(calls: Sequence[Call], device: torch.device, repeats: int = 7) 
     if device.type != "cuda":
         return _clock_microseconds(calls, repeats)
     with torch.cuda.device(device):
+        _release_old_graphs()
         return _graph_microseconds(calls, repeats)
 
 
@@ -44,6 +46,16 @@ def _clock_microseconds(calls: Sequence[Call], repeats: int) -> float:
             call()
         times.append((time.perf_counter() - start) * 1e6 / len(calls))
     return min(times[1:])
+
+
+def _release_old_graphs() -> None:
+    """A finished graph's memory is given back only on request, and not even on demand during a capture."""
+    memory = torch.cuda.memory_stats_as_nested_dict()
+    if (
+        memory["reserved_bytes"]["all"]["current"] - memory["allocated_bytes"]["all"]["current"]
+        > _MOST_IDLE_BYTES
+    ):
+        torch.cuda.empty_cache()
 
 
 @cache
