@@ -24,6 +24,8 @@ from zeroskip._pruning._stepping import Stage
 _LEVELS = (0.25, 0.5, 0.7, 0.85, 0.95)
 _TRIAL_LEVEL = 0.5
 _TRIAL_PREDICTIONS = 16
+_FEWEST_BATCHES = 5
+"""Beyond these, a third of the data ranks the layers well enough."""
 _TEST_ROWS = 4096
 _GROUPING_SECONDS = 2.0
 
@@ -61,7 +63,7 @@ def survey(
     trial = _Trial(stage, batches)
     importance.measure()
     curves = {}
-    with visit(stage, batches, patterns, {}) as stops:
+    with visit(stage, batches[: max(_FEWEST_BATCHES, len(batches) // 3)], patterns, {}) as stops:
         for layer, lanes in track(stops, "Measuring sensitivity", len(patterns)):
             regression = Regression(layer, flow.tail(layer), lanes[1:] or lanes, Changes())
             test = lanes[0].sampler().inputs()
