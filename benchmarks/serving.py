@@ -135,7 +135,9 @@ def race():
         for parameter in dense.parameters():  # cuBLAS itself runs faster on weights that hold zeros.
             parameter.add_((parameter == 0) * torch.randn_like(parameter) * parameter.std().nan_to_num())
         fast = zs.accelerate(model, x)
-        ours, theirs = clock_microseconds([partial(fast, x), partial(dense, x)], GPU, seconds=0.3)
+        # Many short rounds, since the host's speed drifts by more than the 3% that is in question.
+        rounds = [clock_microseconds([partial(fast, x), partial(dense, x)], GPU, 0.02) for _ in range(20)]
+        ours, theirs = map(min, zip(*rounds, strict=True))
         packed = sum(layer.packed for layer in zs.explain(fast).layers)
         print(f"  {name:52}{ours:8.1f} us against {theirs:8.1f}: {theirs / ours:.2f}x, {packed} packed")
 
