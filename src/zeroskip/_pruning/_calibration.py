@@ -62,6 +62,11 @@ def sample_count(batch: Any) -> int:
     return max(1, lengths.pop()) if len(lengths) == 1 and tensors[0].ndim > 1 else 1
 
 
+def first_half(batch: Any) -> Any:
+    count = sample_count(batch)
+    return batch if count == 1 else _samples(batch, 0, count // 2)
+
+
 def _inputs(batch: Any) -> Tensor | dict[str, Any]:
     args, kwargs = batch_arguments(batch)
     return args[0] if args else kwargs

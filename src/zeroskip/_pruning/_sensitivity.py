@@ -13,6 +13,7 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._layers import Layer
 from zeroskip._patterns import Pattern, as_matrix, from_matrix
 from zeroskip._progress import track
+from zeroskip._pruning._calibration import first_half
 from zeroskip._pruning._changes import Changes
 from zeroskip._pruning._dataflow import Dataflow
 from zeroskip._pruning._importance import Importance, soft_chances
@@ -23,7 +24,7 @@ from zeroskip._pruning._stepping import Stage
 
 _LEVELS = (0.25, 0.5, 0.7, 0.85, 0.95)
 _TRIAL_LEVEL = 0.5
-_TRIAL_PREDICTIONS = 16
+_TRIAL_PREDICTIONS = 8
 _FEWEST_BATCHES = 5
 """Beyond these, a third of the data ranks the layers well enough."""
 _TEST_ROWS = 4096
@@ -133,7 +134,9 @@ class _Trial:
     def __init__(self, stage: Stage, batches: Sequence[Any]):
         self.stage = stage
         self.references: list[tuple[Any, Tensor, Tensor | None]] = []
-        for batch in batches[:_TRIAL_PREDICTIONS]:
+        for whole in batches[:_TRIAL_PREDICTIONS]:
+            # Short, as it runs once for each layer. A batch for the user's `forward` cannot be cut.
+            batch = whole if stage.forward else first_half(whole)
             output = stage.output(batch, {})
             rows = prediction_rows(output, batch).float()
             self.references.append((batch, rows, soft_chances(output, rows)))
