@@ -118,6 +118,23 @@ def test_a_plan_that_loses_as_a_whole_is_given_up(monkeypatch):
     assert torch.equal(call(fast, x), call(model, x))
 
 
+@pytest.mark.parametrize(
+    ("races", "is_kept"),
+    [
+        ([[1.07, 1.15], [1.2, 1.0]], False),  # It won the first race only because dense was held up.
+        ([[2.0, 1.0], [0.9, 1.0]], True),
+        ([[1.02, 1.0]], False),
+    ],
+)
+def test_a_close_race_goes_by_the_best_times_of_several(monkeypatch, races, is_kept):
+    steer(monkeypatch)
+    results = iter(races)
+    monkeypatch.setattr(acceleration, "clock_microseconds", lambda *_: next(results, races[-1]))
+    monkeypatch.setattr(timing.Trial, "time_by_the_clock", lambda *_: (1.0, 2.0))
+    fast = zs.accelerate(tiny_resnet(), images())
+    assert any(layer.packed for layer in zs.explain(fast).layers) == is_kept
+
+
 def test_a_fusion_that_changes_the_result_is_dropped(monkeypatch):
     steer(monkeypatch)
     monkeypatch.setattr("zeroskip._nn.affine.Affine._compute", lambda self: (self.norm.running_var,) * 2)

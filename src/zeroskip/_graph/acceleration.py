@@ -30,7 +30,10 @@ GOALS = ("speed", "memory")
 _TOLERANCES = {torch.float16: 0.03, torch.bfloat16: 0.1}
 _TOLERANCE = 0.01
 # How much slower than dense the whole model may measure before a plan is given up.
-_NOISE = 1.03
+_NOISE = 1.01
+# A model that waits for the host varies by a tenth from one race to the next, so a close one is repeated.
+_MOST_RACES = 6
+_CLEAR_LEAD = 1.25
 
 
 def accelerate(
@@ -108,7 +111,7 @@ class _Search:
 
     def best_plan(self, *, against_dense: bool) -> list[ZonePlan]:
         plans = self._correct_plan()
-        while against_dense and self._loses_twice(plans) and self._settings.caution < Caution.ALL_DENSE:
+        while against_dense and self._is_slower_than_dense(plans) and self._settings.caution < Caution.ALL_DENSE:
             self._record.caution += 1
             self._settings = replace(self._settings, caution=Caution(self._record.caution))
             plans = self._correct_plan()
@@ -176,27 +179,29 @@ class _Search:
                 f"{type(trial).__name__} fails once its layers are packed: {error}"
             ) from error
 
-    def _loses_twice(self, plans: Sequence[ZonePlan]) -> bool:
-        """One lost race may be a busy machine."""
-        return self._is_slower_than_dense(plans) and self._is_slower_than_dense(plans)
-
     def _is_slower_than_dense(self, plans: Sequence[ZonePlan]) -> bool:
         """Races the two whole models, as the user will run them, on every example."""
         models = [self.applied(twin(self._source), plans), twin(self._source)]
         for model in models if self._is_graphed else []:
             self._graph(model)
+        is_changed = any(not step.is_plain for plan in plans for step in plan.steps)
         with repeatable():
-            times = [
-                clock_microseconds(
-                    [_caller(model, example) for model in models], model_device(models[1]), 0.1
-                )
-                for example in self._examples
-            ]
+            times = [_race(models, example, _MOST_RACES if is_changed else 1) for example in self._examples]
         for model in models:  # A graph that waited for the garbage collector could go during a capture.
             vars(model).pop("forward", None)
         self._record.microseconds, self._record.dense_microseconds = times[0]
-        is_changed = any(not step.is_plain for plan in plans for step in plan.steps)
         return is_changed and any(ours > _NOISE * theirs for ours, theirs in times)
+
+
+def _race(models: Sequence[nn.Module], example: Arguments, most_races: int) -> tuple[float, float]:
+    """The best times of the planned model and the dense one. One lost race may be a busy machine."""
+    callers, device = [_caller(model, example) for model in models], model_device(models[1])
+    ours = theirs = math.inf
+    for earlier in range(most_races):
+        ours, theirs = map(min, (ours, theirs), clock_microseconds(callers, device, 0.1))
+        if theirs > _CLEAR_LEAD * ours or (earlier and ours > _CLEAR_LEAD * theirs):
+            break
+    return ours, theirs
 
 
 def _caller(model: nn.Module, example: Arguments) -> Callable[[], Any]:
