@@ -11,6 +11,7 @@ from torch import nn
 
 import zeroskip as zs
 from zeroskip._patterns import as_matrix
+from zeroskip._pruning import _views
 from zeroskip._pruning._dataflow import Dataflow
 from zeroskip._pruning._samples import Sampler
 from zeroskip._pruning._stepping import Operation, Stage
@@ -284,6 +285,14 @@ def test_views_are_added_only_to_images_that_give_too_few_samples(side, count, h
     dense, x = narrowing_cnn(), torch.randn(count, 3, side, side)
     weights = [pruned(dense, "2:4", calibration=x, augment=augment)[0][3].weight for augment in (True, False)]
     assert torch.equal(*weights) != has_views
+
+
+@pytest.mark.parametrize(("budget", "view_count"), [(False, 3), (True, 1)])
+def test_a_budget_on_a_cpu_makes_do_with_one_view(monkeypatch, budget, view_count):
+    windows, view = set(), _views._view
+    monkeypatch.setattr(_views, "_view", lambda x, *window: windows.add(window) or view(x, *window))
+    pruned(narrowing_cnn(), "unstructured", 0.5, calibration=torch.randn(8, 3, 16, 16), budget=budget)
+    assert len(windows) == view_count
 
 
 @pytest.mark.gpu

@@ -46,7 +46,7 @@ class SequentialPruner:
         norms = [site for site in self.flow.calls if isinstance(site, Norm) and self.flow.runs_once(site)]
         taps = {mark for layer in self.targets if refits and (mark := self.flow.tail(layer).residual)}
         sites: list[Site] = [*self.targets, *norms]
-        spares = further_views(batches) if refits and self.request.augment else ()
+        spares = further_views(batches, self._most_views) if refits and self.request.augment else ()
         with_dense = refits or bool(norms)
         with visit(self.stage, batches, sites, self.changes.values, with_dense, taps, spares) as stops:
             for site, lanes in track(stops, "Pruning", len(sites)):
@@ -61,6 +61,12 @@ class SequentialPruner:
             if target.sparsity and id(layer.module.weight) not in self.changes.values:
                 self._prune_by_magnitude(layer)
                 self.remarks[layer] = "by magnitude: no calibration data was seen to enter it"
+
+    @property
+    def _most_views(self) -> int | None:
+        """On a CPU, two views fewer make up for the time that measuring sensitivity took."""
+        was_surveyed = self.request.is_auto or self.request.budget
+        return 1 if was_surveyed and self.stage.device.type == "cpu" else None
 
     def _prune_by_magnitude(self, layer: Layer) -> None:
         if (target := self.targets[layer]).sparsity:

@@ -18,10 +18,10 @@ _MOST_CHANNELS = 4
 _LEAST_SIDE = 16
 
 
-def further_views(batches: Sequence[Any]) -> Iterator[Any]:
+def further_views(batches: Sequence[Any], most: int | None = None) -> Iterator[Any]:
     """Every batch through one window after another. Nothing, unless each is one tensor of images."""
     if all(map(_is_images, batches)):
-        for window in _WINDOWS:
+        for window in _WINDOWS[:most]:
             for batch in batches:
                 yield map_tensors(batch, lambda images, window=window: _view(images, *window))  # type: ignore[misc]
 
