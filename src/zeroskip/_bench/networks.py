@@ -34,7 +34,7 @@ def bert_base(tokens: int) -> Network:
 
 def llama_blocks(tokens: int) -> Network:
     return Network(
-        f"Four Llama-3-8B blocks, {tokens} tokens, no KV cache",
+        f"Four Llama-3-8B blocks, {tokens} {'token' if tokens == 1 else 'tokens'}, no KV cache",
         partial(LlamaBlocks, tokens, hidden=4096, intermediate=14336, heads=32, count=4),
         partial(_normal, (tokens, 4096)),
         prune_ends=True,
