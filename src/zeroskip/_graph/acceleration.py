@@ -111,7 +111,9 @@ class _Search:
 
     def best_plan(self, *, against_dense: bool) -> list[ZonePlan]:
         plans = self._correct_plan()
-        while against_dense and self._is_slower_than_dense(plans) and self._settings.caution < Caution.ALL_DENSE:
+        while (
+            against_dense and self._is_slower_than_dense(plans) and self._settings.caution < Caution.ALL_DENSE
+        ):
             self._record.caution += 1
             self._settings = replace(self._settings, caution=Caution(self._record.caution))
             plans = self._correct_plan()
