@@ -18,7 +18,7 @@ import torch
 import zeroskip as zs
 from zeroskip._bench.cases import Conv, Linear
 from zeroskip._bench.environment import device_name
-from zeroskip._patterns import from_matrix
+from zeroskip._formats.patterns import from_matrix
 from zeroskip._runtime.native import instruction_set
 
 ROUNDS, CALLS = 8, 5

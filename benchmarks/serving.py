@@ -18,11 +18,11 @@ import torch
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._batches import move
 from zeroskip._bench.environment import device_name
 from zeroskip._bench.networks import LlamaBlocks, bert_base, torchvision_network
 from zeroskip._bench.random_weights import make_sane
 from zeroskip._graph.timing import clock_microseconds
+from zeroskip._model.batches import move
 
 GPU = torch.device("cuda", 0)
 HOST_PATTERNS = {"shuffled:64": 0.75, "vector:8": 0.9, "2:4": None, "128:2:8": None, "unstructured": 0.5}

@@ -29,6 +29,7 @@ from zeroskip._bench.rows_unstructured import tetris_rows
 from zeroskip._bench.suite import select
 from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision
 from zeroskip._formats import BitmaskWeight
+from zeroskip._kernels.problem import NO_EPILOGUE
 from zeroskip._kernels.tetris import TetrisFamily
 from zeroskip._kernels.tetris.lists import Packing, pack_lists
 from zeroskip._kernels.tetris.tiled import Tiled
@@ -53,7 +54,7 @@ def reorderings(folder: Path) -> None:
         plain, weight = sparse_weight(case, GPU)
         x = random_tensor(case.layer.input_shape, "feature_major", case.dtype, GPU)
         y, reference = case.layer.sparse(x, weight, "tetris"), Reference(case, x, plain)
-        problem = describe(case.layer.operation, x, weight, None, None, None)
+        problem = describe(case.layer.operation, x, weight)
         assert isinstance(weight, BitmaskWeight)
         guesses = sorted(TetrisFamily().guesses(Work.of(problem, weight)), key=lambda guess: guess[0])
         ranked = [config for _, config in guesses if isinstance(config, Tiled)]
@@ -62,7 +63,7 @@ def reorderings(folder: Path) -> None:
             times = []
             for groups, banks in itertools.product((True, False), repeat=2):
                 config = replace(best, orders_banks=banks, groups_filters=groups)
-                call = partial(config.prepare(problem, weight), x, None, None, None, y.fill_(torch.nan))
+                call = partial(config.prepare(problem, weight), x, NO_EPILOGUE, y.fill_(torch.nan))
                 times.append(microseconds([call], GPU))
                 reference.check(y, repr(config))
             print(f"{case.layer}, {best.mapping}:", *(f"{each:.1f}" for each in times), flush=True)

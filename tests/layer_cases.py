@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
-import zeroskip as zs
+from zeroskip._formats import store
+from zeroskip._formats.patterns import from_matrix
 from zeroskip._kernels import FAMILIES
-from zeroskip._kernels.problem import Convolution, Pool
+from zeroskip._kernels.problem import Convolution, Epilogue, Pool
 from zeroskip._ops import Operation
 from zeroskip._ops.operation import describe, output_shape, output_strides
-from zeroskip._patterns import from_matrix
 
 ACTIVATIONS = {
     None: lambda y: y,
@@ -140,7 +140,7 @@ def check_family(
     weight = random(case.weight) * mask.to(device, dtype)
     x = random(case.x)
     x = in_layout(x * (torch.rand(case.x, device=device) >= input_zeros) if input_zeros else x, case.layout)
-    operation, packed = case.operation, zs.pack(weight.cpu(), pattern).to(device)
+    operation, packed = case.operation, store(weight.cpu(), pattern).to(device)
     shape = output_shape(operation, x, weight.shape)
     scale = random(case.weight[:1]).float() if case.scale else None
     bias = random(case.weight[:1]) if case.bias else None
@@ -150,13 +150,13 @@ def check_family(
     exact = reference(case, *(None if each is None else each.double() for each in operands))
     allowed = 0 if integers else allowed_error(exact, reference(case, *operands))
 
-    family, problem = FAMILIES[kernel], describe(operation, x, packed, scale, bias, residual)
+    family, problem = FAMILIES[kernel], describe(operation, x, packed, Epilogue(scale, bias, residual))
     assert family.refusal(problem, packed) is None
     configs = [config for config in family.configs(problem, packed) if wanted(config)]
     passed = []
     for config in configs:
         y = x.new_empty_strided(shape, output_strides(operation, x, shape)).fill_(torch.nan)
-        family.prepare(problem, packed, config)(x, scale, bias, residual, y)
+        family.prepare(problem, packed, config)(x, Epilogue(scale, bias, residual), y)
         passed.append((y - exact).abs().max() <= allowed)
     assert configs
     wrong = [config for config, ok in zip(configs, torch.stack(passed).tolist(), strict=True) if not ok]

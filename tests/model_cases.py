@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._batches import example_arguments, main_output, move
 from zeroskip._graph import acceleration, planning, timing
-from zeroskip._layers import find_layers, tied_weights
+from zeroskip._model.batches import example_arguments, main_output, move
+from zeroskip._model.layers import find_layers, tied_weights
 
 
 def pruned(model, pattern="vector:16", sparsity=0.5, skip=()):

@@ -11,19 +11,19 @@ import torch
 from torch import nn
 
 from zeroskip import _pruning
-from zeroskip._batches import Forward
 from zeroskip._errors import ZeroskipError
 from zeroskip._graph import acceleration, explanation, inspection
 from zeroskip._graph.copies import plain_twin, with_own_tensors
 from zeroskip._graph.estimates import timings_for_pruning
 from zeroskip._io.loading import Placement, load_model
 from zeroskip._io.saving import save_model
-from zeroskip._layers import Model, check_model
+from zeroskip._model.batches import Forward
+from zeroskip._model.layers import Model, check_model
 from zeroskip._nn import sharding
 from zeroskip._nn.record import is_accelerated
-from zeroskip._pruning._masks import SEARCH_SECONDS
-from zeroskip._pruning._summary import PruneReport
-from zeroskip._pruning._targets import Names, Sparsity, unwrap
+from zeroskip._pruning.masks import SEARCH_SECONDS
+from zeroskip._pruning.summary import PruneReport
+from zeroskip._pruning.targets import Names, Sparsity, unwrap
 
 
 def inspect(

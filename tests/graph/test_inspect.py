@@ -17,7 +17,7 @@ def ideal_kernels(monkeypatch):
     steer(
         monkeypatch,
         None,
-        lambda _, __, weight, *rest: 10.0 * min(1, weight._parts["values"].numel() / weight.shape.numel()),
+        lambda _, __, weight, *rest: 10.0 * min(1, weight.parts["values"].numel() / weight.shape.numel()),
     )
     monkeypatch.setattr(
         timing, "refusals", lambda _, __, weight, *rest: {"cpu": "no" if weight.pattern == "dense" else None}

@@ -6,7 +6,7 @@ from model_cases import assert_same, call, check_round_trip, feature_major, laye
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._batches import move
+from zeroskip._model.batches import move
 
 transformers = pytest.importorskip("transformers")
 

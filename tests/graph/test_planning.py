@@ -19,7 +19,7 @@ class StandIn(DenseFamily):
     name = "vector"
 
     def refusal(self, problem, weight):
-        if weight._format != "vector":
+        if weight.format != "vector":
             return "not a vector"
         return "seven is unlucky" if problem.x.shape[0] == 7 else None
 
@@ -75,7 +75,7 @@ def test_speed_keeps_dense_where_memory_packs(monkeypatch):
 def test_memory_passes_over_a_kernel_that_keeps_a_large_copy(monkeypatch):
     class Hoards(StandIn):
         def prepare(self, problem, weight, config):
-            weight._derive("copy", weight._to_matrix)
+            weight.derive("copy", weight.to_matrix)
             return super().prepare(problem, weight, config)
 
     monkeypatch.setitem(FAMILIES, "vector", Hoards())
@@ -96,9 +96,9 @@ def test_tune_for_keeps_two_forms(monkeypatch, further):
     assert set(fast._forms) == {"sparse", "dense"}
     monkeypatch.setattr(timing, "tune", None)  # An unseen size is not timed.
     for tokens, form in ((2, "sparse"), (9, "sparse"), (11, None), (500, None)):
-        [each._plans.clear() for each in fast._forms.values()]
+        [each.plans.clear() for each in fast._forms.values()]
         assert_same(fast, model, torch.randn(tokens, 32))
-        assert [name for name, each in fast._forms.items() if each._plans] == ([form] if form else [])
+        assert [name for name, each in fast._forms.items() if each.plans] == ([form] if form else [])
 
 
 def test_a_size_that_the_chosen_kernel_refuses_still_runs(monkeypatch):

@@ -54,7 +54,7 @@ def test_a_stack_is_the_weights_under_one_another(pattern, sparsity):
     dense = [each * zs.mask(each, pattern, sparsity) for each in dense]
     packed = [zs.pack(each, pattern) for each in dense]
     assert can_stack(packed)
-    stack(packed)._validate()
+    stack(packed).validate()
     assert torch.equal(stack(packed).to_dense(), torch.cat(dense))
     assert not can_stack([*packed, zs.pack(dense[0], "vector:32")])
 
@@ -86,7 +86,7 @@ def test_the_values_are_held_once_in_every_copy(launches, tmp_path):
         launches.clear()
         assert_same(each, model, x)
         assert launches == [128, 256]
-        values = [layer._forms["sparse"]._parts["values"] for layer in (each.q, each.k, each.v)]
+        values = [layer._forms["sparse"].parts["values"] for layer in (each.q, each.k, each.v)]
         assert len({part.untyped_storage().data_ptr() for part in values}) == 1
 
 

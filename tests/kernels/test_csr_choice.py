@@ -25,7 +25,7 @@ def layer(monkeypatch):
         monkeypatch.setattr(problem, "gpu_of", lambda device: gpu)
         weight = zs.pack((torch.rand(shape) < density).to(dtype), "unstructured")
         operation = Operation(Convolution(padding=(1, 1)) if len(x) == 4 else None)
-        return describe(operation, torch.empty(x, dtype=dtype), weight, None, None, None), weight
+        return describe(operation, torch.empty(x, dtype=dtype), weight), weight
 
     return described
 
@@ -46,7 +46,7 @@ def test_an_untimed_call_skips_zeros_only_where_that_should_pay(layer, x, shape,
 
 def test_a_weight_that_must_save_memory_is_read_in_place(layer):
     described, weight = layer((256, 512), (512, 512), 0.1)
-    weight._frugal = True
+    weight.saves_memory = True
     assert {type(config) for config in FAMILIES["csr"].configs(described, weight)} <= {Decode, Direct}
     assert "saves no memory" in FAMILIES["split"].refusal(described, weight)
 

@@ -8,6 +8,7 @@ from unstructured_cases import DTYPES, uneven_mask
 
 import zeroskip as zs
 from zeroskip._kernels.finish import prepare_finish
+from zeroskip._kernels.problem import Epilogue
 from zeroskip._kernels.tetris import unpack
 from zeroskip._ops import to_layout
 from zeroskip._ops.operation import describe
@@ -55,8 +56,8 @@ def test_a_transposing_copy_finishes(dtype, tokens):
     x, residual, bias = (torch.randn(shape, device="cuda").to(dtype) for shape in (case.x, case.x, 136))
     x, y = in_layout(x, "feature_major"), torch.empty_like(residual)
     weight = zs.pack(x.new_ones(case.weight), "dense")
-    problem = describe(case.operation._replace(layout="standard"), x, weight, None, bias, residual)
-    prepare_finish(problem)(x, None, bias, residual, y)
+    problem = describe(case.operation._replace(layout="standard"), x, weight, Epilogue(None, bias, residual))
+    prepare_finish(problem)(x, Epilogue(None, bias, residual), y)
     assert torch.equal(y, (x.float() + bias + residual).relu().to(dtype))
 
 

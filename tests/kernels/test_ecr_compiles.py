@@ -57,7 +57,7 @@ def test_scatter(architecture, dtype):
 @given(cases())
 def test_a_small_gpu_has_room_for_any_layer(kernel, case):
     packed = zs.pack(torch.randn(case.weight), PATTERNS[kernel])
-    problem = describe(case.operation, torch.empty(case.x), packed, None, None, None)
+    problem = describe(case.operation, torch.empty(case.x), packed)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("zeroskip._kernels.problem.gpu_of", lambda _: T4)
         configs = FAMILIES[kernel].configs(problem, packed)

@@ -15,7 +15,7 @@ from zeroskip._ops.operation import describe
 def test_the_lists_hold_the_weight_within_its_bounds(case):
     weight = torch.randn(case.weight) * (torch.rand(case.weight) < 0.3)
     packed = zs.pack(weight, "unstructured")
-    problem = describe(case.operation, torch.empty(case.x), packed, None, None, None)
+    problem = describe(case.operation, torch.empty(case.x), packed)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lists, "_SLAB_ELEMENTS", 4000)
         values, codes, starts, units, _ = lists.lists_of(problem, packed, 32)

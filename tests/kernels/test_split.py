@@ -21,7 +21,7 @@ def test_nothing_is_lost_and_the_remainder_is_as_small_as_can_be(shape, density)
     assert torch.equal(main.to_dense() + remainder.to_dense(), weight)
     surplus = sum(int(((run != 0).sum(1) - 2).clamp(min=0).sum()) for run in weight.split(4, dim=1))
     assert remainder.to_dense().count_nonzero() == surplus
-    assert packed._resident_bytes() == packed.nbytes + main.nbytes + remainder.nbytes
+    assert packed.resident_bytes() == packed.nbytes + main.nbytes + remainder.nbytes
 
 
 @pytest.mark.gpu

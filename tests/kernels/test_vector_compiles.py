@@ -94,13 +94,7 @@ def compile_portable(config, problem, length, capability):
 
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
-    ("dtype", "length"),
-    [
-        (torch.float16, 128),
-        (torch.bfloat16, 16),
-        (torch.float32, 64),
-        (torch.float16, 4),
-    ],
+    ("dtype", "length"), [(torch.float16, 128), (torch.bfloat16, 16), (torch.float32, 64), (torch.float16, 4)]
 )
 def test_portable(capability, dtype, length):
     problem = conv_problem(dtype, allow_tf32=dtype == torch.float32)

@@ -105,10 +105,10 @@ def test_empty_and_full_weights(density, length):
 def test_a_frugal_weight_is_held_once(length):
     weight = (torch.randn(4096, 2048) * vector_mask((4096, 2048), length, 0.25)).cuda().half()
     packed = zs.pack(weight)
-    packed._frugal = True
+    packed.saves_memory = True
     for tokens in (1, 64, 4096):
         zs.linear(weight.new_ones(2048, tokens).t(), packed)
-    assert packed._resident_bytes() <= 1.2 * weight.nbytes / 4 + 8 * 4096
+    assert packed.resident_bytes() <= 1.2 * weight.nbytes / 4 + 8 * 4096
 
 
 @pytest.mark.parametrize("length", [16, 64, 128])

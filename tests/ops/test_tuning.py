@@ -32,7 +32,7 @@ def timings(monkeypatch, tmp_path):
 
 
 def chosen(x, weight):
-    return tuning.choose(describe(OPERATION, x, weight, None, None, None), weight, "dense")[1]
+    return tuning.choose(describe(OPERATION, x, weight), weight, "dense")[1]
 
 
 def test_the_fastest_configuration_is_used_and_survives_the_process(timings):
@@ -76,7 +76,7 @@ def test_alike_layers_share_the_work_of_choosing_for_a_new_size(monkeypatch):
     def choose(pattern):
         dense = torch.randn(128, 256).half()
         weight = zs.pack(dense * zs.mask(dense, pattern), pattern)
-        return tuning.choose(describe(Operation(), x, weight, None, None, None), weight, "two_four")[1]
+        return tuning.choose(describe(Operation(), x, weight), weight, "two_four")[1]
 
     first, calls = choose("2:4"), (estimate.call_count, read.call_count)
     assert min(calls) > 0

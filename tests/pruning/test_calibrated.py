@@ -10,11 +10,11 @@ from pruning_models import cnn, has_state, images, is_two_of_four, mlp, state, z
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._patterns import as_matrix
-from zeroskip._pruning import _views
-from zeroskip._pruning._dataflow import Dataflow
-from zeroskip._pruning._samples import Sampler
-from zeroskip._pruning._stepping import Operation, Stage
+from zeroskip._formats.patterns import as_matrix
+from zeroskip._pruning import views
+from zeroskip._pruning.dataflow import Dataflow
+from zeroskip._pruning.samples import Sampler
+from zeroskip._pruning.stepping import Operation, Stage
 
 
 def pruned(dense, *args, **kwargs):
@@ -289,8 +289,8 @@ def test_views_are_added_only_to_images_that_give_too_few_samples(side, count, h
 
 @pytest.mark.parametrize(("budget", "view_count"), [(False, 3), (True, 1)])
 def test_a_budget_on_a_cpu_makes_do_with_one_view(monkeypatch, budget, view_count):
-    windows, view = set(), _views._view
-    monkeypatch.setattr(_views, "_view", lambda x, *window: windows.add(window) or view(x, *window))
+    windows, view = set(), views._view
+    monkeypatch.setattr(views, "_view", lambda x, *window: windows.add(window) or view(x, *window))
     pruned(narrowing_cnn(), "unstructured", 0.5, calibration=torch.randn(8, 3, 16, 16), budget=budget)
     assert len(windows) == view_count
 

@@ -10,9 +10,9 @@ from torch.ao.pruning import WeightNormSparsifier
 from torch.nn.utils import prune
 
 from zeroskip import ZeroskipError
-from zeroskip._batches import batch_arguments, example_arguments, main_output, run_batch
-from zeroskip._layers import copy_model, find_layers, live_masks, resolve_masks, tied_weights
-from zeroskip._patterns import parse_pattern
+from zeroskip._formats.patterns import parse_pattern
+from zeroskip._model.batches import batch_arguments, example_arguments, main_output, run_batch
+from zeroskip._model.layers import copy_model, find_layers, live_masks, resolve_masks, tied_weights
 from zeroskip._progress import showing, track
 from zeroskip._report import Report, table
 

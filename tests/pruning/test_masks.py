@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import zeroskip as zs
-from zeroskip._patterns import as_matrix
+from zeroskip._formats.patterns import as_matrix
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 shapes = st.one_of(

@@ -9,9 +9,9 @@ from pruning_models import has_state, mlp, state
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._patterns import parse_pattern
+from zeroskip._formats.patterns import parse_pattern
 from zeroskip._pruning import Timings, prune
-from zeroskip._pruning._planner import DENSE, Option, allocate
+from zeroskip._pruning.planner import DENSE, Option, allocate
 
 
 class TwoBranches(nn.Module):

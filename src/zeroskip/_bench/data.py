@@ -9,10 +9,10 @@ from torch import Tensor
 
 from zeroskip._bench.cases import LayerCase
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight, pack
+from zeroskip._formats import StoredWeight, store
+from zeroskip._formats.patterns import as_matrix, from_matrix, parse_pattern
 from zeroskip._io.matrix import read_matrix
 from zeroskip._kernels.layout import Layout
-from zeroskip._patterns import as_matrix, from_matrix, parse_pattern
 from zeroskip._pruning import mask
 
 
@@ -35,7 +35,7 @@ def random_weight(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devi
     return torch.randn(shape, dtype=dtype, device=device).mul_(math.prod(shape[1:]) ** -0.5)
 
 
-def sparse_weight(case: LayerCase, device: torch.device) -> tuple[Tensor, PackedWeight]:
+def sparse_weight(case: LayerCase, device: torch.device) -> tuple[Tensor, StoredWeight]:
     """A pruned weight, as a plain tensor and packed."""
     plain, packed = _pruned(
         case.layer.weight_shape, case.pattern, case.sparsity, case.uneven, case.matrix, device
@@ -56,18 +56,18 @@ def _pruned(
     uneven: bool,
     matrix: Path | None,
     device: torch.device,
-) -> tuple[Tensor, PackedWeight]:
+) -> tuple[Tensor, StoredWeight]:
     torch.manual_seed(0)
     weight = random_weight(shape, torch.float32, device)
     if pattern == "dense":
-        return weight, pack(weight, pattern)
+        return weight, store(weight, pattern)
     if matrix is not None:
         kept = from_matrix(mask_in(matrix), shape).to(device)
     else:
         assert pattern is not None
         kept = _uneven_mask(weight, pattern, sparsity) if uneven else mask(weight, pattern, sparsity)
     weight *= kept
-    return weight, pack(weight, pattern)
+    return weight, store(weight, pattern)
 
 
 def _uneven_mask(weight: Tensor, pattern: str, sparsity: float | None) -> Tensor:

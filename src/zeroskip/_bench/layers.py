@@ -17,8 +17,9 @@ from zeroskip._bench.dense import dense_microseconds
 from zeroskip._bench.reference import Reference
 from zeroskip._bench.rivals import rival_microseconds
 from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._kernels.layout import Layout
+from zeroskip._kernels.problem import NO_EPILOGUE
 from zeroskip._ops import Operation, refusals, tune
 from zeroskip._ops.operation import describe, output_strides
 from zeroskip._ops.tuning import choose
@@ -94,7 +95,7 @@ def measure_layer(case: LayerCase, device: torch.device | str = "cuda") -> Layer
     dense = dense_microseconds(case.layer, case.dtype, case.tf32, device)
     return LayerResult(
         case=str(case),
-        pattern=packed.pattern,
+        pattern=str(packed.pattern),
         sparsity=packed.sparsity,
         kernel=kernel,
         layout=layout,
@@ -112,7 +113,7 @@ def measure_layer(case: LayerCase, device: torch.device | str = "cuda") -> Layer
     )
 
 
-def _tuned_choices(case: LayerCase, weight: PackedWeight) -> Iterator[_Choice]:
+def _tuned_choices(case: LayerCase, weight: StoredWeight) -> Iterator[_Choice]:
     operation = case.layer.operation
     for layout in case.layouts:
         x = random_input(case, layout, weight.device)
@@ -120,7 +121,7 @@ def _tuned_choices(case: LayerCase, weight: PackedWeight) -> Iterator[_Choice]:
             yield _Choice(tune(operation._replace(kernel=kernel), x, weight), kernel, layout)
 
 
-def _sparse_kernels(operation: Operation, x: Tensor, weight: PackedWeight) -> list[str]:
+def _sparse_kernels(operation: Operation, x: Tensor, weight: StoredWeight) -> list[str]:
     able = [name for name, reason in refusals(operation, x, weight).items() if reason is None]
     return [name for name in able if name != "dense"] or able
 
@@ -128,12 +129,12 @@ def _sparse_kernels(operation: Operation, x: Tensor, weight: PackedWeight) -> li
 class _Run:
     """One kernel in one layout: through the public call once tuned, and with its first guess."""
 
-    def __init__(self, case: LayerCase, weight: PackedWeight, kernel: str, layout: Layout) -> None:
+    def __init__(self, case: LayerCase, weight: StoredWeight, kernel: str, layout: Layout) -> None:
         self._case, self._weight, self._kernel = case, weight, kernel
         self._new_input = partial(random_input, case, layout, weight.device)
         # Tuning never saw this input, so memory that it left behind cannot pass for a result.
         self._x = self._new_input()
-        self._problem = describe(case.layer.operation, self._x, weight, None, None, None)
+        self._problem = describe(case.layer.operation, self._x, weight)
         self._family, self.tuned_config = choose(self._problem, weight, kernel)
         self.untuned_config = self._family.configs(self._problem, weight)[0]
 
@@ -157,9 +158,9 @@ class _Run:
             return tuned, tuned
         return tuned, cold_microseconds([self._untuned_call(*each) for each in data], device)
 
-    def _untuned_call(self, x: Tensor, weight: PackedWeight) -> partial[object]:
+    def _untuned_call(self, x: Tensor, weight: StoredWeight) -> partial[object]:
         """Goes around the public call, which would recall the tuning. Its last argument is its output."""
         layer = self._case.layer
         y = x.new_empty_strided(layer.output_shape, output_strides(layer.operation, x, layer.output_shape))
         step = self._family.prepare(self._problem, weight, self.untuned_config)
-        return partial(step, x, None, None, None, y.fill_(math.nan))
+        return partial(step, x, NO_EPILOGUE, y.fill_(math.nan))

@@ -12,12 +12,12 @@ from rich.console import RenderableType
 from torch import Tensor, nn
 
 import zeroskip as zs
-from zeroskip._batches import main_output, move
 from zeroskip._bench.cases import ModelCase
 from zeroskip._bench.random_weights import make_sane
 from zeroskip._bench.timing import cudnn_search, float32_precision
 from zeroskip._bench.whole import call, channels_last, compiled, replay_microseconds
-from zeroskip._layers import copy_model
+from zeroskip._model.batches import main_output, move
+from zeroskip._model.layers import copy_model
 from zeroskip._report import Report, table
 
 _peer_times: dict[object, float] = {}

@@ -8,11 +8,11 @@ import torch
 from rich.console import RenderableType
 from torch import nn
 
-from zeroskip._batches import model_device
 from zeroskip._bench.environment import device_name
 from zeroskip._bench.timing import cudnn_search
 from zeroskip._bench.whole import channels_last, compiled, replay_microseconds, wall_microseconds
 from zeroskip._graph.explanation import format_microseconds
+from zeroskip._model.batches import model_device
 from zeroskip._report import Report, table
 
 Timer = Callable[[Any, Any, torch.device], float]

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from zeroskip._batches import evaluating
 from zeroskip._bench.timing import cudnn_search
 from zeroskip._bench.whole import call
-from zeroskip._layers import find_layers
+from zeroskip._model.batches import evaluating
+from zeroskip._model.layers import find_layers
 
 # At zero, as timm starts them, residual branches hide their layers. At one, as torchvision does, a deep
 # network amplifies rounding until no check means anything.

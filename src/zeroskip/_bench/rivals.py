@@ -14,8 +14,8 @@ from zeroskip._bench.cases import LayerCase, Linear
 from zeroskip._bench.data import random_tensor
 from zeroskip._bench.reference import Reference
 from zeroskip._bench.timing import cold_microseconds, copies_for
+from zeroskip._formats.patterns import parse_pattern
 from zeroskip._kernels.layout import Layout
-from zeroskip._patterns import parse_pattern
 
 Product = Callable[[Tensor], Tensor]
 """Takes [tokens, in] and gives [tokens, out], with a copy of the weight of its own."""

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zeroskip._batches import example_arguments, map_tensors
-from zeroskip._layers import copy_model
+from zeroskip._model.batches import example_arguments, map_tensors
+from zeroskip._model.layers import copy_model
 from zeroskip._runtime.timer import microseconds
 
 

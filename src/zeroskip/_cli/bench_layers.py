@@ -123,16 +123,7 @@ def conv(
     image, filter = (height, width or height), (filter_height, filter_width or filter_height)
     filters, channels = _widths(matrix, (filters, channels), (2048, 512), filter[0] * filter[1])
     layer = Conv(batch, channels, filters, image, filter, stride)
-    _run(
-        layer,
-        mask,
-        kernel,
-        layout,
-        dtype,
-        tf32,
-        device,
-        as_json,
-    )
+    _run(layer, mask, kernel, layout, dtype, tf32, device, as_json)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from zeroskip._bench.networks import Network
 from zeroskip._cli import options
 from zeroskip._cli.output import progress_bars, show
 from zeroskip._cli.sources import ModelRequest, open_model
-from zeroskip._layers import copy_model
+from zeroskip._model.layers import copy_model
 
 
 def model(

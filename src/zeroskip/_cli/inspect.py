@@ -9,13 +9,13 @@ import typer
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._batches import move
 from zeroskip._cli import options
 from zeroskip._cli.mask_plot import check_plot_path, mask_panels, plot_masks
 from zeroskip._cli.output import progress_bars, say, show
 from zeroskip._cli.page import check_page_path, write_page
 from zeroskip._cli.sources import ModelRequest, cast_model, names_checkpoint, open_model
 from zeroskip._graph.inspection import DEFAULT_PATTERNS
+from zeroskip._model.batches import move
 
 
 def inspect(

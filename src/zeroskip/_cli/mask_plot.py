@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from zeroskip._cli.options import check_output
 from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
-from zeroskip._formats import pack
-from zeroskip._layers import Layer, find_layers
-from zeroskip._patterns import as_matrix
+from zeroskip._formats import store
+from zeroskip._formats.patterns import as_matrix
+from zeroskip._model.layers import Layer, find_layers
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_PANELS = 60
@@ -65,7 +65,7 @@ def _panel(layer: Layer, pattern: str, sparsity: float) -> Panel:
     weight = layer.weight.clone()  # Unpacks a packed layer's.
     kept = as_matrix(weight) != 0
     if pattern.startswith("shuffled"):
-        order = pack(weight, pattern)._parts["rows"].flatten()
+        order = store(weight, pattern).parts["rows"].flatten()
         kept = kept[order[order >= 0]]
     caption = f"{'x'.join(map(str, weight.shape))}, {pattern}, {sparsity:.0%} zeros"
     return Panel(layer.name or "(the model)", caption, kept[:_CORNER, :_CORNER].to("cpu", copy=True))

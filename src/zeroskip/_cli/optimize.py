@@ -8,7 +8,6 @@ import typer
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._batches import move
 from zeroskip._bench.race import race
 from zeroskip._bench.timing import cudnn_search
 from zeroskip._cli import options
@@ -18,9 +17,10 @@ from zeroskip._cli.optimize_report import Optimization
 from zeroskip._cli.output import progress_bars, say, show, stage
 from zeroskip._cli.page import check_page_path, write_page
 from zeroskip._cli.sources import ModelRequest, cast_model, open_model
-from zeroskip._layers import copy_model, find_layers
-from zeroskip._pruning._masks import SEARCH_SECONDS
-from zeroskip._pruning._request import Request
+from zeroskip._model.batches import move
+from zeroskip._model.layers import copy_model, find_layers
+from zeroskip._pruning.masks import SEARCH_SECONDS
+from zeroskip._pruning.request import Request
 
 # Trained weights hold a few zeros of their own, more so in half precision.
 _LEAST_SPARSITY = 0.1

@@ -9,9 +9,9 @@ from rich.text import Text
 
 from zeroskip._bench.race import Race
 from zeroskip._cli.page import Headline
-from zeroskip._compare import Comparison
 from zeroskip._graph.explanation import Explanation
-from zeroskip._pruning._summary import PruneReport
+from zeroskip._model.compare import Comparison
+from zeroskip._pruning.summary import PruneReport
 from zeroskip._report import Report, format_bytes
 
 _REMEDIES = """\

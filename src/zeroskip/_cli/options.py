@@ -9,8 +9,8 @@ import torch
 import typer
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._patterns import parse_pattern
-from zeroskip._pruning._masks import parse_target
+from zeroskip._formats.patterns import parse_pattern
+from zeroskip._pruning.masks import parse_target
 
 DEFAULT_PATTERN = "shuffled:64"
 _DEFAULT_SPARSITY = 0.75

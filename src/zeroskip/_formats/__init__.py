@@ -6,32 +6,32 @@ import torch
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats.base import PackedWeight
+from zeroskip._formats.base import StoredWeight
 from zeroskip._formats.bitmask import BitmaskWeight
 from zeroskip._formats.dense import DenseWeight
+from zeroskip._formats.patterns import Pattern, as_matrix, check_weight, parse_pattern
 from zeroskip._formats.structure import Structure, StructureSearch
 from zeroskip._formats.two_four import SharedTwoFourWeight, TwoFourWeight, detect_two_four, pack_two_four
 from zeroskip._formats.vector import VectorWeight
-from zeroskip._patterns import Pattern, as_matrix, check_weight, parse_pattern
 
 __all__ = [
     "FORMATS",
     "BitmaskWeight",
     "DenseWeight",
-    "PackedWeight",
+    "StoredWeight",
     "TwoFourWeight",
     "VectorWeight",
     "from_parts",
-    "pack",
+    "store",
 ]
 
-FORMATS: dict[str, type[PackedWeight]] = {
-    kind._format: kind
+FORMATS: dict[str, type[StoredWeight]] = {
+    kind.format: kind
     for kind in (BitmaskWeight, DenseWeight, SharedTwoFourWeight, TwoFourWeight, VectorWeight)
 }
 
 
-def pack(weight: Tensor, pattern: str | None = None) -> PackedWeight:
+def store(weight: Tensor, pattern: str | None = None) -> StoredWeight:
     """Stores a Linear or Conv2d weight without its zeros. Nothing is pruned and nothing is lost.
 
     With no `pattern`, finds the structure of the zeros and takes the pattern with the fastest kernels.
@@ -45,29 +45,29 @@ def pack(weight: Tensor, pattern: str | None = None) -> PackedWeight:
         return _pack_detected(matrix, shape) if wanted is None else _pack_as(matrix, shape, wanted)
 
 
-def _pack_as(matrix: Tensor, shape: tuple[int, ...], pattern: Pattern) -> PackedWeight:
+def _pack_as(matrix: Tensor, shape: tuple[int, ...], pattern: Pattern) -> StoredWeight:
     if pattern.kind == "dense":
-        return DenseWeight._from_matrix(matrix, shape)
+        return DenseWeight.from_matrix(matrix, shape)
     if pattern.kind in ("2:4", "V:2:M"):
         return pack_two_four(matrix, shape, pattern)
     if pattern.kind in ("vector", "shuffled", "block"):
         found = StructureSearch(matrix != 0).for_pattern(pattern)
-        return VectorWeight._from_matrix(matrix, shape, pattern, found.grouping)
-    return BitmaskWeight._from_matrix(matrix, shape)
+        return VectorWeight.from_matrix(matrix, shape, pattern, found.grouping)
+    return BitmaskWeight.from_matrix(matrix, shape)
 
 
-def _pack_detected(matrix: Tensor, shape: tuple[int, ...]) -> PackedWeight:
+def _pack_detected(matrix: Tensor, shape: tuple[int, ...]) -> StoredWeight:
     mask = matrix != 0
     zeros = mask.numel() - int(mask.count_nonzero())
     # Too few zeros to pay for one bit a weight.
     if zeros * 16 <= mask.numel():
-        return DenseWeight._from_matrix(matrix, shape)
+        return DenseWeight.from_matrix(matrix, shape)
     found, two_four = StructureSearch(mask).detect(), detect_two_four(mask, shape)
     if two_four and not (found and _is_faster(found, two_four, mask.numel())):
         return pack_two_four(matrix, shape, two_four)
     if found:
-        return VectorWeight._from_matrix(matrix, shape, found.pattern, found.grouping)
-    return BitmaskWeight._from_matrix(matrix, shape)
+        return VectorWeight.from_matrix(matrix, shape, found.pattern, found.grouping)
+    return BitmaskWeight.from_matrix(matrix, shape)
 
 
 def _is_faster(vectors: Structure, two_four: Pattern, size: int) -> bool:
@@ -78,13 +78,13 @@ def _is_faster(vectors: Structure, two_four: Pattern, size: int) -> bool:
 
 def from_parts(
     format_name: str, shape: Sequence[int], pattern: str, parts: Mapping[str, Tensor]
-) -> PackedWeight:
+) -> StoredWeight:
     """Rebuilds a weight from tensors that came from outside, and checks every index."""
     if format_name not in FORMATS:
         raise ZeroskipError(f"the packed format {format_name!r} is unknown to this version of zeroskip")
     kind = FORMATS[format_name]
-    if set(parts) != set(kind._part_names):
-        raise ZeroskipError(f"a {format_name} weight needs {sorted(kind._part_names)}, not {sorted(parts)}")
+    if set(parts) != set(kind.part_names):
+        raise ZeroskipError(f"a {format_name} weight needs {sorted(kind.part_names)}, not {sorted(parts)}")
     if len(shape) not in (2, 4) or not all(type(size) is int and 0 < size < 2**31 for size in shape):
         raise ZeroskipError(f"{list(shape)} is not the shape of a weight")
     if not parts["values"].is_floating_point():
@@ -95,5 +95,5 @@ def from_parts(
         for name, part in ((name, part.contiguous()) for name, part in parts.items())
     }
     weight = kind(shape, parse_pattern(pattern), aligned)
-    weight._validate()
+    weight.validate()
     return weight

@@ -7,43 +7,43 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats.base import PackedWeight
-from zeroskip._patterns import Pattern
+from zeroskip._formats.base import StoredWeight
+from zeroskip._formats.patterns import Pattern
 
 
-class BitmaskWeight(PackedWeight):
+class BitmaskWeight(StoredWeight):
     """
     bitmask  uint8 [rows, ceil(columns / 8)], lowest bit first, each row padded with clear bits
     values   [set bits], row after row
     """
 
-    _format = "bitmask"
-    _part_names = ("bitmask", "values")
+    format = "bitmask"
+    part_names = ("bitmask", "values")
 
     @classmethod
-    def _from_matrix(cls, matrix: Tensor, shape: tuple[int, ...]) -> Self:
+    def from_matrix(cls, matrix: Tensor, shape: tuple[int, ...]) -> Self:
         kept = matrix != 0
         bits = F.pad(kept, (0, -kept.shape[1] % 8)).unflatten(1, (-1, 8)).to(torch.uint8)
         bitmask = (bits << _bit_places(matrix.device)).sum(-1, dtype=torch.uint8)
         return cls(shape, Pattern("unstructured"), {"bitmask": bitmask, "values": matrix[kept]})
 
-    def _bits(self) -> Tensor:
-        return (self._parts["bitmask"][..., None] >> _bit_places(self.device) & 1).flatten(1).bool()
+    def bits(self) -> Tensor:
+        return (self.parts["bitmask"][..., None] >> _bit_places(self.device) & 1).flatten(1).bool()
 
-    def _to_matrix(self) -> Tensor:
-        values = self._parts["values"]
-        kept = self._bits()[:, : self._matrix_shape[1]]
+    def to_matrix(self) -> Tensor:
+        values = self.parts["values"]
+        kept = self.bits()[:, : self.matrix_shape[1]]
         return values.new_zeros(kept.shape).masked_scatter_(kept, values)
 
-    def _validate(self) -> None:
-        if self._pattern.kind != "unstructured":
+    def validate(self) -> None:
+        if self.pattern.kind != "unstructured":
             raise ZeroskipError(f"a bitmask weight cannot have the pattern {self.pattern}")
-        rows, columns = self._matrix_shape
-        self._require("bitmask", torch.uint8, (rows, -(-columns // 8)))
-        bits = self._bits()
+        rows, columns = self.matrix_shape
+        self.require("bitmask", torch.uint8, (rows, -(-columns // 8)))
+        bits = self.bits()
         if bits[:, columns:].any():
             raise ZeroskipError("'bitmask' has bits set past the last column")
-        self._require("values", self.dtype, (int(bits.count_nonzero()),))
+        self.require("values", self.dtype, (int(bits.count_nonzero()),))
 
 
 def _bit_places(device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ from functools import cached_property
 from torch import Tensor
 
 from zeroskip._formats.grouping import adjacent_grouping, identical_rows, kept_columns, shuffled_grouping
-from zeroskip._patterns import VECTOR_LENGTHS, Pattern
+from zeroskip._formats.patterns import VECTOR_LENGTHS, Pattern
 
 # How many more values than it must a grouping may store, in exchange for longer vectors.
 _SLACK = 1.1

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats.base import PackedWeight
+from zeroskip._formats.base import StoredWeight
 from zeroskip._formats.grouping import adjacent_grouping, kept_columns
-from zeroskip._patterns import TWO_FOUR_VECTOR_LENGTHS, Pattern
+from zeroskip._formats.patterns import TWO_FOUR_VECTOR_LENGTHS, Pattern
 
 _QUADS_IN_STEP = 16
 _PADDING_CODE = 0b0100
@@ -25,7 +25,7 @@ _SHORTEST_FAST_VECTOR = 16
 _WIDEST_DETECTED_SPAN = 256
 
 
-class TwoFourWeight(PackedWeight):
+class TwoFourWeight(StoredWeight):
     """
     values  [rows, 2 * quads]             the two kept weights of each quad
     codes   uint8 [steps, even rows, 8]   4 bits for each quad, the low ones first: the place of its first
@@ -34,39 +34,37 @@ class TwoFourWeight(PackedWeight):
     `quads` is rounded up to a multiple of 4, and a step is 16 quads. Codes that only pad are 0b0100.
     """
 
-    _format = "two_four"
-    _part_names: ClassVar[tuple[str, ...]] = ("codes", "values")
+    format = "two_four"
+    part_names: ClassVar[tuple[str, ...]] = ("codes", "values")
 
     @property
-    def _quads(self) -> int:
+    def quads(self) -> int:
         """Without padding."""
-        return _run_count(self.shape, self._pattern.span)
+        return _run_count(self.shape, self.pattern.span)
 
     def _places(self) -> tuple[Tensor, Tensor]:
         """Of the first and the second values, each uint8 [even rows, 16 * steps]."""
-        pairs = self._parts["codes"].transpose(0, 1)
+        pairs = self.parts["codes"].transpose(0, 1)
         codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)
         return codes & 3, codes >> 2
 
     def _to_quads(self) -> Tensor:
         """[rows, quads, 4]."""
-        values = self._parts["values"].unflatten(1, (-1, 2))[:, : self._quads]
-        first, second = (places[: len(values), : self._quads, None] for places in self._places())
+        values = self.parts["values"].unflatten(1, (-1, 2))[:, : self.quads]
+        first, second = (places[: len(values), : self.quads, None] for places in self._places())
         place = torch.arange(4, dtype=torch.uint8, device=self.device)
         return torch.where(first == place, values[..., :1], torch.where(second == place, values[..., 1:], 0))
 
-    def _to_matrix(self) -> Tensor:
+    def to_matrix(self) -> Tensor:
         taps = self._to_quads().reshape(self.shape[0], math.prod(self.shape[2:]), -1)
         return taps[..., : self.shape[1]].flatten(1)
 
-    def _validate(self) -> None:
-        if self._pattern.kind not in ("2:4", "V:2:M") or (self._pattern.span > 4) != (
-            "columns" in self._parts
-        ):
-            raise ZeroskipError(f"a {self._format} weight cannot have the pattern {self.pattern}")
-        rows, quads = self.shape[0], self._quads
-        values = self._require("values", self.dtype, (rows, 2 * (quads + -quads % 4)))
-        self._require("codes", torch.uint8, (-(-quads // _QUADS_IN_STEP), rows + rows % 2, 8))
+    def validate(self) -> None:
+        if self.pattern.kind not in ("2:4", "V:2:M") or (self.pattern.span > 4) != ("columns" in self.parts):
+            raise ZeroskipError(f"a {self.format} weight cannot have the pattern {self.pattern}")
+        rows, quads = self.shape[0], self.quads
+        values = self.require("values", self.dtype, (rows, 2 * (quads + -quads % 4)))
+        self.require("codes", torch.uint8, (-(-quads // _QUADS_IN_STEP), rows + rows % 2, 8))
         first, second = self._places()
         if (first >= second).any():
             raise ZeroskipError("'codes' holds a pair of places that does not ascend")
@@ -82,21 +80,21 @@ class SharedTwoFourWeight(TwoFourWeight):
     where `quads` is not rounded.
     """
 
-    _format = "shared_two_four"
-    _part_names = ("codes", "columns", "values")
+    format = "shared_two_four"
+    part_names = ("codes", "columns", "values")
 
-    def _to_matrix(self) -> Tensor:
-        rows, width = self._matrix_shape
-        columns = self._parts["columns"].long() % (width + 1)  # Unused ones land in a spare last column.
-        columns = columns[torch.arange(rows, device=self.device) // self._pattern.rows]
+    def to_matrix(self) -> Tensor:
+        rows, width = self.matrix_shape
+        columns = self.parts["columns"].long() % (width + 1)  # Unused ones land in a spare last column.
+        columns = columns[torch.arange(rows, device=self.device) // self.pattern.rows]
         quads = self._to_quads().flatten(1)
         return quads.new_zeros(rows, width + 1).scatter_(1, columns, quads)[:, :width]
 
-    def _validate(self) -> None:
-        super()._validate()
-        shape = (-(-self.shape[0] // self._pattern.rows), 4 * self._quads)
-        columns = self._require("columns", torch.int32, shape).unflatten(1, (-1, 4))
-        runs = run_columns(self.shape, self._pattern.span, self.device)
+    def validate(self) -> None:
+        super().validate()
+        shape = (-(-self.shape[0] // self.pattern.rows), 4 * self.quads)
+        columns = self.require("columns", torch.int32, shape).unflatten(1, (-1, 4))
+        runs = run_columns(self.shape, self.pattern.span, self.device)
         used = columns != -1
         if (used & ((columns < runs[:, :1]) | (columns > runs.amax(1, keepdim=True)))).any():
             raise ZeroskipError("'columns' holds an index outside its run")

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats.base import PackedWeight
+from zeroskip._formats.base import StoredWeight
 from zeroskip._formats.grouping import kept_columns, rows_by_group
-from zeroskip._patterns import Pattern
+from zeroskip._formats.patterns import Pattern
 
 
-class VectorWeight(PackedWeight):
+class VectorWeight(StoredWeight):
     """
     rows     int32 [groups, V]   the output row of each slot, or -1 for padding
     starts   int32 [groups + 1]  each group's range of vectors
@@ -20,11 +20,11 @@ class VectorWeight(PackedWeight):
     values   [vectors, V]        the V weights of one kept column
     """
 
-    _format = "vector"
-    _part_names = ("rows", "starts", "columns", "values")
+    format = "vector"
+    part_names = ("rows", "starts", "columns", "values")
 
     @classmethod
-    def _from_matrix(cls, matrix: Tensor, shape: tuple[int, ...], pattern: Pattern, rows: Tensor) -> Self:
+    def from_matrix(cls, matrix: Tensor, shape: tuple[int, ...], pattern: Pattern, rows: Tensor) -> Self:
         kept = kept_columns(matrix != 0, rows)
         # Longest first, so that the kernels finish on short groups.
         lengths, order = kept.sum(1).sort(descending=True, stable=True)
@@ -39,30 +39,30 @@ class VectorWeight(PackedWeight):
         return cls(shape, pattern, parts)
 
     @property
-    def _length(self) -> int:
+    def length(self) -> int:
         """V."""
-        return self._pattern.rows
+        return self.pattern.rows
 
-    def _group_of_each_vector(self) -> Tensor:
-        vectors = torch.arange(len(self._parts["columns"]), dtype=torch.int32, device=self.device)
-        return torch.searchsorted(self._parts["starts"], vectors, right=True) - 1
+    def group_of_each_vector(self) -> Tensor:
+        vectors = torch.arange(len(self.parts["columns"]), dtype=torch.int32, device=self.device)
+        return torch.searchsorted(self.parts["starts"], vectors, right=True) - 1
 
-    def _to_matrix(self) -> Tensor:
-        rows, columns, values = self._parts["rows"], self._parts["columns"], self._parts["values"]
-        height, width = self._matrix_shape
+    def to_matrix(self) -> Tensor:
+        rows, columns, values = self.parts["rows"], self.parts["columns"], self.parts["values"]
+        height, width = self.matrix_shape
         matrix = values.new_zeros(height + 1, width)  # Padding slots land in the spare last row.
-        matrix[rows[self._group_of_each_vector()], columns[:, None]] = values
+        matrix[rows[self.group_of_each_vector()], columns[:, None]] = values
         return matrix[:height]
 
-    def _validate(self) -> None:
-        if self._pattern.kind not in ("vector", "shuffled", "block"):
+    def validate(self) -> None:
+        if self.pattern.kind not in ("vector", "shuffled", "block"):
             raise ZeroskipError(f"a vector weight cannot have the pattern {self.pattern}")
-        height, width = self._matrix_shape
-        groups, vectors = self._parts["rows"].numel() // self._length, self._parts["columns"].numel()
-        rows = self._require("rows", torch.int32, (groups, self._length))
-        starts = self._require("starts", torch.int32, (groups + 1,)).long()
-        columns = self._require("columns", torch.int32, (vectors,))
-        self._require("values", self.dtype, (vectors, self._length))
+        height, width = self.matrix_shape
+        groups, vectors = self.parts["rows"].numel() // self.length, self.parts["columns"].numel()
+        rows = self.require("rows", torch.int32, (groups, self.length))
+        starts = self.require("starts", torch.int32, (groups + 1,)).long()
+        columns = self.require("columns", torch.int32, (vectors,))
+        self.require("values", self.dtype, (vectors, self.length))
         listed = rows[rows != -1].sort().values
         if len(listed) != height or (listed != torch.arange(height, device=self.device)).any():
             raise ZeroskipError(f"'rows' does not list each of the {height} rows once")
@@ -70,5 +70,5 @@ class VectorWeight(PackedWeight):
             raise ZeroskipError(f"'starts' does not rise from 0 to {vectors}")
         if ((columns < 0) | (columns.long() >= width)).any():
             raise ZeroskipError(f"'columns' holds an index outside 0 to {width - 1}")
-        if ((self._group_of_each_vector() * width + columns).diff() <= 0).any():
+        if ((self.group_of_each_vector() * width + columns).diff() <= 0).any():
             raise ZeroskipError("'columns' does not ascend inside each group")

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zeroskip._batches import Arguments, example_arguments, model_device, model_dtype
 from zeroskip._errors import ZeroskipError
 from zeroskip._graph.agreement import relative_error, repeatable
 from zeroskip._graph.capture import capture, feeding, run_example
@@ -20,7 +19,8 @@ from zeroskip._graph.siblings import plan_stacks
 from zeroskip._graph.timing import Size, clock_microseconds
 from zeroskip._graph.weights import check_loaded, layer_weights
 from zeroskip._io.examples import describe_example
-from zeroskip._layers import Model
+from zeroskip._model.batches import Arguments, example_arguments, model_device, model_dtype
+from zeroskip._model.layers import Model
 from zeroskip._nn.record import RECORD, Record, make_plain
 from zeroskip._nn.replay import Replay, copied
 

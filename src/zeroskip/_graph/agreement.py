@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroskip._batches import tensors_in
+from zeroskip._model.batches import tensors_in
 
 
 @contextmanager

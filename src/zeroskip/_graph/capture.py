@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zeroskip._batches import Arguments
 from zeroskip._errors import ZeroskipError
 from zeroskip._graph.agreement import repeatable
 from zeroskip._graph.specs import Spec
 from zeroskip._graph.tracing import Trace, confirm, holds_layers, is_traceable_call, trace
-from zeroskip._layers import layer_kind
+from zeroskip._model.batches import Arguments
+from zeroskip._model.layers import layer_kind
 from zeroskip._nn.replay import copied
 
 # BERT's MLP and nn.TransformerEncoderLayer's are methods of a block whose attention fx cannot follow.

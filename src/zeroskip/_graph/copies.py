@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._layers import Model
+from zeroskip._model.layers import Model
 from zeroskip._nn.packed import PackedLayer
 from zeroskip._nn.record import make_plain
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from zeroskip._batches import Forward, model_device, model_dtype, move, run_batch
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight, pack
+from zeroskip._formats import StoredWeight, store
+from zeroskip._formats.patterns import Pattern, parse_pattern
 from zeroskip._graph.agreement import repeatable
 from zeroskip._graph.capture import Feed, capture
 from zeroskip._graph.copies import twin
@@ -22,8 +22,8 @@ from zeroskip._graph.timing import Timing, Trial, clock_microseconds
 from zeroskip._graph.weights import LayerWeight, layer_weights
 from zeroskip._graph.zones import Zone
 from zeroskip._kernels.layout import Layout
+from zeroskip._model.batches import Forward, model_device, model_dtype, move, run_batch
 from zeroskip._nn.replay import Replay, copied
-from zeroskip._patterns import Pattern, parse_pattern
 from zeroskip._pruning import Timings, mask
 
 _DENSE = Pattern("dense")
@@ -221,7 +221,7 @@ def _stand_in(
     groups: int,
     pattern: Pattern,
     sparsity: float,
-) -> PackedWeight | None:
+) -> StoredWeight | None:
     """None where the pattern does not fit the shape."""
     # The order of the rows costs a kernel nothing, so the search for one is skipped.
     name = f"vector:{pattern.rows}" if pattern.kind == "shuffled" else str(pattern)
@@ -229,6 +229,6 @@ def _stand_in(
         0.5, 1, generator=torch.Generator(device).manual_seed(0)
     )
     try:
-        return pack((weight * mask(weight, name, sparsity, groups=groups)).to(dtype), name)
+        return store((weight * mask(weight, name, sparsity, groups=groups)).to(dtype), name)
     except ZeroskipError:
         return None

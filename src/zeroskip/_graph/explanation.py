@@ -10,7 +10,7 @@ from torch import nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._html import Bar
-from zeroskip._layers import Layer, find_layers
+from zeroskip._model.layers import Layer, find_layers
 from zeroskip._nn.packed import PackedLayer
 from zeroskip._nn.record import DECISION, record_of
 from zeroskip._report import Report, format_bytes, table
@@ -111,7 +111,7 @@ def _explain_layer(layer: Layer) -> LayerExplanation:
     module, weight = layer.module, getattr(layer.module, "weight")  # noqa: B009
     dense_bytes = weight.numel() * weight.element_size()
     forms = module._forms if isinstance(module, PackedLayer) else {}
-    held = sum(form._resident_bytes() for form in forms.values()) if forms else dense_bytes
+    held = sum(form.resident_bytes() for form in forms.values()) if forms else dense_bytes
     decision = asdict(vars(module)[DECISION])
     return LayerExplanation(
         layer.name, **decision, packed="sparse" in forms, bytes=held, dense_bytes=dense_bytes

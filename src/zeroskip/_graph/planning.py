@@ -217,7 +217,7 @@ class Planner:
             timings += trial.time_skipping("sparse", call, timings)
             if settings.goal == "memory":
                 return self._measure_for_memory(trial, timings, refusals)
-        if not any(each.kernel == "vector" for each in timings) or weight.sparse._pattern.rows < 32:  # type: ignore[union-attr]
+        if not any(each.kernel == "vector" for each in timings) or weight.sparse.pattern.rows < 32:  # type: ignore[union-attr]
             timings += trial.time_widened()
         (dense,) = trial.time_dense()
         timings += trial.time_skipping("dense", call, [*timings, dense])
@@ -239,7 +239,7 @@ class Planner:
         packed, elements = trial.packed("sparse"), math.prod(trial.shape)
         frugal = self._fastest_that_saves_memory(trial, timings)
         # On thousands of tokens, unpacking single weights costs a GPU less than skipping them.
-        may_gain = packed.pattern == "unstructured" and packed.device.type != "cpu"
+        may_gain = packed.pattern.kind == "unstructured" and packed.device.type != "cpu"
         if frugal is not None and not (may_gain and self._settings.may_unpack):
             return Measured(elements, timings, frugal, refusals)
         unpacking = Timing("sparse", "dense", trial.time(packed, "dense"))

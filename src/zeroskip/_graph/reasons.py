@@ -71,7 +71,7 @@ def _reason(weight: LayerWeight, plan: StepPlan, size: Measured, settings: Setti
 def _no_kernel(weight: LayerWeight, size: Measured) -> str:
     """Quotes the family that is meant for this pattern and device. The others refuse the format itself."""
     assert weight.sparse is not None
-    pattern = weight.sparse._pattern
+    pattern = weight.sparse.pattern
     if weight.sparse.device.type != "cuda":
         meant = "cpu"
     elif pattern.kind in ("2:4", "V:2:M"):

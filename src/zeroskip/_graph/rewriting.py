@@ -89,7 +89,7 @@ class _Rewriter:
         self._graph.output(self._graph.graph_copy(trace.graph, self._twins))
         output = next(iter(reversed(trace.graph.nodes)))
         self._twins[output] = next(iter(reversed(self._graph.nodes)))
-        self._parts: list[Any] = []
+        self.parts: list[Any] = []
 
     def install(self, plans: Sequence[ZonePlan]) -> None:
         for plan in plans:
@@ -105,7 +105,7 @@ class _Rewriter:
                     self._fuse(step)
         code = self._graph.python_code("self")
         affines = [
-            affine for part in self._parts if isinstance(affine := getattr(part, "affine", part), Affine)
+            affine for part in self.parts if isinstance(affine := getattr(part, "affine", part), Affine)
         ]
         for affine in affines:
             affine.watch()
@@ -113,7 +113,7 @@ class _Rewriter:
         program = Program(code.src, code.globals)
         reached = list(dict.fromkeys(map(module.get_submodule, trace.reached)))
         vars(module)[trace.method] = Region(
-            module, trace.method, trace.slots, program, self._parts, reached, affines
+            module, trace.method, trace.slots, program, self.parts, reached, affines
         )
 
     def _convert_at_borders(self, plan: ZonePlan, layout: Layout) -> None:
@@ -195,8 +195,8 @@ class _Rewriter:
             )
 
     def _part(self, part: Any) -> fx.Node:
-        self._parts.append(part)
-        return self._graph.call_function(operator.getitem, (self._parts_node, len(self._parts) - 1))
+        self.parts.append(part)
+        return self._graph.call_function(operator.getitem, (self._parts_node, len(self.parts) - 1))
 
     def _replace(self, nodes: Sequence[fx.Node], result: fx.Node) -> None:
         nodes[-1].replace_all_uses_with(result)

@@ -9,7 +9,7 @@ from zeroskip._graph import vocabulary
 from zeroskip._graph.specs import Spec
 from zeroskip._graph.tracing import Trace
 from zeroskip._kernels.problem import Pool
-from zeroskip._layers import layer_kind
+from zeroskip._model.layers import layer_kind
 
 
 @dataclass(eq=False)

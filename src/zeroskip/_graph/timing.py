@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._graph.capture import MANY_ZEROS, LayerCall
 from zeroskip._graph.specs import Spec
 from zeroskip._graph.steps import Step
 from zeroskip._graph.weights import LayerWeight
 from zeroskip._kernels import SKIP_INPUT_ZEROS
 from zeroskip._kernels.layout import Layout
+from zeroskip._kernels.problem import Epilogue
 from zeroskip._nn.affine import activate
 from zeroskip._nn.forms import Form
 from zeroskip._nn.route import convolution_of, padded, pads_apart
@@ -91,18 +92,18 @@ class Trial:
             x.copy_(like.values)
         return padded(module, x) if pads_apart(module) else x
 
-    def packed(self, form: Form) -> PackedWeight:
+    def packed(self, form: Form) -> StoredWeight:
         return self.weight.for_timing(form).to(self.step.y.dtype)
 
-    def refusals(self, packed: PackedWeight) -> dict[str, str | None]:
+    def refusals(self, packed: StoredWeight) -> dict[str, str | None]:
         x, *rest = self._tensors
-        return refusals(self.operation, x, packed, *rest)
+        return refusals(self.operation, x, packed, Epilogue(*rest))
 
-    def time(self, packed: PackedWeight, kernel: str) -> float:
+    def time(self, packed: StoredWeight, kernel: str) -> float:
         x, *rest = self._tensors
-        return tune(self.operation._replace(kernel=kernel), x, packed, *rest)
+        return tune(self.operation._replace(kernel=kernel), x, packed, Epilogue(*rest))
 
-    def time_sparse(self, packed: PackedWeight) -> list[Timing]:
+    def time_sparse(self, packed: StoredWeight) -> list[Timing]:
         able = [name for name, reason in self.refusals(packed).items() if reason is None]
         kernels = [name for name in able if name not in ("dense", *SKIP_INPUT_ZEROS)][:_MOST_FAMILIES]
         return [Timing("sparse", kernel, self.time(packed, kernel)) for kernel in kernels]
@@ -127,7 +128,9 @@ class Trial:
             return []
         return [
             Timing(
-                form, kernel, tune(self.operation._replace(kernel=kernel), self._input(call), packed, *rest)
+                form,
+                kernel,
+                tune(self.operation._replace(kernel=kernel), self._input(call), packed, Epilogue(*rest)),
             )
         ]
 
@@ -148,7 +151,7 @@ class Trial:
         x, *rest = self._tensors
         packed = self.packed(timing.form)
         run(self.operation._replace(kernel=timing.kernel), x, packed, *rest)
-        return packed._resident_bytes()
+        return packed.resident_bytes()
 
     def time_by_the_clock(self, timing: Timing) -> tuple[float, float]:
         """Eager calls, host time included: of this kernel, and of PyTorch's own ops for the same work."""

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from zeroskip._graph import vocabulary
 from zeroskip._graph.agreement import relative_error, repeatable
 from zeroskip._graph.specs import Spec
-from zeroskip._layers import layer_kind
+from zeroskip._model.layers import layer_kind
 from zeroskip._nn.affine import normalize
 from zeroskip._nn.packed import PackedLayer
 from zeroskip._nn.region import TensorSlot

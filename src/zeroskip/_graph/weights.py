@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight
-from zeroskip._layers import Layer, find_layers, tied_weights
+from zeroskip._formats import StoredWeight
+from zeroskip._model.layers import Layer, find_layers, tied_weights
 from zeroskip._nn.forms import Form, is_sparse, make_form
 from zeroskip._nn.packed import PackedLayer, why_unpackable
 
@@ -19,13 +19,13 @@ class LayerWeight:
 
     def __init__(self, layer: Layer, obstacle: str | None, frugal: bool = False) -> None:
         self.layer = layer
-        self._frugal = frugal
+        self.saves_memory = frugal
         self.obstacle = obstacle
         """Why the layer must stay as it is, or None."""
-        self._kept: dict[Form, PackedWeight] = {}
+        self._kept: dict[Form, StoredWeight] = {}
 
     @cached_property
-    def sparse(self) -> PackedWeight | None:
+    def sparse(self) -> StoredWeight | None:
         """None where too little of the weight is zero."""
         if isinstance(self.layer.module, PackedLayer):
             return self.layer.module._forms.get("sparse")
@@ -55,20 +55,20 @@ class LayerWeight:
 
     @property
     def pattern(self) -> str:
-        return "dense" if self.sparse is None else self.sparse.pattern
+        return "dense" if self.sparse is None else str(self.sparse.pattern)
 
-    def for_timing(self, form: Form) -> PackedWeight:
+    def for_timing(self, form: Form) -> StoredWeight:
         """Whatever a kernel derives from it goes when it does."""
         if form == "sparse":
             assert self.sparse is not None
             packed = copy.copy(self.sparse)
-            packed._frugal = self._frugal
+            packed.saves_memory = self.saves_memory
             return packed
         module = self.layer.module
         dense = module._smallest_form().to_dense() if isinstance(module, PackedLayer) else self.layer.weight
         return make_form(form, dense)
 
-    def for_running(self, form: Form) -> PackedWeight:
+    def for_running(self, form: Form) -> StoredWeight:
         if form not in self._kept:
             self._kept[form] = self.for_timing(form)
         return self._kept[form]

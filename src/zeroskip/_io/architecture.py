@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from zeroskip._layers import layer_kind
+from zeroskip._model.layers import layer_kind
 from zeroskip._nn.packed import ANCHOR, PackedLayer, dense_class
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroskip._batches import Arguments
+from zeroskip._model.batches import Arguments
 
 MOST_ELEMENTS = 2**30
 """In all the tensors of one example."""

@@ -12,13 +12,13 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from zeroskip._batches import Arguments, model_device, model_dtype
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight, from_parts
+from zeroskip._formats import StoredWeight, from_parts
 from zeroskip._io.architecture import Slot, describe_layers, tensor_slots
 from zeroskip._io.container import Container, damaged, open_container
 from zeroskip._io.examples import make_example
-from zeroskip._layers import copy_model, layer_kind, live_masks, resolve_masks
+from zeroskip._model.batches import Arguments, model_device, model_dtype
+from zeroskip._model.layers import copy_model, layer_kind, live_masks, resolve_masks
 from zeroskip._nn.packed import pack_layer, why_unpackable
 from zeroskip._nn.record import Record, make_plain
 from zeroskip._progress import track
@@ -190,7 +190,7 @@ def _device_of(
 
 def _read(
     container: Container, name: str, entry: Any, device: torch.device, dtype: torch.dtype | None
-) -> Tensor | PackedWeight:
+) -> Tensor | StoredWeight:
     if (packed := entry.get("packed")) is None:
         tensor = container.tensor(name)
         return tensor.to(device, dtype if tensor.is_floating_point() else None)
@@ -214,7 +214,7 @@ def _assign(model: nn.Module, entries: Any, values: dict[str, Any], *, keep_pack
                 holders[entry.get("same_as", name)].append(slot)
     for name, own in holders.items():
         value, own = values.pop(name), list(dict.fromkeys(own))
-        if isinstance(value, PackedWeight):
+        if isinstance(value, StoredWeight):
             module, transposed = own[0].module, entries[name]["packed"]["transposed"]
             is_layer = own[0].attribute == "weight" and layer_kind(module) and len(own) == 1
             if keep_packed and is_layer and why_unpackable(module) is None:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._io.architecture import Slot, describe_layers, tensor_slots
 from zeroskip._io.container import write_container
-from zeroskip._layers import Layer, copy_model, layer_kind, live_masks, resolve_masks
+from zeroskip._model.layers import Layer, copy_model, layer_kind, live_masks, resolve_masks
 from zeroskip._nn.forms import is_sparse, make_form
 from zeroskip._nn.packed import PackedLayer
 from zeroskip._nn.record import record_of
@@ -34,13 +34,13 @@ def save_model(model: nn.Module, path: Path) -> None:
             tensors[name] = slot.module._dense_weight() if is_packed else slot.tensor  # type: ignore[operator]
         else:
             entry["packed"] = {
-                "format": packed._format,
-                "pattern": packed.pattern,
+                "format": packed.format,
+                "pattern": str(packed.pattern),
                 "shape": list(packed.shape),
-                "parts": list(packed._parts),
+                "parts": list(packed.parts),
                 "transposed": layer_kind(slot.module) == "gpt2_conv1d",
             }
-            tensors |= {f"{name}:{part}": tensor.cpu() for part, tensor in packed._parts.items()}
+            tensors |= {f"{name}:{part}": tensor.cpu() for part, tensor in packed.parts.items()}
     manifest = {
         "model": type(model).__name__,
         "layers": describe_layers(model),
@@ -50,7 +50,7 @@ def save_model(model: nn.Module, path: Path) -> None:
     write_container(path, manifest, tensors)
 
 
-def _packed(name: str, slot: Slot) -> PackedWeight | None:
+def _packed(name: str, slot: Slot) -> StoredWeight | None:
     """The slot's weight without its zeros, or None if it is to be stored as it is."""
     module, kind = slot.module, layer_kind(slot.module)
     if isinstance(module, PackedLayer) and slot.attribute == "weight":

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from zeroskip._kernels.problem import ACTIVATIONS, Problem, Step
+from zeroskip._kernels.problem import ACTIVATIONS, Epilogue, Problem, Step
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.launch import Launch
 from zeroskip._runtime.nvrtc import Variant
@@ -139,9 +139,8 @@ class CudaStep:
     kernel: Launch | None = None
     """What `launch` starts, unless it needs a tensor map too."""
 
-    def __call__(
-        self, x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-    ) -> None:
+    def __call__(self, x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
+        scale, bias, residual = epilogue
         self.launch(
             torch._C._cuda_getCurrentRawStream(self.device_index),
             x.data_ptr(),

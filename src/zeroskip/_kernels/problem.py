@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._kernels.layout import Strided
 from zeroskip._runtime.gpu import Gpu, gpu_of
 
@@ -86,8 +86,18 @@ def convolved_size(image: Sequence[int], filter: Sequence[int], convolution: Con
     return height, width
 
 
-Step = Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor], object]
-"""step(x, scale, bias, residual, y) writes y.
+class Epilogue(NamedTuple):
+    """The tensors that join a product before its activation: `product * scale + bias + residual`."""
+
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+
+
+NO_EPILOGUE = Epilogue()
+
+Step = Callable[[Tensor, Epilogue, Tensor], object]
+"""step(x, epilogue, y) writes y.
 
 Of x, residual and y only the memory counts: their shapes and strides are the problem's, and the tensors
 may have another rank. A step runs on the current stream, never waits for it, and keeps no state.
@@ -99,7 +109,7 @@ class Family(Protocol):
 
     name: str
 
-    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         """Why it cannot serve, in words for the user. None if it can."""
 
     def configs(self, problem: Problem, weight: Any) -> Sequence[Hashable]:

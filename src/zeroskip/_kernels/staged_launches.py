@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._kernels.cuda import CudaStep
-from zeroskip._kernels.problem import Step
+from zeroskip._kernels.problem import Epilogue, Step
 
 
 def staged_launches(
@@ -23,11 +23,10 @@ def staged_launches(
     current_device, current_stream = core._cuda_getDevice, core._cuda_getCurrentRawStream
     allocate, free = core._cuda_cudaCachingAllocator_raw_alloc, core._cuda_cudaCachingAllocator_raw_delete
 
-    def step(
-        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-    ) -> object:
+    def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> object:
+        scale, bias, residual = epilogue
         if current_device() != index:
-            return elsewhere(x, scale, bias, residual, y)
+            return elsewhere(x, epilogue, y)
         stream = current_stream(index)
         buffers = allocate(nbytes, stream)
         try:

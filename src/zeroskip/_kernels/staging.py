@@ -10,7 +10,7 @@ from torch import Tensor
 from zeroskip._kernels.cuda import CudaStep
 from zeroskip._kernels.finish import prepare_finish
 from zeroskip._kernels.layout import ALIGNMENT, Layout, Quad, Strided, round_up, strides_for
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.problem import NO_EPILOGUE, Epilogue, Problem, Step
 from zeroskip._kernels.staged_launches import staged_launches
 from zeroskip._runtime.memory import tensor_maker
 
@@ -98,17 +98,15 @@ def prepare_staged(problem: Problem, staging: Staging, prepare: Callable[[Proble
     copy_out = staging.y and _copy_out(problem, staging.y)
     new_x, new_y = (each and tensor_maker(*each[:2], problem.dtype, problem.device) for each in staging)
 
-    def step(
-        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-    ) -> None:
+    def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         if copy_in and new_x:
             given, x = x, new_x()
-            copy_in(given, None, None, None, x)
+            copy_in(given, NO_EPILOGUE, x)
         if copy_out and new_y:
-            inner(x, scale, bias, None, staged := new_y())
-            copy_out(staged, None, None, residual, y)
+            inner(x, epilogue._replace(residual=None), staged := new_y())
+            copy_out(staged, Epilogue(residual=epilogue.residual), y)
         else:
-            inner(x, scale, bias, residual, y)
+            inner(x, epilogue, y)
 
     if not (
         isinstance(copy_in, CudaStep | None)

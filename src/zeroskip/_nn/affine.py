@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from zeroskip._kernels.finish import prepare_finish
 from zeroskip._kernels.layout import Layout, Strided, strides_for
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._nn.changes import Replacements
 from zeroskip._ops.compiled import is_traced
 from zeroskip._runtime.memory import tensor_maker
@@ -65,7 +65,7 @@ class Affine:
         aligned = x.data_ptr() % 16 == 0
         new_output, step = _prepare(x.shape, x.stride(), aligned, x.dtype, x.device, activation, layout)
         y = new_output()
-        step(x, scale, shift, None, y)
+        step(x, Epilogue(scale, shift), y)
         return y
 
     def _compute(self) -> tuple[Tensor, Tensor]:

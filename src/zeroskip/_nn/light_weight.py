@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._nn.route import run_like_torch
 from zeroskip._ops.operation import Operation
 
@@ -22,17 +22,17 @@ READ_ONLY = (
 class LightWeight(Tensor):
     """`F.linear` runs it packed. Anything else that needs its values unpacks it for that call."""
 
-    _packed: PackedWeight
+    _packed: StoredWeight
     _transposed: bool
 
     @staticmethod
-    def __new__(cls, packed: PackedWeight, transposed: bool) -> "LightWeight":
+    def __new__(cls, packed: StoredWeight, transposed: bool) -> "LightWeight":
         shape = packed.shape[::-1] if transposed else packed.shape
         weight = Tensor._make_wrapper_subclass(cls, shape, dtype=packed.dtype, device=packed.device)
         weight._packed, weight._transposed = packed, transposed
         return weight
 
-    def __init__(self, packed: PackedWeight, transposed: bool) -> None:
+    def __init__(self, packed: StoredWeight, transposed: bool) -> None:
         pass
 
     def unpacked(self) -> Tensor:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight
-from zeroskip._layers import layer_kind
+from zeroskip._formats import StoredWeight
+from zeroskip._model.layers import layer_kind
 from zeroskip._nn.changes import Replacements
 from zeroskip._nn.forms import Form, make_form
 from zeroskip._nn.light_weight import READ_ONLY, LightWeight
@@ -28,7 +28,7 @@ ANCHOR = "_anchor"
 
 class PackedLayer(nn.Module):
     _dense_class: ClassVar[type[nn.Module]]
-    _forms: dict[Form, PackedWeight]
+    _forms: dict[Form, StoredWeight]
     _route: Route
     _transposed: bool
     """Whether the dense class stores [in, out]."""
@@ -63,14 +63,14 @@ class PackedLayer(nn.Module):
         # The class is made on demand, so pickle could not find it by name.
         return _blank, (self._dense_class,), self.__getstate__()
 
-    def _smallest_form(self) -> PackedWeight:
+    def _smallest_form(self) -> StoredWeight:
         return self._forms["sparse"] if "sparse" in self._forms else next(iter(self._forms.values()))
 
     def _dense_weight(self) -> Tensor:
         """As the dense class stores it."""
         return LightWeight(self._smallest_form(), self._transposed).unpacked()
 
-    def _replace_forms(self, forms: dict[Form, PackedWeight]) -> None:
+    def _replace_forms(self, forms: dict[Form, StoredWeight]) -> None:
         if forms != self._forms:
             self._forms = forms
             Replacements.count += 1
@@ -105,7 +105,7 @@ class PackedLayer(nn.Module):
             new = (new.t() if self._transposed else new).to(old.device, old.dtype)
             forms = {form: make_form(form, new) for form in self._forms}
             for form, packed in forms.items():
-                packed._frugal = self._forms[form]._frugal
+                packed.saves_memory = self._forms[form].saves_memory
             self._replace_forms(forms)
 
 
@@ -144,7 +144,7 @@ def why_unpackable(module: nn.Module) -> str | None:
 
 
 def pack_layer(
-    module: nn.Module, forms: Mapping[Form, PackedWeight], route: Route | None = None
+    module: nn.Module, forms: Mapping[Form, StoredWeight], route: Route | None = None
 ) -> PackedLayer:
     """Packs `module` in place. With no route, each call picks a kernel and gives a standard layout."""
     first_form, first = next(iter(forms.items()))

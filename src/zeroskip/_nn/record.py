@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from zeroskip._layers import resolve_masks
+from zeroskip._model.layers import resolve_masks
 from zeroskip._nn.affine import Affine
 from zeroskip._nn.packed import PackedLayer, unpack_layer
 from zeroskip._nn.region import Region

@@ -86,7 +86,7 @@ class Route:
             return activate(share, operation.activation)
         weight = layer._forms[form]
         if form == "dense" and operation == _PLAIN_PRODUCT and self.affine is None and residual is None:
-            return F.linear(x, weight._to_matrix(), layer.bias)  # Nothing costs the host less.
+            return F.linear(x, weight.to_matrix(), layer.bias)  # Nothing costs the host less.
         if self.affine is not None:
             scale, bias = self.affine.on(x.device)
         else:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._layers import Layer, layer_kind
+from zeroskip._model.layers import Layer, layer_kind
 from zeroskip._nn.forms import is_sparse, make_form
 from zeroskip._nn.packed import PackedLayer, pack_layer, why_unpackable
 from zeroskip._ops.dispatch import NO_BACKWARD
@@ -72,8 +72,8 @@ def shard(module: nn.Module, group: Any, dim: int, gather: bool) -> nn.Module:
     layer = Layer("", module, kind)
     packed = module._smallest_form() if isinstance(module, PackedLayer) else make_form("sparse", layer.weight)
     weight, bias = packed.to_dense(), layer.bias
-    if dim == 0 and gather and packed._pattern.kind == "shuffled":
-        return _split_by_vectors(weight, bias, packed._parts["rows"].long(), group)
+    if dim == 0 and gather and packed.pattern.kind == "shuffled":
+        return _split_by_vectors(weight, bias, packed.parts["rows"].long(), group)
     if weight.shape[dim] % ranks:
         raise ZeroskipError(
             f"{ranks} ranks do not divide the {weight.shape[dim]} {('output', 'input')[dim]} features."

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._formats.stacking import stack_in_place
 from zeroskip._kernels.layout import Layout
 from zeroskip._ops.compiled import to_layout
@@ -62,7 +62,7 @@ class SharedInput(_Relay):
 class SharedProduct(_Relay):
     """One launch for all the layers, on a single token: only then is each share of its output contiguous."""
 
-    def __init__(self, weights: Sequence[PackedWeight], kernel: str) -> None:
+    def __init__(self, weights: Sequence[StoredWeight], kernel: str) -> None:
         super().__init__(len(weights))
         self._weights = list(weights)
         self.heights = [weight.shape[0] for weight in weights]

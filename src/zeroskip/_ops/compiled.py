@@ -14,7 +14,7 @@ from torch._C import _get_tracing_state
 from torch.compiler import is_compiling
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._kernels.layout import Layout, strides_for
 from zeroskip._kernels.problem import Convolution, Pool
 from zeroskip._ops import conversion, normalization
@@ -30,7 +30,7 @@ def is_traced(x: Tensor) -> bool:
 def run(
     operation: Operation,
     x: Tensor,
-    weight: PackedWeight,
+    weight: StoredWeight,
     scale: Tensor | None = None,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
@@ -43,7 +43,7 @@ def run(
 def run_adapting(
     operation: Operation,
     x: Tensor,
-    weight: PackedWeight,
+    weight: StoredWeight,
     scale: Tensor | None = None,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
@@ -54,10 +54,10 @@ def run_adapting(
     return _adapt_eagerly(operation, x, weight, scale, bias, residual)
 
 
-def _adapt_eagerly(operation: Operation, x: Tensor, weight: PackedWeight, *rest: Tensor | None) -> Tensor:
+def _adapt_eagerly(operation: Operation, x: Tensor, weight: StoredWeight, *rest: Tensor | None) -> Tensor:
     if weight.dtype != x.dtype:
         original = weight
-        weight = original._derive(("cast", x.dtype), lambda: original.to(x.dtype))
+        weight = original.derive(("cast", x.dtype), lambda: original.to(x.dtype))
     try:
         return run_eagerly(operation, x, weight, *rest)
     except ZeroskipError:
@@ -78,13 +78,13 @@ def to_layout(x: Tensor, layout: Layout, *, is_linear: bool) -> Tensor:
     return torch.ops.zeroskip.convert(x, layout, is_linear)
 
 
-def unpack_traced(weight: PackedWeight) -> Tensor:
+def unpack_traced(weight: StoredWeight) -> Tensor:
     """`weight.to_dense()` under the compiler, which drops the call if only the shape or dtype is read."""
     return torch.ops.zeroskip.unpack(weight._handle, list(weight.shape), weight.dtype, weight.device)
 
 
-def _weight_named(handle: str) -> PackedWeight:
-    weight = PackedWeight._by_handle.get(handle)
+def _weight_named(handle: str) -> StoredWeight:
+    weight = StoredWeight._by_handle.get(handle)
     if weight is None:
         raise ZeroskipError(
             "this graph names a packed weight that no longer exists. A compiled or exported graph works only "
@@ -96,7 +96,7 @@ def _weight_named(handle: str) -> PackedWeight:
 def _run_traced(
     operation: Operation,
     x: Tensor,
-    weight: PackedWeight,
+    weight: StoredWeight,
     scale: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,

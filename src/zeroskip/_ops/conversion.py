@@ -8,7 +8,7 @@ from torch import Tensor
 
 from zeroskip._kernels.finish import prepare_finish
 from zeroskip._kernels.layout import Layout, merged_stride, strides_for
-from zeroskip._kernels.problem import Problem
+from zeroskip._kernels.problem import NO_EPILOGUE, Problem
 from zeroskip._ops.operation import strided
 from zeroskip._runtime.memory import tensor_maker
 
@@ -43,7 +43,7 @@ def _plan(
 
     def convert(x: Tensor) -> Tensor:
         y = new_output()
-        step(x, None, None, None, y)
+        step(x, NO_EPILOGUE, y)
         return y
 
     return convert

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
+from zeroskip._kernels.problem import Epilogue
 from zeroskip._ops.operation import (
     Operation,
     allows_tf32,
@@ -35,7 +36,7 @@ _MOST_PLANS = 128
 def run_eagerly(
     operation: Operation,
     x: Tensor,
-    weight: PackedWeight,
+    weight: StoredWeight,
     scale: Tensor | None = None,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
@@ -58,62 +59,58 @@ def run_eagerly(
         residual is not None
         and (residual.shape, residual.stride(), residual.dtype, residual.device, residual.data_ptr() & 15),
     )
-    plan = weight._plans.get(key)
+    plan = weight.plans.get(key)
     if plan is None:
         plan = _plan(operation, x, weight, scale, bias, residual)
         if type(bias) is Parameter:  # So that no other tensor takes its identity or its address.
             vars(plan)["held"] = bias, bias.data
-        if len(weight._plans) >= _MOST_PLANS:
-            weight._plans.clear()
-        weight._plans[key] = plan
+        if len(weight.plans) >= _MOST_PLANS:
+            weight.plans.clear()
+        weight.plans[key] = plan
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, scale, bias, residual)):
         return _WithoutBackward.apply(plan, x, scale, bias, residual)
     return plan(x, scale, bias, residual)
 
 
-def simplified(
-    operation: Operation, x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+def simplified(operation: Operation, x: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
     """The same tensors, copied in the rare cases where no problem can describe their strides."""
+    scale, bias, residual = epilogue
     if operation.is_linear:
         x = x if has_flat_tokens(x) else x.contiguous()
         residual = residual if residual is None or has_flat_tokens(residual) else residual.contiguous()
-    return (
-        x,
-        None if scale is None else scale.contiguous(),
-        None if bias is None else bias.contiguous(),
-        residual,
-    )
+    scale, bias = (None if each is None else each.contiguous() for each in (scale, bias))
+    return x, Epilogue(scale, bias, residual)
 
 
 def _plan(
     operation: Operation,
     x: Tensor,
-    weight: PackedWeight,
+    weight: StoredWeight,
     scale: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
 ) -> Plan:
-    check_call(operation, x, weight, scale, bias, residual)
+    check_call(operation, x, weight, Epilogue(scale, bias, residual))
     shape = output_shape(operation, x, weight.shape)
     strides, dtype, device = output_strides(operation, x, shape), x.dtype, x.device
     if 0 in shape or x.is_meta:
         return lambda *_: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     given = (x, scale, bias, residual)
-    x, scale, bias, residual = simple = simplified(operation, *given)
-    problem = describe(operation, x, weight, scale, bias, residual)
+    x, epilogue = simplified(operation, x, Epilogue(*given[1:]))
+    simple = (x, *epilogue)
+    problem = describe(operation, x, weight, epilogue)
     family, config = choose(problem, weight, operation.kernel)
     step, new_output = family.prepare(problem, weight, config), tensor_maker(shape, strides, dtype, device)
 
     def plan(x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         y = new_output()
-        step(x, scale, bias, residual, y)
+        step(x, Epilogue(scale, bias, residual), y)
         return y
 
     if all(before is after for before, after in zip(given, simple, strict=True)):
         return plan
-    return lambda *tensors: plan(*simplified(operation, *tensors))
+    return lambda x, *rest: plan((done := simplified(operation, x, Epilogue(*rest)))[0], *done[1])
 
 
 class _WithoutBackward(torch.autograd.Function):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._kernels.layout import Layout, layout_of
 from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Pair, Pool
 from zeroskip._ops.compiled import run
@@ -18,7 +18,7 @@ _LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 
 def linear(
     x: Tensor,
-    w: PackedWeight,
+    w: StoredWeight,
     bias: Tensor | None = None,
     *,
     kernel: str | None = None,
@@ -39,7 +39,7 @@ def linear(
 
 def conv2d(
     x: Tensor,
-    w: PackedWeight,
+    w: StoredWeight,
     bias: Tensor | None = None,
     stride: int | Sequence[int] = 1,
     padding: int | Sequence[int] | str = 0,
@@ -77,7 +77,7 @@ def conv2d(
 
 
 def _check_types(x: Any, w: Any, bias: Any, residual: Any, kernel: Any) -> None:
-    if not isinstance(w, PackedWeight):
+    if not isinstance(w, StoredWeight):
         raise ZeroskipError(
             f"the weight must be packed, and this is a {type(w).__name__}. Use zeroskip.pack."
         )

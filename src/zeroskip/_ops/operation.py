@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._kernels.layout import Layout, Strided, layout_of, merged_stride, strides_for
-from zeroskip._kernels.problem import Convolution, Pool, Problem, convolved_size
+from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Epilogue, Pool, Problem, convolved_size
 
 
 class Operation(NamedTuple):
@@ -65,12 +65,7 @@ def strided(
 
 
 def describe(
-    operation: Operation,
-    x: Tensor,
-    weight: PackedWeight,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
+    operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue = NO_EPILOGUE
 ) -> Problem:
     """The problem of a checked call whose tokens are flat."""
 
@@ -79,7 +74,7 @@ def describe(
             tensor.shape, tensor.stride(), is_linear=operation.is_linear, address=tensor.data_ptr()
         )
 
-    shape = output_shape(operation, x, weight.shape)
+    shape, (scale, bias, residual) = output_shape(operation, x, weight.shape), epilogue
     return Problem(
         x=place(x),
         y=strided(shape, output_strides(operation, x, shape), is_linear=operation.is_linear),
@@ -97,25 +92,21 @@ def describe(
 
 
 def check_call(
-    operation: Operation,
-    x: Tensor,
-    weight: PackedWeight,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
+    operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue = NO_EPILOGUE
 ) -> None:
     if operation.convolution is None:
         _check_linear(operation, x, weight)
     else:
         _check_convolution(operation, operation.convolution, x, weight)
     unpooled = output_shape(operation._replace(pool=None), x, weight.shape)
+    scale, bias, residual = epilogue
     _check_tensor("the input", x, weight, x.shape, (weight.dtype,))
     _check_tensor("the scale", scale, weight, weight.shape[:1], (torch.float32,))
     _check_tensor("the bias", bias, weight, weight.shape[:1], (weight.dtype, torch.float32))
     _check_tensor("the residual", residual, weight, unpooled, (weight.dtype,))
 
 
-def _check_linear(operation: Operation, x: Tensor, weight: PackedWeight) -> None:
+def _check_linear(operation: Operation, x: Tensor, weight: StoredWeight) -> None:
     if len(weight.shape) != 2:
         raise ZeroskipError(f"linear needs a 2-D weight, and this one is {list(weight.shape)}. Use conv2d.")
     if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
@@ -128,7 +119,7 @@ def _check_linear(operation: Operation, x: Tensor, weight: PackedWeight) -> None
 
 
 def _check_convolution(
-    operation: Operation, convolution: Convolution, x: Tensor, weight: PackedWeight
+    operation: Operation, convolution: Convolution, x: Tensor, weight: StoredWeight
 ) -> None:
     if len(weight.shape) != 4:
         raise ZeroskipError(f"conv2d needs a 4-D weight, and this one is {list(weight.shape)}. Use linear.")
@@ -151,7 +142,7 @@ def _check_convolution(
 def _check_tensor(
     name: str,
     tensor: Tensor | None,
-    weight: PackedWeight,
+    weight: StoredWeight,
     shape: tuple[int, ...],
     dtypes: tuple[torch.dtype, ...],
 ) -> None:

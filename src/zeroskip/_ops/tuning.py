@@ -16,9 +16,9 @@ from torch import Tensor
 
 from zeroskip import _kernels
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._kernels import FAMILIES, SKIP_INPUT_ZEROS
-from zeroskip._kernels.problem import Family, Problem, Wary
+from zeroskip._kernels.problem import Epilogue, Family, Problem, Wary
 from zeroskip._runtime import cache as disk_cache
 from zeroskip._runtime.timer import copies_to_overflow_cache, microseconds
 
@@ -37,7 +37,7 @@ _unmeasured: set[str] = set()
 """Keys that the disk lacks. Each of a model's alike layers asks for them at every new number of tokens."""
 
 
-def family_named(kernel: str, problem: Problem, weight: PackedWeight) -> Family:
+def family_named(kernel: str, problem: Problem, weight: StoredWeight) -> Family:
     """Raises unless that family can serve the problem."""
     if kernel not in FAMILIES:
         raise ZeroskipError(f"unknown kernel {kernel!r}. Use one of {', '.join(FAMILIES)}, or None to pick.")
@@ -46,7 +46,7 @@ def family_named(kernel: str, problem: Problem, weight: PackedWeight) -> Family:
     return FAMILIES[kernel]
 
 
-def choose(problem: Problem, weight: PackedWeight, kernel: str | None) -> tuple[Family, Hashable]:
+def choose(problem: Problem, weight: StoredWeight, kernel: str | None) -> tuple[Family, Hashable]:
     if kernel is not None:
         family = family_named(kernel, problem, weight)
     else:
@@ -61,32 +61,25 @@ def choose(problem: Problem, weight: PackedWeight, kernel: str | None) -> tuple[
 
 
 def measure(
-    family: Family,
-    problem: Problem,
-    weight: PackedWeight,
-    tensors: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor],
+    family: Family, problem: Problem, weight: StoredWeight, x: Tensor, epilogue: Epilogue, y: Tensor
 ) -> Measurement:
     """Times each of the family's configurations on a step's tensors, and remembers the fastest."""
     key = _key(family, problem, weight)
     if family.name not in SKIP_INPUT_ZEROS:
-        return _recall(key) or _remember(key, _fastest(family, problem, weight, tensors), weight)
+        return _recall(key) or _remember(key, _fastest(family, problem, weight, x, epilogue, y), weight)
     # Each share of zeros has a time of its own, and later calls get the configuration of the last one met.
-    own_key = f"{key} {round(20 * int(tensors[0].count_nonzero()) / tensors[0].numel())}"
-    found = _recall(own_key) or _remember(own_key, _fastest(family, problem, weight, tensors), weight)
+    own_key = f"{key} {round(20 * int(x.count_nonzero()) / x.numel())}"
+    found = _recall(own_key) or _remember(own_key, _fastest(family, problem, weight, x, epilogue, y), weight)
     return found if found == _recall(key) else _remember(key, found, weight)
 
 
 def _fastest(
-    family: Family,
-    problem: Problem,
-    weight: PackedWeight,
-    tensors: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor],
+    family: Family, problem: Problem, weight: StoredWeight, x: Tensor, epilogue: Epilogue, y: Tensor
 ) -> Measurement:
-    x, scale, bias, residual, y = tensors
     copies = copies_to_overflow_cache(weight.nbytes + x.nbytes + y.nbytes, problem.device, _MOST_COPIES)
     weight = copy.copy(weight)  # What the losing configurations derive goes with it.
     weights = [weight, *(weight.to(copy=True) for _ in range(copies - 1))]
-    data = [tensors, *((_twin(x), scale, bias, residual, _twin(y)) for _ in range(copies - 1))]
+    data = [(x, epilogue, y), *((_twin(x), epilogue, _twin(y)) for _ in range(copies - 1))]
     configs = family.configs(problem, weight)
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # Compiles side by side.
         list(pool.map(partial(family.prepare, problem, weight), configs))
@@ -99,11 +92,11 @@ def _fastest(
     return min(map(time, configs), key=lambda measured: measured.microseconds)
 
 
-def _remember(key: str, found: Measurement, weight: PackedWeight) -> Measurement:
+def _remember(key: str, found: Measurement, weight: StoredWeight) -> Measurement:
     _measurements[key] = found
     _unmeasured.discard(key)
     disk_cache.write("tuning", key, json.dumps(found).encode())
-    weight._plans.clear()
+    weight.plans.clear()
     return found
 
 
@@ -126,17 +119,17 @@ def _recall(key: str) -> Measurement | None:
     return _measurements.get(key)
 
 
-def _key(family: Family, problem: Problem, weight: PackedWeight) -> str:
+def _key(family: Family, problem: Problem, weight: StoredWeight) -> str:
     machine = problem.gpu or (platform.node(), platform.machine(), torch.get_num_threads())
     # Weights within a few percent of one size share their measurements.
-    size = f"{weight._parts['values'].numel() / weight.shape.numel():.2f}"
+    size = f"{weight.parts['values'].numel() / weight.shape.numel():.2f}"
     layer = (
-        weight._format,
-        weight._pattern.rows,
-        weight._pattern.span,
+        weight.format,
+        weight.pattern.rows,
+        weight.pattern.span,
         tuple(weight.shape),
         size,
-        weight._frugal,
+        weight.saves_memory,
     )
     return repr((_kernel_version(), torch.__version__, machine, family.name, layer, problem))
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from zeroskip._batches import map_tensors, tensors_in
+from zeroskip._model.batches import map_tensors, tensors_in
 
 Item = TypeVar("Item")
 

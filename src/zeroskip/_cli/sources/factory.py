@@ -10,7 +10,7 @@ from zeroskip._cli.inputs import Arrays, Images, Inputs
 from zeroskip._cli.sources.source import ModelRequest, Source, explained
 from zeroskip._cli.sources.weights import load_weights
 from zeroskip._errors import ZeroskipError
-from zeroskip._layers import find_layers
+from zeroskip._model.layers import find_layers
 
 _USUAL_IMAGE = (224, 224)
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from zeroskip._batches import main_output, model_dtype, run_batch, tensors_in
 from zeroskip._cli.inputs import Inputs
 from zeroskip._errors import ZeroskipError
+from zeroskip._model.batches import main_output, model_dtype, run_batch, tensors_in
 
 
 class ModelRequest(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._io.checkpoint import read_checkpoint
-from zeroskip._layers import find_layers, resolve_masks
+from zeroskip._model.layers import find_layers, resolve_masks
 
 
 def classifier_with_weights(build: Callable[..., nn.Module], path: Path) -> nn.Module:

@@ -11,18 +11,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._kernels.cpu.choice import Config, ranked_configs
 from zeroskip._kernels.cpu.library import why_unavailable
 from zeroskip._kernels.cpu.pooling import prepare_pooled
 from zeroskip._kernels.cpu.tiling import MOST_PLACES
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.problem import Epilogue, Problem, Step
 
 
 class CpuFamily:
     name = "cpu"
 
-    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if problem.device.type != "cpu":
             return f"it runs on a CPU, and the layer is on {problem.device}"
         if problem.dtype not in (torch.float32, torch.float16, torch.bfloat16):
@@ -31,14 +31,14 @@ class CpuFamily:
             return f"it takes filters of up to {MOST_PLACES} taps"
         return why_unavailable()
 
-    def is_promising(self, problem: Problem, weight: PackedWeight) -> bool:
+    def is_promising(self, problem: Problem, weight: StoredWeight) -> bool:
         """The dense family would unpack any other weight on every call."""
-        return weight.pattern != "dense"
+        return weight.is_sparse
 
-    def configs(self, problem: Problem, weight: PackedWeight) -> list[Config]:
+    def configs(self, problem: Problem, weight: StoredWeight) -> list[Config]:
         return ranked_configs(problem, weight)
 
-    def prepare(self, problem: Problem, weight: PackedWeight, config: Config) -> Step:
+    def prepare(self, problem: Problem, weight: StoredWeight, config: Config) -> Step:
         prepare: Callable[[Problem], Step] = partial(config.prepare, weight=weight)
         if problem.pool is not None:
             prepare = partial(prepare_pooled, prepare=prepare)
@@ -51,17 +51,12 @@ def _prepare_in_float32(problem: Problem, prepare: Callable[[Problem], Step]) ->
     x_span, y_span = problem.x.span, problem.y.span
     residual_span = problem.residual.span if problem.residual else 0
 
-    def step(
-        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-    ) -> None:
+    def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
+        scale, bias, residual = epilogue
         result = y.new_empty(y_span, dtype=torch.float32)
-        inner(
-            x.as_strided((x_span,), (1,)).float(),
-            scale,
-            None if bias is None else bias.float(),
-            None if residual is None else residual.as_strided((residual_span,), (1,)).float(),
-            result,
-        )
+        bias = None if bias is None else bias.float()
+        residual = None if residual is None else residual.as_strided((residual_span,), (1,)).float()
+        inner(x.as_strided((x_span,), (1,)).float(), Epilogue(scale, bias, residual), result)
         y.as_strided((y_span,), (1,)).copy_(result)
 
     return step

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._kernels.cpu.slices import Slicing, kinds_of_entries, padded_to, slice_rows
 
 
@@ -35,13 +35,13 @@ class Arrangement(NamedTuple):
     values: Tensor
 
 
-def arranged(weight: PackedWeight, blocking: Blocking) -> Arrangement:
-    return weight._derive(("cpu tiles", blocking), lambda: _arrange(weight, blocking))
+def arranged(weight: StoredWeight, blocking: Blocking) -> Arrangement:
+    return weight.derive(("cpu tiles", blocking), lambda: _arrange(weight, blocking))
 
 
-def _arrange(weight: PackedWeight, blocking: Blocking) -> Arrangement:
+def _arrange(weight: StoredWeight, blocking: Blocking) -> Arrangement:
     groups, slicing, chunk_rows, block_channels, channel_pitch, tap_places = blocking
-    matrix, channels, taps, share = weight._to_matrix(), weight.shape[1], len(tap_places), slicing.share
+    matrix, channels, taps, share = weight.to_matrix(), weight.shape[1], len(tap_places), slicing.share
     chunk_slices, blocks = chunk_rows // share, -(-channels // block_channels)
     rows = padded_to(chunk_slices, slice_rows(weight, groups, share)).view(groups, -1, chunk_slices, share)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._kernels.cpu.one_token import OneToken
 from zeroskip._kernels.cpu.pooling import without_pool
 from zeroskip._kernels.cpu.slices import Slicing, census
@@ -60,7 +60,7 @@ class Work(NamedTuple):
 _NANOSECONDS = Work(0.28, 0.17, 2.6, 1.6, 2.2, 2.8, 1.8, 150, 17)
 
 
-def ranked_configs(problem: Problem, weight: PackedWeight) -> list[Config]:
+def ranked_configs(problem: Problem, weight: StoredWeight) -> list[Config]:
     problem = without_pool(problem)
     if OneToken.fits(problem):
         return [OneToken()]

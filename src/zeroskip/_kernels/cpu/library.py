@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from zeroskip._kernels.layout import Strided
-from zeroskip._kernels.problem import Step
+from zeroskip._kernels.problem import Epilogue, Step
 from zeroskip._runtime import native
 
 SOURCE = Path(__file__).with_name("kernels.c")
@@ -70,9 +70,8 @@ def native_step(entry: str, kind: type[ctypes.Structure], **fields: int | Tensor
     structure.tensors = [value for value in fields.values() if isinstance(value, Tensor)]
     function, plan = getattr(_library(), entry), ctypes.byref(structure)
 
-    def step(
-        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-    ) -> None:
+    def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
+        scale, bias, residual = epilogue
         if function(
             plan,
             x.data_ptr(),

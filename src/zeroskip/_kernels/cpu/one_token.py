@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._formats.grouping import kept_columns
 from zeroskip._kernels.cpu import library
 from zeroskip._kernels.cpu.slices import slice_rows, stored_values
@@ -47,9 +47,9 @@ class OneToken:
         is_product = problem.is_pointwise and problem.convolution.groups == 1
         return is_product and problem.x.positions == 1 and problem.x.shape[1] <= _MOST_FEATURES
 
-    def prepare(self, problem: Problem, weight: PackedWeight) -> Step:
+    def prepare(self, problem: Problem, weight: StoredWeight) -> Step:
         lanes = instruction_set().lanes
-        bands = weight._derive(("cpu bands", lanes), lambda: _arrange(weight, lanes))
+        bands = weight.derive(("cpu bands", lanes), lambda: _arrange(weight, lanes))
         count = len(bands.output_rows)
         work = (bands.places.numel() + bands.values.numel() / 4) / count + lanes
         return library.native_step(
@@ -67,8 +67,8 @@ class OneToken:
         )
 
 
-def _arrange(weight: PackedWeight, lanes: int) -> Bands:
-    matrix = weight._to_matrix()
+def _arrange(weight: StoredWeight, lanes: int) -> Bands:
+    matrix = weight.to_matrix()
     mask, features = matrix != 0, matrix.shape[1]
     kept = int(mask.count_nonzero())
     widest_gap = max(1, min(_WIDEST_GAP, _TABLE_FLOATS // features))

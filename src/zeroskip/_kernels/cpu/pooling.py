@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zeroskip._kernels.cpu import library
 from zeroskip._kernels.layout import Layout
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.problem import NO_EPILOGUE, Epilogue, Problem, Step
 from zeroskip._kernels.staging import buffer
 
 
@@ -44,11 +44,9 @@ def prepare_pooled(problem: Problem, prepare: Callable[[Problem], Step]) -> Step
         **problem.pool._asdict(),
     )
 
-    def step(
-        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-    ) -> None:
+    def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         staged = torch.empty(span, dtype=torch.float32, device=problem.device)
-        convolve(x, scale, bias, residual, staged)
-        pool(staged, None, None, None, y)
+        convolve(x, epilogue, staged)
+        pool(staged, NO_EPILOGUE, y)
 
     return step

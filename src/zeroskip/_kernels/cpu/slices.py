@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._formats import PackedWeight, VectorWeight
+from zeroskip._formats import StoredWeight, VectorWeight
 from zeroskip._formats.grouping import kept_columns, rows_by_group
 from zeroskip._runtime.native import instruction_set
 
@@ -38,7 +38,7 @@ def kinds_of_entries(mask: Tensor, rows: Tensor, slicing: Slicing) -> Tensor:
     return reduce(torch.bitwise_or, (kept[:, row] << row for row in range(slicing.share)))
 
 
-def census(weight: PackedWeight, groups: int) -> dict[Slicing, list[int]]:
+def census(weight: StoredWeight, groups: int) -> dict[Slicing, list[int]]:
     """For each slicing, how many entries serve one row, two rows, and so on."""
 
     def count(mask: Tensor, slicing: Slicing) -> list[int]:
@@ -47,17 +47,17 @@ def census(weight: PackedWeight, groups: int) -> dict[Slicing, list[int]]:
         return [sum(n for kind, n in counts if kind.bit_count() == rows + 1) for rows in range(slicing.share)]
 
     def count_all() -> dict[Slicing, list[int]]:
-        mask = weight._to_matrix() != 0
+        mask = weight.to_matrix() != 0
         return {slicing: count(mask, slicing) for slicing in slicings()}
 
-    return weight._derive(("cpu census", groups, slicings()), count_all)
+    return weight.derive(("cpu census", groups, slicings()), count_all)
 
 
 def stored_values(mask: Tensor, rows: Tensor) -> int:
     return int(kept_columns(mask, rows.flatten(0, -2)).count_nonzero()) * rows.shape[-1]
 
 
-def slice_rows(weight: PackedWeight, groups: int, share: int) -> Tensor:
+def slice_rows(weight: StoredWeight, groups: int, share: int) -> Tensor:
     """int64 [groups, slices, share], with -1 in unused slots. No slice spans two groups of a convolution."""
     height = weight.shape[0]
     rows = torch.arange(height, device="cpu")
@@ -65,11 +65,11 @@ def slice_rows(weight: PackedWeight, groups: int, share: int) -> Tensor:
     # Rows with the same leader keep the same columns, as far as the format tells.
     leader = torch.zeros_like(rows)
     if isinstance(weight, VectorWeight) and share > 1:
-        members = weight._parts["rows"].long()
+        members = weight.parts["rows"].long()
         present = members >= 0
         leader[members[present]] = members.where(present, height).amin(1, True).expand_as(members)[present]
     team, order = (group * height + leader).sort(stable=True)
-    if not isinstance(weight, VectorWeight) or weight._length < share:
+    if not isinstance(weight, VectorWeight) or weight.length < share:
         team = group  # A slice then takes several teams.
     starts_slice = _rank_among_equals(team) % share == 0
     index = starts_slice.cumsum(0) - 1

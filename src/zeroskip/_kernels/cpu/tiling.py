@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 import torch
 
-from zeroskip._formats import PackedWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._kernels.cpu import library
 from zeroskip._kernels.cpu.arrangement import Blocking, arranged
 from zeroskip._kernels.cpu.slices import Slicing
@@ -81,7 +81,7 @@ class Tiling:
         blocks = math.ceil(channels / (fitting // unit * unit))
         return min(channels, round_up(math.ceil(channels / blocks), unit))
 
-    def prepare(self, problem: Problem, weight: PackedWeight) -> Step:
+    def prepare(self, problem: Problem, weight: StoredWeight) -> Step:
         problem = with_long_rows(problem)
         groups, (batch, filters, height, width) = problem.convolution.groups, problem.y.shape
         panel = self.panel(problem)

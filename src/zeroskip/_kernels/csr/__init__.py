@@ -9,7 +9,7 @@ The rest goes to the kernels of "tetris": on a 1 x 1 image, its tiled kernel is 
 
 from collections.abc import Iterator
 
-from zeroskip._formats import BitmaskWeight, PackedWeight
+from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.csr.decode import decode_configs
 from zeroskip._kernels.csr.gaps import gaps_configs, gaps_shapes
 from zeroskip._kernels.csr.token_major import TokenMajor, suits_token_major
@@ -23,7 +23,7 @@ from zeroskip._runtime.nvrtc import Variant
 class CsrFamily(UnstructuredFamily):
     name = "csr"
 
-    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if isinstance(weight, BitmaskWeight) and len(weight.shape) != 2:
             return "it runs linear layers, and 'tetris' runs convolutions"
         return super().refusal(problem, weight)
@@ -40,10 +40,10 @@ class CsrFamily(UnstructuredFamily):
         yield from super().guesses(work)
 
     def variants(self, problem: Problem, weight: BitmaskWeight) -> list[Variant]:
-        token_major = [TokenMajor()] if problem.dtype in HALF_DTYPES and not weight._frugal else []
+        token_major = [TokenMajor()] if problem.dtype in HALF_DTYPES and not weight.saves_memory else []
         return [
             *(config.variant(problem) for config in decode_configs(problem)),
             *(config.variant(problem) for config in token_major),
-            *(config.variant(problem) for config in gaps_shapes(problem) if not weight._frugal),
+            *(config.variant(problem) for config in gaps_shapes(problem) if not weight.saves_memory),
             *super().variants(problem, weight),
         ]

@@ -59,7 +59,7 @@ class Gaps:
             blocks=math.ceil(all_warps / warps),
             threads=32 * warps,
             fixed=layer_bytes(problem) + struct.pack("3i", rows, _depth(columns), is_in_runs),
-            tensors=weight._derive(("gaps", self.bits), lambda: pack_gaps(weight, self.bits)),
+            tensors=weight.derive(("gaps", self.bits), lambda: pack_gaps(weight, self.bits)),
             shared_bytes=128 * _depth(columns),
         )
 
@@ -86,13 +86,13 @@ def pack_gaps(weight: BitmaskWeight, bits: int) -> tuple[Tensor, Tensor, Tensor,
     rows, columns = weight.shape
     depth, device = _depth(columns), weight.device
     longest = min(2**bits - 1, depth - 1)  # An address may wrap only once.
-    row, column = weight._bits().nonzero().unbind(1)
+    row, column = weight.bits().nonzero().unbind(1)
     gap = column.diff(prepend=column[:1]) * (row.diff(prepend=row[:1]) == 0)
     taken = 1 + (gap - 1).clamp(min=0) // longest
     source = torch.repeat_interleave(taken)
     to_go = (taken.cumsum(0) - 1)[source] - torch.arange(len(source), device=device)
     row, column = row[source], column[source] - to_go * longest
-    values = weight._parts["values"][source].masked_fill_(to_go > 0, 0)
+    values = weight.parts["values"][source].masked_fill_(to_go > 0, 0)
 
     lengths = torch.bincount(row, minlength=rows)
     octets = (lengths + 7) // 8

@@ -46,7 +46,7 @@ class TokenMajor:
             blocks=math.ceil(problem.x.shape[0] / _TOKENS),
             threads=_THREADS,
             fixed=layer_bytes(problem) + struct.pack("i", weight.shape[0]),
-            tensors=weight._derive("token major", lambda: _steps_and_starts(weight)),
+            tensors=weight.derive("token major", lambda: _steps_and_starts(weight)),
             shared_bytes=_CELL_BYTES * weight.shape[1],
         )
 
@@ -69,11 +69,11 @@ def _is_in_runs(place: Strided, run: int) -> bool:
 
 def _steps_and_starts(weight: BitmaskWeight) -> tuple[Tensor, Tensor]:
     """Each 64 rows are padded to their longest. A step is [64 rows, 2 nonzeros]."""
-    row, column = weight._bits().nonzero().unbind(1)
+    row, column = weight.bits().nonzero().unbind(1)
     lengths = torch.bincount(row, minlength=weight.shape[0] + -weight.shape[0] % _SET_ROWS)
     rank = torch.arange(len(row), device=row.device) - (lengths.cumsum(0) - lengths)[row]
     starts = F.pad(((lengths.view(-1, _SET_ROWS).amax(1) + 1) // 2).cumsum(0), (1, 0))
     steps = row.new_zeros(int(starts[-1]), _SET_ROWS, 2, dtype=torch.int32)
-    nonzeros = encoded(column ^ column // 8 % 8, weight._parts["values"], _CELL_BYTES)
+    nonzeros = encoded(column ^ column // 8 % 8, weight.parts["values"], _CELL_BYTES)
     steps[starts[row // _SET_ROWS] + rank // 2, row % _SET_ROWS, rank % 2] = nonzeros[:, 0]
     return steps, starts.int()

@@ -9,12 +9,12 @@ from functools import lru_cache, partial
 
 from torch import Tensor
 
-from zeroskip._formats import PackedWeight, TwoFourWeight
+from zeroskip._formats import StoredWeight, TwoFourWeight
 from zeroskip._kernels.cuda import HALF_DTYPES
 from zeroskip._kernels.cusparselt.library import Matrix, Plan, Product, why_unavailable
 from zeroskip._kernels.finish import prepare_finish
 from zeroskip._kernels.layout import ALIGNMENT, Strided, merged_stride, round_up
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, inner_problem, prepare_staged
 
 _FEATURE_MULTIPLE = 16
@@ -34,8 +34,8 @@ def _plan(product: Product, algorithm: Algorithm) -> Plan:
 class CusparseltFamily:
     name = "cusparselt"
 
-    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
-        if not isinstance(weight, TwoFourWeight) or weight._pattern.span != 4:
+    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+        if not isinstance(weight, TwoFourWeight) or weight.pattern.span != 4:
             return f"it needs the pattern 2:4, and the pattern is {weight.pattern}"
         if problem.dtype not in HALF_DTYPES:
             return f"it computes in float16 and bfloat16, not in {problem.dtype}"
@@ -65,7 +65,7 @@ class CusparseltFamily:
     def prepare(self, problem: Problem, weight: TwoFourWeight, config: Algorithm) -> Step:
         problem = problem.flattened()
         plan = _plan(_product(problem), config)
-        compressed = weight._derive("cusparselt", lambda: plan.compress(weight._to_matrix().contiguous()))
+        compressed = weight.derive("cusparselt", lambda: plan.compress(weight.to_matrix().contiguous()))
         if config.searched:
             plan.search(compressed)
         return prepare_staged(problem, _staging(problem), partial(_prepare, plan, compressed))
@@ -109,11 +109,9 @@ def _prepare(plan: Plan, compressed: Tensor, problem: Problem) -> Step:
     is_empty = not (problem.has_scale or problem.bias_dtype or problem.residual or problem.activation)
     finish = None if is_empty else prepare_finish(epilogue)
 
-    def step(
-        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-    ) -> None:
+    def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         plan(compressed, x, y)
         if finish is not None:
-            finish(y, scale, bias, residual, y)
+            finish(y, epilogue, y)
 
     return step

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._formats import BitmaskWeight, PackedWeight
+from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.finish import prepare_finish
 from zeroskip._kernels.layout import Layout, Strided, merged_stride, strides_for
-from zeroskip._kernels.problem import Convolution, Pair, Problem, Step
+from zeroskip._kernels.problem import Convolution, Epilogue, Pair, Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, prepare_staged
 from zeroskip._kernels.tetris.unpack import can_unpack, prepare_unpacking
 
@@ -32,10 +32,10 @@ class LibraryConvolution:
 class DenseFamily:
     name = "dense"
 
-    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         return None
 
-    def configs(self, problem: Problem, weight: PackedWeight) -> list[MatrixProduct | LibraryConvolution]:
+    def configs(self, problem: Problem, weight: StoredWeight) -> list[MatrixProduct | LibraryConvolution]:
         product = [MatrixProduct()] if _position_axes(problem) else []
         if product and problem.x.shape[2:] == (1, 1):
             return [*product]
@@ -45,7 +45,7 @@ class DenseFamily:
         return [*product, *map(LibraryConvolution, layouts)]
 
     def prepare(
-        self, problem: Problem, weight: PackedWeight, config: MatrixProduct | LibraryConvolution
+        self, problem: Problem, weight: StoredWeight, config: MatrixProduct | LibraryConvolution
     ) -> Step:
         matrix = _matrix_source(problem, weight)
         if isinstance(config, MatrixProduct):
@@ -55,11 +55,11 @@ class DenseFamily:
         return prepare_staged(problem, staging, partial(_prepare_convolution, matrix, config.layout))
 
 
-def _matrix_source(problem: Problem, weight: PackedWeight) -> Callable[[], Tensor]:
+def _matrix_source(problem: Problem, weight: StoredWeight) -> Callable[[], Tensor]:
     if isinstance(weight, BitmaskWeight) and can_unpack(problem, weight):
         return prepare_unpacking(weight)
     # A twin, since the weight holds its plans and a cycle would delay freeing it.
-    return type(weight)(weight.shape, weight._pattern, weight._parts)._to_matrix
+    return type(weight)(weight.shape, weight.pattern, weight.parts).to_matrix
 
 
 def _position_axes(problem: Problem) -> tuple[int, int, int] | None:
@@ -93,16 +93,14 @@ def _prepare_product(problem: Problem, matrix: Callable[[], Tensor]) -> Step:
         None if rest == Problem(problem.y, problem.y, problem.dtype, problem.device) else prepare_finish(rest)
     )
 
-    def step(
-        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-    ) -> None:
+    def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         tokens, out, weight = x.as_strided(*x_matrix), y.as_strided(*y_matrix), matrix().t()
-        if adds_bias and bias is not None:
-            torch.addmm(bias, tokens, weight, out=out)
+        if adds_bias and epilogue.bias is not None:
+            torch.addmm(epilogue.bias, tokens, weight, out=out)
         else:
             torch.mm(tokens, weight, out=out)
         if finish is not None:
-            finish(y, scale, None if adds_bias else bias, residual, y)
+            finish(y, epilogue._replace(bias=None) if adds_bias else epilogue, y)
 
     return step
 
@@ -115,15 +113,13 @@ def _prepare_convolution(matrix: Callable[[], Tensor], layout: Layout, problem: 
     def finish_for(strides: tuple[int, ...]) -> Step:
         return prepare_finish(_epilogue(problem, Strided.of(problem.unpooled_shape, strides)))
 
-    def step(
-        x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-    ) -> None:
+    def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         filters = matrix().reshape(filter_shape).permute(0, 3, 1, 2)
         if layout == "standard":
             filters = filters.contiguous()
         with torch.autocast(problem.device.type, enabled=False):
             product = F.conv2d(x.as_strided(shape, x_strides), filters, None, *problem.convolution)
-        finish_for(product.stride())(product, scale, bias, residual, y)
+        finish_for(product.stride())(product, epilogue, y)
 
     return step
 

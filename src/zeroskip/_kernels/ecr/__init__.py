@@ -8,7 +8,7 @@ resident  lists each pixel's own, with the weights in shared memory; serves 1 x 
 from collections import Counter
 from functools import lru_cache, partial
 
-from zeroskip._formats import DenseWeight, PackedWeight
+from zeroskip._formats import DenseWeight, StoredWeight
 from zeroskip._kernels.ecr.listed import Listed, listed_configs
 from zeroskip._kernels.ecr.masked import Masked, masked_configs
 from zeroskip._kernels.ecr.resident import Resident, resident_configs
@@ -26,7 +26,7 @@ _MOST_CONFIGS, _MOST_OF_ONE_SHAPE = 10, 3
 class EcrFamily:
     name = "ecr"
 
-    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, DenseWeight):
             return f"it needs pack(weight, 'dense'), and the pattern is {weight.pattern}"
         return why_not_tiled(problem, input_major_elements(weight, problem.convolution.groups))

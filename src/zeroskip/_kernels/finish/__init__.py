@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._kernels.cuda import cuda_step, divisor_bytes, has_cuda_kernels, variant_for
-from zeroskip._kernels.problem import ACTIVATIONS, Pool, Problem, Step
+from zeroskip._kernels.problem import ACTIVATIONS, Epilogue, Pool, Problem, Step
 from zeroskip._runtime import nvrtc
 
 _SOURCE = Path(__file__).with_name("finish.cu")
@@ -106,9 +106,8 @@ def _merged_axes(problem: Problem) -> list[_Axis]:
     return axes + [_Axis()] * (4 - len(axes))
 
 
-def _finish_in_torch(
-    problem: Problem, x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-) -> None:
+def _finish_in_torch(problem: Problem, x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
+    scale, bias, residual = epilogue
     result = problem.x.view(x)
     if scale is not None:
         result = result * scale[:, None, None]

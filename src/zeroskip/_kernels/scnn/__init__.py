@@ -2,7 +2,7 @@
 
 from functools import lru_cache, partial
 
-from zeroskip._formats import BitmaskWeight, PackedWeight
+from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.output_tile import prepare_tiled, tiled_problem, why_not_tiled
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.scnn.scatter import Scatter, is_within_reach, scatter_configs
@@ -15,10 +15,10 @@ _MOST_CONFIGS = 10
 class ScnnFamily:
     name = "scnn"
 
-    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, BitmaskWeight):
             return f"it needs pack(weight, 'unstructured'), and the pattern is {weight.pattern}"
-        if weight._frugal:
+        if weight.saves_memory:
             return "it keeps lists of its own beside the packed weight"
         if reason := why_not_tiled(problem, weight.shape.numel()):
             return reason
@@ -28,7 +28,7 @@ class ScnnFamily:
 
     def configs(self, problem: Problem, weight: BitmaskWeight) -> tuple[Scatter, ...]:
         return _ranked(
-            tiled_problem(problem), round(weight._parts["values"].numel() / weight.shape.numel(), 2)
+            tiled_problem(problem), round(weight.parts["values"].numel() / weight.shape.numel(), 2)
         )
 
     def prepare(self, problem: Problem, weight: BitmaskWeight, config: Scatter) -> Step:

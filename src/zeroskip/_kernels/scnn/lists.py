@@ -64,12 +64,12 @@ def lists_of(problem: Problem, weight: BitmaskWeight, filters: int) -> Lists:
         starts = F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
         return Lists(values, codes, starts, units, bool(suitable.all()))
 
-    return weight._derive(("scnn", stride, dilation, groups, filters), build)
+    return weight.derive(("scnn", stride, dilation, groups, filters), build)
 
 
 def _slabs(weight: BitmaskWeight, groups: int, filters: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Runs of whole strips: the mask of their rows, their values, and each row's slot among the strips."""
-    (rows, columns), device = weight._matrix_shape, weight.device
+    (rows, columns), device = weight.matrix_shape, weight.device
     group_rows = rows // groups
     firsts = [group + row for group in range(0, rows, group_rows) for row in range(0, group_rows, filters)]
     edges = [*firsts[:: max(1, _SLAB_ELEMENTS // (min(filters, group_rows) * columns))], rows]
@@ -77,9 +77,9 @@ def _slabs(weight: BitmaskWeight, groups: int, filters: int) -> Iterator[tuple[T
     slots = row // group_rows * (len(firsts) // groups * filters) + row % group_rows
     bits, used = 1 << torch.arange(8, dtype=torch.uint8, device=device), 0
     for first, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
-        mask = (weight._parts["bitmask"][first:end, :, None] & bits).flatten(1)[:, :columns] != 0
+        mask = (weight.parts["bitmask"][first:end, :, None] & bits).flatten(1)[:, :columns] != 0
         start, used = used, used + int(mask.count_nonzero())
-        yield mask, weight._parts["values"][start:used], slots[first:end] - slots[first]
+        yield mask, weight.parts["values"][start:used], slots[first:end] - slots[first]
 
 
 def _lists_of_slab(

@@ -10,18 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._formats import BitmaskWeight, PackedWeight, TwoFourWeight
+from zeroskip._formats import BitmaskWeight, StoredWeight, TwoFourWeight
+from zeroskip._formats.patterns import Pattern
 from zeroskip._formats.two_four import pack_two_four
 from zeroskip._kernels.csr import CsrFamily
 from zeroskip._kernels.cuda import HALF_DTYPES
 from zeroskip._kernels.layout import Layout, Strided
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.tetris import TetrisFamily
 from zeroskip._kernels.tetris.choice import Config, UnstructuredFamily
 from zeroskip._kernels.two_four import TwoFourFamily
 from zeroskip._kernels.two_four.choice import Config as TwoFourConfig
-from zeroskip._patterns import Pattern
 
 _TWO_FOUR, _CSR, _TETRIS = TwoFourFamily(), CsrFamily(), TetrisFamily()
 _TIMED_OF_EACH = 3
@@ -37,10 +37,10 @@ class Split:
 class SplitFamily:
     name = "split"
 
-    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if isinstance(weight, BitmaskWeight) and problem.dtype not in HALF_DTYPES:
             return f"it computes in float16 and bfloat16, not in {problem.dtype}"
-        if isinstance(weight, BitmaskWeight) and weight._frugal:
+        if isinstance(weight, BitmaskWeight) and weight.saves_memory:
             return "it keeps a second copy of the weight, which saves no memory"
         # Only the format matters for a refusal, so the weight is not split yet.
         stand_in = TwoFourWeight(weight.shape, Pattern("2:4"), {})
@@ -67,32 +67,30 @@ class SplitFamily:
         run_remainder = _remainder_family(weight).prepare(first, remainder, config.remainder)
         run_main, place = _TWO_FOUR.prepare(second, main, config.main), first.y
 
-        def step(
-            x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-        ) -> None:
+        def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
             rest = torch.empty_strided(place.shape, place.strides, dtype=problem.dtype, device=problem.device)
-            run_remainder(x, scale, None, residual, rest)
-            run_main(x, scale, bias, rest, y)
+            run_remainder(x, epilogue._replace(bias=None), rest)
+            run_main(x, epilogue._replace(residual=rest), y)
 
         return step
 
 
 def split_weight(weight: BitmaskWeight) -> tuple[TwoFourWeight, BitmaskWeight | None]:
-    return weight._derive("split", lambda: _split(weight))
+    return weight.derive("split", lambda: _split(weight))
 
 
 def _split(weight: BitmaskWeight) -> tuple[TwoFourWeight, BitmaskWeight | None]:
-    matrix, shape = weight._to_matrix(), tuple(weight.shape)
+    matrix, shape = weight.to_matrix(), tuple(weight.shape)
     kept = F.pad((matrix != 0).view(shape[0], -1, shape[1]), (0, -shape[1] % 4))
     a, b, c, d = kept.unflatten(2, (-1, 4)).unbind(3)
     never = torch.zeros_like(a)
     surplus = torch.stack([never, never, a & b & c, d & (a & b | c & (a | b))], 3)
     surplus = surplus.flatten(2)[..., : shape[1]].flatten(1)
     main = pack_two_four(matrix.masked_fill(surplus, 0), shape, Pattern("2:4"))
-    return main, BitmaskWeight._from_matrix(matrix.masked_fill(~surplus, 0), shape) if surplus.any() else None
+    return main, BitmaskWeight.from_matrix(matrix.masked_fill(~surplus, 0), shape) if surplus.any() else None
 
 
-def _remainder_family(weight: PackedWeight) -> UnstructuredFamily:
+def _remainder_family(weight: StoredWeight) -> UnstructuredFamily:
     return _CSR if len(weight.shape) == 2 else _TETRIS
 
 

@@ -5,7 +5,7 @@ direct   few outputs, from the bitmask format in place
 unpack   the whole weight as a matrix, for the dense family
 """
 
-from zeroskip._formats import BitmaskWeight, PackedWeight
+from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.problem import Problem
 from zeroskip._kernels.tetris.choice import UnstructuredFamily
 
@@ -13,7 +13,7 @@ from zeroskip._kernels.tetris.choice import UnstructuredFamily
 class TetrisFamily(UnstructuredFamily):
     name = "tetris"
 
-    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if isinstance(weight, BitmaskWeight) and len(weight.shape) == 2:
             return "it runs convolutions, and 'csr' runs linear layers"
         return super().refusal(problem, weight)

@@ -18,18 +18,18 @@ MOST_WEIGHTS = 2**31 - 2**16
 
 
 def segment_count(weight: BitmaskWeight) -> int:
-    return math.ceil(weight._matrix_shape[1] / SEGMENT)
+    return math.ceil(weight.matrix_shape[1] / SEGMENT)
 
 
 def bitmask_tensors(weight: BitmaskWeight) -> Sequence[Tensor]:
-    starts = weight._derive("segment starts", lambda: _starts(weight))
-    return weight._parts["bitmask"], weight._parts["values"], starts
+    starts = weight.derive("segment starts", lambda: _starts(weight))
+    return weight.parts["bitmask"], weight.parts["values"], starts
 
 
 def bitmask_bytes(weight: BitmaskWeight) -> bytes:
     """What follows the addresses of `bitmask_tensors`."""
-    pitch, count = weight._parts["bitmask"].shape[1], weight._parts["values"].numel()
-    return struct.pack("5i4x", *weight._matrix_shape, pitch, segment_count(weight), count)
+    pitch, count = weight.parts["bitmask"].shape[1], weight.parts["values"].numel()
+    return struct.pack("5i4x", *weight.matrix_shape, pitch, segment_count(weight), count)
 
 
 def longest_run(weight: BitmaskWeight, segments: int) -> int:
@@ -40,12 +40,12 @@ def longest_run(weight: BitmaskWeight, segments: int) -> int:
         bounds = torch.cat([starts[:, :last:segments], starts[:, last:]], dim=1)
         return int(bounds.diff(dim=1).max())
 
-    return weight._derive(("longest run", segments), find)
+    return weight.derive(("longest run", segments), find)
 
 
 def _starts(weight: BitmaskWeight) -> Tensor:
     """int32 [tiles, segments + 1, 8, 2]."""
-    bits = weight._parts["bitmask"]
+    bits = weight.parts["bitmask"]
     rows, pitch = bits.shape
     bits = bits - (bits >> 1 & 0x55)
     bits = (bits & 0x33) + (bits >> 2 & 0x33)

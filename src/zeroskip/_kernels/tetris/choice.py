@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from zeroskip._formats import BitmaskWeight, PackedWeight
+from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.cuda import DTYPE_CODES, LARGEST_FILTER, MOST_POSITIONS, oldest_capability
 from zeroskip._kernels.finish import finish_variant
 from zeroskip._kernels.problem import Problem, Step
@@ -55,11 +55,13 @@ class UnstructuredFamily:
 
     def variants(self, problem: Problem, weight: BitmaskWeight) -> list[nvrtc.Variant]:
         """All that another number of tokens could need."""
-        tiled = [] if weight._frugal else [mapping.variant(problem) for mapping in mappings(problem.dtype)]
+        tiled = (
+            [] if weight.saves_memory else [mapping.variant(problem) for mapping in mappings(problem.dtype)]
+        )
         direct = [Direct(loads, 1, 1).variant(problem) for loads in LOADS]
         return [*direct, *tiled, finish_variant(problem), unpack_variant(problem.dtype)]
 
-    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, BitmaskWeight):
             return f"it needs the pattern unstructured, and the pattern is {weight.pattern}"
         if problem.dtype not in DTYPE_CODES:
@@ -77,7 +79,7 @@ class UnstructuredFamily:
         if Work(problem, 1).positions > MOST_POSITIONS:
             return "it takes fewer than 2^31 tokens or output pixels"
         if max(problem.filter) > LARGEST_FILTER and not self.ranked(problem, weight):
-            return "the filter is too large for it" + (" to save memory" if weight._frugal else "")
+            return "the filter is too large for it" + (" to save memory" if weight.saves_memory else "")
         return nvrtc.why_unavailable()
 
     def ranked(self, problem: Problem, weight: BitmaskWeight) -> Sequence[Guess]:

@@ -86,7 +86,7 @@ class _ByContent:
         return (
             isinstance(other, _ByContent)
             and (self.weight.shape, self.weight.dtype) == (other.weight.shape, other.weight.dtype)
-            and all(torch.equal(part, other.weight._parts[name]) for name, part in self.weight._parts.items())
+            and all(torch.equal(part, other.weight.parts[name]) for name, part in self.weight.parts.items())
         )
 
 
@@ -96,9 +96,9 @@ def _pack_on_cpu(content: _ByContent, packing: Packing) -> Lists:
 
 
 def pack_lists(weight: BitmaskWeight, packing: Packing) -> Lists:
-    values, device = weight._parts["values"], weight.device
+    values, device = weight.parts["values"], weight.device
     height, group_channels = weight.shape[:2]
-    row, column = weight._bits().nonzero().unbind(1)
+    row, column = weight.bits().nonzero().unbind(1)
     channel = column % group_channels + row // (height // packing.groups) % packing.merged * group_channels
     stage, stages = (
         channel // packing.stage_channels,

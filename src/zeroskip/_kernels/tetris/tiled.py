@@ -114,7 +114,7 @@ class Tiled:
         tables = tables_of(tiling)
         packing = self._packing(problem, tables)
         places = len(tables.cells) + len(tables.outputs)
-        *lists, stage_channels, stage_bytes = weight._derive(
+        *lists, stage_channels, stage_bytes = weight.derive(
             (packing, self.buffers, places), partial(self._fitting_lists, problem, weight, packing, places)
         )
         stages = (len(lists[1]) - 1) // len(lists[2])
@@ -135,7 +135,7 @@ class Tiled:
                 "14i", *self.tile, *sizes, self.splits, self.loads_boxes(problem), tiling.stores_cells, *teams
             )
             + b"".join(map(divisor_bytes, divisors)),
-            tensors=(*lists, *weight._derive(tiling, partial(_on_device, tables, problem.device))),
+            tensors=(*lists, *weight.derive(tiling, partial(_on_device, tables, problem.device))),
             shared_bytes=self.shared_bytes(problem.dtype, stage_bytes, places, stages),
             x_map=self._x_map(problem, stage_channels),
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.cuda import cuda_step, divisor_bytes, has_cuda_kernels, variant_for
-from zeroskip._kernels.problem import Problem
+from zeroskip._kernels.problem import NO_EPILOGUE, Problem
 from zeroskip._kernels.tetris.bitmask import (
     MOST_WEIGHTS,
     SEGMENT,
@@ -35,7 +35,7 @@ def unpack_variant(dtype: torch.dtype) -> nvrtc.Variant:
 
 def prepare_unpacking(weight: BitmaskWeight) -> Callable[[], Tensor]:
     """Each call gives a new [rows, columns] matrix."""
-    (rows, columns), segments = weight._matrix_shape, segment_count(weight)
+    (rows, columns), segments = weight.matrix_shape, segment_count(weight)
     new_matrix = tensor_maker((rows, columns), (columns, 1), weight.dtype, weight.device)
     step = cuda_step(
         unpack_variant(weight.dtype),
@@ -48,7 +48,7 @@ def prepare_unpacking(weight: BitmaskWeight) -> Callable[[], Tensor]:
 
     def unpack() -> Tensor:
         matrix = new_matrix()
-        step(matrix, None, None, None, matrix)
+        step(matrix, NO_EPILOGUE, matrix)
         return matrix
 
     return unpack

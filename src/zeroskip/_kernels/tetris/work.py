@@ -25,8 +25,8 @@ class Work:
     @classmethod
     def of(cls, problem: Problem, weight: BitmaskWeight) -> "Work":
         # Rounded as the tuner rounds it, so that weights which share a measurement get the same choices.
-        density = round(weight._parts["values"].numel() / weight.shape.numel(), 2)
-        return cls(problem.flattened(), max(density, _LEAST_DENSITY), weight._frugal)
+        density = round(weight.parts["values"].numel() / weight.shape.numel(), 2)
+        return cls(problem.flattened(), max(density, _LEAST_DENSITY), weight.saves_memory)
 
     @cached_property
     def gpu(self) -> Gpu:

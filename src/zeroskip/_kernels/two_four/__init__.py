@@ -4,7 +4,7 @@ Two kernels read the packed format as it is. `warpgroup` is the fast one on Hopp
 layer on every GPU from Ampere on.
 """
 
-from zeroskip._formats import PackedWeight, TwoFourWeight
+from zeroskip._formats import StoredWeight, TwoFourWeight
 from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS
 from zeroskip._kernels.layout import ALIGNMENT, round_up
 from zeroskip._kernels.precompiling import compile_for_every_size
@@ -16,7 +16,7 @@ from zeroskip._runtime import nvrtc
 class TwoFourFamily:
     name = "two_four"
 
-    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
+    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, TwoFourWeight):
             return f"it needs the pattern 2:4 or V:2:M, and the pattern is {weight.pattern}"
         if problem.dtype not in HALF_DTYPES:

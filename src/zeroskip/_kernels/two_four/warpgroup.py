@@ -12,7 +12,7 @@ from torch import Tensor
 from zeroskip._formats import TwoFourWeight
 from zeroskip._kernels.cuda import address_bytes, divisor_bytes, layer_bytes, variant_for
 from zeroskip._kernels.layout import ALIGNMENT, Strided, round_up
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_staging, prepare_staged
 from zeroskip._kernels.two_four.channels_last import channels_last_staging, matrix_pitch
 from zeroskip._kernels.two_four.weight import tile_rows, weight_bytes, weight_tensors
@@ -150,9 +150,8 @@ class Warpgroup:
             for place in (problem.y, problem.residual or problem.y)
         )
 
-        def step(
-            x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-        ) -> object:
+        def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> object:
+            scale, bias, residual = epilogue
             x_address, residual_address = x.data_ptr(), 0 if residual is None else residual.data_ptr()
             launch(
                 values_map,

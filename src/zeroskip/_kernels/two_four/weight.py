@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from zeroskip._formats import TwoFourWeight
+from zeroskip._formats.patterns import Pattern
 from zeroskip._formats.two_four import run_columns
 from zeroskip._kernels.problem import Problem
-from zeroskip._patterns import Pattern
 
 
 def outline_of(weight: TwoFourWeight) -> TwoFourWeight:
     """A weight of the same sizes that holds no memory. Alike weights get the same one."""
-    parts = tuple((name, part.shape, part.dtype) for name, part in sorted(weight._parts.items()))
-    return _outline(weight.shape, weight._pattern, parts)
+    parts = tuple((name, part.shape, part.dtype) for name, part in sorted(weight.parts.items()))
+    return _outline(weight.shape, weight.pattern, parts)
 
 
 @lru_cache(maxsize=1024)
@@ -28,28 +28,28 @@ def _outline(shape: torch.Size, pattern: Pattern, parts: tuple[Any, ...]) -> Two
 
 def has_column_choice(weight: TwoFourWeight) -> bool:
     """Whether it is V:2:M, which only a kernel that gathers can run."""
-    return "columns" in weight._parts
+    return "columns" in weight.parts
 
 
 def step_count(weight: TwoFourWeight) -> int:
-    return len(weight._parts["codes"])
+    return len(weight.parts["codes"])
 
 
 def tile_rows(problem: Problem, weight: TwoFourWeight, most: int) -> int:
     """The rows of a tile, up to `most`. They must all meet the same inputs."""
-    rows, length = weight.shape[0], weight._pattern.rows
+    rows, length = weight.shape[0], weight.pattern.rows
     shares = [length if has_column_choice(weight) else rows, rows // problem.convolution.groups]
     return math.gcd(most, *(share for share in shares if share < rows))
 
 
 def weight_tensors(weight: TwoFourWeight, *, gathers: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     """The values, the codes and, for a kernel that gathers, the table of columns."""
-    parts = weight._parts
+    parts = weight.parts
     if not gathers:
         return parts["values"], parts["codes"], None
     if has_column_choice(weight):
         return parts["values"], parts["codes"], parts["columns"]
-    columns = weight._derive("all columns", lambda: run_columns(weight.shape, 4, weight.device).view(1, -1))
+    columns = weight.derive("all columns", lambda: run_columns(weight.shape, 4, weight.device).view(1, -1))
     return parts["values"], parts["codes"], columns
 
 
@@ -58,9 +58,9 @@ def weight_bytes(problem: Problem, weight: TwoFourWeight) -> bytes:
     rows = weight.shape[0]
     return struct.pack(
         "6i",
-        *weight._parts["values"].shape,
+        *weight.parts["values"].shape,
         step_count(weight),
-        4 * weight._quads,
-        weight._pattern.rows if has_column_choice(weight) else rows,
+        4 * weight.quads,
+        weight.pattern.rows if has_column_choice(weight) else rows,
         rows // problem.convolution.groups,
     )

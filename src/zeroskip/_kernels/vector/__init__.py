@@ -16,7 +16,7 @@ from functools import partial
 
 import torch
 
-from zeroskip._formats import PackedWeight, VectorWeight
+from zeroskip._formats import StoredWeight, VectorWeight
 from zeroskip._kernels.cuda import DTYPE_CODES
 from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Problem, Step
@@ -33,8 +33,8 @@ class VectorFamily:
     name: str
     lengths: tuple[int, ...]
 
-    def refusal(self, problem: Problem, weight: PackedWeight) -> str | None:
-        if not isinstance(weight, VectorWeight) or weight._length not in self.lengths:
+    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+        if not isinstance(weight, VectorWeight) or weight.length not in self.lengths:
             shortest, *_, longest = self.lengths
             return f"it needs vectors of {shortest} to {longest} rows, and the pattern is {weight.pattern}"
         if problem.dtype not in DTYPE_CODES:
@@ -52,7 +52,7 @@ class VectorFamily:
     def prepare(self, problem: Problem, weight: VectorWeight, config: Config) -> Step:
         if not isinstance(config, Portable):
             compile_for_every_size(
-                problem, ("vector", weight._length, problem.pool), partial(_variants, weight._length)
+                problem, ("vector", weight.length, problem.pool), partial(_variants, weight.length)
             )
         problem = problem.flattened()
         return prepare_staged(problem, staging_for(problem, config), partial(config.prepare, weight=weight))

@@ -38,8 +38,8 @@ class Outline(NamedTuple):
 
     @classmethod
     def of(cls, weight: VectorWeight) -> "Outline":
-        groups, vectors = len(weight._parts["rows"]), len(weight._parts["columns"])
-        return cls(weight._length, groups, vectors, weight._matrix_shape[1], weight._frugal)
+        groups, vectors = len(weight.parts["rows"]), len(weight.parts["columns"])
+        return cls(weight.length, groups, vectors, weight.matrix_shape[1], weight.saves_memory)
 
 
 class Load(NamedTuple):
@@ -75,12 +75,12 @@ class Load(NamedTuple):
 
 
 def groups_of(problem: Problem, weight: VectorWeight) -> Groups:
-    parts, conv_groups = weight._parts, problem.convolution.groups
+    parts, conv_groups = weight.parts, problem.convolution.groups
     starts = parts["starts"]
     whole = Groups(parts["values"], parts["columns"], parts["rows"], starts[:-1], starts[1:], None)
     if conv_groups == 1:
         return whole
-    return weight._derive(("conv groups", conv_groups), lambda: _split(whole, weight.shape, conv_groups))
+    return weight.derive(("conv groups", conv_groups), lambda: _split(whole, weight.shape, conv_groups))
 
 
 def _split(whole: Groups, shape: torch.Size, conv_groups: int) -> Groups:

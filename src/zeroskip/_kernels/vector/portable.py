@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zeroskip._formats import VectorWeight
 from zeroskip._kernels.layout import ALIGNMENT, Strided
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._kernels.vector.groups import Groups, Load, groups_of
 
 
@@ -70,11 +70,9 @@ class Portable:
         launch = gather_product[(len(groups.rows) * math.ceil(problem.y.positions / self.tile),)]
         arguments = self.arguments(problem, groups)
 
-        def step(
-            x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-        ) -> None:
+        def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
             with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
-                launch(x, scale, bias, residual, y, **arguments)
+                launch(x, *epilogue, y, **arguments)
 
         return step
 

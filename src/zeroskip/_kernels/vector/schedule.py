@@ -48,18 +48,18 @@ class Schedule(NamedTuple):
 
 
 def schedule_of(weight: VectorWeight, shape: Shape) -> Schedule:
-    return weight._derive(("schedule", shape), lambda: _build(weight, shape))
+    return weight.derive(("schedule", shape), lambda: _build(weight, shape))
 
 
 def _build(weight: VectorWeight, shape: Shape) -> Schedule:
-    parts, device = weight._parts, weight.device
-    length = max(weight._length, SHORTEST_VECTOR)
+    parts, device = weight.parts, weight.device
+    length = max(weight.length, SHORTEST_VECTOR)
     rows = parts["rows"].flatten()
     rows = F.pad(rows, (0, -len(rows) % (shape.groups * length)), value=-1).view(-1, shape.groups * length)
-    first_row = weight._group_of_each_vector() * weight._length
+    first_row = weight.group_of_each_vector() * weight.length
     band, group = first_row // rows.shape[1], first_row // length % shape.groups
     column = parts["columns"].long()
-    kept = torch.zeros(len(rows), weight._matrix_shape[1], shape.groups, dtype=torch.bool, device=device)
+    kept = torch.zeros(len(rows), weight.matrix_shape[1], shape.groups, dtype=torch.bool, device=device)
     kept[band, column, group] = True
 
     stage_counts, homes = _packed(np.packbits(kept.cpu().numpy()).tobytes(), kept.shape, shape)
@@ -77,7 +77,7 @@ def _build(weight: VectorWeight, shape: Shape) -> Schedule:
     gathers[stage, half, bank, product] = (place * BINS).byte()
     # wgmma reads 8 x 8 matrices.
     values = parts["values"].new_zeros(count, products, length // 8, 2, 8, BINS)
-    row = (first_row % length)[:, None] + torch.arange(weight._length, device=device)
+    row = (first_row % length)[:, None] + torch.arange(weight.length, device=device)
     values[stage[:, None], product[:, None], row // 8, half[:, None], row % 8, bank[:, None]] = parts[
         "values"
     ]

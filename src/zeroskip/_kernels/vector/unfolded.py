@@ -14,7 +14,7 @@ from torch import Tensor
 from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, variant_for
 from zeroskip._kernels.layout import ALIGNMENT, Strided, round_up
-from zeroskip._kernels.problem import Convolution, Problem, Step
+from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Epilogue, Problem, Step
 from zeroskip._kernels.vector.groups import Load
 from zeroskip._kernels.vector.pipelined import Pipelined
 from zeroskip._runtime.nvrtc import Variant
@@ -62,11 +62,9 @@ class Unfolded:
             + struct.pack("2i", columns, pitch),
         )
 
-        def step(
-            x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, y: Tensor
-        ) -> None:
+        def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
             unfolded = torch.empty(columns * pitch, dtype=problem.dtype, device=problem.device)
-            unfold(x, None, None, None, unfolded)
-            multiply(unfolded, scale, bias, residual, y)
+            unfold(x, NO_EPILOGUE, unfolded)
+            multiply(unfolded, epilogue, y)
 
         return step

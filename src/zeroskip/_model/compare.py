@@ -9,7 +9,8 @@ import torch
 from rich.text import Text
 from torch import Tensor, nn
 
-from zeroskip._batches import (
+from zeroskip._errors import ZeroskipError
+from zeroskip._model.batches import (
     Forward,
     evaluating,
     iterate_batches,
@@ -18,8 +19,7 @@ from zeroskip._batches import (
     real_tokens,
     run_batch,
 )
-from zeroskip._errors import ZeroskipError
-from zeroskip._layers import check_model
+from zeroskip._model.layers import check_model
 from zeroskip._progress import track
 from zeroskip._report import Report
 

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from zeroskip._batches import (
+from zeroskip._model.batches import (
     Forward,
     batch_arguments,
     map_tensors,
@@ -28,7 +28,7 @@ from zeroskip._batches import (
     raise_batch_error,
     tensors_in,
 )
-from zeroskip._layers import Layer, copy_model, find_layers
+from zeroskip._model.layers import Layer, copy_model, find_layers
 
 _METADATA = {"shape", "dtype", "ndim", "size", "dim", "numel", "is_nested"}
 _WEIGHT_ARGUMENT = {"linear": (1, "weight"), "conv2d": (1, "weight"), "addmm": (2, "mat2")}

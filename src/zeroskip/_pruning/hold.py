@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._layers import Layer, find_layers
-from zeroskip._patterns import as_matrix, from_matrix
-from zeroskip._pruning._masks import Selector, Target
-from zeroskip._pruning._targets import Names, Sparsity, select_layers, unwrap
+from zeroskip._formats.patterns import as_matrix, from_matrix
+from zeroskip._model.layers import Layer, find_layers
+from zeroskip._pruning.masks import Selector, Target
+from zeroskip._pruning.targets import Names, Sparsity, select_layers, unwrap
 
 _UPDATES = 25
 _MEMORY = 0.5

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._patterns import Pattern, as_matrix, check_weight, from_matrix, parse_pattern
-from zeroskip._pruning._shuffle import group_rows, top_columns
+from zeroskip._formats.patterns import Pattern, as_matrix, check_weight, from_matrix, parse_pattern
+from zeroskip._pruning.shuffle import group_rows, top_columns
 
 SEARCH_SECONDS = 10.0
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from zeroskip._batches import batch_arguments, iterate_batches, map_tensors, real_tokens, tensors_in
 from zeroskip._errors import ZeroskipError
+from zeroskip._model.batches import batch_arguments, iterate_batches, map_tensors, real_tokens, tensors_in
 
 MAX_PIECES = 512
 """Every piece's activations are held at once, so a longer stream is cut short."""

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from zeroskip._layers import Layer
-from zeroskip._pruning._calibration import sample_count
-from zeroskip._pruning._dataflow import Mark, Marker
-from zeroskip._pruning._memory import release_memory
-from zeroskip._pruning._samples import Sampler
-from zeroskip._pruning._stepping import Operation, Run, Site, Stage
+from zeroskip._model.layers import Layer
+from zeroskip._pruning.calibration import sample_count
+from zeroskip._pruning.dataflow import Mark, Marker
+from zeroskip._pruning.memory import release_memory
+from zeroskip._pruning.samples import Sampler
+from zeroskip._pruning.stepping import Operation, Run, Site, Stage
 
 _TOKEN_ROWS = 2**18
 _CONV_ROWS = 3 * 2**14

@@ -8,25 +8,25 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from zeroskip._batches import Forward, evaluating, model_device
-from zeroskip._compare import Comparison
 from zeroskip._errors import ZeroskipError
-from zeroskip._layers import Layer, copy_model, live_masks, resolve_masks
-from zeroskip._patterns import parse_pattern
+from zeroskip._formats.patterns import parse_pattern
+from zeroskip._model.batches import Forward, evaluating, model_device
+from zeroskip._model.compare import Comparison
+from zeroskip._model.layers import Layer, copy_model, live_masks, resolve_masks
 from zeroskip._progress import track
-from zeroskip._pruning._calibration import Calibration, gather
-from zeroskip._pruning._changes import Changes
-from zeroskip._pruning._dataflow import Dataflow
-from zeroskip._pruning._importance import Importance
-from zeroskip._pruning._masks import SEARCH_SECONDS, Target
-from zeroskip._pruning._planner import DENSE, SpeedPlanner, Timings, plan_budget
-from zeroskip._pruning._quick import prune_by_magnitude
-from zeroskip._pruning._request import Request, parse_device
-from zeroskip._pruning._sensitivity import survey
-from zeroskip._pruning._sequential import SequentialPruner
-from zeroskip._pruning._stepping import Stage
-from zeroskip._pruning._summary import PrunedLayer, PruneReport, judge
-from zeroskip._pruning._targets import Names, Selection, Sparsity, select_layers, unwrap
+from zeroskip._pruning.calibration import Calibration, gather
+from zeroskip._pruning.changes import Changes
+from zeroskip._pruning.dataflow import Dataflow
+from zeroskip._pruning.importance import Importance
+from zeroskip._pruning.masks import SEARCH_SECONDS, Target
+from zeroskip._pruning.planner import DENSE, SpeedPlanner, Timings, plan_budget
+from zeroskip._pruning.quick import prune_by_magnitude
+from zeroskip._pruning.request import Request, parse_device
+from zeroskip._pruning.sensitivity import survey
+from zeroskip._pruning.sequential import SequentialPruner
+from zeroskip._pruning.stepping import Stage
+from zeroskip._pruning.summary import PrunedLayer, PruneReport, judge
+from zeroskip._pruning.targets import Names, Selection, Sparsity, select_layers, unwrap
 
 Measure = Callable[[nn.Module, Any], Timings]
 """Gets the dense model and the first calibration batch, as the user gave it."""

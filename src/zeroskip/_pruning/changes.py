@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._layers import Layer, live_masks, resolve_masks
-from zeroskip._pruning._dataflow import Feeders
+from zeroskip._model.layers import Layer, live_masks, resolve_masks
+from zeroskip._pruning.dataflow import Feeders
 
 
 @dataclass

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._patterns import parse_pattern
-from zeroskip._pruning._masks import check_sparsity, check_time_limit, parse_target
-from zeroskip._pruning._targets import Sparsity
+from zeroskip._formats.patterns import parse_pattern
+from zeroskip._pruning.masks import check_sparsity, check_time_limit, parse_target
+from zeroskip._pruning.targets import Sparsity
 
 _METHODS = ("second-order", "activation", "magnitude")
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._batches import real_tokens
-from zeroskip._pruning._stepping import Operation
+from zeroskip._model.batches import real_tokens
+from zeroskip._pruning.stepping import Operation
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroskip._compare import is_class_scores, prediction_rows
 from zeroskip._errors import ZeroskipError
-from zeroskip._layers import Layer
+from zeroskip._model.compare import is_class_scores, prediction_rows
+from zeroskip._model.layers import Layer
 from zeroskip._progress import track
-from zeroskip._pruning import _norms
-from zeroskip._pruning._dataflow import Dataflow
-from zeroskip._pruning._stepping import Run, Stage
+from zeroskip._pruning import norms
+from zeroskip._pruning.dataflow import Dataflow
+from zeroskip._pruning.stepping import Run, Stage
 
 _BATCHES = 4
 _COUPLED_BATCHES = 12
@@ -64,7 +64,7 @@ class Importance:
 
     def _scale(self, layer: Layer) -> Tensor:
         norm, device = self._flow.tail(layer).norm, self._stage.device
-        return _norms.gain(norm, device).square() if norm else torch.ones(len(layer.weight), device=device)
+        return norms.gain(norm, device).square() if norm else torch.ones(len(layer.weight), device=device)
 
     def measure(self) -> None:
         """Does its work once."""

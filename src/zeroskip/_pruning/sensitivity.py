@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroskip._compare import prediction_rows
 from zeroskip._errors import ZeroskipError
-from zeroskip._layers import Layer
-from zeroskip._patterns import Pattern, as_matrix, from_matrix
+from zeroskip._formats.patterns import Pattern, as_matrix, from_matrix
+from zeroskip._model.compare import prediction_rows
+from zeroskip._model.layers import Layer
 from zeroskip._progress import track
-from zeroskip._pruning._calibration import first_half
-from zeroskip._pruning._changes import Changes
-from zeroskip._pruning._dataflow import Dataflow
-from zeroskip._pruning._importance import Importance, soft_chances
-from zeroskip._pruning._lockstep import visit
-from zeroskip._pruning._masks import Selector, Target
-from zeroskip._pruning._regression import Regression
-from zeroskip._pruning._stepping import Stage
+from zeroskip._pruning.calibration import first_half
+from zeroskip._pruning.changes import Changes
+from zeroskip._pruning.dataflow import Dataflow
+from zeroskip._pruning.importance import Importance, soft_chances
+from zeroskip._pruning.lockstep import visit
+from zeroskip._pruning.masks import Selector, Target
+from zeroskip._pruning.regression import Regression
+from zeroskip._pruning.stepping import Stage
 
 _LEVELS = (0.25, 0.5, 0.7, 0.85, 0.95)
 _TRIAL_LEVEL = 0.5

@@ -9,13 +9,13 @@ from typing import Any
 from rich.console import RenderableType
 from torch import Tensor
 
-from zeroskip._compare import Comparison, Tally
 from zeroskip._errors import ZeroskipError
-from zeroskip._layers import Layer
+from zeroskip._model.compare import Comparison, Tally
+from zeroskip._model.layers import Layer
 from zeroskip._progress import track
-from zeroskip._pruning._dataflow import Dataflow, Marker
-from zeroskip._pruning._samples import real_rows
-from zeroskip._pruning._stepping import Run, Stage
+from zeroskip._pruning.dataflow import Dataflow, Marker
+from zeroskip._pruning.samples import real_rows
+from zeroskip._pruning.stepping import Run, Stage
 from zeroskip._report import Report, table
 
 

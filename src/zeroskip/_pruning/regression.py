@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from zeroskip._layers import Layer
-from zeroskip._patterns import as_matrix
-from zeroskip._pruning import _norms
-from zeroskip._pruning._changes import Changes, check_finite
-from zeroskip._pruning._coupled import CoupledProblem
-from zeroskip._pruning._dataflow import Tail
-from zeroskip._pruning._lockstep import Cursor, Lane
-from zeroskip._pruning._samples import Sampler
-from zeroskip._pruning._solver import Moments, Problem
+from zeroskip._formats.patterns import as_matrix
+from zeroskip._model.layers import Layer
+from zeroskip._pruning import norms
+from zeroskip._pruning.changes import Changes, check_finite
+from zeroskip._pruning.coupled import CoupledProblem
+from zeroskip._pruning.dataflow import Tail
+from zeroskip._pruning.lockstep import Cursor, Lane
+from zeroskip._pruning.samples import Sampler
+from zeroskip._pruning.solver import Moments, Problem
 
 _CONV_OVERLAP = 3.0
 """The positions of one image are much alike."""
@@ -87,6 +87,6 @@ class Regression:
         missing = sampler.outputs(wanted) - sampler.outputs(got)
         if self.tail.norm is None:
             return missing
-        gain = _norms.gain(self.tail.norm, missing.device)
+        gain = norms.gain(self.tail.norm, missing.device)
         # Nearly a division by the gain; but a channel that its BatchNorm has switched off stays off.
         return missing * (gain / (gain.square() + 1e-2 * gain.square().median() + 1e-30))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from zeroskip._pruning._masks import Selector, Target
+from zeroskip._pruning.masks import Selector, Target
 
 _PENALTIES = tuple(0.1 * 20 ** (stage / 6) for stage in range(7))
 _STEPS_PER_PENALTY = 4

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zeroskip._batches import (
+from zeroskip._errors import ZeroskipError
+from zeroskip._model.batches import (
     Forward,
     evaluating,
     iterate_batches,
@@ -20,12 +21,11 @@ from zeroskip._batches import (
     move,
     run_batch,
 )
-from zeroskip._compare import is_class_scores, prediction_rows
-from zeroskip._errors import ZeroskipError
-from zeroskip._layers import check_model
+from zeroskip._model.compare import is_class_scores, prediction_rows
+from zeroskip._model.layers import check_model
 from zeroskip._progress import track
-from zeroskip._pruning._hold import Schedule, hold_masks
-from zeroskip._pruning._targets import unwrap
+from zeroskip._pruning.hold import Schedule, hold_masks
+from zeroskip._pruning.targets import unwrap
 from zeroskip._report import Report
 
 Loss = Callable[[Any, Any], Tensor]

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from zeroskip._batches import tensors_in
-from zeroskip._layers import Layer
-from zeroskip._pruning._stepping import Norm, Operation, Run, Site, Stage
+from zeroskip._model.batches import tensors_in
+from zeroskip._model.layers import Layer
+from zeroskip._pruning.stepping import Norm, Operation, Run, Site, Stage
 
 _COPIES = {"dropout", "dropout2d", "contiguous", "clone", "to", "float", "type_as"}
 _RESHAPES = {"view", "reshape"}

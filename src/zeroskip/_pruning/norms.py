@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from zeroskip._pruning._changes import Changes
-from zeroskip._pruning._lockstep import Lane
-from zeroskip._pruning._stepping import Norm
+from zeroskip._pruning.changes import Changes
+from zeroskip._pruning.lockstep import Lane
+from zeroskip._pruning.stepping import Norm
 
 
 def gain(norm: Norm, device: torch.device) -> Tensor:

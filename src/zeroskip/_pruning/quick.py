@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from zeroskip._layers import Layer
-from zeroskip._patterns import as_matrix, from_matrix
-from zeroskip._pruning._changes import check_finite
-from zeroskip._pruning._lockstep import Lane
-from zeroskip._pruning._masks import Target, kept_count, weight_mask
-from zeroskip._pruning._shuffle import top_columns
+from zeroskip._formats.patterns import as_matrix, from_matrix
+from zeroskip._model.layers import Layer
+from zeroskip._pruning.changes import check_finite
+from zeroskip._pruning.lockstep import Lane
+from zeroskip._pruning.masks import Target, kept_count, weight_mask
+from zeroskip._pruning.shuffle import top_columns
 
 
 def prune_by_magnitude(layer: Layer, target: Target, device: torch.device, time_limit: float) -> Tensor:

@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroskip._layers import Layer
-from zeroskip._patterns import from_matrix
+from zeroskip._formats.patterns import from_matrix
+from zeroskip._model.layers import Layer
 from zeroskip._progress import track
-from zeroskip._pruning._changes import Changes
-from zeroskip._pruning._channels import order_channels
-from zeroskip._pruning._dataflow import Dataflow, Feeders
-from zeroskip._pruning._importance import Importance
-from zeroskip._pruning._lockstep import Lane, visit
-from zeroskip._pruning._masks import Target
-from zeroskip._pruning._norms import match_statistics
-from zeroskip._pruning._quick import prune_by_activation, prune_by_magnitude
-from zeroskip._pruning._regression import Regression
-from zeroskip._pruning._request import Request
-from zeroskip._pruning._solver import Problem
-from zeroskip._pruning._stepping import Norm, Site, Stage
-from zeroskip._pruning._views import further_views
+from zeroskip._pruning.changes import Changes
+from zeroskip._pruning.channels import order_channels
+from zeroskip._pruning.dataflow import Dataflow, Feeders
+from zeroskip._pruning.importance import Importance
+from zeroskip._pruning.lockstep import Lane, visit
+from zeroskip._pruning.masks import Target
+from zeroskip._pruning.norms import match_statistics
+from zeroskip._pruning.quick import prune_by_activation, prune_by_magnitude
+from zeroskip._pruning.regression import Regression
+from zeroskip._pruning.request import Request
+from zeroskip._pruning.solver import Problem
+from zeroskip._pruning.stepping import Norm, Site, Stage
+from zeroskip._pruning.views import further_views
 
 _ANY_ROW_ORDER = ("2:4", "unstructured", "shuffled", "dense")
 

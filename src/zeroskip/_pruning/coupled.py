@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from zeroskip._pruning._solver import Moments, Problem, without_denormals
+from zeroskip._pruning.solver import Moments, Problem, without_denormals
 
 
 class CoupledProblem(Problem):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._batches import map_tensors, tensors_in
+from zeroskip._model.batches import map_tensors, tensors_in
 
 # The view's width and height and its centre, where the image spans -1 to 1. A negative width mirrors.
 _WINDOWS = ((-0.95, 0.95, 0.07, 0.07), (0.75, 0.75, -0.1, -0.1), (-1.2, 1.2, -0.1, 0.1))

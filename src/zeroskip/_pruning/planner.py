@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._layers import Layer
-from zeroskip._patterns import Pattern
+from zeroskip._formats.patterns import Pattern
+from zeroskip._model.layers import Layer
 from zeroskip._progress import track
-from zeroskip._pruning._masks import Target
-from zeroskip._pruning._sensitivity import Curves
+from zeroskip._pruning.masks import Target
+from zeroskip._pruning.sensitivity import Curves
 
 DENSE = Target(Pattern("dense"), 0.0)
 

@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._layers import Layer, check_model, find_layers, live_masks, tied_weights
-from zeroskip._patterns import check_weight
-from zeroskip._pruning._masks import Target, check_sparsity, parse_target
+from zeroskip._formats.patterns import check_weight
+from zeroskip._model.layers import Layer, check_model, find_layers, live_masks, tied_weights
+from zeroskip._pruning.masks import Target, check_sparsity, parse_target
 
 Names = str | Iterable[str]
 Sparsity = float | Mapping[str, float] | None
