@@ -29,5 +29,5 @@ _IN_ORDER: list[Family] = [
 
 FAMILIES = {family.name: family for family in _IN_ORDER}
 
-SKIP_INPUT_ZEROS = ("ecr", "scnn")
-"""Their speed depends on the input's values, so they run only where they are asked for by name."""
+DENSE = DenseFamily.name
+"""The family that runs every layer, with PyTorch's own product."""

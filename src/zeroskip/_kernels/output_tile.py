@@ -50,7 +50,7 @@ class Tiling:
             -(-width // columns),
             -(-height // rows),
             batch,
-            -(-group_filters(self.problem) // self.filters),
+            -(-self.problem.group_filters // self.filters),
         )
 
     @property
@@ -60,7 +60,7 @@ class Tiling:
     def to_bytes(self) -> bytes:
         """`Layer` and then `Tiling`."""
         problem, y = self.problem, self.problem.y
-        filters, (batch_stride, channel_stride, *others) = group_filters(problem), y.strides
+        filters, (batch_stride, channel_stride, *others) = problem.group_filters, y.strides
         is_in_quads = all(each % 4 == 0 for each in (filters, batch_stride, *others))
         fields = (self.rows, self.columns, *self.pooled, *(problem.pool or _NO_POOL), *y.shape[2:], filters)
         divisors = (self.cluster, *self.counts, self.columns, self.pooled[1], math.prod(self.pooled))
@@ -69,14 +69,6 @@ class Tiling:
             + struct.pack("11i", *fields, y.aligned and channel_stride == 1 and is_in_quads)
             + b"".join(map(divisor_bytes, divisors))
         )
-
-
-def group_filters(problem: Problem) -> int:
-    return problem.y.shape[1] // problem.convolution.groups
-
-
-def group_channels(problem: Problem) -> int:
-    return problem.x.shape[1] // problem.convolution.groups
 
 
 def gpu_for(problem: Problem) -> Gpu:
@@ -104,6 +96,12 @@ def usable_multiprocessors(gpu: Gpu, cluster: int) -> int:
 def busiest(gpu: Gpu, blocks: int, cluster: int) -> int:
     """The most blocks on one multiprocessor."""
     return -(-blocks // usable_multiprocessors(gpu, cluster))
+
+
+def microseconds_at(rate: float, problem: Problem) -> float:
+    """Of all the dense products, if each multiprocessor makes `rate` of them in a microsecond."""
+    products = math.prod(problem.unpooled_shape) * problem.group_channels * math.prod(problem.filter)
+    return products / (rate * (problem.gpu.multiprocessors if problem.gpu else 1))
 
 
 def prefetched_bytes(problem: Problem, nbytes: int) -> int:

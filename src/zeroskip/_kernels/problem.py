@@ -1,8 +1,10 @@
 """What a kernel family is asked to compute, and what it must offer."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -70,6 +72,19 @@ class Problem:
         height, width = convolved_size(self.x.shape[2:], self.filter, self.convolution)
         return self.y.shape[0], self.y.shape[1], height, width
 
+    @property
+    def group_filters(self) -> int:
+        return self.y.shape[1] // self.convolution.groups
+
+    @property
+    def group_channels(self) -> int:
+        return self.x.shape[1] // self.convolution.groups
+
+    @property
+    def has_narrow_groups(self) -> bool:
+        """Whether a vector of 16 filters would span several groups, and so be mostly padding."""
+        return self.convolution.groups > 1 and self.group_filters < 16
+
     def flattened(self) -> "Problem":
         """A pointwise feature-major convolution as a linear layer, whose batch size no longer matters."""
         x, y, residual = self.x.as_tokens(), self.y.as_tokens(), self.residual and self.residual.as_tokens()
@@ -104,24 +119,42 @@ may have another rank. A step runs on the current stream, never waits for it, an
 """
 
 
-class Family(Protocol):
-    """One method's kernels. A configuration is a frozen dataclass, whose repr names it in the cache."""
+class Family(ABC):
+    """One method's kernels, and all that a planner may know of them.
+
+    A configuration is a frozen dataclass, whose repr names it in the cache.
+    """
 
     name: str
+    skips_input_zeros: bool = False
+    """Whether its speed depends on the input's values. It then runs only where it is named."""
+    reach: float = math.inf
+    """It should serve inputs of up to this many times the size at which it was timed."""
 
+    @abstractmethod
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         """Why it cannot serve, in words for the user. None if it can."""
 
+    @abstractmethod
     def configs(self, problem: Problem, weight: Any) -> Sequence[Hashable]:
         """The configurations worth timing. The first is the one to use without timing."""
 
+    @abstractmethod
     def prepare(self, problem: Problem, weight: Any, config: Any) -> Step:
         """Compiles and arranges whatever the step needs. Several threads may call it at once."""
 
-
-@runtime_checkable
-class Wary(Protocol):
-    """A family that serves some layers more slowly than the dense one."""
-
     def is_promising(self, problem: Problem, weight: Any) -> bool:
         """Whether a call that names no kernel should use it, before anything has been timed."""
+        return True
+
+    def least_microseconds(self, problem: Problem, weight: StoredWeight, input_zeros: float) -> float:
+        """A lower bound on its time at this share of zeros in x. A faster rival saves timing it."""
+        return 0
+
+    def gains_on_unpruned(self, problem: Problem) -> bool:
+        """Whether it is worth timing on a conv weight stored as vectors with every column kept."""
+        return False
+
+    def is_meant_for(self, weight: StoredWeight) -> bool:
+        """Whether its refusal is the one to show a user for this weight's pattern and device."""
+        return False

@@ -16,10 +16,10 @@ from zeroskip._kernels.cpu.choice import Config, ranked_configs
 from zeroskip._kernels.cpu.library import why_unavailable
 from zeroskip._kernels.cpu.pooling import prepare_pooled
 from zeroskip._kernels.cpu.tiling import MOST_PLACES
-from zeroskip._kernels.problem import Epilogue, Problem, Step
+from zeroskip._kernels.problem import Epilogue, Family, Problem, Step
 
 
-class CpuFamily:
+class CpuFamily(Family):
     name = "cpu"
 
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
@@ -34,6 +34,13 @@ class CpuFamily:
     def is_promising(self, problem: Problem, weight: StoredWeight) -> bool:
         """The dense family would unpack any other weight on every call."""
         return weight.is_sparse
+
+    def gains_on_unpruned(self, problem: Problem) -> bool:
+        """It fuses the whole epilogue, and reads every layout in place."""
+        return problem.device.type == "cpu" and not problem.has_narrow_groups
+
+    def is_meant_for(self, weight: StoredWeight) -> bool:
+        return weight.device.type != "cuda"
 
     def configs(self, problem: Problem, weight: StoredWeight) -> list[Config]:
         return ranked_configs(problem, weight)

@@ -28,6 +28,9 @@ class CsrFamily(UnstructuredFamily):
             return "it runs linear layers, and 'tetris' runs convolutions"
         return super().refusal(problem, weight)
 
+    def is_meant_for(self, weight: StoredWeight) -> bool:
+        return weight.device.type == "cuda" and isinstance(weight, BitmaskWeight) and len(weight.shape) == 2
+
     def guesses(self, work: Work) -> Iterator[Guess]:
         problem = work.problem
         for decode in decode_configs(problem):

@@ -14,7 +14,7 @@ from zeroskip._kernels.cuda import HALF_DTYPES
 from zeroskip._kernels.cusparselt.library import Matrix, Plan, Product, why_unavailable
 from zeroskip._kernels.finish import prepare_finish
 from zeroskip._kernels.layout import ALIGNMENT, Strided, merged_stride, round_up
-from zeroskip._kernels.problem import Epilogue, Problem, Step
+from zeroskip._kernels.problem import Epilogue, Family, Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, inner_problem, prepare_staged
 
 _FEATURE_MULTIPLE = 16
@@ -31,7 +31,7 @@ def _plan(product: Product, algorithm: Algorithm) -> Plan:
     return Plan(product)
 
 
-class CusparseltFamily:
+class CusparseltFamily(Family):
     name = "cusparselt"
 
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:

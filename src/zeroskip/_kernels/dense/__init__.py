@@ -14,7 +14,7 @@ from torch import Tensor
 from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.finish import prepare_finish
 from zeroskip._kernels.layout import Layout, Strided, merged_stride, strides_for
-from zeroskip._kernels.problem import Convolution, Epilogue, Pair, Problem, Step
+from zeroskip._kernels.problem import Convolution, Epilogue, Family, Pair, Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, prepare_staged
 from zeroskip._kernels.tetris.unpack import can_unpack, prepare_unpacking
 
@@ -29,7 +29,7 @@ class LibraryConvolution:
     layout: Layout
 
 
-class DenseFamily:
+class DenseFamily(Family):
     name = "dense"
 
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:

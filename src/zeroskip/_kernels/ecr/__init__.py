@@ -13,23 +13,31 @@ from zeroskip._kernels.ecr.listed import Listed, listed_configs
 from zeroskip._kernels.ecr.masked import Masked, masked_configs
 from zeroskip._kernels.ecr.resident import Resident, resident_configs
 from zeroskip._kernels.ecr.weight import input_major, input_major_elements
-from zeroskip._kernels.output_tile import prepare_tiled, tiled_problem, why_not_tiled
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.output_tile import microseconds_at, prepare_tiled, tiled_problem, why_not_tiled
+from zeroskip._kernels.problem import Family, Problem, Step
 
 Config = Listed | Masked | Resident
 
 # The share of nonzero inputs that the guesses assume. It is typical after a ReLU.
 _DENSITY = 0.4
 _MOST_CONFIGS, _MOST_OF_ONE_SHAPE = 10, 3
+# More products of nonzeros than one multiprocessor makes in a microsecond.
+_MOST_PRODUCTS, _MOST_PRODUCTS_3X3 = 4e4, 1e5
 
 
-class EcrFamily:
+class EcrFamily(Family):
     name = "ecr"
+    skips_input_zeros = True
+    reach = 2  # With more positions the tensor cores soon overtake it.
 
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, DenseWeight):
             return f"it needs pack(weight, 'dense'), and the pattern is {weight.pattern}"
         return why_not_tiled(problem, input_major_elements(weight, problem.convolution.groups))
+
+    def least_microseconds(self, problem: Problem, weight: StoredWeight, input_zeros: float) -> float:
+        rate = _MOST_PRODUCTS_3X3 if problem.filter == (3, 3) else _MOST_PRODUCTS
+        return (1 - input_zeros) * microseconds_at(rate, problem)
 
     def configs(self, problem: Problem, weight: DenseWeight) -> tuple[Config, ...]:
         return _ranked(tiled_problem(problem))

@@ -18,8 +18,6 @@ from zeroskip._kernels.output_tile import (
     cluster_sizes,
     fewest_tiles,
     gpu_for,
-    group_channels,
-    group_filters,
     prefetched_bytes,
 )
 from zeroskip._kernels.problem import Problem, Step
@@ -115,7 +113,7 @@ class Listed:
         return self.lanes * 16 // problem.dtype.itemsize
 
     def _block_columns(self, problem: Problem) -> int:
-        return -(-group_channels(problem) * math.prod(problem.filter) // self.cluster)
+        return -(-problem.group_channels * math.prod(problem.filter) // self.cluster)
 
     def _warp_columns(self, problem: Problem) -> int:
         """In one of the block's chunks, which are of about equal length."""
@@ -129,11 +127,11 @@ class Listed:
 
 
 def listed_configs(problem: Problem) -> Iterator[Listed]:
-    gpu, columns = gpu_for(problem), group_channels(problem) * math.prod(problem.filter)
+    gpu, columns = gpu_for(problem), problem.group_channels * math.prod(problem.filter)
     positions = math.prod(problem.unpooled_shape[2:])
     fewest_pixels = problem.pool.size**2 if problem.pool else 1
     for (pixels, lanes), teams in itertools.product(SHAPES, (1, 2, 4, 8, 16)):
-        is_too_wide = lanes > 8 and 8 * lanes // problem.dtype.itemsize >= group_filters(problem)
+        is_too_wide = lanes > 8 and 8 * lanes // problem.dtype.itemsize >= problem.group_filters
         if is_too_wide or not fewest_pixels <= pixels * teams < 2 * max(positions, fewest_pixels):
             continue
         for warps, cluster in itertools.product((4, 8, 16), cluster_sizes(gpu)):

@@ -17,8 +17,6 @@ from zeroskip._kernels.output_tile import (
     busiest,
     cluster_sizes,
     gpu_for,
-    group_channels,
-    group_filters,
     prefetched_bytes,
 )
 from zeroskip._kernels.problem import Problem, Step
@@ -87,7 +85,7 @@ class Masked:
         values, weights = channels * (rows + side - 1) * (columns + side - 1), channels * side**2 * run
         branches = values * (1 if group == 1 else 1.25 - (1 - density) ** group)
         step = math.hypot(100 + 0.5 * branches + weights * rows * columns * density, 7 * weights / teams)
-        steps = math.ceil(group_channels(problem) / (self.splits * self.cluster * channels))
+        steps = math.ceil(problem.group_channels / (self.splits * self.cluster * channels))
         finishing = 32 * run * rows * columns * teams * (0.097 * self.splits + 0.44)
         cycles = blocks * (steps * step * self._warps / 4 + finishing) + waves * (11 * steps * values + 400)
         return 0.93 + 0.63 * (self.cluster > 1) + cycles / 1750
@@ -117,8 +115,8 @@ def _suits(shape: Patch, problem: Problem) -> bool:
     return (
         problem.filter == (shape.side, shape.side)
         and (shape.side == 1 or stride == dilation == (1, 1))
-        and group_channels(problem) % shape.channels == 0
-        and (shape.run == 1 or 16 * shape.run < group_filters(problem))
+        and problem.group_channels % shape.channels == 0
+        and (shape.run == 1 or 16 * shape.run < problem.group_filters)
     )
 
 
@@ -132,6 +130,6 @@ def masked_configs(problem: Problem) -> Iterator[Masked]:
         ):
             splits, spare = divmod(warps, math.prod(teams))
             config = Masked(shape, teams, splits, cluster)
-            has_work = splits * cluster * shape.channels <= group_channels(problem)
+            has_work = splits * cluster * shape.channels <= problem.group_channels
             if has_work and not spare and config.shared_bytes(problem) <= gpu.shared_bytes:
                 yield config

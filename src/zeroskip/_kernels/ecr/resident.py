@@ -17,8 +17,6 @@ from zeroskip._kernels.output_tile import (
     busiest,
     cluster_sizes,
     gpu_for,
-    group_channels,
-    group_filters,
     usable_multiprocessors,
 )
 from zeroskip._kernels.problem import Problem, Step
@@ -81,7 +79,7 @@ class Resident:
 
     def _sizes(self, problem: Problem) -> tuple[int, int, int, int]:
         """Channels of a block and of a split, words of a pixel's inputs, and entries of a list."""
-        channels = math.ceil(group_channels(problem) / self.cluster)
+        channels = math.ceil(problem.group_channels / self.cluster)
         in_split = math.ceil(channels / self.splits)
         # A warp stores a few channels of each pixel at once, and the padding gives each its own bank.
         input_pitch = round_up(channels, 32) + (math.ceil(32 / self.pixels) | 1)
@@ -94,13 +92,13 @@ def resident_configs(problem: Problem) -> Iterator[Resident]:
     gpu, width = gpu_for(problem), problem.y.shape[3]
     for shape, cluster in itertools.product(SHAPES, cluster_sizes(gpu)):
         filters = 128 * shape // problem.dtype.itemsize
-        if shape > 1 and filters >= min(2 * group_filters(problem), 2 * _MOST_FILTERS):
+        if shape > 1 and filters >= min(2 * problem.group_filters, 2 * _MOST_FILTERS):
             continue
         in_one_tile = Resident(shape, width, 1, 1, cluster).tiling(problem).blocks
         tiles = {max(1, waves * usable_multiprocessors(gpu, cluster) // in_one_tile) for waves in (1, 2)}
         for pixels, splits in itertools.product({math.ceil(width / each) for each in tiles}, (1, 2, 4)):
             items = pixels * splits
-            if group_channels(problem) < 32 * (splits * cluster - 1) or (splits > 1 and items > 32):
+            if problem.group_channels < 32 * (splits * cluster - 1) or (splits > 1 and items > 32):
                 continue
             for warps in {math.ceil(items / math.ceil(items / most)) for most in (8, 16)}:
                 config = Resident(shape, pixels, splits, warps, cluster)

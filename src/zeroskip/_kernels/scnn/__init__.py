@@ -3,17 +3,20 @@
 from functools import lru_cache, partial
 
 from zeroskip._formats import BitmaskWeight, StoredWeight
-from zeroskip._kernels.output_tile import prepare_tiled, tiled_problem, why_not_tiled
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.output_tile import microseconds_at, prepare_tiled, tiled_problem, why_not_tiled
+from zeroskip._kernels.problem import Family, Problem, Step
 from zeroskip._kernels.scnn.scatter import Scatter, is_within_reach, scatter_configs
 
 # The share of nonzero inputs that the guesses assume.
 _DENSITY = 0.3
 _MOST_CONFIGS = 10
+# More products of nonzeros than one multiprocessor makes in a microsecond.
+_MOST_PRODUCTS = 2e4
 
 
-class ScnnFamily:
+class ScnnFamily(Family):
     name = "scnn"
+    skips_input_zeros = True
 
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, BitmaskWeight):
@@ -25,6 +28,9 @@ class ScnnFamily:
         if not is_within_reach(tiled_problem(problem)):
             return "it takes strides up to 16, and filters that span up to 10 strides, or 9 with a pool"
         return None
+
+    def least_microseconds(self, problem: Problem, weight: StoredWeight, input_zeros: float) -> float:
+        return (1 - weight.sparsity) * (1 - input_zeros) * microseconds_at(_MOST_PRODUCTS, problem)
 
     def configs(self, problem: Problem, weight: BitmaskWeight) -> tuple[Scatter, ...]:
         return _ranked(

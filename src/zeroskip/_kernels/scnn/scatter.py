@@ -18,8 +18,6 @@ from zeroskip._kernels.output_tile import (
     busiest,
     cluster_sizes,
     gpu_for,
-    group_channels,
-    group_filters,
     prefetched_bytes,
 )
 from zeroskip._kernels.problem import Problem, Step
@@ -161,7 +159,7 @@ def scatter_configs(problem: Problem, weight_density: float) -> Iterator[Scatter
     for filters in (256, 128, 64, 32):
         if is_served and _entries(problem, filters, weight_density) < _FEWEST_ENTRIES:
             return
-        if filters == 32 or filters < 2 * group_filters(problem):
+        if filters == 32 or filters < 2 * problem.group_filters:
             for tile, warps, cluster in itertools.product(tiles, (16, 32), clusters):
                 if (config := Scatter(*tile, filters, warps, cluster)).fits(problem):
                     is_served = True
@@ -169,13 +167,13 @@ def scatter_configs(problem: Problem, weight_density: float) -> Iterator[Scatter
 
 
 def _planes(problem: Problem) -> int:
-    return group_channels(problem) * math.prod(phases(problem))
+    return problem.group_channels * math.prod(phases(problem))
 
 
 def _entries(problem: Problem, filters: int, weight_density: float) -> float:
     """Of the mean list."""
     taps = math.prod(problem.filter) / math.prod(phases(problem))
-    return weight_density * taps * min(filters, group_filters(problem))
+    return weight_density * taps * min(filters, problem.group_filters)
 
 
 @lru_cache(maxsize=256)

@@ -16,7 +16,7 @@ from zeroskip._formats.two_four import pack_two_four
 from zeroskip._kernels.csr import CsrFamily
 from zeroskip._kernels.cuda import HALF_DTYPES
 from zeroskip._kernels.layout import Layout, Strided
-from zeroskip._kernels.problem import Epilogue, Problem, Step
+from zeroskip._kernels.problem import Epilogue, Family, Problem, Step
 from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.tetris import TetrisFamily
 from zeroskip._kernels.tetris.choice import Config, UnstructuredFamily
@@ -34,7 +34,7 @@ class Split:
     """None where the weight happens to be 2:4."""
 
 
-class SplitFamily:
+class SplitFamily(Family):
     name = "split"
 
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:

@@ -17,3 +17,6 @@ class TetrisFamily(UnstructuredFamily):
         if isinstance(weight, BitmaskWeight) and len(weight.shape) == 2:
             return "it runs convolutions, and 'csr' runs linear layers"
         return super().refusal(problem, weight)
+
+    def is_meant_for(self, weight: StoredWeight) -> bool:
+        return weight.device.type == "cuda" and isinstance(weight, BitmaskWeight) and len(weight.shape) != 2

@@ -10,7 +10,7 @@ import torch
 from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.cuda import DTYPE_CODES, LARGEST_FILTER, MOST_POSITIONS, oldest_capability
 from zeroskip._kernels.finish import finish_variant
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.problem import Family, Problem, Step
 from zeroskip._kernels.staging import Staging
 from zeroskip._kernels.tetris.bitmask import MOST_WEIGHTS
 from zeroskip._kernels.tetris.direct import LOADS, Direct, direct_configs
@@ -40,10 +40,8 @@ Guess = tuple[float, Config]
 """Microseconds on an H100, copies included."""
 
 
-class UnstructuredFamily:
+class UnstructuredFamily(Family):
     """The kernels that run any layer. A family may add its own."""
-
-    name: str
 
     def guesses(self, work: Work) -> Iterator[Guess]:
         for direct in direct_configs(work):

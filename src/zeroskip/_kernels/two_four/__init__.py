@@ -8,12 +8,12 @@ from zeroskip._formats import StoredWeight, TwoFourWeight
 from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS
 from zeroskip._kernels.layout import ALIGNMENT, round_up
 from zeroskip._kernels.precompiling import compile_for_every_size
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.problem import Family, Problem, Step
 from zeroskip._kernels.two_four.choice import Config, able_configs, ranked_configs
 from zeroskip._runtime import nvrtc
 
 
-class TwoFourFamily:
+class TwoFourFamily(Family):
     name = "two_four"
 
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
@@ -32,6 +32,9 @@ class TwoFourFamily:
         if round_up(batch, ALIGNMENT) * height * width > MOST_POSITIONS:
             return "it takes fewer than 2^31 tokens or output pixels"
         return nvrtc.why_unavailable()
+
+    def is_meant_for(self, weight: StoredWeight) -> bool:
+        return weight.device.type == "cuda" and isinstance(weight, TwoFourWeight)
 
     def configs(self, problem: Problem, weight: TwoFourWeight) -> list[Config]:
         return ranked_configs(problem.flattened(), weight)

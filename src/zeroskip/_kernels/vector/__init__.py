@@ -19,7 +19,7 @@ import torch
 from zeroskip._formats import StoredWeight, VectorWeight
 from zeroskip._kernels.cuda import DTYPE_CODES
 from zeroskip._kernels.precompiling import compile_for_every_size
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.problem import Family, Problem, Step
 from zeroskip._kernels.staging import prepare_staged
 from zeroskip._kernels.vector.choice import Config, can_run, cuda_configs, ranked_configs, staging_for
 from zeroskip._kernels.vector.pipelined import pooling_configs
@@ -29,7 +29,7 @@ from zeroskip._runtime.nvrtc import Variant
 
 
 @dataclass
-class VectorFamily:
+class VectorFamily(Family):
     name: str
     lengths: tuple[int, ...]
 
@@ -45,6 +45,16 @@ class VectorFamily:
         if gpu is not None and gpu.capability < (8, 0):
             return f"it needs an Ampere or newer GPU (sm_80), and {gpu.name} is {gpu.architecture}"
         return None if can_run(problem, weight) else "this layer needs Triton, which is not installed"
+
+    def gains_on_unpruned(self, problem: Problem) -> bool:
+        """Long vectors fill the tensor cores, and use a layout that PyTorch's convolution would copy."""
+        is_feature_major = any(place.as_tokens() for place in (problem.x, problem.y))
+        is_long = min(self.lengths) >= 16
+        return is_long and is_feature_major and problem.gpu is not None and not problem.has_narrow_groups
+
+    def is_meant_for(self, weight: StoredWeight) -> bool:
+        is_own = isinstance(weight, VectorWeight) and weight.length in self.lengths
+        return is_own and weight.device.type == "cuda"
 
     def configs(self, problem: Problem, weight: VectorWeight) -> list[Config]:
         return ranked_configs(problem, weight)
