@@ -16,7 +16,7 @@ from zeroskip._graph.capture import MANY_ZEROS, LayerCall
 from zeroskip._graph.specs import Spec
 from zeroskip._graph.steps import Step
 from zeroskip._graph.weights import LayerWeight
-from zeroskip._kernels import SKIP_INPUT_ZEROS
+from zeroskip._kernels import DENSE, FAMILIES
 from zeroskip._kernels.layout import Layout
 from zeroskip._kernels.problem import Epilogue
 from zeroskip._nn.affine import activate
@@ -105,8 +105,8 @@ class Trial:
 
     def time_sparse(self, packed: StoredWeight) -> list[Timing]:
         able = [name for name, reason in self.refusals(packed).items() if reason is None]
-        kernels = [name for name in able if name not in ("dense", *SKIP_INPUT_ZEROS)][:_MOST_FAMILIES]
-        return [Timing("sparse", kernel, self.time(packed, kernel)) for kernel in kernels]
+        kernels = [name for name in able if name != DENSE and not FAMILIES[name].skips_input_zeros]
+        return [Timing("sparse", kernel, self.time(packed, kernel)) for kernel in kernels[:_MOST_FAMILIES]]
 
     def time_dense(self) -> list[Timing]:
         return [Timing("dense", "dense", self.time(self.packed("dense"), "dense"))]

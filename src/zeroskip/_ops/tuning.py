@@ -17,8 +17,8 @@ from torch import Tensor
 from zeroskip import _kernels
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import StoredWeight
-from zeroskip._kernels import FAMILIES, SKIP_INPUT_ZEROS
-from zeroskip._kernels.problem import Epilogue, Family, Problem, Wary
+from zeroskip._kernels import FAMILIES
+from zeroskip._kernels.problem import Epilogue, Family, Problem
 from zeroskip._runtime import cache as disk_cache
 from zeroskip._runtime.timer import copies_to_overflow_cache, microseconds
 
@@ -50,10 +50,10 @@ def choose(problem: Problem, weight: StoredWeight, kernel: str | None) -> tuple[
     if kernel is not None:
         family = family_named(kernel, problem, weight)
     else:
-        general = (family for family in FAMILIES.values() if family.name not in SKIP_INPUT_ZEROS)
+        general = (family for family in FAMILIES.values() if not family.skips_input_zeros)
         able = [family for family in general if family.refusal(problem, weight) is None]
         known = [(found, family) for family in able if (found := _recall(_key(family, problem, weight)))]
-        likely = (each for each in able if not isinstance(each, Wary) or each.is_promising(problem, weight))
+        likely = (each for each in able if each.is_promising(problem, weight))
         family = min(known, key=lambda pair: pair[0].microseconds)[1] if known else next(likely)
     configs = family.configs(problem, weight)
     found = _recall(_key(family, problem, weight))
@@ -65,7 +65,7 @@ def measure(
 ) -> Measurement:
     """Times each of the family's configurations on a step's tensors, and remembers the fastest."""
     key = _key(family, problem, weight)
-    if family.name not in SKIP_INPUT_ZEROS:
+    if not family.skips_input_zeros:
         return _recall(key) or _remember(key, _fastest(family, problem, weight, x, epilogue, y), weight)
     # Each share of zeros has a time of its own, and later calls get the configuration of the last one met.
     own_key = f"{key} {round(20 * int(x.count_nonzero()) / x.numel())}"
