@@ -7,7 +7,7 @@ import torch
 from layer_cases import check_family
 
 from zeroskip._kernels import FAMILIES
-from zeroskip._kernels.tetris.work import Work
+from zeroskip._kernels.unstructured.work import Work
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -9,7 +9,7 @@ from zeroskip._kernels import FAMILIES, problem
 from zeroskip._kernels.csr.decode import Decode
 from zeroskip._kernels.csr.gaps import Gaps
 from zeroskip._kernels.problem import Convolution
-from zeroskip._kernels.tetris.direct import Direct
+from zeroskip._kernels.unstructured.direct import Direct
 from zeroskip._ops import Operation
 from zeroskip._ops.operation import describe
 from zeroskip._ops.tuning import choose
@@ -91,7 +91,7 @@ def allowed_stack_bytes(variant, dtype):
 def test_variants_compile_without_spills(layer, gpu, dtype, columns, first):
     """Each target takes its own sample. The tests on a GPU compile them all."""
     variants = dict.fromkeys(FAMILIES["csr"].variants(*layer((1, columns), (8, columns), 0.5, dtype, gpu)))
-    for source in {each.source for each in variants if each.source.stem != "finish"}:
+    for source in {each.source for each in variants if each.source.stem != "epilogue"}:
         alike = [each for each in variants if each.source == source]
         for variant in alike[first % len(alike) :: 7]:
             product = "HMMA" if dict(variant.constants).get("TENSOR_CORES") else "FFMA"

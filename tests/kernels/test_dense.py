@@ -1,4 +1,4 @@
-"""The dense family, and through it the pass that finishes and converts every other family's result."""
+"""The dense family, and through it the epilogue pass that every other family uses too."""
 
 import pytest
 import torch
@@ -7,9 +7,9 @@ from layer_cases import ACTIVATIONS, Case, cases, check_family, in_layout, vecto
 from unstructured_cases import DTYPES, uneven_mask
 
 import zeroskip as zs
-from zeroskip._kernels.finish import prepare_finish
+from zeroskip._kernels.epilogue import prepare_epilogue
 from zeroskip._kernels.problem import Epilogue
-from zeroskip._kernels.tetris import unpack
+from zeroskip._kernels.unstructured import unpack
 from zeroskip._ops import to_layout
 from zeroskip._ops.operation import describe
 
@@ -57,7 +57,7 @@ def test_a_transposing_copy_finishes(dtype, tokens):
     x, y = in_layout(x, "feature_major"), torch.empty_like(residual)
     weight = zs.pack(x.new_ones(case.weight), "dense")
     problem = describe(case.operation._replace(layout="standard"), x, weight, Epilogue(None, bias, residual))
-    prepare_finish(problem)(x, Epilogue(None, bias, residual), y)
+    prepare_epilogue(problem)(x, Epilogue(None, bias, residual), y)
     assert torch.equal(y, (x.float() + bias + residual).relu().to(dtype))
 
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from unstructured_cases import DTYPES, uneven_mask
 
 import zeroskip as zs
-from zeroskip._kernels.tetris.bitmask import bitmask_tensors, longest_run
-from zeroskip._kernels.tetris.lists import Packing, pack_lists
-from zeroskip._kernels.tetris.tiles import Tiling, axis_of, tables_of
+from zeroskip._kernels.unstructured.bitmask import bitmask_tensors, longest_run
+from zeroskip._kernels.unstructured.lists import Packing, pack_lists
+from zeroskip._kernels.unstructured.tiles import Tiling, axis_of, tables_of
 
 TAPS, PLANE = tuple(range(9)), 11
 PAPER = Packing(2, 1, 32, 1, 1, 1, 32, PLANE, TAPS, 4, orders_banks=True, groups_filters=True)

@@ -6,7 +6,7 @@ from compile_checks import assert_compiles_cleanly
 from layer_cases import vector_mask
 
 import zeroskip as zs
-from zeroskip._kernels.finish import finish_variant
+from zeroskip._kernels.epilogue import epilogue_variant
 from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Problem
 from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.vector.direct import direct_configs
@@ -68,8 +68,8 @@ def test_bfloat16_and_smooth_activations(activation):
     ("dtype", "architecture"),
     [(torch.float16, "sm_75"), (torch.bfloat16, "sm_80"), (torch.float32, "sm_90a")],
 )
-def test_finish(dtype, architecture):
-    assert_compiles_cleanly(finish_variant(conv_problem(dtype)), architecture, "STG.E.128")
+def test_epilogue(dtype, architecture):
+    assert_compiles_cleanly(epilogue_variant(conv_problem(dtype)), architecture, "STG.E.128")
 
 
 def compile_portable(config, problem, length, capability):

@@ -102,7 +102,7 @@ def test_empty_and_full_weights(density, length):
 
 
 @pytest.mark.parametrize("length", [16, 32, 64])
-def test_a_frugal_weight_is_held_once(length):
+def test_a_weight_that_saves_memory_is_held_once(length):
     weight = (torch.randn(4096, 2048) * vector_mask((4096, 2048), length, 0.25)).cuda().half()
     packed = zs.pack(weight)
     packed.saves_memory = True

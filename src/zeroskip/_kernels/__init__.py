@@ -1,4 +1,4 @@
-"""The kernel families. A new one is a folder here and a line below."""
+"""The kernel families. A new one is a folder here and a line below. None imports another."""
 
 from zeroskip._kernels.cpu import CpuFamily
 from zeroskip._kernels.csr import CsrFamily
@@ -12,15 +12,17 @@ from zeroskip._kernels.tetris import TetrisFamily
 from zeroskip._kernels.two_four import TwoFourFamily
 from zeroskip._kernels.vector import VectorFamily
 
+_TWO_FOUR, _CSR, _TETRIS = TwoFourFamily(), CsrFamily(), TetrisFamily()
+
 # With no measurement to go by, the first that can serve a layer runs it.
 _IN_ORDER: list[Family] = [
     VectorFamily("vector", lengths=(16, 32, 64, 128)),
     VectorFamily("clasp", lengths=(2, 4, 8)),
-    TwoFourFamily(),
+    _TWO_FOUR,
     CusparseltFamily(),
-    CsrFamily(),
-    TetrisFamily(),
-    SplitFamily(),
+    _CSR,
+    _TETRIS,
+    SplitFamily(_TWO_FOUR, _CSR, _TETRIS),
     CpuFamily(),
     DenseFamily(),
     EcrFamily(),

@@ -1,4 +1,4 @@
-"""The host's half of the structs in _runtime/include, and a step that launches a CUDA kernel."""
+"""The host's half of the structs in include/, and a step that launches a CUDA kernel."""
 
 import math
 import struct
@@ -15,6 +15,8 @@ from zeroskip._runtime import nvrtc
 from zeroskip._runtime.launch import Launch
 from zeroskip._runtime.nvrtc import Variant
 from zeroskip._runtime.tensor_map import TensorMap
+
+_INCLUDE_FOLDER = Path(__file__).with_name("include")
 
 DTYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -38,9 +40,11 @@ def has_cuda_kernels(problem: Problem) -> bool:
 
 
 def variant_for(source: Path, dtype: torch.dtype, activation: str | None, **constants: int) -> Variant:
-    """Adds the constants that common.cuh and epilogue.cuh need."""
+    """Adds the layer headers, and the constants that common.cuh and epilogue.cuh need."""
     smooth = 0 if activation == "relu" else ACTIVATIONS.index(activation)
-    return Variant.of(source, DTYPE=DTYPE_CODES[dtype], SMOOTH_ACTIVATION=smooth, **constants)
+    return Variant.of(
+        source, _INCLUDE_FOLDER, DTYPE=DTYPE_CODES[dtype], SMOOTH_ACTIVATION=smooth, **constants
+    )
 
 
 def divisor_bytes(value: int) -> bytes:

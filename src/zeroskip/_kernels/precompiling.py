@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
-from zeroskip._kernels.finish import finish_variant
+from zeroskip._kernels.epilogue import epilogue_variant
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime import nvrtc
 
@@ -22,6 +22,6 @@ def compile_for_every_size(
         if key not in _compiled:
             # A copy out takes the activation over where it also adds the residual.
             forms = (problem, replace(problem, activation=None))
-            wanted = [variant for form in forms for variant in (*variants(form), finish_variant(form))]
+            wanted = [variant for form in forms for variant in (*variants(form), epilogue_variant(form))]
             nvrtc.precompile(wanted, problem.gpu.architecture)
             _compiled.add(key)

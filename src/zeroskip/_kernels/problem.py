@@ -68,6 +68,10 @@ class Problem:
         return self.filter == (1, 1) and self.convolution[:2] == ((1, 1), (0, 0))
 
     @property
+    def has_epilogue(self) -> bool:
+        return any((self.has_scale, self.bias_dtype, self.residual, self.activation, self.pool))
+
+    @property
     def unpooled_shape(self) -> tuple[int, int, int, int]:
         height, width = convolved_size(self.x.shape[2:], self.filter, self.convolution)
         return self.y.shape[0], self.y.shape[1], height, width

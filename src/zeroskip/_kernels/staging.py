@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from zeroskip._kernels.cuda import CudaStep
-from zeroskip._kernels.finish import prepare_finish
+from zeroskip._kernels.epilogue import prepare_epilogue
 from zeroskip._kernels.layout import ALIGNMENT, Layout, Quad, Strided, round_up, strides_for
 from zeroskip._kernels.problem import NO_EPILOGUE, Epilogue, Problem, Step
 from zeroskip._kernels.staged_launches import staged_launches
@@ -121,12 +121,12 @@ def prepare_staged(problem: Problem, staging: Staging, prepare: Callable[[Proble
 @lru_cache(maxsize=256)
 def _copy_in(problem: Problem, place: Strided) -> Step:
     used = Strided.of(problem.x.shape, place.strides)
-    return prepare_finish(Problem(problem.x, used, problem.dtype, problem.device))
+    return prepare_epilogue(Problem(problem.x, used, problem.dtype, problem.device))
 
 
 @lru_cache(maxsize=256)
 def _copy_out(problem: Problem, place: Strided) -> Step:
-    return prepare_finish(
+    return prepare_epilogue(
         Problem(
             Strided.of(problem.unpooled_shape, place.strides),
             problem.y,

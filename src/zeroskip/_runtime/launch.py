@@ -131,8 +131,8 @@ class Launch:
 
     def _launch_in_context(self, config: Any, table: int) -> None:
         """For a thread that has no context yet, or that of another GPU."""
-        with _context(self._device):
-            _checked(self._launch(config, self._function, table, 0))
+        with in_context(self._device):
+            checked(self._launch(config, self._function, table, 0))
 
     def _config_for_new(self, stream: int) -> Any:
         is_first_launch = not self._configs
@@ -174,21 +174,21 @@ def _load(variant: Variant, entry: str, device: torch.device) -> Any:
     gpu = gpu_of(device)
     assert gpu is not None
     code = cubin(variant, gpu.architecture)
-    with _context(device):
-        module = _checked(driver.cuModuleLoadData(code))
-        function = _checked(driver.cuModuleGetFunction(module, entry.encode()))
+    with in_context(device):
+        module = checked(driver.cuModuleLoadData(code))
+        function = checked(driver.cuModuleGetFunction(module, entry.encode()))
         attributes = driver.CUfunction_attribute
-        static = _checked(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+        static = checked(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(function, limit, gpu.shared_bytes - static))
+        checked(driver.cuFuncSetAttribute(function, limit, gpu.shared_bytes - static))
     return function
 
 
 @contextlib.contextmanager
-def _context(device: torch.device) -> Iterator[None]:
+def in_context(device: torch.device) -> Iterator[None]:
     from cuda.bindings import driver
 
-    _checked(driver.cuCtxPushCurrent(_primary_context(device.index)))
+    checked(driver.cuCtxPushCurrent(_primary_context(device.index)))
     try:
         yield
     finally:
@@ -199,10 +199,10 @@ def _context(device: torch.device) -> Iterator[None]:
 def _primary_context(index: int) -> Any:
     from cuda.bindings import driver
 
-    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
+    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise RuntimeError(f"the CUDA driver failed with {result[0]!r}")
     return result[-1]

@@ -1,6 +1,7 @@
 """Compiles the package's CUDA sources with the NVRTC that PyTorch's wheels bring. It needs no GPU."""
 
 import os
+import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 from zeroskip._runtime import cache as disk_cache
 
 _INCLUDE_FOLDER = Path(__file__).parent / "include"
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*["<](.+?)[">]', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,12 @@ class Variant:
 
     source: Path
     constants: tuple[tuple[str, int], ...]
+    folders: tuple[Path, ...] = ()
+    """Searched for headers after the source's own folder, and before this package's."""
 
     @classmethod
-    def of(cls, source: Path, **constants: int) -> "Variant":
-        return cls(source, tuple((name, int(value)) for name, value in constants.items()))
+    def of(cls, source: Path, *folders: Path, **constants: int) -> "Variant":
+        return cls(source, tuple((name, int(value)) for name, value in constants.items()), folders)
 
 
 @cache
@@ -37,9 +41,7 @@ def why_unavailable() -> str | None:
 @cache
 def cubin(variant: Variant, architecture: str) -> bytes:
     """The compiled variant, from the disk cache if it is there."""
-    headers = sorted([*_INCLUDE_FOLDER.glob("*.cuh"), *variant.source.parent.glob("*.cuh")])
-    sources = [path.read_text() for path in (variant.source, *headers)]
-    key = repr((_version(), architecture, variant.constants, sources))
+    key = repr((_version(), _options(variant, architecture), variant.source.read_bytes(), _headers(variant)))
     code = disk_cache.read("cubins", key)
     if code is None:
         code, _ = compile_variant(variant, architecture)
@@ -57,19 +59,12 @@ def compile_variant(variant: Variant, architecture: str) -> tuple[bytes, str]:
     """The machine code and the assembler's report, which gives registers and spills."""
     from cuda.bindings import nvrtc
 
-    options = [
-        f"--gpu-architecture={architecture}",
-        "--std=c++17",
-        "--device-as-default-execution-space",
-        "--ptxas-options=-v",
-        f"-I{_INCLUDE_FOLDER}",
-        f"-I{variant.source.parent}",
-        *(f"-D{name}={value}" for name, value in variant.constants),
-    ]
-    source = variant.source
-    program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
+    source, options, headers = variant.source, _options(variant, architecture), _headers(variant)
+    # Left to find a header itself, NVRTC would look in the working folder first.
+    given = len(headers), list(headers.values()), list(headers)
+    program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), os.fsencode(source), *given))
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(each) for each in options])
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
         report = log.rstrip(b"\0").decode(errors="replace")
@@ -80,6 +75,31 @@ def compile_variant(variant: Variant, architecture: str) -> tuple[bytes, str]:
         return bytes(code), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _options(variant: Variant, architecture: str) -> list[str]:
+    return [
+        f"--gpu-architecture={architecture}",
+        "--std=c++17",
+        "--device-as-default-execution-space",
+        "--ptxas-options=-v",
+        *(f"-D{name}={value}" for name, value in variant.constants),
+    ]
+
+
+def _headers(variant: Variant) -> dict[bytes, bytes]:
+    """The text of every header that the source includes, however indirectly, by the name it is given."""
+    headers, files = {}, [variant.source]
+    for file in files:
+        for name in _INCLUDE.findall(file.read_bytes()):
+            if name not in headers:
+                folders = (file.parent, variant.source.parent, *variant.folders, _INCLUDE_FOLDER)
+                paths = [path for folder in folders if (path := folder / name.decode()).is_file()]
+                if not paths:
+                    raise RuntimeError(f"{file.name} includes {name.decode()}, which does not exist")
+                headers[name] = paths[0].read_bytes()
+                files.append(paths[0])
+    return headers
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Describes tensors to Hopper's copy engine (TMA)."""
+"""Describes tensors to TMA, the Tensor Memory Accelerator of Hopper."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zeroskip._runtime.launch import _checked, _context
+from zeroskip._runtime.launch import checked, in_context
 
 TensorMap = Callable[[int], bytes]
 """Gives the descriptor of a tensor of one shape that starts at an address."""
@@ -69,8 +69,8 @@ def _map(encode: Any, device: torch.device, extent: Extent, shape: Sequence[Any]
 
     @lru_cache(_REMEMBERED_ADDRESSES)
     def at(address: int) -> bytes:
-        with _context(device):
-            descriptor = _checked(encode(kind, len(sizes), address, sizes, strides, *shape, *options))
+        with in_context(device):
+            descriptor = checked(encode(kind, len(sizes), address, sizes, strides, *shape, *options))
         return ctypes.string_at(descriptor.getPtr(), len(NO_TENSOR))
 
     return at

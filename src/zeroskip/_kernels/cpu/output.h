@@ -12,7 +12,7 @@ typedef struct {
   const vec* sums;
   i64 pitch;
   const int32_t* output_rows;
-} Finished;
+} Summed;
 
 INLINE vec scaled(const Operands* operands, i64 row, vec sum) {
   return sum * (operands->scale ? operands->scale[row] : 1) + (operands->bias ? operands->bias[row] : 0);
@@ -35,7 +35,7 @@ INLINE void scatter(float* to, const Lanes* lanes, int adjacent, vec value) {
   }
 }
 
-static void write_by_position(const Finished* done, i64 first, i64 end) {
+static void write_by_position(const Summed* done, i64 first, i64 end) {
   const Layer* layer = done->layer;
   const Operands* operands = done->operands;
   const Tile* tile = done->tile;
@@ -58,7 +58,7 @@ static void write_by_position(const Finished* done, i64 first, i64 end) {
 }
 
 // Writes vector i of the first `count` rows, which are consecutive, to an output whose channels are adjacent.
-INLINE void write_transposed(const Finished* done, i64 count, i64 i, i64 vector) {
+INLINE void write_transposed(const Summed* done, i64 count, i64 i, i64 vector) {
   const Operands operands = *done->operands;
   const Tile* tile = done->tile;
   const i64 first_row = done->output_rows[0], activation = done->layer->activation, pitch = done->pitch;
@@ -88,7 +88,7 @@ INLINE void write_transposed(const Finished* done, i64 count, i64 i, i64 vector)
   }
 }
 
-OUT_OF_LINE void write_output(const Finished* done, i64 count) {
+OUT_OF_LINE void write_output(const Summed* done, i64 count) {
   const Layer* layer = done->layer;
   const int32_t* rows = done->output_rows;
   i64 squared = 0;

@@ -66,7 +66,7 @@ static void run_chunks(const Worker* worker, i64 group, i64 first_chunk, i64 end
       };
       multiply_tile(pass, vectors);
       if (is_last && !is_direct)
-        write_output(&(Finished){layer, worker->operands, tile, pass.sums, vectors, pass.output_rows}, slots);
+        write_output(&(Summed){layer, worker->operands, tile, pass.sums, vectors, pass.output_rows}, slots);
     }
   }
 }

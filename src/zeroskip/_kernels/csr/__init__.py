@@ -4,7 +4,7 @@
     decode       a few tokens, from the bitmask format in place
     token_major  very sparse weights and many tokens, in the standard layout
 
-The rest goes to the kernels of "tetris": on a 1 x 1 image, its tiled kernel is a product in compressed rows.
+The rest goes to `unstructured`: on a 1 x 1 image, its tiled kernel is a product in compressed rows.
 """
 
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ from zeroskip._kernels.csr.gaps import gaps_configs, gaps_shapes
 from zeroskip._kernels.csr.token_major import TokenMajor, suits_token_major
 from zeroskip._kernels.cuda import HALF_DTYPES
 from zeroskip._kernels.problem import Problem
-from zeroskip._kernels.tetris.choice import Guess, UnstructuredFamily
-from zeroskip._kernels.tetris.work import Work
+from zeroskip._kernels.unstructured.family import Guess, UnstructuredFamily
+from zeroskip._kernels.unstructured.work import Work
 from zeroskip._runtime.nvrtc import Variant
 
 

@@ -175,6 +175,6 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, 1) kernel(const __
   __syncthreads();
   for (int i = threadIdx.x; i < tiles * outputs; i += blockDim.x) {
     const int row = (first_tile + i / outputs) * 16 + i % 16;
-    if (row < a.weight.rows) finish_one(a.operands, a.layer, {first_token + i % outputs / 16, 0, 0}, row, totals[i]);
+    if (row < a.weight.rows) write_one(a.operands, a.layer, {first_token + i % outputs / 16, 0, 0}, row, totals[i]);
   }
 }

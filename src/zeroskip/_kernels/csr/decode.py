@@ -12,7 +12,7 @@ from zeroskip._kernels.cuda import HALF_DTYPES, cuda_step, layer_bytes, variant_
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, prepare_staged
-from zeroskip._kernels.tetris.bitmask import (
+from zeroskip._kernels.unstructured.bitmask import (
     SEGMENT,
     TILE_ROWS,
     bitmask_bytes,
@@ -20,7 +20,7 @@ from zeroskip._kernels.tetris.bitmask import (
     longest_run,
     segment_count,
 )
-from zeroskip._kernels.tetris.work import Work
+from zeroskip._kernels.unstructured.work import Work
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -42,7 +42,7 @@ class Decode:
     resident: int
     """Blocks on one multiprocessor."""
     bulk: bool = False
-    """Whether Hopper's copy engine loads the weight."""
+    """Whether Hopper's TMA loads the weight."""
 
     def staging(self, problem: Problem) -> Staging:
         x, run = problem.x, 16 // problem.dtype.itemsize

@@ -1,7 +1,7 @@
 // Brings the units of decode.cu into a ring in shared memory, STAGES - 1 ahead of their use.
 //
 // A stage has a line for each of 16 rows, which starts at the 16 bytes that hold the row's first value.
-// With BULK, Hopper's copy engine fills it, and adds the unit's masks and starts. Otherwise the threads
+// With BULK, Hopper's TMA fills it, and adds the unit's masks and starts. Otherwise the threads
 // copy the values, and read the rest into registers one unit ahead.
 #pragma once
 #include "unstructured.cuh"
@@ -78,7 +78,7 @@ struct Feed {
     for (int i = threadIdx.x; i < (a.chunks + 1) * tiles * 16; i += blockDim.x)
       bounds(walk.first())[i] = a.weight.start(walk.first_tile + i / 16 % tiles, i % 16, i / 16 / tiles * walk.chunk_segments);
     if (threadIdx.x < STAGES) barrier_init(shared_address(barriers + threadIdx.x), 16);
-    publish_to_copy_engine();
+    publish_to_tma();
     __syncthreads();
     ahead = walk.first();
 #pragma unroll 1

@@ -121,5 +121,5 @@ extern "C" __global__ void __launch_bounds__(512, 2) kernel(const __grid_constan
     multiply(batch);
     load(batch);
   }
-  if (own_row < a.rows) finish_one(a.operands, a.layer, {0, 0, 0}, own_row, own_sum);
+  if (own_row < a.rows) write_one(a.operands, a.layer, {0, 0, 0}, own_row, own_sum);
 }

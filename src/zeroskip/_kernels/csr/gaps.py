@@ -15,7 +15,7 @@ from zeroskip._kernels.cuda import cuda_step, layer_bytes, variant_for
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging
-from zeroskip._kernels.tetris.work import Work
+from zeroskip._kernels.unstructured.work import Work
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")

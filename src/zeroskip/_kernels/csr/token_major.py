@@ -14,8 +14,8 @@ from zeroskip._kernels.cuda import HALF_DTYPES, cuda_step, layer_bytes, variant_
 from zeroskip._kernels.layout import Strided
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging
-from zeroskip._kernels.tetris.lists import encoded
-from zeroskip._kernels.tetris.work import Work
+from zeroskip._kernels.unstructured.lists import encoded
+from zeroskip._kernels.unstructured.work import Work
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")

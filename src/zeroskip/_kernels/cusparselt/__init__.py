@@ -12,7 +12,7 @@ from torch import Tensor
 from zeroskip._formats import StoredWeight, TwoFourWeight
 from zeroskip._kernels.cuda import HALF_DTYPES
 from zeroskip._kernels.cusparselt.library import Matrix, Plan, Product, why_unavailable
-from zeroskip._kernels.finish import prepare_finish
+from zeroskip._kernels.epilogue import prepare_epilogue
 from zeroskip._kernels.layout import ALIGNMENT, Strided, merged_stride, round_up
 from zeroskip._kernels.problem import Epilogue, Family, Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, inner_problem, prepare_staged
@@ -105,13 +105,11 @@ def _product(problem: Problem) -> Product:
 
 
 def _prepare(plan: Plan, compressed: Tensor, problem: Problem) -> Step:
-    epilogue = replace(problem, x=problem.y)
-    is_empty = not (problem.has_scale or problem.bias_dtype or problem.residual or problem.activation)
-    finish = None if is_empty else prepare_finish(epilogue)
+    rest = prepare_epilogue(replace(problem, x=problem.y)) if problem.has_epilogue else None
 
     def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         plan(compressed, x, y)
-        if finish is not None:
-            finish(y, epilogue, y)
+        if rest is not None:
+            rest(y, epilogue, y)
 
     return step

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight, StoredWeight
-from zeroskip._kernels.finish import prepare_finish
+from zeroskip._kernels.epilogue import prepare_epilogue
 from zeroskip._kernels.layout import Layout, Strided, merged_stride, strides_for
 from zeroskip._kernels.problem import Convolution, Epilogue, Family, Pair, Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, prepare_staged
-from zeroskip._kernels.tetris.unpack import can_unpack, prepare_unpacking
+from zeroskip._kernels.unstructured.unpack import can_unpack, prepare_unpacking
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,7 @@ def _prepare_product(problem: Problem, matrix: Callable[[], Tensor]) -> Step:
     x_matrix, y_matrix = _as_matrix(problem.x, axes), _as_matrix(problem.y, axes)
     adds_bias = problem.bias_dtype == problem.dtype and not problem.has_scale
     rest = replace(_epilogue(problem, problem.y), bias_dtype=None if adds_bias else problem.bias_dtype)
-    finish = (
-        None if rest == Problem(problem.y, problem.y, problem.dtype, problem.device) else prepare_finish(rest)
-    )
+    apply_rest = prepare_epilogue(rest) if rest.has_epilogue else None
 
     def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         tokens, out, weight = x.as_strided(*x_matrix), y.as_strided(*y_matrix), matrix().t()
@@ -99,8 +97,8 @@ def _prepare_product(problem: Problem, matrix: Callable[[], Tensor]) -> Step:
             torch.addmm(epilogue.bias, tokens, weight, out=out)
         else:
             torch.mm(tokens, weight, out=out)
-        if finish is not None:
-            finish(y, epilogue._replace(bias=None) if adds_bias else epilogue, y)
+        if apply_rest is not None:
+            apply_rest(y, epilogue._replace(bias=None) if adds_bias else epilogue, y)
 
     return step
 
@@ -110,8 +108,8 @@ def _prepare_convolution(matrix: Callable[[], Tensor], layout: Layout, problem: 
     filter_shape = (problem.y.shape[1], *problem.filter, -1)
 
     @lru_cache(maxsize=2)
-    def finish_for(strides: tuple[int, ...]) -> Step:
-        return prepare_finish(_epilogue(problem, Strided.of(problem.unpooled_shape, strides)))
+    def epilogue_for(strides: tuple[int, ...]) -> Step:
+        return prepare_epilogue(_epilogue(problem, Strided.of(problem.unpooled_shape, strides)))
 
     def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         filters = matrix().reshape(filter_shape).permute(0, 3, 1, 2)
@@ -119,7 +117,7 @@ def _prepare_convolution(matrix: Callable[[], Tensor], layout: Layout, problem: 
             filters = filters.contiguous()
         with torch.autocast(problem.device.type, enabled=False):
             product = F.conv2d(x.as_strided(shape, x_strides), filters, None, *problem.convolution)
-        finish_for(product.stride())(product, epilogue, y)
+        epilogue_for(product.stride())(product, epilogue, y)
 
     return step
 

@@ -155,5 +155,5 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, PIXELS * RUN <= 8 ? 2
       for (int f = 0; f < RUN; f++) sums[p].values[f] += __shfl_xor_sync(ALL_LANES, sums[p].values[f], distance);
     if (way == 0) *(Floats<RUN>*)(memory + split * copy_size + (team * PIXELS + p) * PITCH + lane * RUN) = sums[p];
   }
-  finish_tile(a.operands, a.layer, a.tiling, tile, {memory, a.splits, copy_size, FILTERS, PITCH});
+  write_tile(a.operands, a.layer, a.tiling, tile, {memory, a.splits, copy_size, FILTERS, PITCH});
 }

@@ -75,9 +75,9 @@ class Listed:
         steps = self.teams * kept(self.pixels) * self.lanes / 32
         product = math.hypot(steps * (1.7 + 0.16 * sums), 0.35 * self.lanes * kept(pixels))
         gathering = columns * (0.67 + pixels * (0.54 if problem.filter == (1, 1) else 0.74))
-        finishing = pixels * tiling.filters * (0.11 * self.splits + 0.36) + 43 * warps
+        epilogue = pixels * tiling.filters * (0.11 * self.splits + 0.36) + 43 * warps
         waiting = 2100 * math.ceil(columns / (self.splits * self._warp_columns(problem))) + 68 * steps / warps
-        cycles = blocks * (gathering + product + finishing) + waiting * math.ceil(blocks / resident)
+        cycles = blocks * (gathering + product + epilogue) + waiting * math.ceil(blocks / resident)
         return 0.58 + 0.85 * (self.cluster > 1) + cycles / 1750
 
     def variant(self, problem: Problem) -> Variant:

@@ -143,5 +143,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) kernel(const __grid_
 #pragma unroll
       for (int part = 0; part < PARTS; part++)
         ((Floats<PART>*)(corner + (row * a.tiling.columns + column) * PITCH))[32 * part + lane] = sums[row][column][part];
-  finish_tile(a.operands, layer, a.tiling, tile, {memory, a.splits, copy_size, FILTERS, PITCH});
+  write_tile(a.operands, layer, a.tiling, tile, {memory, a.splits, copy_size, FILTERS, PITCH});
 }

@@ -86,8 +86,8 @@ class Masked:
         branches = values * (1 if group == 1 else 1.25 - (1 - density) ** group)
         step = math.hypot(100 + 0.5 * branches + weights * rows * columns * density, 7 * weights / teams)
         steps = math.ceil(problem.group_channels / (self.splits * self.cluster * channels))
-        finishing = 32 * run * rows * columns * teams * (0.097 * self.splits + 0.44)
-        cycles = blocks * (steps * step * self._warps / 4 + finishing) + waves * (11 * steps * values + 400)
+        epilogue = 32 * run * rows * columns * teams * (0.097 * self.splits + 0.44)
+        cycles = blocks * (steps * step * self._warps / 4 + epilogue) + waves * (11 * steps * values + 400)
         return 0.93 + 0.63 * (self.cluster > 1) + cycles / 1750
 
     def variant(self, problem: Problem) -> Variant:

@@ -134,5 +134,5 @@ extern "C" __global__ void __launch_bounds__(512, RUNS * RUN > 8 ? 1 : 2) kernel
       if (lane < 8) ((Floats<RUN>*)(partial_sums + item * SUMS_PITCH))[8 * r + lane] = sums[r];
     }
   }
-  finish_tile(a.operands, a.layer, a.tiling, tile, {partial_sums, a.splits, pixels * SUMS_PITCH, FILTERS, SUMS_PITCH});
+  write_tile(a.operands, a.layer, a.tiling, tile, {partial_sums, a.splits, pixels * SUMS_PITCH, FILTERS, SUMS_PITCH});
 }

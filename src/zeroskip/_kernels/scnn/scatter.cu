@@ -290,5 +290,5 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) kernel(const __grid_c
       totals = total, sums = {};
     });
   }
-  finish_tile(a.operands, a.layer, a.tiling, tile, {memory.totals, 1, totals_size, filters, pitch});
+  write_tile(a.operands, a.layer, a.tiling, tile, {memory.totals, 1, totals_size, filters, pitch});
 }

@@ -88,9 +88,9 @@ class Scatter:
         scattering = density * pixels * (load + 2.1 * math.sqrt(load) + 1.5)
         chunks = -(-plan.block_planes // plan.chunk)
         busy = plan.block_planes * (scattering + 25 + pixels / 4) + chunks * (0.15 * size + 40 * self.warps)
-        finishing = size * (0.3 + 0.5 / self.cluster)
+        epilogue = size * (0.3 + 0.5 / self.cluster)
         waiting = chunks * (2000 + plan.chunk / self.warps * 150)
-        return 2 + 0.7 * (self.cluster > 1) + blocks * (busy + finishing + waiting / resident) / 1750
+        return 2 + 0.7 * (self.cluster > 1) + blocks * (busy + epilogue + waiting / resident) / 1750
 
     def variant(self, problem: Problem) -> Variant:
         pixels = math.prod(_patch(problem, self.rows, self.columns))

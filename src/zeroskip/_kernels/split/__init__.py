@@ -4,6 +4,7 @@ At 90% sparsity few runs of four columns hold more than two nonzeros. The first 
 sparse tensor cores. The others are multiplied first, on the CUDA cores, and enter as a residual.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,29 +14,27 @@ from torch import Tensor
 from zeroskip._formats import BitmaskWeight, StoredWeight, TwoFourWeight
 from zeroskip._formats.patterns import Pattern
 from zeroskip._formats.two_four import pack_two_four
-from zeroskip._kernels.csr import CsrFamily
 from zeroskip._kernels.cuda import HALF_DTYPES
 from zeroskip._kernels.layout import Layout, Strided
 from zeroskip._kernels.problem import Epilogue, Family, Problem, Step
 from zeroskip._kernels.staging import buffer
-from zeroskip._kernels.tetris import TetrisFamily
-from zeroskip._kernels.tetris.choice import Config, UnstructuredFamily
-from zeroskip._kernels.two_four import TwoFourFamily
-from zeroskip._kernels.two_four.choice import Config as TwoFourConfig
 
-_TWO_FOUR, _CSR, _TETRIS = TwoFourFamily(), CsrFamily(), TetrisFamily()
 _TIMED_OF_EACH = 3
 
 
 @dataclass(frozen=True)
 class Split:
-    main: TwoFourConfig
-    remainder: Config | None
+    main: Hashable
+    remainder: Hashable | None
     """None where the weight happens to be 2:4."""
 
 
 class SplitFamily(Family):
     name = "split"
+
+    def __init__(self, main: Family, linear: Family, conv: Family) -> None:
+        """`main` runs the 2:4 part, and one of the others the remainder."""
+        self._main, self._linear, self._conv = main, linear, conv
 
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if isinstance(weight, BitmaskWeight) and problem.dtype not in HALF_DTYPES:
@@ -44,15 +43,15 @@ class SplitFamily(Family):
             return "it keeps a second copy of the weight, which saves no memory"
         # Only the format matters for a refusal, so the weight is not split yet.
         stand_in = TwoFourWeight(weight.shape, Pattern("2:4"), {})
-        return _remainder_family(weight).refusal(problem, weight) or _TWO_FOUR.refusal(problem, stand_in)
+        return self._rest(weight).refusal(problem, weight) or self._main.refusal(problem, stand_in)
 
     def configs(self, problem: Problem, weight: BitmaskWeight) -> list[Split]:
         main, remainder = split_weight(weight)
         if remainder is None:
-            return [Split(config, None) for config in _TWO_FOUR.configs(problem, main)]
+            return [Split(config, None) for config in self._main.configs(problem, main)]
         first, second = _problems(problem)
-        best, *mains = _TWO_FOUR.configs(second, main)[:_TIMED_OF_EACH]
-        remainders = _remainder_family(weight).configs(first, remainder)[:_TIMED_OF_EACH]
+        best, *mains = self._main.configs(second, main)[:_TIMED_OF_EACH]
+        remainders = self._rest(weight).configs(first, remainder)[:_TIMED_OF_EACH]
         return [*(Split(best, each) for each in remainders), *(Split(each, remainders[0]) for each in mains)]
 
     def is_promising(self, problem: Problem, weight: BitmaskWeight) -> bool:
@@ -62,10 +61,10 @@ class SplitFamily(Family):
     def prepare(self, problem: Problem, weight: BitmaskWeight, config: Split) -> Step:
         main, remainder = split_weight(weight)
         if remainder is None or config.remainder is None:
-            return _TWO_FOUR.prepare(problem, main, config.main)
+            return self._main.prepare(problem, main, config.main)
         first, second = _problems(problem)
-        run_remainder = _remainder_family(weight).prepare(first, remainder, config.remainder)
-        run_main, place = _TWO_FOUR.prepare(second, main, config.main), first.y
+        run_remainder = self._rest(weight).prepare(first, remainder, config.remainder)
+        run_main, place = self._main.prepare(second, main, config.main), first.y
 
         def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
             rest = torch.empty_strided(place.shape, place.strides, dtype=problem.dtype, device=problem.device)
@@ -73,6 +72,9 @@ class SplitFamily(Family):
             run_main(x, epilogue._replace(residual=rest), y)
 
         return step
+
+    def _rest(self, weight: StoredWeight) -> Family:
+        return self._linear if len(weight.shape) == 2 else self._conv
 
 
 def split_weight(weight: BitmaskWeight) -> tuple[TwoFourWeight, BitmaskWeight | None]:
@@ -88,10 +90,6 @@ def _split(weight: BitmaskWeight) -> tuple[TwoFourWeight, BitmaskWeight | None]:
     surplus = surplus.flatten(2)[..., : shape[1]].flatten(1)
     main = pack_two_four(matrix.masked_fill(surplus, 0), shape, Pattern("2:4"))
     return main, BitmaskWeight.from_matrix(matrix.masked_fill(~surplus, 0), shape) if surplus.any() else None
-
-
-def _remainder_family(weight: StoredWeight) -> UnstructuredFamily:
-    return _CSR if len(weight.shape) == 2 else _TETRIS
 
 
 def _problems(problem: Problem) -> tuple[Problem, Problem]:

@@ -1,13 +1,8 @@
-"""The "tetris" family: direct convolution with unstructured weights, on the CUDA cores.
-
-tiled    input tiles in shared memory, and the filters in a stride-packed form of its own
-direct   few outputs, from the bitmask format in place
-unpack   the whole weight as a matrix, for the dense family
-"""
+"""The "tetris" family: direct convolution with unstructured weights, by the kernels in `unstructured`."""
 
 from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.problem import Problem
-from zeroskip._kernels.tetris.choice import UnstructuredFamily
+from zeroskip._kernels.unstructured.family import UnstructuredFamily
 
 
 class TetrisFamily(UnstructuredFamily):

@@ -10,12 +10,12 @@ from zeroskip._kernels.problem import Problem
 from zeroskip._kernels.two_four.estimate import Config, microseconds
 from zeroskip._kernels.two_four.warp import Warp
 from zeroskip._kernels.two_four.warpgroup import Warpgroup
-from zeroskip._kernels.two_four.weight import has_column_choice, outline_of, tile_rows
+from zeroskip._kernels.two_four.weight import has_column_choice, meta_weight, tile_rows
 
 _MOST_CONFIGS = 5
 _MOST_SLOWDOWN = 1.5
 
-# Limits of the copy engine's windows.
+# Limits of TMA's windows.
 _LARGEST_STRIDE, _LARGEST_REACH = 8, 127
 
 WARPGROUP_CONFIGS = [
@@ -47,11 +47,11 @@ WARP_CONFIGS = [
 
 
 def able_configs(problem: Problem, weight: TwoFourWeight) -> tuple[Config, ...]:
-    return _able(problem, outline_of(weight))
+    return _able(problem, meta_weight(weight))
 
 
 def ranked_configs(problem: Problem, weight: TwoFourWeight) -> list[Config]:
-    return list(_ranked(problem, outline_of(weight)))
+    return list(_ranked(problem, meta_weight(weight)))
 
 
 @lru_cache(maxsize=1024)  # A model's layers are much alike, and all meet each new number of tokens.

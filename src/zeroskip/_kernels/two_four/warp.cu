@@ -148,7 +148,7 @@ INLINE void multiply_half(float (&sums)[ROW_TILES][COLUMN_TILES][4], const u32 (
   }
 }
 
-// Each thread finishes runs of RUN outputs that are adjacent in y.
+// Each thread writes runs of RUN outputs that are adjacent in y.
 template <int RUN>
 INLINE void write_runs(const Arguments& a, const float* partial_sums, const float2* affines, int first_row, int rows,
                        int start) {

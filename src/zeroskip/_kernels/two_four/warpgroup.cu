@@ -10,7 +10,7 @@
 // At twice the dense rate, the product is bound by the bytes that reach and leave shared memory. So
 // a PAIR of blocks can share each load of the weights, and x comes in three ways (INPUT):
 //
-//   BOXES      channels-last, 64 channels of one tap at a time. The copy engine supplies the padding.
+//   BOXES      channels-last, 64 channels of one tap at a time. TMA supplies the padding.
 //   SLIDING    the same for a filter three wide. Lines of the image lie end to end with one zero between
 //              them, so one load serves three taps, read 0, 1 and 2 pixels along. Each line costs one sum.
 //   GATHERED   feature-major, the rows that a table of columns names. This is how V:2:M skips columns.
@@ -141,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + PRODUCER_THREADS, BLO
     barrier_init(shared.full(threadIdx.x), INPUT == GATHERED ? 129 : 1);
     barrier_init(shared.empty(threadIdx.x), 4 * TEAMS * PAIR);
     if (threadIdx.x < TEAMS) barrier_init(shared.residual_landed(threadIdx.x), 1);
-    publish_to_copy_engine();
+    publish_to_tma();
   }
   PAIR > 1 ? cluster_sync() : __syncthreads();
 
@@ -155,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + PRODUCER_THREADS, BLO
     if (INPUT == GATHERED)
       produce_by_gathering(a, shared);
     else if (warp_index() == 4 * TEAMS && is_elected())
-      produce_by_copy_engine(a, shared);
+      produce_by_tma(a, shared);
     if (PAIR > 1) cluster_sync();
   }
 }

@@ -27,7 +27,7 @@ struct Cursor {
 };
 
 // One thread feeds the block.
-INLINE void produce_by_copy_engine(const Arguments& a, Shared shared) {
+INLINE void produce_by_tma(const Arguments& a, Shared shared) {
   const Layer& layer = a.layer;
   const int steps = a.weight.steps, chunks = (layer.group_channels + 63) / 64;
   prefetch_map(a.x_map);

@@ -90,7 +90,7 @@ struct Output {
         team_sync<TEAMS>(team);
         fill<false>(sums, affines, round, first_column);
       }
-      publish_to_copy_engine();
+      publish_to_tma();
       team_sync<TEAMS>(team);
       if (leads()) {
         for_each_box(tile, round, [&](u32 address, int inner, int outer) { store_box(a.y_map, address, inner, outer); });

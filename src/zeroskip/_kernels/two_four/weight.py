@@ -14,14 +14,14 @@ from zeroskip._formats.two_four import run_columns
 from zeroskip._kernels.problem import Problem
 
 
-def outline_of(weight: TwoFourWeight) -> TwoFourWeight:
+def meta_weight(weight: TwoFourWeight) -> TwoFourWeight:
     """A weight of the same sizes that holds no memory. Alike weights get the same one."""
     parts = tuple((name, part.shape, part.dtype) for name, part in sorted(weight.parts.items()))
-    return _outline(weight.shape, weight.pattern, parts)
+    return _meta_weight(weight.shape, weight.pattern, parts)
 
 
 @lru_cache(maxsize=1024)
-def _outline(shape: torch.Size, pattern: Pattern, parts: tuple[Any, ...]) -> TwoFourWeight:
+def _meta_weight(shape: torch.Size, pattern: Pattern, parts: tuple[Any, ...]) -> TwoFourWeight:
     empty = {name: torch.empty(size, dtype=dtype, device="meta") for name, size, dtype in parts}
     return TwoFourWeight(shape, pattern, empty)
 

@@ -17,8 +17,8 @@ from zeroskip._kernels.staging import (
     pool_staging,
     token_staging,
 )
-from zeroskip._kernels.vector.direct import Direct, Turned, direct_configs
-from zeroskip._kernels.vector.groups import Load, Outline
+from zeroskip._kernels.vector.direct import Direct, StagedDirect, direct_configs
+from zeroskip._kernels.vector.groups import Load, WeightSizes
 from zeroskip._kernels.vector.pipelined import Pipelined, pipelined_configs, pooling_configs
 from zeroskip._kernels.vector.portable import Portable, portable_configs
 from zeroskip._kernels.vector.streamed import MOST_TAPS, Streamed, streamed_configs
@@ -28,7 +28,7 @@ from zeroskip._runtime import nvrtc
 from zeroskip._runtime.gpu import Gpu
 
 CudaConfig = Pipelined | Streamed | Transposed | Direct
-Config = CudaConfig | Turned | Unfolded | Portable
+Config = CudaConfig | StagedDirect | Unfolded | Portable
 
 # A configuration is timed if its guessed time is within this factor of the best guess.
 _WORTH_TIMING = 2.0
@@ -45,11 +45,11 @@ def can_run(problem: Problem, weight: VectorWeight) -> bool:
 
 def ranked_configs(problem: Problem, weight: VectorWeight) -> list[Config]:
     """Likeliest first."""
-    return list(_ranked(problem.flattened(), Outline.of(weight)))
+    return list(_ranked(problem.flattened(), WeightSizes.of(weight)))
 
 
 @lru_cache(maxsize=1024)  # A model's layers are much alike, and all meet each new number of tokens.
-def _ranked(problem: Problem, weight: Outline) -> list[Config]:
+def _ranked(problem: Problem, weight: WeightSizes) -> list[Config]:
 
     @cache
     def load_with(staging: Staging) -> Load:
@@ -58,7 +58,7 @@ def _ranked(problem: Problem, weight: Outline) -> list[Config]:
     stagings: dict[object, Staging] = {}
 
     def guess(config: Config) -> float:
-        kind = (type(config), *(getattr(config, name, None) for name in ("run", "pools", "turns_input")))
+        kind = (type(config), *(getattr(config, name, None) for name in ("run", "pools", "transposes_input")))
         if kind not in stagings:
             stagings[kind] = staging_for(problem, config)
         return stagings[kind].microseconds + config.guess_microseconds(load_with(stagings[kind]))
@@ -72,9 +72,9 @@ def staging_for(problem: Problem, config: Config) -> Staging:
     match config:
         case Direct() | Portable(run=1):
             return pool_staging(problem)
-        case Turned():
+        case StagedDirect():
             x, y = (buffer(shape, "feature_major") for shape in (problem.x.shape, problem.unpooled_shape))
-            return Staging(x if config.turns_input else None, y)
+            return Staging(x if config.transposes_input else None, y)
         case Pipelined(pools=True):
             return aligned_staging(replace(problem, pool=None), allow_short_run=False)
         case Unfolded():
@@ -90,7 +90,7 @@ def cuda_configs(length: int, gpu: Gpu) -> list[CudaConfig]:
     return [*(on_hopper if gpu.is_hopper else []), *fitting, *direct_configs(length)]
 
 
-def _able_configs(problem: Problem, weight: Outline) -> list[Config]:
+def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
     configs: list[Config] = []
     if problem.gpu is not None and _suits_cuda_kernels(problem):
         configs += cuda_configs(weight.length, problem.gpu)
@@ -98,13 +98,17 @@ def _able_configs(problem: Problem, weight: Outline) -> list[Config]:
             configs = [config for config in configs if isinstance(config, Pipelined)]
         elif _is_worth_unfolding(problem):
             configs += [Unfolded(config) for config in configs if isinstance(config, Pipelined)]
-        if weight.is_frugal or problem.convolution.groups > 1 or math.prod(problem.filter) > MOST_TAPS:
+        if weight.saves_memory or problem.convolution.groups > 1 or math.prod(problem.filter) > MOST_TAPS:
             configs = [config for config in configs if not isinstance(config, Streamed)]
         if problem.gpu.is_hopper and _can_fuse_pool(problem):
             configs += pooling_configs(weight.length)
         if problem.y.strides[1] == 1 and problem.y.positions >= ALIGNMENT:
             direct = [config for config in configs if isinstance(config, Direct)]
-            configs += [Turned(config, turns_input) for config in direct for turns_input in (False, True)]
+            configs += [
+                StagedDirect(config, transposes_input)
+                for config in direct
+                for transposes_input in (False, True)
+            ]
     # Triton is slower to compile and to launch, so it waits until no CUDA kernel takes many positions.
     if _has_triton() and not any(isinstance(config, Pipelined | Transposed) for config in configs):
         configs += portable_configs(weight.length, problem.dtype.itemsize)
@@ -121,7 +125,7 @@ def _suits_cuda_kernels(problem: Problem) -> bool:
     )
 
 
-def _is_small(problem: Problem, weight: Outline) -> bool:
+def _is_small(problem: Problem, weight: WeightSizes) -> bool:
     """Whether 32-bit offsets reach everything, which all but the pipelined kernel need."""
     return max(_largest_span(problem), 2 * weight.vectors * weight.length) < _SMALL_TENSOR
 

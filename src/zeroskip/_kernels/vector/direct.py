@@ -69,11 +69,11 @@ class Direct:
 
 
 @dataclass(frozen=True)
-class Turned:
+class StagedDirect:
     """The same kernel with feature-major copies. Single elements of y are costly to scatter."""
 
     product: Direct
-    turns_input: bool
+    transposes_input: bool
 
     def guess_microseconds(self, load: Load) -> float:
         return self.product.guess_microseconds(load)

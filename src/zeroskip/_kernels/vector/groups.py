@@ -27,17 +27,17 @@ class Groups(NamedTuple):
     """Of each group's input, in a grouped convolution."""
 
 
-class Outline(NamedTuple):
+class WeightSizes(NamedTuple):
     """All that the choice of a kernel needs to know of a weight."""
 
     length: int
     groups: int
     vectors: int
     columns: int
-    is_frugal: bool
+    saves_memory: bool
 
     @classmethod
-    def of(cls, weight: VectorWeight) -> "Outline":
+    def of(cls, weight: VectorWeight) -> "WeightSizes":
         groups, vectors = len(weight.parts["rows"]), len(weight.parts["columns"])
         return cls(weight.length, groups, vectors, weight.matrix_shape[1], weight.saves_memory)
 
@@ -55,7 +55,7 @@ class Load(NamedTuple):
     multiprocessors: int
 
     @classmethod
-    def of(cls, problem: Problem, weight: Outline) -> "Load":
+    def of(cls, problem: Problem, weight: WeightSizes) -> "Load":
         return cls(
             groups=max(weight.groups, problem.convolution.groups),
             kept=weight.vectors / weight.groups,

@@ -169,7 +169,7 @@ INLINE void for_each_leftover(const Layer& layer, int lane_row, i64 row_stride, 
 
 // Turns a warp's sums into results in its patch, where the residual waits.
 template <bool HAS_RESIDUAL>
-INLINE void finish(const float (&sums)[WIDTH / 2], const Affine (&affines)[2], int activation, u32 patch) {
+INLINE void write_patch(const float (&sums)[WIDTH / 2], const Affine (&affines)[2], int activation, u32 patch) {
   const u32 address = patch + threadIdx.x % 16 * PATCH_PITCH + threadIdx.x % 32 / 16 * 16;
 #pragma unroll
   for (int j = 0; j < OUT_WIDTH / 16; j++) {
@@ -259,9 +259,9 @@ INLINE void consume(const Arguments& a, u32 stages, u32 full, u32 empty, char* p
     if (!POOLS && a.operands.residual) {
       await_copies();
       __syncwarp();
-      finish<true>(sums, affines, a.layer.activation, shared_address(patch));
+      write_patch<true>(sums, affines, a.layer.activation, shared_address(patch));
     } else {
-      finish<false>(sums, affines, a.layer.activation, shared_address(patch));
+      write_patch<false>(sums, affines, a.layer.activation, shared_address(patch));
     }
     __syncwarp();
     store_patch(a, patch, lane_row, start);

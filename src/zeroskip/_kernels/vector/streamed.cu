@@ -9,7 +9,7 @@
 //              x, the weights that meet them, and the rows to gather. They run ahead into the next tile.
 //   consumers  TEAMS warpgroups, each with 64 positions by all the band's rows of sums.
 //
-//   full[s]    producer threads and the copy engine -> consumers: stage s has landed
+//   full[s]    producer threads and TMA -> consumers: stage s has landed
 //   empty[s]   consumer threads -> producer: stage s has been read
 //
 // Other constants: LENGTH (V, at least 8), STAGES, BLOCKS (resident on a multiprocessor).
@@ -264,7 +264,7 @@ extern "C" __global__ void __launch_bounds__(128 * (TEAMS + PRODUCERS), BLOCKS) 
   if (threadIdx.x < STAGES) {
     barrier_init(shared + FULL_AT + 8 * threadIdx.x, 129);
     barrier_init(shared + EMPTY_AT + 8 * threadIdx.x, 128 * TEAMS);
-    publish_to_copy_engine();
+    publish_to_tma();
   }
   if (threadIdx.x < 8 * PIECES)
 #pragma unroll

@@ -1,4 +1,4 @@
-// Hopper's copy engine, and pairs of blocks that share its loads (sm_90a).
+// Hopper's TMA, and pairs of blocks that share its loads (sm_90a).
 #pragma once
 #include "hopper.cuh"
 
@@ -35,8 +35,8 @@ INLINE void barrier_wait_or_fault(u32 barrier, u32 parity) {
       : "memory");
 }
 
-// Orders this thread's writes to shared memory before the copy engine's accesses.
-INLINE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's writes to shared memory before TMA's accesses.
+INLINE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

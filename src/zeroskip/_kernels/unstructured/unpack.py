@@ -10,7 +10,7 @@ from torch import Tensor
 from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.cuda import cuda_step, divisor_bytes, has_cuda_kernels, variant_for
 from zeroskip._kernels.problem import NO_EPILOGUE, Problem
-from zeroskip._kernels.tetris.bitmask import (
+from zeroskip._kernels.unstructured.bitmask import (
     MOST_WEIGHTS,
     SEGMENT,
     bitmask_bytes,

@@ -14,9 +14,9 @@ from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, varian
 from zeroskip._kernels.layout import Strided, round_up
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_buffer, prepare_staged
-from zeroskip._kernels.tetris.lists import Packing, lists_of
-from zeroskip._kernels.tetris.tiles import Axis, Tables, Tiling, Triple, axis_of, tables_of
-from zeroskip._kernels.tetris.work import staged_input, staged_output
+from zeroskip._kernels.unstructured.lists import Packing, lists_of
+from zeroskip._kernels.unstructured.tiles import Axis, Tables, Tiling, Triple, axis_of, tables_of
+from zeroskip._kernels.unstructured.work import staged_input, staged_output
 from zeroskip._runtime.nvrtc import Variant
 from zeroskip._runtime.tensor_map import NO_TENSOR, Extent, TensorMap, box_map
 
@@ -84,7 +84,7 @@ class Tiled:
         return self.mapping.variant(problem)
 
     def loads_boxes(self, problem: Problem) -> bool:
-        """Whether Hopper's copy engine fetches a stage's planes, in place of the threads."""
+        """Whether Hopper's TMA fetches a stage's planes, in place of the threads."""
         assert problem.gpu is not None
         axes = [axis.inputs for axis in tile_axes(problem, self.tile)]
         return (

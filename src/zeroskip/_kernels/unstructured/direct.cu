@@ -113,6 +113,6 @@ extern "C" __global__ void __launch_bounds__(1024, 1) kernel(const __grid_consta
     float sum = 0.f;
     for (int split = 0; split < splits; split++) sum += ((float*)(lists + (filter * splits + split) * 32))[i % WIDTH];
     if (first_row + filter < weight.rows && n < layer.positions)
-      finish_one(a.operands, layer, position_of(layer, n), first_row + filter, sum);
+      write_one(a.operands, layer, position_of(layer, n), first_row + filter, sum);
   }
 }

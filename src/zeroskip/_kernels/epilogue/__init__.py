@@ -15,7 +15,7 @@ from zeroskip._kernels.cuda import cuda_step, divisor_bytes, has_cuda_kernels, v
 from zeroskip._kernels.problem import ACTIVATIONS, Epilogue, Pool, Problem, Step
 from zeroskip._runtime import nvrtc
 
-_SOURCE = Path(__file__).with_name("finish.cu")
+_SOURCE = Path(__file__).with_name("epilogue.cu")
 
 _RUN, _THREADS = 8, 128
 _LONGEST_SHORT_AXIS = 16
@@ -40,15 +40,15 @@ class _Axis(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def prepare_finish(problem: Problem) -> Step:
+def prepare_epilogue(problem: Problem) -> Step:
     """A step for a problem whose x is the product already. Without a pool, x may be y."""
     if not has_cuda_kernels(problem):
-        return partial(_finish_in_torch, problem)
+        return partial(_epilogue_in_torch, problem)
     entry, axes, reach = _arrange(problem)
     sizes, x_strides, residual_strides, y_strides, roles = zip(*axes, strict=True)
     steps = [math.ceil(size / step) for size, step in zip(sizes, (*reach, 1, 1), strict=True)]
     if max(math.prod(steps), *sizes) >= 2**31 - _THREADS:
-        return partial(_finish_in_torch, problem)
+        return partial(_epilogue_in_torch, problem)
     channel_axis, row_axis, column_axis = (
         roles.index(role) if role in roles else -1 for role in (_CHANNEL, _ROW, _COLUMN)
     )
@@ -67,12 +67,12 @@ def prepare_finish(problem: Problem) -> Step:
         column_axis,
         *problem.x.shape[2:],
     ) + b"".join(map(divisor_bytes, steps[:3]))
-    variant = finish_variant(problem)
+    variant = epilogue_variant(problem)
     blocks = math.ceil(math.prod(steps) * (32 if entry == "transpose" else 1) / _THREADS)
     return cuda_step(variant, problem.device, blocks=blocks, threads=_THREADS, fixed=fixed, entry=entry)
 
 
-def finish_variant(problem: Problem) -> nvrtc.Variant:
+def epilogue_variant(problem: Problem) -> nvrtc.Variant:
     return variant_for(_SOURCE, problem.dtype, problem.activation)
 
 
@@ -106,7 +106,7 @@ def _merged_axes(problem: Problem) -> list[_Axis]:
     return axes + [_Axis()] * (4 - len(axes))
 
 
-def _finish_in_torch(problem: Problem, x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
+def _epilogue_in_torch(problem: Problem, x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
     scale, bias, residual = epilogue
     result = problem.x.view(x)
     if scale is not None:

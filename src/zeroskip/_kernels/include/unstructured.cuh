@@ -11,7 +11,7 @@
 
 constexpr int SEGMENT = 128;  // columns
 
-// Written by `bitmask_bytes` in _kernels/tetris/bitmask.py.
+// Written by `bitmask_bytes` in _kernels/unstructured/bitmask.py.
 struct Bitmask {
   const unsigned char* bits;  // [rows, pitch]
   const Element* values;      // [count]
@@ -54,7 +54,7 @@ INLINE u32 bits_or_zero(const void* source, u32 is_outside) {
 }
 
 // The whole epilogue for one output, where there are too few for its speed to matter.
-INLINE void finish_one(const Operands& operands, const Layer& layer, Position position, int row, float sum) {
+INLINE void write_one(const Operands& operands, const Layer& layer, Position position, int row, float sum) {
   float value = affine_of(operands, layer.bias_is_float, row)(sum);
   if (operands.residual)
     value += to_float(operands.residual[position.offset(layer.residual) + row * layer.residual.channel]);

@@ -9,15 +9,15 @@ import torch
 
 from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.cuda import DTYPE_CODES, LARGEST_FILTER, MOST_POSITIONS, oldest_capability
-from zeroskip._kernels.finish import finish_variant
+from zeroskip._kernels.epilogue import epilogue_variant
 from zeroskip._kernels.problem import Family, Problem, Step
 from zeroskip._kernels.staging import Staging
-from zeroskip._kernels.tetris.bitmask import MOST_WEIGHTS
-from zeroskip._kernels.tetris.direct import LOADS, Direct, direct_configs
-from zeroskip._kernels.tetris.search import guess_microseconds, mappings, tiled_configs
-from zeroskip._kernels.tetris.tiled import held_configs
-from zeroskip._kernels.tetris.unpack import unpack_variant
-from zeroskip._kernels.tetris.work import Work
+from zeroskip._kernels.unstructured.bitmask import MOST_WEIGHTS
+from zeroskip._kernels.unstructured.direct import LOADS, Direct, direct_configs
+from zeroskip._kernels.unstructured.search import guess_microseconds, mappings, tiled_configs
+from zeroskip._kernels.unstructured.tiled import held_configs
+from zeroskip._kernels.unstructured.unpack import unpack_variant
+from zeroskip._kernels.unstructured.work import Work
 from zeroskip._runtime import nvrtc
 
 # A configuration is timed if its guessed time is within this factor of the best guess.
@@ -57,7 +57,7 @@ class UnstructuredFamily(Family):
             [] if weight.saves_memory else [mapping.variant(problem) for mapping in mappings(problem.dtype)]
         )
         direct = [Direct(loads, 1, 1).variant(problem) for loads in LOADS]
-        return [*direct, *tiled, finish_variant(problem), unpack_variant(problem.dtype)]
+        return [*direct, *tiled, epilogue_variant(problem), unpack_variant(problem.dtype)]
 
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, BitmaskWeight):

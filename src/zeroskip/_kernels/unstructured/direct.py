@@ -10,8 +10,8 @@ from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.cuda import LARGEST_FILTER, cuda_step, divisor_bytes, layer_bytes, variant_for
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, prepare_staged
-from zeroskip._kernels.tetris.bitmask import SEGMENT, bitmask_bytes, bitmask_tensors
-from zeroskip._kernels.tetris.work import Work, staged_input, staged_output
+from zeroskip._kernels.unstructured.bitmask import SEGMENT, bitmask_bytes, bitmask_tensors
+from zeroskip._kernels.unstructured.work import Work, staged_input, staged_output
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")

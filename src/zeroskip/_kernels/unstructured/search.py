@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from zeroskip._kernels.tetris.tiled import Mapping, Tiled, merged_groups, tile_axes, tile_counts
-from zeroskip._kernels.tetris.tiles import FARTHEST_PLACE, MOST_ROW_PADDING, Triple, tile_shapes
-from zeroskip._kernels.tetris.work import Work
+from zeroskip._kernels.unstructured.tiled import Mapping, Tiled, merged_groups, tile_axes, tile_counts
+from zeroskip._kernels.unstructured.tiles import FARTHEST_PLACE, MOST_ROW_PADDING, Triple, tile_shapes
+from zeroskip._kernels.unstructured.work import Work
 
 _SCALAR = [
     (32, 2, 1),

@@ -1,4 +1,4 @@
-// A block that sums one tile of the output in shared memory: which tile, and how it is finished.
+// A block that sums one tile of the output in shared memory: which tile, and how it is written out.
 //
 // On Hopper the blocks of a cluster share a tile and split its input channels. They add up through each
 // other's shared memory, in a fixed order, so neither partial sums nor an unpooled map reach global memory.
@@ -107,7 +107,7 @@ struct Output {
 
 // Makes the outputs of `count` filters, at most four. `sum_at` adds up their partial sums at a pixel.
 template <bool POOLS, typename Sum>
-INLINE void finish_quad(const Operands& operands, const Layer& layer, const Tiling& tiling, const Output& output,
+INLINE void write_quad(const Operands& operands, const Layer& layer, const Tiling& tiling, const Output& output,
                         int filter, int count, Sum sum_at) {
   int filters[4];
   LoadedAffine affines[4];
@@ -150,7 +150,7 @@ INLINE void finish_quad(const Operands& operands, const Layer& layer, const Tili
 // Pairs of lanes take eight filters at a time, and neighbouring pairs take neighbouring pixels. That gives
 // runs of 32 bytes or more in shared memory and in y, whatever its layout.
 template <typename Sum>
-INLINE void finish_share(const Operands& operands, const Layer& layer, const Tiling& tiling, const Tile& tile,
+INLINE void write_share(const Operands& operands, const Layer& layer, const Tiling& tiling, const Tile& tile,
                          const PartialSums& sums, Sum sum_at) {
   const int first_filter = tile.filter_tile * sums.filters, filters = min(sums.filters, tiling.group_filters - first_filter);
   const int cluster = tiling.by_cluster.value, pairs = cluster * blockDim.x / 2;
@@ -172,14 +172,14 @@ INLINE void finish_share(const Operands& operands, const Layer& layer, const Til
     for (int f = octet.whole * 8 + threadIdx.x % 2 * 4; f < filters; f += 8 * pairs_at_pixel) {
       const int filter = tile.group * tiling.group_filters + first_filter + f;
       auto sum_of = [&](int pixel) { return sum_at(pixel * sums.pitch + f); };
-      if (tiling.pool_size > 1) finish_quad<true>(operands, layer, tiling, output, filter, filters - f, sum_of);
-      else finish_quad<false>(operands, layer, tiling, output, filter, filters - f, sum_of);
+      if (tiling.pool_size > 1) write_quad<true>(operands, layer, tiling, output, filter, filters - f, sum_of);
+      else write_quad<false>(operands, layer, tiling, output, filter, filters - f, sum_of);
     }
   }
 }
 
 // Adds up, applies the epilogue, pools and stores. Every thread calls it, last, once it has written its sums.
-INLINE void finish_tile(const Operands& operands, const Layer& layer, const Tiling& tiling, const Tile& tile,
+INLINE void write_tile(const Operands& operands, const Layer& layer, const Tiling& tiling, const Tile& tile,
                         const PartialSums& sums) {
 #if __CUDA_ARCH__ >= 900
   if (const int cluster = tiling.by_cluster.value; cluster > 1) {
@@ -195,7 +195,7 @@ INLINE void finish_tile(const Operands& operands, const Layer& layer, const Tili
     asm volatile("barrier.cluster.arrive.release;" ::: "memory");
 #endif
     asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
-    finish_share(operands, layer, tiling, tile, sums, [&](int at) { return sum_of_blocks(sums.values + at, cluster); });
+    write_share(operands, layer, tiling, tile, sums, [&](int at) { return sum_of_blocks(sums.values + at, cluster); });
     // A block's memory goes when it does, and the others may still be reading it.
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
     asm volatile("barrier.cluster.wait;" ::: "memory");
@@ -203,5 +203,5 @@ INLINE void finish_tile(const Operands& operands, const Layer& layer, const Tili
   }
 #endif
   __syncthreads();
-  finish_share(operands, layer, tiling, tile, sums, [&](int at) { return sum_of_copies(sums, at); });
+  write_share(operands, layer, tiling, tile, sums, [&](int at) { return sum_of_copies(sums, at); });
 }

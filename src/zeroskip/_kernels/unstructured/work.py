@@ -48,14 +48,14 @@ class Work:
 
 def staged_input(problem: Problem) -> Strided | None:
     """Lanes lie along positions, so channels must not be the fastest axis of x."""
-    return _turned(problem.x) if math.prod(problem.x.shape) > _FEW_INPUTS else None
+    return _transposed(problem.x) if math.prod(problem.x.shape) > _FEW_INPUTS else None
 
 
 def staged_output(problem: Problem) -> Strided | None:
     if problem.pool is not None:
         return buffer(problem.unpooled_shape, "feature_major")
-    return _turned(problem.y) if math.prod(problem.y.shape) > _FEW_OUTPUTS else None
+    return _transposed(problem.y) if math.prod(problem.y.shape) > _FEW_OUTPUTS else None
 
 
-def _turned(place: Strided) -> Strided | None:
+def _transposed(place: Strided) -> Strided | None:
     return buffer(place.shape, "feature_major") if place.strides[1] == 1 and place.positions > 1 else None

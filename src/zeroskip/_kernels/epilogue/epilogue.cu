@@ -84,7 +84,7 @@ INLINE Run residual_run(const Arguments& a, const Index& index, int count) {
 }
 
 // Applies all of the epilogue but the pool to the run that starts at `index` of x.
-INLINE Run finish_run(const Arguments& a, const Index& index, int count, Run run, const Run& residual) {
+INLINE Run apply_epilogue(const Arguments& a, const Index& index, int count, Run run, const Run& residual) {
   const Operands& operands = a.operands;
   if (!operands.scale && !operands.bias && !operands.residual && a.activation == IDENTITY) return run;
   int channel = index.get(a.channel_axis);
@@ -113,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) stream(const __grid_consta
   if (index.along[3] >= a.sizes[3]) return;
   int count = min(RUN, a.sizes[0] - index.along[0]);
   Run run = load_run(a.operands.x + index.offset(a.x_strides), a.x_strides[0], count);
-  run = finish_run(a, index, count, run, residual_run(a, index, count));
+  run = apply_epilogue(a, index, count, run, residual_run(a, index, count));
   store_run(a.operands.y + index.offset(a.y_strides), a.y_strides[0], count, run);
 }
 
@@ -121,14 +121,14 @@ INLINE bool is_aligned(const Element* first_run, i64 stride) { return ((u64)firs
 
 // Eight aligned runs, eight apart along axis 1. With no branch between them, all their loads are in flight at once.
 template <typename RunOf>
-INLINE void finish_whole_runs(const Arguments& a, Index index, const Element* residual, Element* destination, RunOf run_of) {
+INLINE void write_whole_runs(const Arguments& a, Index index, const Element* residual, Element* destination, RunOf run_of) {
   Run residuals[8] = {};
   if (a.operands.residual)
 #pragma unroll
     for (int i = 0; i < 8; i++) residuals[i] = *(const Run*)(residual + 8 * i * a.residual_strides[1]);
 #pragma unroll
   for (int i = 0; i < 8; i++, index.along[1] += 8)
-    *(Run*)(destination + 8 * i * a.y_strides[1]) = finish_run(a, index, RUN, run_of(i), residuals[i]);
+    *(Run*)(destination + 8 * i * a.y_strides[1]) = apply_epilogue(a, index, RUN, run_of(i), residuals[i]);
 }
 
 // A warp turns 32 x 64 elements. It reads 128 adjacent bytes of each of 32 rows, and then trades runs
@@ -171,12 +171,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) transpose(const __grid_con
   const Element* residual = a.operands.residual + to.offset(a.residual_strides);
   const bool is_whole = count == RUN && to.along[1] + 56 < a.sizes[1] && a.y_strides[0] == 1 && is_aligned(destination, a.y_strides[1]);
   if (is_whole && (!a.operands.residual || (a.residual_strides[0] == 1 && is_aligned(residual, a.residual_strides[1])))) {
-    finish_whole_runs(a, to, residual, destination, [&](int i) { return traded[warp][place(lane % 4, lane / 4 + 8 * i)]; });
+    write_whole_runs(a, to, residual, destination, [&](int i) { return traded[warp][place(lane % 4, lane / 4 + 8 * i)]; });
     return;
   }
 #pragma unroll 1
   for (u32 row = lane / 4; row < 8 * RUN && to.along[1] < a.sizes[1]; row += 8) {
-    const Run run = finish_run(a, to, count, traded[warp][place(lane % 4, row)], residual_run(a, to, count));
+    const Run run = apply_epilogue(a, to, count, traded[warp][place(lane % 4, row)], residual_run(a, to, count));
     store_run(destination, a.y_strides[0], count, run);
     to.along[1] += 8, destination += 8 * a.y_strides[1];
   }
@@ -224,7 +224,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 5) pool(const __grid_const
       }
 #pragma unroll
       for (int i = 0; i < 3; i++)
-        best = larger(best, finish_run(a, places[i], count, runs[i], residual_run(a, places[i], count)));
+        best = larger(best, apply_epilogue(a, places[i], count, runs[i], residual_run(a, places[i], count)));
     }
   store_run(destination, a.y_strides[0], count, best);
 }

@@ -49,13 +49,13 @@ INLINE void load_stage(const Arguments& a, const Tables& tables, int stage, int 
   const int done = stage * a.stage_channels, channels = min(a.stage_channels, a.channels - done);
 #if __CUDA_ARCH__ == 900
   const u32 barrier = shared_address(tables.barriers + buffer);
-  const bool loads_box = HAS_COPY_ENGINE && a.loads_boxes;
+  const bool loads_box = HAS_TMA && a.loads_boxes;
   if (threadIdx.x == 0) {
     barrier_expect(barrier, 16 * count + (loads_box ? plane_bytes(a) : 0));
     load_bytes(shared_address(lists), a.lists + first, 16 * count, barrier);
   }
   if (stage == 0) await_previous_kernel();
-#if HAS_COPY_ENGINE
+#if HAS_TMA
   if (loads_box && threadIdx.x == 0)
     load_box(shared_address(planes), a.x_map, barrier, corner.sample, corner.column * a.layer.stride_columns - a.layer.padding_columns,
              corner.row * a.layer.stride_rows - a.layer.padding_rows, first_channel + done);

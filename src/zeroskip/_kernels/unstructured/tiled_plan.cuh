@@ -7,10 +7,10 @@ struct __align__(8) Place {
   u16 index;                // in a plane, or in a row of sums
 };
 
-#define HAS_COPY_ENGINE (VECTOR && __CUDA_ARCH__ == 900)
+#define HAS_TMA (VECTOR && __CUDA_ARCH__ == 900)
 
 struct Arguments {
-#if HAS_COPY_ENGINE
+#if HAS_TMA
   TensorMap x_map;  // (sample, column, row, channel)
 #endif
   Operands operands;

@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.tetris.ordering import group_filters, order_by_bank, to_and_fro
+from zeroskip._kernels.unstructured.ordering import group_filters, order_by_bank, to_and_fro
 
 _SMALL_WEIGHT = 2**22
 # Threads that pack side by side fight over the interpreter, and take several times as long as in turn.
