@@ -31,9 +31,9 @@ from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, 
 from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.problem import NO_EPILOGUE
 from zeroskip._kernels.tetris import TetrisFamily
-from zeroskip._kernels.tetris.lists import Packing, pack_lists
-from zeroskip._kernels.tetris.tiled import Tiled
-from zeroskip._kernels.tetris.work import Work
+from zeroskip._kernels.unstructured.lists import Packing, pack_lists
+from zeroskip._kernels.unstructured.tiled import Tiled
+from zeroskip._kernels.unstructured.work import Work
 from zeroskip._ops import tune
 from zeroskip._ops.operation import describe
 from zeroskip._runtime.timer import microseconds

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from zeroskip._kernels.finish import prepare_finish
+from zeroskip._kernels.epilogue import prepare_epilogue
 from zeroskip._kernels.layout import Layout, Strided, strides_for
 from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._nn.changes import Replacements
@@ -92,4 +92,4 @@ def _prepare(
     wanted = strides_for(shape, layout, is_linear=False)
     x, y = Strided.of(shape, strides, aligned), Strided.of(shape, wanted)
     problem = Problem(x, y, dtype, device, has_scale=True, bias_dtype=torch.float32, activation=activation)
-    return tensor_maker(shape, wanted, dtype, device), prepare_finish(problem)
+    return tensor_maker(shape, wanted, dtype, device), prepare_epilogue(problem)

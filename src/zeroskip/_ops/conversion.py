@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from zeroskip._kernels.finish import prepare_finish
+from zeroskip._kernels.epilogue import prepare_epilogue
 from zeroskip._kernels.layout import Layout, merged_stride, strides_for
 from zeroskip._kernels.problem import NO_EPILOGUE, Problem
 from zeroskip._ops.operation import strided
@@ -38,7 +38,7 @@ def _plan(
     if learns or 0 in shape or (is_linear and merged_stride(shape[:-1], given[:-1]) is None):
         return lambda x: x.new_empty_strided(shape, wanted).copy_(x)
     source = strided(shape, given, is_linear=is_linear, address=misalignment)
-    step = prepare_finish(Problem(source, strided(shape, wanted, is_linear=is_linear), dtype, device))
+    step = prepare_epilogue(Problem(source, strided(shape, wanted, is_linear=is_linear), dtype, device))
     new_output = tensor_maker(shape, wanted, dtype, device)
 
     def convert(x: Tensor) -> Tensor:
