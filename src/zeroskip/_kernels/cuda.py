@@ -1,8 +1,8 @@
 """The host's half of the structs in include/, and a step that launches a CUDA kernel."""
 
+import ctypes
 import math
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -12,8 +12,10 @@ from torch import Tensor
 
 from zeroskip._kernels.problem import ACTIVATIONS, Epilogue, Problem, Step
 from zeroskip._runtime import nvrtc
+from zeroskip._runtime.arguments import Long, lay_out
 from zeroskip._runtime.launch import Launch
 from zeroskip._runtime.nvrtc import Variant
+from zeroskip._runtime.streams import current_stream
 from zeroskip._runtime.tensor_map import TensorMap
 
 _INCLUDE_FOLDER = Path(__file__).with_name("include")
@@ -27,16 +29,27 @@ MOST_POSITIONS = 2**31 - 2**16
 """Positions are counted in 32 bits, past the end of the last tile."""
 
 
-def oldest_capability(dtype: torch.dtype) -> tuple[int, int]:
-    """Of the GPUs that the kernels without tensor cores compile for."""
-    return (8, 0) if dtype == torch.bfloat16 else (7, 5)
+def why_not_cuda(
+    problem: Problem, dtypes: Collection[torch.dtype] = DTYPE_CODES, *, tensor_cores: bool = False
+) -> str | None:
+    """Why kernels for these dtypes cannot be compiled for the problem's device, in words for the user."""
+    gpu, dtype = problem.gpu, problem.dtype
+    if dtype not in dtypes:
+        *others, last = (str(each).removeprefix("torch.") for each in dtypes)
+        return f"it computes in {', '.join(others)} and {last}, not in {dtype}"
+    if gpu is None:
+        return f"it needs an NVIDIA GPU, and the layer is on {problem.device}"
+    if tensor_cores and gpu.capability < (8, 0):
+        return f"it needs an Ampere or newer GPU (sm_80), and {gpu.name} is {gpu.architecture}"
+    major, minor = (8, 0) if dtype == torch.bfloat16 else (7, 5)
+    if gpu.capability < (major, minor):
+        return f"in {dtype} it needs sm_{major}{minor} or newer, and {gpu.name} is {gpu.architecture}"
+    return None
 
 
 def has_cuda_kernels(problem: Problem) -> bool:
-    """Whether such a kernel can be compiled for the problem's GPU and dtype."""
-    gpu = problem.gpu
-    is_new_enough = gpu is not None and gpu.capability >= oldest_capability(problem.dtype)
-    return is_new_enough and problem.dtype in DTYPE_CODES and nvrtc.why_unavailable() is None
+    """Whether a kernel without tensor cores can be compiled for the problem."""
+    return why_not_cuda(problem) is None and nvrtc.why_unavailable() is None
 
 
 def variant_for(source: Path, dtype: torch.dtype, activation: str | None, **constants: int) -> Variant:
@@ -47,14 +60,17 @@ def variant_for(source: Path, dtype: torch.dtype, activation: str | None, **cons
     )
 
 
-def divisor_bytes(value: int) -> bytes:
-    """`Divisor` of common.cuh, by Granlund and Montgomery's method."""
-    shift = (value - 1).bit_length()
-    return struct.pack("i2I", value, 2**32 * (2**shift - value) // value + 1, shift)
+def layer_variant(source: Path, problem: Problem, **constants: int) -> Variant:
+    return variant_for(source, problem.dtype, problem.activation, **constants)
 
 
-def address_bytes(tensors: Sequence[Tensor | None]) -> bytes:
-    return struct.pack(f"{len(tensors)}Q", *(0 if each is None else each.data_ptr() for each in tensors))
+def divisor_bytes(*values: int) -> bytes:
+    """A `Divisor` of common.cuh for each, by Granlund and Montgomery's method."""
+    fields = []
+    for value in values:
+        shift = (value - 1).bit_length()
+        fields += [value, ctypes.c_int32(2**32 * (2**shift - value) // value + 1).value, shift]
+    return lay_out(*fields)
 
 
 @lru_cache(maxsize=256)
@@ -65,19 +81,17 @@ def layer_bytes(problem: Problem, *, batch_first: bool = False) -> bytes:
     """
     x, y, convolution = problem.x, problem.y, problem.convolution
     batch, _, out_height, out_width = y.shape
-    group_channels = x.shape[1] // convolution.groups
     batch_runs_fastest = batch_first or x.strides[0] == 1
-    fields = struct.pack(
-        "12q18i",
-        *x.strides,
-        *(problem.residual.strides if problem.residual else (0, 0, 0, 0)),
-        *y.strides,
+    fastest = batch if batch_runs_fastest else out_height * out_width
+    residual_strides = problem.residual.strides if problem.residual else (0, 0, 0, 0)
+    return lay_out(
+        *map(Long, (*x.strides, *residual_strides, *y.strides)),
         batch,
         *x.shape[2:],
         out_height,
         out_width,
         y.positions,
-        group_channels,
+        problem.group_channels,
         *problem.filter,
         *convolution.stride,
         *convolution.padding,
@@ -85,16 +99,13 @@ def layer_bytes(problem: Problem, *, batch_first: bool = False) -> bytes:
         ACTIVATIONS.index(problem.activation),
         problem.bias_dtype == torch.float32,
         batch_runs_fastest,
+        divisor_bytes(fastest, out_width, problem.group_channels, problem.filter[1], *convolution.dilation),
     )
-    fastest = batch if batch_runs_fastest else out_height * out_width
-    divisors = (fastest, out_width, group_channels, problem.filter[1], *convolution.dilation)
-    return fields + b"".join(map(divisor_bytes, divisors))
 
 
 def persistent_blocks(problem: Problem, tiles: int, resident: int) -> int:
     """No more blocks than the rounds need: an equal number of tiles each evens out uneven tiles."""
-    assert problem.gpu is not None
-    return math.ceil(tiles / math.ceil(tiles / (resident * problem.gpu.multiprocessors)))
+    return math.ceil(tiles / math.ceil(tiles / (resident * problem.target.multiprocessors)))
 
 
 def cuda_step(
@@ -120,7 +131,7 @@ def cuda_step(
         blocks=blocks,
         threads=threads,
         pointers=5,
-        fixed=address_bytes(tensors) + fixed,
+        fixed=lay_out(*tensors, fixed),
         shared_bytes=shared_bytes,
         entry=entry,
         cluster=cluster,
@@ -146,7 +157,7 @@ class CudaStep:
     def __call__(self, x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         scale, bias, residual = epilogue
         self.launch(
-            torch._C._cuda_getCurrentRawStream(self.device_index),
+            current_stream(self.device_index),
             x.data_ptr(),
             0 if scale is None else scale.data_ptr(),
             0 if bias is None else bias.data_ptr(),

@@ -40,11 +40,12 @@ class Strided(NamedTuple):
         """Elements from the first to the last."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
+    def stride_along(self, axes: Sequence[int]) -> int | None:
+        return merged_stride([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
     def as_tokens(self) -> "Strided | None":
         """The same memory with every position a token, if they run (height, width, batch) in a row."""
-        axes = (2, 3, 0)
-        step = merged_stride([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
-        if step != 1:
+        if self.stride_along((2, 3, 0)) != 1:
             return None
         return Strided.of((self.positions, self.shape[1], 1, 1), (1, self.strides[1], 0, 0), self.aligned)
 

@@ -1,16 +1,16 @@
 """The host's half of output_tile.cuh, which the families that skip zero activations share."""
 
 import math
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from zeroskip._kernels.cuda import DTYPE_CODES, divisor_bytes, layer_bytes, oldest_capability
-from zeroskip._kernels.layout import Strided, merged_stride
+from zeroskip._kernels.cuda import divisor_bytes, layer_bytes, why_not_cuda
+from zeroskip._kernels.layout import Strided
 from zeroskip._kernels.problem import Pool, Problem, Step
 from zeroskip._kernels.staging import Staging, inner_problem, pool_staging, prepare_staged
 from zeroskip._runtime import nvrtc
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.gpu import Gpu
 
 SUMS_PADDING = 8
@@ -64,17 +64,9 @@ class Tiling:
         is_in_quads = all(each % 4 == 0 for each in (filters, batch_stride, *others))
         fields = (self.rows, self.columns, *self.pooled, *(problem.pool or _NO_POOL), *y.shape[2:], filters)
         divisors = (self.cluster, *self.counts, self.columns, self.pooled[1], math.prod(self.pooled))
-        return (
-            layer_bytes(replace(problem, y=y._replace(shape=problem.unpooled_shape), pool=None))
-            + struct.pack("11i", *fields, y.aligned and channel_stride == 1 and is_in_quads)
-            + b"".join(map(divisor_bytes, divisors))
-        )
-
-
-def gpu_for(problem: Problem) -> Gpu:
-    gpu = problem.gpu
-    assert gpu is not None
-    return gpu
+        layer = layer_bytes(replace(problem, y=y._replace(shape=problem.unpooled_shape), pool=None))
+        stores_quads = y.aligned and channel_stride == 1 and is_in_quads
+        return lay_out(layer, *fields, stores_quads, divisor_bytes(*divisors))
 
 
 @lru_cache(maxsize=1024)
@@ -106,19 +98,13 @@ def microseconds_at(rate: float, problem: Problem) -> float:
 
 def prefetched_bytes(problem: Problem, nbytes: int) -> int:
     is_worth_it = math.prod(problem.unpooled_shape) >= _POSITIONS_TO_PREFETCH * problem.y.shape[1]
-    return min(nbytes, gpu_for(problem).l2_bytes // 4) if is_worth_it else 0
+    return min(nbytes, problem.target.l2_bytes // 4) if is_worth_it else 0
 
 
 def why_not_tiled(problem: Problem, weight_elements: int) -> str | None:
-    gpu = problem.gpu
-    if gpu is None:
-        return f"it needs an NVIDIA GPU, and the layer is on {problem.device}"
-    if problem.dtype not in DTYPE_CODES:
-        return f"it computes in float16, bfloat16 and float32, not in {problem.dtype}"
-    major, minor = oldest = oldest_capability(problem.dtype)
-    if gpu.capability < oldest:
-        return f"in {problem.dtype} it needs sm_{major}{minor} or newer, and {gpu.name} is {gpu.architecture}"
-    spans = [each.span for each in (problem.x, problem.y, problem.residual) if each is not None]
+    if reason := why_not_cuda(problem):
+        return reason
+    spans = [each.span for each in (problem.x, *problem.outputs)]
     if max(*spans, math.prod(problem.unpooled_shape), weight_elements) > _MOST_ELEMENTS:
         return "it counts elements in 32 bits, so the batch must be split"
     return nvrtc.why_unavailable()
@@ -150,7 +136,6 @@ def _in_one_row(problem: Problem) -> Problem:
 
 
 def _merged(place: Strided, axes: tuple[int, ...]) -> Strided | None:
-    sizes = [place.shape[axis] for axis in axes]
-    stride = merged_stride(sizes, [place.strides[axis] for axis in axes])
-    shape = (1 if 0 in axes else place.shape[0], place.shape[1], 1, math.prod(sizes))
+    stride, length = place.stride_along(axes), math.prod(place.shape[axis] for axis in axes)
+    shape = (1 if 0 in axes else place.shape[0], place.shape[1], 1, length)
     return None if stride is None else Strided.of(shape, (*place.strides[:2], 0, stride), place.aligned)

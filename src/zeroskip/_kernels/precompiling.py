@@ -16,12 +16,11 @@ def compile_for_every_size(
     problem: Problem, kind: Hashable, variants: Callable[[Problem], Iterable[nvrtc.Variant]]
 ) -> None:
     """`kind` stands for all that `variants` depends on, besides the dtype, the activation and the GPU."""
-    assert problem.gpu is not None
-    key = (kind, problem.dtype, problem.activation, problem.gpu)
+    key = (kind, problem.dtype, problem.activation, problem.target)
     with _compiling:
         if key not in _compiled:
             # A copy out takes the activation over where it also adds the residual.
             forms = (problem, replace(problem, activation=None))
             wanted = [variant for form in forms for variant in (*variants(form), epilogue_variant(form))]
-            nvrtc.precompile(wanted, problem.gpu.architecture)
+            nvrtc.precompile(wanted, problem.target.architecture)
             _compiled.add(key)

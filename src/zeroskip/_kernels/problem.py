@@ -63,6 +63,18 @@ class Problem:
         return gpu_of(self.device)
 
     @property
+    def target(self) -> Gpu:
+        """The GPU, once a refusal has made sure of one."""
+        gpu = gpu_of(self.device)
+        assert gpu is not None
+        return gpu
+
+    @property
+    def outputs(self) -> list[Strided]:
+        """y, and the residual that is read in step with it."""
+        return [self.y] if self.residual is None else [self.y, self.residual]
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether it is a plain matrix product at each position."""
         return self.filter == (1, 1) and self.convolution[:2] == ((1, 1), (0, 0))

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from zeroskip._kernels.cuda import CudaStep
 from zeroskip._kernels.problem import Epilogue, Step
+from zeroskip._runtime.streams import allocate, current_device, current_stream, free
 
 
 def staged_launches(
@@ -19,9 +19,6 @@ def staged_launches(
 ) -> Step:
     """Bare memory is on the current GPU, so a layer on another runs `elsewhere`."""
     launch, index, nbytes = _in_turn(copy_in, inner, copy_out), inner.device_index, x_bytes + y_bytes
-    core = torch._C
-    current_device, current_stream = core._cuda_getDevice, core._cuda_getCurrentRawStream
-    allocate, free = core._cuda_cudaCachingAllocator_raw_alloc, core._cuda_cudaCachingAllocator_raw_delete
 
     def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> object:
         scale, bias, residual = epilogue

@@ -71,7 +71,7 @@ def token_staging(problem: Problem) -> Staging:
 
 
 def _writes_rows_of_runs(problem: Problem) -> bool:
-    rows = [each.as_tokens() for each in (problem.y, problem.residual) if each is not None]
+    rows = [each.as_tokens() for each in problem.outputs]
     return problem.pool is None and all(each is not None and _is_in_runs(each) for each in rows)
 
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from zeroskip._runtime.arguments import parameter_bytes
 from zeroskip._runtime.gpu import gpu_of
 from zeroskip._runtime.nvrtc import Variant, cubin
+from zeroskip._runtime.streams import current_stream
 
 _MOST_ARGUMENT_BYTES = 4096
 _MOST_COPY_BYTES = 256
@@ -39,7 +41,7 @@ class Launch:
     The kernel takes one struct: `pointers` addresses that change with each call, then the `fixed` bytes.
     Before both come `tensor_maps` descriptors of 128 bytes, which are also given with each call.
     On Hopper it may start while the kernel before it still runs, so it must call `await_previous_kernel`
-    before it touches anything but its weight. There `cluster` neighbouring blocks can share memory.
+    before it touches anything but constants. There `cluster` neighbouring blocks can share memory.
     """
 
     def __init__(
@@ -61,15 +63,19 @@ class Launch:
         self._driver, self._launch = driver, driver.cuLaunchKernelEx
         self._device = device
         self._device_index = device.index
-        self._function = _load(variant, entry, device)
+        layout = struct.Struct("128s" * tensor_maps + f"{pointers}N{len(fixed)}s")
+        self._function, size = _load(variant, entry, device)
+        # A struct is padded to the alignment of its tensor maps, or else of its pointers.
+        if size is not None and not 0 <= size - layout.size < (64 if tensor_maps else 8):
+            raise RuntimeError(f"{variant.source.name} takes {size} bytes of arguments, not {layout.size}")
         self._shape = blocks, threads, shared_bytes
         self._cluster = cluster
         self._fixed = fixed
-        self._write = struct.Struct("128s" * tensor_maps + f"{pointers}N{len(fixed)}s").pack_into
+        self._write = layout.pack_into
         self._configs: dict[int, Any] = {}
 
     def __call__(self, *addresses: int | bytes) -> None:
-        self.on(torch._C._cuda_getCurrentRawStream(self._device_index), *addresses)
+        self.on(current_stream(self._device_index), *addresses)
 
     def on(self, stream: int, *addresses: int | bytes) -> None:
         config, (arguments, table) = self._configs.get(stream), _scratch.places
@@ -80,7 +86,7 @@ class Launch:
             self._launch_in_context(config, table)
 
     def on_five_pointers(self) -> Callable[[int, int, int, int, int, int], None]:
-        """`on` for a layer's operands and no tensor map. Naming each halves Python's share of a launch."""
+        """`on` for five addresses and no tensor map. Naming each halves Python's share of a launch."""
         known_config, write, fixed = self._configs.get, self._write, self._fixed
         launch, function = self._launch, self._function
 
@@ -98,7 +104,7 @@ class Launch:
     def on_between(self, copy_in: "Launch", copy_out: "Launch") -> Callable[..., None]:
         """The same between two copies, with the addresses of their buffers last.
 
-        Three separate calls would cost the host more than a dense layer.
+        Three separate calls would cost the host more than a small kernel takes.
         """
         slot = _MOST_COPY_BYTES - struct.calcsize("5N")
         fixed_in, fixed_out, fixed, launch = copy_in._fixed, copy_out._fixed, self._fixed, self._launch
@@ -141,7 +147,7 @@ class Launch:
         gpu = gpu_of(self._device)
         may_overlap = gpu is not None and gpu.capability >= (9, 0)
         self._configs[stream] = self._config(stream, start_early=may_overlap)
-        # The kernel before the very first launch may be the one that wrote the weight.
+        # The kernel before the very first launch may be the one that wrote the constants.
         return self._config(stream, start_early=False) if is_first_launch else self._configs[stream]
 
     def _config(self, stream: int, *, start_early: bool) -> Any:
@@ -168,7 +174,8 @@ class Launch:
 
 
 @cache
-def _load(variant: Variant, entry: str, device: torch.device) -> Any:
+def _load(variant: Variant, entry: str, device: torch.device) -> tuple[Any, int | None]:
+    """The kernel, and the size of its argument."""
     from cuda.bindings import driver
 
     gpu = gpu_of(device)
@@ -181,7 +188,7 @@ def _load(variant: Variant, entry: str, device: torch.device) -> Any:
         static = checked(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(function, limit, gpu.shared_bytes - static))
-    return function
+    return function, parameter_bytes(code, entry)
 
 
 @contextlib.contextmanager

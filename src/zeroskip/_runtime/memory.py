@@ -6,6 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from zeroskip._runtime.streams import current_device
+
 
 def tensor_maker(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
@@ -16,5 +18,5 @@ def tensor_maker(
     direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
     if device.type != "cuda" or direct is None:
         return anywhere
-    sizes, steps, index, current_device = tuple(shape), tuple(strides), device.index, torch._C._cuda_getDevice
+    sizes, steps, index = tuple(shape), tuple(strides), device.index
     return lambda: direct(sizes, steps, dtype) if current_device() == index else anywhere()

@@ -1,14 +1,13 @@
 """Configurations and launcher of decode.cu, the kernel for a few tokens."""
 
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import HALF_DTYPES, cuda_step, layer_bytes, variant_for
+from zeroskip._kernels.cuda import HALF_DTYPES, cuda_step, layer_bytes, layer_variant
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, prepare_staged
@@ -21,6 +20,7 @@ from zeroskip._kernels.unstructured.bitmask import (
     segment_count,
 )
 from zeroskip._kernels.unstructured.work import Work
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -52,10 +52,9 @@ class Decode:
         )
 
     def variant(self, problem: Problem) -> Variant:
-        return variant_for(
+        return layer_variant(
             _SOURCE,
-            problem.dtype,
-            problem.activation,
+            problem,
             TOKENS=self.tokens,
             WORDS=self.words,
             STAGES=self.stages,
@@ -81,17 +80,15 @@ class Decode:
 
     def _grid(self, problem: Problem) -> tuple[int, int, int]:
         """Blocks along the tokens and along the rows, and the most tiles of rows in one."""
-        assert problem.gpu is not None
         token_blocks, tiles = (
             math.ceil(problem.x.shape[0] / self.tokens),
             math.ceil(problem.y.shape[1] / TILE_ROWS),
         )
-        room = max(1, problem.gpu.multiprocessors * self.resident // token_blocks)
+        room = max(1, problem.target.multiprocessors * self.resident // token_blocks)
         each = min(_MOST_TILES, math.ceil(tiles / room))
         return token_blocks, min(tiles, max(room, math.ceil(tiles / each))), each
 
     def _prepare(self, weight: BitmaskWeight, problem: Problem) -> Step:
-        assert problem.gpu is not None
         token_blocks, row_blocks, tiles = self._grid(problem)
         itemsize, shares = problem.dtype.itemsize, math.ceil(segment_count(weight) / self.words)
         tokens = min(self.tokens, problem.x.shape[0])
@@ -105,31 +102,29 @@ class Decode:
             bounds = self.bulk * (8 * self.stages + 4 * TILE_ROWS * tiles * (chunks + 1))
             sums = 4 * tokens * (2 * warps * _SUM_PITCH + tiles * TILE_ROWS)
             shared_bytes = self.stages * stage_bytes + sums + bounds
-            if self.resident * (shared_bytes + 1024) <= problem.gpu.shared_bytes + 1024:
+            if self.resident * (shared_bytes + 1024) <= problem.target.shared_bytes + 1024:
                 break
+        ring = lay_out(row_blocks, chunks, pitch // itemsize, stage_bytes)
         return cuda_step(
             self.variant(problem),
             problem.device,
             blocks=token_blocks * row_blocks,
             threads=32 * warps,
-            fixed=bitmask_bytes(weight)
-            + layer_bytes(problem)
-            + struct.pack("4i", row_blocks, chunks, pitch // itemsize, stage_bytes),
+            fixed=bitmask_bytes(weight) + layer_bytes(problem) + ring,
             tensors=bitmask_tensors(weight),
             shared_bytes=shared_bytes,
         )
 
 
 def decode_configs(problem: Problem) -> Iterator[Decode]:
-    assert problem.gpu is not None
     columns = problem.x.shape[1]
-    if problem.dtype not in HALF_DTYPES or problem.gpu.capability < (8, 0):
+    if problem.dtype not in HALF_DTYPES or problem.target.capability < (8, 0):
         shapes = [(1, 1, 3), (2, 1, 3)]
     elif _has_whole_words(problem):
         shapes = [(8, 1, 3), (8, 2, 3), (16, 2, 2), (16, 2, 3)]
     else:
         shapes = [(8, 1, 3), (16, 1, 3)]
-    may_be_bulk = problem.gpu.is_hopper and columns % SEGMENT == 0 and columns <= _MOST_BULK_COLUMNS
+    may_be_bulk = problem.target.is_hopper and columns % SEGMENT == 0 and columns <= _MOST_BULK_COLUMNS
     for shape in shapes:
         for bulk in {False, may_be_bulk}:
             yield Decode(*shape, warps=16, resident=1, bulk=bulk)

@@ -1,7 +1,6 @@
 """Format and launcher of gaps.cu, the kernel for one token."""
 
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import cuda_step, layer_bytes, variant_for
+from zeroskip._kernels.cuda import cuda_step, layer_bytes, layer_variant
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.staging import Staging
 from zeroskip._kernels.unstructured.work import Work
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -32,11 +31,8 @@ class Gaps:
     resident: int
     """Blocks on one multiprocessor."""
 
-    def staging(self, problem: Problem) -> Staging:
-        return Staging()
-
     def variant(self, problem: Problem) -> Variant:
-        return variant_for(_SOURCE, problem.dtype, problem.activation, GAP_BITS=self.bits, STEPS=self.steps)
+        return layer_variant(_SOURCE, problem, GAP_BITS=self.bits, STEPS=self.steps)
 
     def guess_microseconds(self, work: Work) -> float:
         nonzeros = work.columns * work.density
@@ -46,9 +42,8 @@ class Gaps:
         return 2 + math.hypot(memory, latency)
 
     def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
-        assert problem.gpu is not None
         (rows, columns), x = weight.shape, problem.x
-        room = problem.gpu.multiprocessors * self.resident
+        room = problem.target.multiprocessors * self.resident
         # Equally many rows for each warp, which has a lane for each.
         all_warps = math.ceil(rows / min(32, math.ceil(rows / (room * _MOST_WARPS))))
         warps = max(4, min(_MOST_WARPS, math.ceil(all_warps / room)))
@@ -58,7 +53,7 @@ class Gaps:
             problem.device,
             blocks=math.ceil(all_warps / warps),
             threads=32 * warps,
-            fixed=layer_bytes(problem) + struct.pack("3i", rows, _depth(columns), is_in_runs),
+            fixed=layer_bytes(problem) + lay_out(rows, _depth(columns), is_in_runs),
             tensors=weight.derive(("gaps", self.bits), lambda: pack_gaps(weight, self.bits)),
             shared_bytes=128 * _depth(columns),
         )

@@ -1,7 +1,6 @@
 """Format and launcher of token_major.cu, for very sparse weights and many tokens in the standard layout."""
 
 import math
-import struct
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import HALF_DTYPES, cuda_step, layer_bytes, variant_for
+from zeroskip._kernels.cuda import HALF_DTYPES, cuda_step, layer_bytes, layer_variant
 from zeroskip._kernels.layout import Strided
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.staging import Staging
 from zeroskip._kernels.unstructured.lists import encoded
 from zeroskip._kernels.unstructured.work import Work
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -27,11 +26,8 @@ _MOST_ROWS = _THREADS * _SET_ROWS
 
 @dataclass(frozen=True)
 class TokenMajor:
-    def staging(self, problem: Problem) -> Staging:
-        return Staging()
-
     def variant(self, problem: Problem) -> Variant:
-        return variant_for(_SOURCE, problem.dtype, problem.activation)
+        return layer_variant(_SOURCE, problem)
 
     def guess_microseconds(self, work: Work) -> float:
         in_turn = math.ceil(work.positions / _TOKENS / work.gpu.multiprocessors)
@@ -45,21 +41,19 @@ class TokenMajor:
             problem.device,
             blocks=math.ceil(problem.x.shape[0] / _TOKENS),
             threads=_THREADS,
-            fixed=layer_bytes(problem) + struct.pack("i", weight.shape[0]),
+            fixed=layer_bytes(problem) + lay_out(weight.shape[0]),
             tensors=weight.derive("token major", lambda: _steps_and_starts(weight)),
             shared_bytes=_CELL_BYTES * weight.shape[1],
         )
 
 
 def suits_token_major(problem: Problem) -> bool:
-    assert problem.gpu is not None
-    outputs = [problem.y] if problem.residual is None else [problem.y, problem.residual]
     return (
         problem.dtype in HALF_DTYPES
-        and _CELL_BYTES * problem.x.shape[1] <= problem.gpu.shared_bytes
+        and _CELL_BYTES * problem.x.shape[1] <= problem.target.shared_bytes
         and problem.y.shape[1] <= _MOST_ROWS
         and _is_in_runs(problem.x, 8)
-        and all(_is_in_runs(place, 2) for place in outputs)
+        and all(_is_in_runs(place, 2) for place in problem.outputs)
     )
 
 

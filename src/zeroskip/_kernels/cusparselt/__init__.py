@@ -13,7 +13,7 @@ from zeroskip._formats import StoredWeight, TwoFourWeight
 from zeroskip._kernels.cuda import HALF_DTYPES
 from zeroskip._kernels.cusparselt.library import Matrix, Plan, Product, why_unavailable
 from zeroskip._kernels.epilogue import prepare_epilogue
-from zeroskip._kernels.layout import ALIGNMENT, Strided, merged_stride, round_up
+from zeroskip._kernels.layout import ALIGNMENT, Strided, round_up
 from zeroskip._kernels.problem import Epilogue, Family, Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, inner_problem, prepare_staged
 
@@ -74,9 +74,7 @@ class CusparseltFamily(Family):
 def _matrix(place: Strided) -> Matrix | None:
     """A feature-major image is none: its positions run in another order."""
     features, tokens, feature_stride = place.shape[1], place.positions, place.strides[1]
-    token_stride = merged_stride(
-        *([sizes[axis] for axis in (0, 2, 3)] for sizes in (place.shape, place.strides))
-    )
+    token_stride = place.stride_along((0, 2, 3))
     if token_stride is None or not place.aligned or tokens % ALIGNMENT:
         return None
     if feature_stride == 1 and token_stride >= features and token_stride % ALIGNMENT == 0:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zeroskip._runtime.streams import current_stream, enter_device, leave_device
+
 _OLDEST_VERSION = 600
 _OPAQUE_BYTES = 16384  # More than any version's handles and descriptors take.
 _DTYPES = {torch.float16: 2, torch.bfloat16: 14}
@@ -112,8 +114,8 @@ class Plan:
 
     def _run(self, name: str, compressed: Tensor, x: Tensor, y: Tensor) -> None:
         workspace = compressed.new_empty(self._workspace_bytes) if self._workspace_bytes else None
-        stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._device.index))
-        previous = torch._C._cuda_exchangeDevice(self._device.index)
+        stream = c_void_p(current_stream(self._device.index))
+        previous = enter_device(self._device.index)
         status = getattr(_library(), f"cusparseLt{name}")(
             self._handle,
             self._plan,
@@ -127,7 +129,7 @@ class Plan:
             ctypes.byref(stream),
             1,
         )
-        torch._C._cuda_maybeExchangeDevice(previous)
+        leave_device(previous)
         _check(name, status)
 
     def _describe(self, product: Product) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.epilogue import prepare_epilogue
-from zeroskip._kernels.layout import Layout, Strided, merged_stride, strides_for
+from zeroskip._kernels.layout import Layout, Strided, strides_for
 from zeroskip._kernels.problem import Convolution, Epilogue, Family, Pair, Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, prepare_staged
 from zeroskip._kernels.unstructured.unpack import can_unpack, prepare_unpacking
@@ -66,20 +66,16 @@ def _position_axes(problem: Problem) -> tuple[int, int, int] | None:
     """An order of batch, height and width in which the positions of x and y flatten into a matrix."""
     if not problem.is_pointwise or problem.convolution.groups > 1 or problem.pool is not None:
         return None
-    orders = ((0, 2, 3), (2, 3, 0))
-    return next(
-        (axes for axes in orders if all(_step(t, axes) is not None for t in (problem.x, problem.y))), None
-    )
-
-
-def _step(place: Strided, axes: tuple[int, int, int]) -> int | None:
-    return merged_stride([place.shape[axis] for axis in axes], [place.strides[axis] for axis in axes])
+    for axes in ((0, 2, 3), (2, 3, 0)):
+        if None not in (problem.x.stride_along(axes), problem.y.stride_along(axes)):
+            return axes
+    return None
 
 
 def _as_matrix(place: Strided, axes: tuple[int, int, int]) -> tuple[Pair, Pair]:
     """Shape and strides. cuBLAS also checks the stride along an axis of size one."""
     rows, columns = place.positions, place.shape[1]
-    row_stride, column_stride = _step(place, axes) or 0, place.strides[1] if columns > 1 else 1
+    row_stride, column_stride = place.stride_along(axes) or 0, place.strides[1] if columns > 1 else 1
     return (rows, columns), (row_stride if rows > 1 else columns * column_stride, column_stride)
 
 

@@ -2,14 +2,13 @@
 
 import itertools
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, variant_for
+from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_variant
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.output_tile import (
     SUMS_PADDING,
@@ -17,10 +16,10 @@ from zeroskip._kernels.output_tile import (
     busiest,
     cluster_sizes,
     fewest_tiles,
-    gpu_for,
     prefetched_bytes,
 )
 from zeroskip._kernels.problem import Problem, Step
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -60,7 +59,7 @@ class Listed:
 
     def guess_microseconds(self, problem: Problem, density: float) -> float:
         """Fitted to an H200's times on real activations. The terms are cycles of one multiprocessor."""
-        tiling, gpu = self.tiling(problem), gpu_for(problem)
+        tiling, gpu = self.tiling(problem), problem.target
         assert tiling is not None
         blocks, columns = busiest(gpu, tiling.blocks, self.cluster), self._block_columns(problem)
         sums = self.pixels * tiling.filters // self.lanes
@@ -81,14 +80,13 @@ class Listed:
         return 0.58 + 0.85 * (self.cluster > 1) + cycles / 1750
 
     def variant(self, problem: Problem) -> Variant:
-        return variant_for(_SOURCE, problem.dtype, problem.activation, PIXELS=self.pixels, LANES=self.lanes)
+        return layer_variant(_SOURCE, problem, PIXELS=self.pixels, LANES=self.lanes)
 
     def prepare(self, problem: Problem, weight: Tensor) -> Step:
         tiling = self.tiling(problem)
         assert tiling is not None
         _, channels, taps, pitch = weight.shape
-        fields = struct.pack(
-            "9i",
+        fields = lay_out(
             pitch,
             prefetched_bytes(problem, weight.nbytes),
             self.teams.bit_length() - 1,
@@ -127,7 +125,7 @@ class Listed:
 
 
 def listed_configs(problem: Problem) -> Iterator[Listed]:
-    gpu, columns = gpu_for(problem), problem.group_channels * math.prod(problem.filter)
+    gpu, columns = problem.target, problem.group_channels * math.prod(problem.filter)
     positions = math.prod(problem.unpooled_shape[2:])
     fewest_pixels = problem.pool.size**2 if problem.pool else 1
     for (pixels, lanes), teams in itertools.product(SHAPES, (1, 2, 4, 8, 16)):

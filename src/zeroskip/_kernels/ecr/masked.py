@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +9,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, variant_for
-from zeroskip._kernels.output_tile import (
-    SUMS_PADDING,
-    Tiling,
-    busiest,
-    cluster_sizes,
-    gpu_for,
-    prefetched_bytes,
-)
+from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_variant
+from zeroskip._kernels.output_tile import SUMS_PADDING, Tiling, busiest, cluster_sizes, prefetched_bytes
 from zeroskip._kernels.problem import Problem, Step
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -80,7 +73,7 @@ class Masked:
     def guess_microseconds(self, problem: Problem, density: float) -> float:
         """Fitted to an H200's times on real activations. The terms are cycles of one multiprocessor."""
         rows, columns, run, warps, group, side, channels = self.shape
-        blocks = busiest(gpu_for(problem), self.tiling(problem).blocks, self.cluster)
+        blocks = busiest(problem.target, self.tiling(problem).blocks, self.cluster)
         teams, waves = math.prod(self.teams), math.ceil(blocks / (warps // self._warps))
         values, weights = channels * (rows + side - 1) * (columns + side - 1), channels * side**2 * run
         branches = values * (1 if group == 1 else 1.25 - (1 - density) ** group)
@@ -92,12 +85,12 @@ class Masked:
 
     def variant(self, problem: Problem) -> Variant:
         constants = {name.upper(): value for name, value in self.shape._asdict().items()}
-        return variant_for(_SOURCE, problem.dtype, problem.activation, **constants)
+        return layer_variant(_SOURCE, problem, **constants)
 
     def prepare(self, problem: Problem, weight: Tensor) -> Step:
         tiling = self.tiling(problem)
-        fields = struct.pack("3i", weight.shape[-1], prefetched_bytes(problem, weight.nbytes), self.splits)
-        divisors = divisor_bytes(math.prod(self.teams)) + divisor_bytes(self.teams[1])
+        fields = lay_out(weight.shape[-1], prefetched_bytes(problem, weight.nbytes), self.splits)
+        divisors = divisor_bytes(math.prod(self.teams), self.teams[1])
         return cuda_step(
             self.variant(problem),
             problem.device,
@@ -121,7 +114,7 @@ def _suits(shape: Patch, problem: Problem) -> bool:
 
 
 def masked_configs(problem: Problem) -> Iterator[Masked]:
-    gpu, shapes = gpu_for(problem), [shape for shape in SHAPES if _suits(shape, problem)]
+    gpu, shapes = problem.target, [shape for shape in SHAPES if _suits(shape, problem)]
     for shape, teams in itertools.product(shapes, ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4))):
         if min(Masked(shape, teams, 1, 1).tiling(problem).pooled) < 1:
             continue

@@ -2,24 +2,17 @@
 
 import itertools
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
-from zeroskip._kernels.cuda import cuda_step, variant_for
+from zeroskip._kernels.cuda import cuda_step, layer_variant
 from zeroskip._kernels.layout import round_up
-from zeroskip._kernels.output_tile import (
-    SUMS_PADDING,
-    Tiling,
-    busiest,
-    cluster_sizes,
-    gpu_for,
-    usable_multiprocessors,
-)
+from zeroskip._kernels.output_tile import SUMS_PADDING, Tiling, busiest, cluster_sizes, usable_multiprocessors
 from zeroskip._kernels.problem import Problem, Step
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -50,7 +43,7 @@ class Resident:
 
     def guess_microseconds(self, problem: Problem, density: float) -> float:
         """Fitted to an H200's times on real activations. The terms are cycles of one multiprocessor."""
-        gpu, channels, items = gpu_for(problem), self._sizes(problem)[0], self.pixels * self.splits
+        gpu, channels, items = problem.target, self._sizes(problem)[0], self.pixels * self.splits
         blocks = busiest(gpu, self.tiling(problem).blocks, self.cluster)
         by_registers = (32 if self.shape < 4 else 21) // self.warps
         resident = max(1, min(by_registers, gpu.shared_bytes // self.shared_bytes(problem)))
@@ -62,7 +55,7 @@ class Resident:
         return 1.94 + 0.1 * (self.cluster > 1) + (blocks * busy + waves * waiting + 1730 * (waves - 1)) / 1750
 
     def variant(self, problem: Problem) -> Variant:
-        return variant_for(_SOURCE, problem.dtype, problem.activation, RUNS=self.shape)
+        return layer_variant(_SOURCE, problem, RUNS=self.shape)
 
     def prepare(self, problem: Problem, weight: Tensor) -> Step:
         tiling = self.tiling(problem)
@@ -71,7 +64,7 @@ class Resident:
             problem.device,
             blocks=tiling.blocks,
             threads=32 * self.warps,
-            fixed=tiling.to_bytes() + struct.pack("6i", weight.shape[-1], self.splits, *self._sizes(problem)),
+            fixed=tiling.to_bytes() + lay_out(weight.shape[-1], self.splits, *self._sizes(problem)),
             tensors=[weight],
             shared_bytes=self.shared_bytes(problem),
             cluster=self.cluster,
@@ -89,7 +82,7 @@ class Resident:
 def resident_configs(problem: Problem) -> Iterator[Resident]:
     if not problem.is_pointwise or problem.pool is not None or problem.y.shape[2] > 1:
         return
-    gpu, width = gpu_for(problem), problem.y.shape[3]
+    gpu, width = problem.target, problem.y.shape[3]
     for shape, cluster in itertools.product(SHAPES, cluster_sizes(gpu)):
         filters = 128 * shape // problem.dtype.itemsize
         if shape > 1 and filters >= min(2 * problem.group_filters, 2 * _MOST_FILTERS):

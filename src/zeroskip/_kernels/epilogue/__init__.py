@@ -1,7 +1,6 @@
 """The epilogue and a change of layout as one pass, for kernels that cannot fuse them."""
 
 import math
-import struct
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
@@ -11,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, has_cuda_kernels, variant_for
+from zeroskip._kernels.cuda import cuda_step, divisor_bytes, has_cuda_kernels, layer_variant
 from zeroskip._kernels.problem import ACTIVATIONS, Epilogue, Pool, Problem, Step
 from zeroskip._runtime import nvrtc
+from zeroskip._runtime.arguments import Long, lay_out
 
 _SOURCE = Path(__file__).with_name("epilogue.cu")
 
@@ -52,11 +52,8 @@ def prepare_epilogue(problem: Problem) -> Step:
     channel_axis, row_axis, column_axis = (
         roles.index(role) if role in roles else -1 for role in (_CHANNEL, _ROW, _COLUMN)
     )
-    fixed = struct.pack(
-        "12q15i",
-        *x_strides,
-        *residual_strides,
-        *y_strides,
+    fixed = lay_out(
+        *map(Long, (*x_strides, *residual_strides, *y_strides)),
         *sizes,
         channel_axis,
         ACTIVATIONS.index(problem.activation),
@@ -66,14 +63,15 @@ def prepare_epilogue(problem: Problem) -> Step:
         row_axis,
         column_axis,
         *problem.x.shape[2:],
-    ) + b"".join(map(divisor_bytes, steps[:3]))
+        divisor_bytes(*steps[:3]),
+    )
     variant = epilogue_variant(problem)
     blocks = math.ceil(math.prod(steps) * (32 if entry == "transpose" else 1) / _THREADS)
     return cuda_step(variant, problem.device, blocks=blocks, threads=_THREADS, fixed=fixed, entry=entry)
 
 
 def epilogue_variant(problem: Problem) -> nvrtc.Variant:
-    return variant_for(_SOURCE, problem.dtype, problem.activation)
+    return layer_variant(_SOURCE, problem)
 
 
 def _arrange(problem: Problem) -> tuple[str, list[_Axis], tuple[int, int]]:

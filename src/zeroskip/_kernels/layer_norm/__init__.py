@@ -1,7 +1,6 @@
 """LayerNorm that reads feature-major tokens, so that a transformer need not convert them first."""
 
 import math
-import struct
 from pathlib import Path
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from zeroskip._kernels.cuda import HALF_DTYPES, MOST_POSITIONS, variant_for
 from zeroskip._kernels.layout import ALIGNMENT, round_up
 from zeroskip._runtime import nvrtc
+from zeroskip._runtime.arguments import Long, lay_out
 from zeroskip._runtime.gpu import gpu_of
 from zeroskip._runtime.launch import Launch
 
@@ -52,5 +52,5 @@ def prepare_layer_norm(
         blocks=math.ceil(tokens / (runs * ALIGNMENT)),
         threads=round_up(runs * features // ALIGNMENT, 32),
         pointers=4,
-        fixed=struct.pack("2q2if4x", *pitches, tokens, features, epsilon),
+        fixed=lay_out(*map(Long, pitches), tokens, features, float(epsilon)),
     )

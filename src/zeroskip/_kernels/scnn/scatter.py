@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,18 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, variant_for
+from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_variant
 from zeroskip._kernels.layout import round_up
-from zeroskip._kernels.output_tile import (
-    SUMS_PADDING,
-    Tiling,
-    busiest,
-    cluster_sizes,
-    gpu_for,
-    prefetched_bytes,
-)
+from zeroskip._kernels.output_tile import SUMS_PADDING, Tiling, busiest, cluster_sizes, prefetched_bytes
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.scnn.lists import MOST_PLANES, lists_of, phases, reach
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -64,7 +57,7 @@ class Scatter:
         sums_row = (self.columns + reach_columns) * self.filters
         sums_size = (self.rows + 2 * reach_rows) * sums_row + reach_columns * self.filters
         fixed = 4 * (sums_size + self.rows * self.columns * (self.filters + SUMS_PADDING) + self.filters + 4)
-        room = min(MOST_PLANES, (gpu_for(problem).shared_bytes - fixed) // (8 * list_size + 8))
+        room = min(MOST_PLANES, (problem.target.shared_bytes - fixed) // (8 * list_size + 8))
         planes = -(-_planes(problem) // self.cluster)
         chunk = -(-planes // -(-planes // room)) if room > 0 else 0
         return _Plan(
@@ -79,7 +72,7 @@ class Scatter:
         return math.prod(plan.patch) <= 32 * _WORDS[-1] and plan.chunk >= min(plan.block_planes, 16)
 
     def guess_microseconds(self, problem: Problem, density: float, weight_density: float) -> float:
-        gpu, plan = gpu_for(problem), self.plan(problem)
+        gpu, plan = problem.target, self.plan(problem)
         blocks = busiest(gpu, self.tiling(problem).blocks, self.cluster)
         resident = min(blocks, 32 // self.warps, gpu.shared_bytes // plan.shared_bytes)
         pixels, size = math.prod(plan.patch), self.rows * self.columns * self.filters
@@ -95,17 +88,13 @@ class Scatter:
     def variant(self, problem: Problem) -> Variant:
         pixels = math.prod(_patch(problem, self.rows, self.columns))
         words = next(each for each in _WORDS if 32 * each >= pixels)
-        return variant_for(_SOURCE, problem.dtype, problem.activation, WORDS=words)
+        return layer_variant(_SOURCE, problem, WORDS=words)
 
     def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
-        lists, tiling, plan = (
-            lists_of(problem, weight, self.filters),
-            self.tiling(problem),
-            self.plan(problem),
-        )
+        lists, tiling = lists_of(problem, weight, self.filters), self.tiling(problem)
+        plan = self.plan(problem)
         stride, padding, _, _ = problem.convolution
-        fields = struct.pack(
-            "14i",
+        fields = lay_out(
             self.filters.bit_length() - 1,
             _planes(problem),
             plan.block_planes,
@@ -126,7 +115,7 @@ class Scatter:
             problem.device,
             blocks=tiling.blocks,
             threads=32 * self.warps,
-            fixed=tiling.to_bytes() + fields + b"".join(map(divisor_bytes, divisors)),
+            fixed=tiling.to_bytes() + fields + divisor_bytes(*divisors),
             tensors=lists[:4],
             shared_bytes=plan.shared_bytes,
             cluster=self.cluster,
@@ -152,9 +141,7 @@ def scatter_configs(problem: Problem, weight_density: float) -> Iterator[Scatter
 
     widths = (1, 4, 8, 14) if height > 1 else (1, 8, 32, 64)
     tiles = list(itertools.product(sides(height, (1, 4, 8, 14)), sides(width, widths)))
-    clusters = [
-        each for each in cluster_sizes(gpu_for(problem)) if each == 1 or _planes(problem) >= 16 * each
-    ]
+    clusters = [each for each in cluster_sizes(problem.target) if each == 1 or _planes(problem) >= 16 * each]
     is_served = False
     for filters in (256, 128, 64, 32):
         if is_served and _entries(problem, filters, weight_density) < _FEWEST_ENTRIES:

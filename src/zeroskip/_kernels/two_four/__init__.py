@@ -5,7 +5,7 @@ layer on every GPU from Ampere on.
 """
 
 from zeroskip._formats import StoredWeight, TwoFourWeight
-from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS
+from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS, why_not_cuda
 from zeroskip._kernels.layout import ALIGNMENT, round_up
 from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Family, Problem, Step
@@ -19,13 +19,8 @@ class TwoFourFamily(Family):
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, TwoFourWeight):
             return f"it needs the pattern 2:4 or V:2:M, and the pattern is {weight.pattern}"
-        if problem.dtype not in HALF_DTYPES:
-            return f"it computes in float16 and bfloat16, not in {problem.dtype}"
-        gpu = problem.gpu
-        if gpu is None:
-            return f"it needs an NVIDIA GPU, and the layer is on {problem.device}"
-        if gpu.capability < (8, 0):
-            return f"it needs an Ampere or newer GPU (sm_80), and {gpu.name} is {gpu.architecture}"
+        if reason := why_not_cuda(problem, HALF_DTYPES, tensor_cores=True):
+            return reason
         if max(problem.filter) > LARGEST_FILTER:
             return f"it takes filters of up to {LARGEST_FILTER} x {LARGEST_FILTER}"
         batch, _, height, width = problem.unpooled_shape

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from zeroskip._kernels.layout import ALIGNMENT, Quad, Strided, merged_stride, round_up
+from zeroskip._kernels.layout import ALIGNMENT, Quad, Strided, round_up
 from zeroskip._kernels.problem import Problem
 from zeroskip._kernels.staging import Staging
 
@@ -20,9 +20,7 @@ def matrix_pitch(place: Strided) -> int | None:
         return None
     if place.positions == 1:
         return round_up(place.shape[1], ALIGNMENT)
-    return merged_stride(
-        [place.shape[axis] for axis in (0, 2, 3)], [place.strides[axis] for axis in (0, 2, 3)]
-    )
+    return place.stride_along((0, 2, 3))
 
 
 def channels_last_buffer(shape: Quad) -> Strided:
@@ -33,8 +31,7 @@ def channels_last_buffer(shape: Quad) -> Strided:
 
 @lru_cache(maxsize=64)
 def channels_last_staging(problem: Problem) -> Staging:
-    outputs = [problem.y] if problem.residual is None else [problem.y, problem.residual]
-    y_fits = problem.pool is None and all(map(matrix_pitch, outputs))
+    y_fits = problem.pool is None and all(map(matrix_pitch, problem.outputs))
     return Staging(
         None if has_channel_runs(problem.x) else channels_last_buffer(problem.x.shape),
         None if y_fits else channels_last_buffer(problem.unpooled_shape),

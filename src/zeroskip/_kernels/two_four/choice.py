@@ -56,9 +56,8 @@ def ranked_configs(problem: Problem, weight: TwoFourWeight) -> list[Config]:
 
 @lru_cache(maxsize=1024)  # A model's layers are much alike, and all meet each new number of tokens.
 def _able(problem: Problem, weight: TwoFourWeight) -> tuple[Config, ...]:
-    assert problem.gpu is not None
     configs: list[Config] = [config for config in WARP_CONFIGS if _warp_can_run(config, problem, weight)]
-    if problem.gpu.is_hopper:
+    if problem.target.is_hopper:
         configs += [config for config in WARPGROUP_CONFIGS if _warpgroup_can_run(config, problem, weight)]
     return tuple(configs)
 
@@ -74,8 +73,7 @@ def _shortlist(ranked: list[tuple[float, Config]]) -> list[Config]:
 
 
 def _warp_can_run(config: Warp, problem: Problem, weight: TwoFourWeight) -> bool:
-    assert problem.gpu is not None
-    if config.shared_bytes + 8 * config.rows > problem.gpu.shared_bytes:
+    if config.shared_bytes + 8 * config.rows > problem.target.shared_bytes:
         return False
     return config.gathers or _has_whole_chunks(problem, weight, ALIGNMENT)
 

@@ -39,9 +39,8 @@ def microseconds(config: Config, problem: Problem, weight: TwoFourWeight) -> flo
 
 
 def _warpgroup_microseconds(config: Warpgroup, problem: Problem, weight: TwoFourWeight) -> float:
-    assert problem.gpu is not None
     tiles = math.prod(config.units(problem, weight)) * config.pair
-    in_turn = math.ceil(tiles / problem.gpu.multiprocessors)
+    in_turn = math.ceil(tiles / problem.target.multiprocessors)
     resident = min(config.blocks, in_turn)
     x_bytes = 128 * config.width / (3 if config.input == "sliding" else 1)
     weight_bytes = 72 * config.rows
@@ -54,13 +53,12 @@ def _warpgroup_microseconds(config: Warpgroup, problem: Problem, weight: TwoFour
 
 
 def _warp_microseconds(config: Warp, problem: Problem, weight: TwoFourWeight) -> float:
-    assert problem.gpu is not None
     positions = problem.y.positions
     tiles = math.ceil(weight.shape[0] / tile_rows(problem, weight, config.rows)) * math.ceil(
         positions / config.width
     )
-    in_turn = math.ceil(tiles / problem.gpu.multiprocessors)
-    resident = min(in_turn, max(1, problem.gpu.shared_bytes // config.shared_bytes), 512 // config.threads)
+    in_turn = math.ceil(tiles / problem.target.multiprocessors)
+    resident = min(in_turn, max(1, problem.target.shared_bytes // config.shared_bytes), 512 // config.threads)
     x_bytes, weight_bytes = 128 * config.width, 72 * config.rows
     read = x_bytes * (1 + config.row_warps) + weight_bytes * (1 + config.column_warps)
     loaded = 128 * min(config.width, positions) + weight_bytes

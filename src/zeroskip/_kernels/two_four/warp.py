@@ -1,18 +1,18 @@
 """Configurations and launcher of warp.cu, the mma.sp kernel. It takes every layer."""
 
 import math
-import struct
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from zeroskip._formats import TwoFourWeight
-from zeroskip._kernels.cuda import cuda_step, layer_bytes, variant_for
+from zeroskip._kernels.cuda import cuda_step, layer_bytes, layer_variant
 from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_staging, prepare_staged
 from zeroskip._kernels.two_four.channels_last import channels_last_staging, has_channel_runs
 from zeroskip._kernels.two_four.weight import tile_rows, weight_bytes, weight_tensors
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -51,10 +51,9 @@ class Warp:
         return Staging(staging.x) if keeps_batch and problem.pool is None else staging
 
     def variant(self, problem: Problem) -> Variant:
-        return variant_for(
+        return layer_variant(
             _SOURCE,
-            problem.dtype,
-            problem.activation,
+            problem,
             ROW_TILES=self.rows // self.row_warps // 16,
             COLUMN_TILES=self.width // self.column_warps // 8,
             ROW_WARPS=self.row_warps,
@@ -75,7 +74,7 @@ class Warp:
         rows = tile_rows(problem, weight, self.rows)
         row_tiles = math.ceil(weight.shape[0] / rows)
         along_rows = problem.y.strides[1] == 1
-        tiling = struct.pack("4i", rows, row_tiles, along_rows, _has_whole_runs(problem, rows, along_rows))
+        tiling = lay_out(rows, row_tiles, along_rows, _has_whole_runs(problem, rows, along_rows))
         return cuda_step(
             self.variant(problem),
             problem.device,
@@ -89,8 +88,9 @@ class Warp:
 
 def _has_whole_runs(problem: Problem, rows: int, along_rows: bool) -> bool:
     """Whether the kernel can write y, and read the residual, 16 bytes at a time."""
-    outputs = [problem.y] if problem.residual is None else [problem.y, problem.residual]
     if along_rows:
-        return rows % ALIGNMENT == problem.y.shape[1] % ALIGNMENT == 0 and all(map(has_channel_runs, outputs))
+        return rows % ALIGNMENT == problem.y.shape[1] % ALIGNMENT == 0 and all(
+            map(has_channel_runs, problem.outputs)
+        )
     in_runs = aligned_staging(problem, allow_short_run=False).y is None
     return in_runs and (problem.x.strides[0] == 1 or problem.y.shape[2:] == (1, 1))

@@ -1,7 +1,6 @@
 """Configurations and launcher of warpgroup.cu, the wgmma.sp kernel for Hopper."""
 
 import math
-import struct
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,12 +9,13 @@ from typing import Literal, get_args
 from torch import Tensor
 
 from zeroskip._formats import TwoFourWeight
-from zeroskip._kernels.cuda import address_bytes, divisor_bytes, layer_bytes, variant_for
+from zeroskip._kernels.cuda import divisor_bytes, layer_bytes, layer_variant
 from zeroskip._kernels.layout import ALIGNMENT, Strided, round_up
 from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_staging, prepare_staged
 from zeroskip._kernels.two_four.channels_last import channels_last_staging, matrix_pitch
 from zeroskip._kernels.two_four.weight import tile_rows, weight_bytes, weight_tensors
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.gpu import hopper_shared_bytes
 from zeroskip._runtime.launch import Launch
 from zeroskip._runtime.nvrtc import Variant
@@ -104,10 +104,9 @@ class Warpgroup:
         return True in self._output_orders and aligned_staging(problem, allow_short_run=True).y is None
 
     def variant(self, problem: Problem, *, feature_major_y: bool) -> Variant:
-        return variant_for(
+        return layer_variant(
             _SOURCE,
-            problem.dtype,
-            problem.activation,
+            problem,
             TEAMS=self.teams,
             STACK=self._stack,
             WIDTH=self.width,
@@ -127,20 +126,17 @@ class Warpgroup:
         return prepare_staged(problem, self.staging(problem, weight), prepare)
 
     def _prepare(self, weight: TwoFourWeight, feature_major_y: bool, problem: Problem) -> Step:
-        assert problem.gpu is not None
         tensors = weight_tensors(weight, gathers=self.input == "gathered")
         rows, units = tile_rows(problem, weight, self.rows), math.prod(self.units(problem, weight))
+        tiling = self._tiling(problem, weight)
         launch = Launch(
             self.variant(problem, feature_major_y=feature_major_y),
             problem.device,
-            blocks=self.pair * min(units, self.blocks * problem.gpu.multiprocessors // self.pair),
+            blocks=self.pair * min(units, self.blocks * problem.target.multiprocessors // self.pair),
             threads=self.threads,
             tensor_maps=5,
             pointers=5,
-            fixed=address_bytes(tensors)
-            + weight_bytes(problem, weight)
-            + layer_bytes(problem)
-            + self._tiling(problem, weight),
+            fixed=lay_out(*tensors, weight_bytes(problem, weight), layer_bytes(problem), tiling),
             shared_bytes=self._shared_bytes(self.stages),
         )
         values_map, codes_map = self._weight_maps(tensors[0], tensors[1])
@@ -171,19 +167,16 @@ class Warpgroup:
 
     def _tiling(self, problem: Problem, weight: TwoFourWeight) -> bytes:
         """The end of `Arguments` in warpgroup_plan.cuh."""
-        assert problem.gpu is not None
         row_units, position_units = self.units(problem, weight)
-        band = math.ceil(row_units / math.ceil(weight.nbytes / (0.4 * problem.gpu.l2_bytes)))
-        fields = struct.pack(
-            "5i",
+        band = math.ceil(row_units / math.ceil(weight.nbytes / (0.4 * problem.target.l2_bytes)))
+        return lay_out(
             tile_rows(problem, weight, self.rows),
             self.tile_positions(problem),
             _x_is_matrix(problem),
             row_units * position_units,
             row_units // band,
+            divisor_bytes(band * position_units, band, row_units % band or 1, problem.x.shape[3] + 1),
         )
-        divisors = band * position_units, band, row_units % band or 1, problem.x.shape[3] + 1
-        return fields + b"".join(map(divisor_bytes, divisors))
 
     def _weight_maps(self, values: Tensor, codes: Tensor) -> tuple[bytes, bytes]:
         (rows, pitch), (steps, code_rows, _) = values.shape, codes.shape

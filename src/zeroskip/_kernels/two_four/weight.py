@@ -1,7 +1,6 @@
 """The host's half of weight.cuh."""
 
 import math
-import struct
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +11,7 @@ from zeroskip._formats import TwoFourWeight
 from zeroskip._formats.patterns import Pattern
 from zeroskip._formats.two_four import run_columns
 from zeroskip._kernels.problem import Problem
+from zeroskip._runtime.arguments import lay_out
 
 
 def meta_weight(weight: TwoFourWeight) -> TwoFourWeight:
@@ -56,8 +56,7 @@ def weight_tensors(weight: TwoFourWeight, *, gathers: bool) -> tuple[Tensor, Ten
 def weight_bytes(problem: Problem, weight: TwoFourWeight) -> bytes:
     """`Weight` of weight.cuh, after its addresses."""
     rows = weight.shape[0]
-    return struct.pack(
-        "6i",
+    return lay_out(
         *weight.parts["values"].shape,
         step_count(weight),
         4 * weight.quads,

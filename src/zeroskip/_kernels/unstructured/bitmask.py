@@ -1,7 +1,6 @@
 """The host's half of `Bitmask` in unstructured.cuh, for the kernels that read a weight in place."""
 
 import math
-import struct
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight
+from zeroskip._runtime.arguments import lay_out
 
 SEGMENT = 128
 """Columns between two entries of the table of starts."""
@@ -27,9 +27,9 @@ def bitmask_tensors(weight: BitmaskWeight) -> Sequence[Tensor]:
 
 
 def bitmask_bytes(weight: BitmaskWeight) -> bytes:
-    """What follows the addresses of `bitmask_tensors`."""
+    """What follows the addresses of `bitmask_tensors`, padded to their alignment."""
     pitch, count = weight.parts["bitmask"].shape[1], weight.parts["values"].numel()
-    return struct.pack("5i4x", *weight.matrix_shape, pitch, segment_count(weight), count)
+    return lay_out(*weight.matrix_shape, pitch, segment_count(weight), count, 0)
 
 
 def longest_run(weight: BitmaskWeight, segments: int) -> int:

@@ -7,7 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import LARGEST_FILTER, cuda_step, divisor_bytes, layer_bytes, variant_for
+from zeroskip._kernels.cuda import (
+    LARGEST_FILTER,
+    cuda_step,
+    divisor_bytes,
+    layer_bytes,
+    layer_variant,
+)
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, prepare_staged
 from zeroskip._kernels.unstructured.bitmask import SEGMENT, bitmask_bytes, bitmask_tensors
@@ -37,7 +43,7 @@ class Direct:
         return Staging(staged_input(problem), staged_output(problem))
 
     def variant(self, problem: Problem) -> Variant:
-        return variant_for(_SOURCE, problem.dtype, problem.activation, LOADS=self.loads)
+        return layer_variant(_SOURCE, problem, LOADS=self.loads)
 
     def guess_microseconds(self, work: Work) -> float:
         warps, blocks = self.filters * self.splits, self.blocks(work.problem)
@@ -55,14 +61,13 @@ class Direct:
 
     def _prepare(self, weight: BitmaskWeight, problem: Problem) -> Step:
         rows, warps = weight.shape[0], self.filters * self.splits
-        divisors = (self.splits, math.ceil(rows / self.filters), rows // problem.convolution.groups)
-        fixed = b"".join(map(divisor_bytes, divisors))
+        divisors = (self.splits, math.ceil(rows / self.filters), problem.group_filters)
         return cuda_step(
             self.variant(problem),
             problem.device,
             blocks=self.blocks(problem),
             threads=32 * warps,
-            fixed=bitmask_bytes(weight) + layer_bytes(problem) + fixed,
+            fixed=bitmask_bytes(weight) + layer_bytes(problem) + divisor_bytes(*divisors),
             tensors=bitmask_tensors(weight),
             shared_bytes=512 * warps,
         )

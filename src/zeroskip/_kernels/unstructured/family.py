@@ -8,10 +8,9 @@ from typing import Protocol
 import torch
 
 from zeroskip._formats import BitmaskWeight, StoredWeight
-from zeroskip._kernels.cuda import DTYPE_CODES, LARGEST_FILTER, MOST_POSITIONS, oldest_capability
+from zeroskip._kernels.cuda import LARGEST_FILTER, MOST_POSITIONS, why_not_cuda
 from zeroskip._kernels.epilogue import epilogue_variant
 from zeroskip._kernels.problem import Family, Problem, Step
-from zeroskip._kernels.staging import Staging
 from zeroskip._kernels.unstructured.bitmask import MOST_WEIGHTS
 from zeroskip._kernels.unstructured.direct import LOADS, Direct, direct_configs
 from zeroskip._kernels.unstructured.search import guess_microseconds, mappings, tiled_configs
@@ -29,8 +28,6 @@ _MOST_PACKINGS = 3
 
 
 class Config(Hashable, Protocol):
-    def staging(self, problem: Problem) -> Staging: ...
-
     def variant(self, problem: Problem) -> nvrtc.Variant: ...
 
     def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step: ...
@@ -62,16 +59,8 @@ class UnstructuredFamily(Family):
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, BitmaskWeight):
             return f"it needs the pattern unstructured, and the pattern is {weight.pattern}"
-        if problem.dtype not in DTYPE_CODES:
-            return f"it computes in float16, bfloat16 and float32, not in {problem.dtype}"
-        gpu = problem.gpu
-        if gpu is None:
-            return f"it needs an NVIDIA GPU, and the layer is on {problem.device}"
-        oldest = oldest_capability(problem.dtype)
-        if gpu.capability < oldest:
-            return (
-                f"in {problem.dtype} it needs sm_{oldest[0]}{oldest[1]}, and {gpu.name} is {gpu.architecture}"
-            )
+        if reason := why_not_cuda(problem):
+            return reason
         if weight.shape.numel() > MOST_WEIGHTS:
             return "it takes fewer than 2^31 weights"
         if Work(problem, 1).positions > MOST_POSITIONS:
@@ -96,12 +85,11 @@ class UnstructuredFamily(Family):
         return self.ranked(problem, weight)[0][0] < unpacking_microseconds(problem, weight)
 
     def prepare(self, problem: Problem, weight: BitmaskWeight, config: Config) -> Step:
-        assert problem.gpu is not None
         if len(weight.shape) == 2:
             # A copy out takes the activation over where it also adds the residual.
             forms = [problem, replace(problem, activation=None)] if problem.residual else [problem]
             variants = frozenset(variant for form in forms for variant in self.variants(form, weight))
-            _precompile(variants, problem.gpu.architecture)
+            _precompile(variants, problem.target.architecture)
         return config.prepare(problem.flattened(), weight)
 
 

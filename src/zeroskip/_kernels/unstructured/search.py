@@ -83,7 +83,6 @@ class Rates(NamedTuple):
     block: float = 1700
 
 
-_FITTED = Rates()
 _CLOCKS = 1900
 """In a microsecond."""
 
@@ -163,9 +162,9 @@ def _with_stages(work: Work, config: Tiled, shape: Shape) -> Iterator[Tiled]:
                 yield replace(config, stage_channels=math.ceil(channels / stages))
 
 
-def guess_microseconds(config: Tiled, work: Work, rates: Rates = _FITTED) -> float:
+def guess_microseconds(config: Tiled, work: Work) -> float:
     """From clocks on one multiprocessor. Whatever is busiest sets the time, and the rest add a little."""
-    problem, mapping = work.problem, config.mapping
+    problem, mapping, rates = work.problem, config.mapping, Rates()
     shape, merged = _shape_of(work, mapping, config.tile), merged_groups(problem, config.filters)
     parts = problem.convolution.groups // merged
     filter_blocks = parts * math.ceil(work.rows / parts / config.filters)

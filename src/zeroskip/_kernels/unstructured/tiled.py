@@ -1,7 +1,6 @@
 """Configurations and launcher of tiled.cu."""
 
 import math
-import struct
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,13 +9,14 @@ from typing import NamedTuple
 import torch
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, variant_for
+from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, layer_variant
 from zeroskip._kernels.layout import Strided, round_up
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_buffer, prepare_staged
 from zeroskip._kernels.unstructured.lists import Packing, lists_of
 from zeroskip._kernels.unstructured.tiles import Axis, Tables, Tiling, Triple, axis_of, tables_of
 from zeroskip._kernels.unstructured.work import staged_input, staged_output
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
 from zeroskip._runtime.tensor_map import NO_TENSOR, Extent, TensorMap, box_map
 
@@ -58,7 +58,7 @@ class Mapping(NamedTuple):
 
     def variant(self, problem: Problem) -> Variant:
         constants = {name.upper(): value for name, value in self._asdict().items()}
-        return variant_for(_SOURCE, problem.dtype, problem.activation, **constants)
+        return layer_variant(_SOURCE, problem, **constants)
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,9 @@ class Tiled:
 
     def loads_boxes(self, problem: Problem) -> bool:
         """Whether Hopper's TMA fetches a stage's planes, in place of the threads."""
-        assert problem.gpu is not None
         axes = [axis.inputs for axis in tile_axes(problem, self.tile)]
         return (
-            problem.gpu.is_hopper
+            problem.target.is_hopper
             and self.mapping.vector
             and self.mapping.lanes > 1
             and max(self.tile[0], self.stage_channels, *map(len, axes)) <= _LONGEST_BOX
@@ -125,25 +124,23 @@ class Tiled:
         sizes = (channels, stage_channels, stages, tables.plane, stage_bytes, self.buffers)
         teams = (_teams(cells, threads, stage_channels), _teams(outputs, threads, self.filters))
         divisors = (filter_blocks, filter_blocks // parts, tiles[0], tiles[2], cells, outputs)
+        fields = lay_out(
+            *self.tile, *sizes, self.splits, self.loads_boxes(problem), tiling.stores_cells, *teams
+        )
         return cuda_step(
             self.variant(problem),
             problem.device,
             blocks=filter_blocks * math.prod(tiles),
             threads=threads,
-            fixed=layer_bytes(problem)
-            + struct.pack(
-                "14i", *self.tile, *sizes, self.splits, self.loads_boxes(problem), tiling.stores_cells, *teams
-            )
-            + b"".join(map(divisor_bytes, divisors)),
+            fixed=layer_bytes(problem) + fields + divisor_bytes(*divisors),
             tensors=(*lists, *weight.derive(tiling, partial(_on_device, tables, problem.device))),
             shared_bytes=self.shared_bytes(problem.dtype, stage_bytes, places, stages),
             x_map=self._x_map(problem, stage_channels),
         )
 
     def _x_map(self, problem: Problem, stage_channels: int) -> TensorMap | None:
-        assert problem.gpu is not None
         if not self.loads_boxes(problem):
-            return (lambda _: NO_TENSOR) if problem.gpu.is_hopper and self.mapping.vector else None
+            return (lambda _: NO_TENSOR) if problem.target.is_hopper and self.mapping.vector else None
         x, (rows, columns) = problem.x, tile_axes(problem, self.tile)
         strides = [x.strides[axis] or self.mapping.wide(problem.dtype) for axis in (3, 2, 1)]
         extent = Extent([x.shape[axis] for axis in (0, 3, 2, 1)], strides, problem.dtype.itemsize)
@@ -154,7 +151,7 @@ class Tiled:
         mapping = self.mapping
         y_strides = [problem.y.strides[axis] for axis in (0, 2, 3)]
         slowest, middle, fastest = sorted(range(3), key=lambda axis: -y_strides[axis])
-        wide, written = mapping.wide(problem.dtype), filter(None, (problem.y, problem.residual))
+        wide, written = mapping.wide(problem.dtype), problem.outputs
         return Tiling(
             self.tile,
             *tile_axes(problem, self.tile),
@@ -189,7 +186,6 @@ class Tiled:
         self, problem: Problem, weight: BitmaskWeight, packing: Packing, places: int
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int, int]:
         """The lists, then the channels and the bytes of a stage."""
-        assert problem.gpu is not None
         while True:
             units, starts, rows, longest_chunk = lists_of(weight, packing)
             planes = round_up(packing.stage_channels * packing.plane * packing.cell_bytes, 16)
@@ -197,7 +193,9 @@ class Tiled:
                 round_up(planes + 16 * (longest_chunk + packing.lists), 128),
                 (len(starts) - 1) // len(rows),
             )
-            excess = self.shared_bytes(problem.dtype, stage_bytes, places, stages) / problem.gpu.shared_bytes
+            excess = (
+                self.shared_bytes(problem.dtype, stage_bytes, places, stages) / problem.target.shared_bytes
+            )
             if excess <= 1:
                 return units, starts, rows, packing.stage_channels, stage_bytes
             assert packing.stage_channels > 1, "a configuration must fit one fully dense channel"

@@ -30,8 +30,7 @@ class Work:
 
     @cached_property
     def gpu(self) -> Gpu:
-        assert self.problem.gpu is not None
-        return self.problem.gpu
+        return self.problem.target
 
     @cached_property
     def rows(self) -> int:
@@ -39,7 +38,7 @@ class Work:
 
     @cached_property
     def columns(self) -> int:
-        return self.problem.x.shape[1] // self.problem.convolution.groups * math.prod(self.problem.filter)
+        return self.problem.group_channels * math.prod(self.problem.filter)
 
     @cached_property
     def positions(self) -> int:

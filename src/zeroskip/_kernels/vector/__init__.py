@@ -17,7 +17,7 @@ from functools import partial
 import torch
 
 from zeroskip._formats import StoredWeight, VectorWeight
-from zeroskip._kernels.cuda import DTYPE_CODES
+from zeroskip._kernels.cuda import why_not_cuda
 from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Family, Problem, Step
 from zeroskip._kernels.staging import prepare_staged
@@ -37,13 +37,8 @@ class VectorFamily(Family):
         if not isinstance(weight, VectorWeight) or weight.length not in self.lengths:
             shortest, *_, longest = self.lengths
             return f"it needs vectors of {shortest} to {longest} rows, and the pattern is {weight.pattern}"
-        if problem.dtype not in DTYPE_CODES:
-            return f"it computes in float16, bfloat16 and float32, not in {problem.dtype}"
-        gpu = problem.gpu
-        if gpu is None and not _is_interpreted(problem):
-            return f"it needs an NVIDIA GPU, and the layer is on {problem.device}"
-        if gpu is not None and gpu.capability < (8, 0):
-            return f"it needs an Ampere or newer GPU (sm_80), and {gpu.name} is {gpu.architecture}"
+        if not _is_interpreted(problem) and (reason := why_not_cuda(problem, tensor_cores=True)):
+            return reason
         return None if can_run(problem, weight) else "this layer needs Triton, which is not installed"
 
     def gains_on_unpruned(self, problem: Problem) -> bool:
@@ -69,12 +64,12 @@ class VectorFamily(Family):
 
 
 def _variants(length: int, problem: Problem) -> list[Variant]:
-    assert problem.gpu is not None
-    pooling = pooling_configs(length) if problem.pool and problem.gpu.is_hopper else []
-    configs = (*cuda_configs(length, problem.gpu), *pooling)
+    pooling = pooling_configs(length) if problem.pool and problem.target.is_hopper else []
+    configs = (*cuda_configs(length, problem.target), *pooling)
     return [*(config.variant(problem) for config in configs), unfold_variant(problem)]
 
 
 def _is_interpreted(problem: Problem) -> bool:
     """Triton's interpreter runs the kernel on a CPU, for tests. It is wrong in bfloat16."""
-    return os.environ.get("TRITON_INTERPRET") == "1" and problem.dtype != torch.bfloat16
+    is_right = problem.gpu is None and problem.dtype in (torch.float16, torch.float32)
+    return is_right and os.environ.get("TRITON_INTERPRET") == "1"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import variant_for
+from zeroskip._kernels.cuda import layer_variant
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.vector.groups import Load, group_step, groups_of
 from zeroskip._runtime.nvrtc import Variant
@@ -45,10 +45,9 @@ class Direct:
         return latency + warps * issue + scattered / 6e4
 
     def variant(self, problem: Problem) -> Variant:
-        return variant_for(
+        return layer_variant(
             _SOURCE,
-            problem.dtype,
-            problem.activation,
+            problem,
             LENGTH=self.length,
             ROWS=self.rows,
             TILES=self.tiles,

@@ -1,7 +1,6 @@
 """The tables that tell a vector kernel which vectors and rows make up each of its groups."""
 
 import math
-import struct
 from typing import NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes
 from zeroskip._kernels.problem import Problem, Step
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
 
 
@@ -115,8 +115,6 @@ def group_step(
         blocks=blocks,
         threads=threads,
         tensors=groups,
-        fixed=layer_bytes(problem)
-        + divisor_bytes(count)
-        + struct.pack("i", count // problem.convolution.groups),
+        fixed=lay_out(layer_bytes(problem), divisor_bytes(count), count // problem.convolution.groups),
         shared_bytes=shared_bytes,
     )

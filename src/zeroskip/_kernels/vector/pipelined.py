@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import persistent_blocks, variant_for
+from zeroskip._kernels.cuda import layer_variant, persistent_blocks
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.vector.groups import Load, group_step, groups_of
 from zeroskip._runtime.gpu import hopper_shared_bytes
@@ -83,10 +83,9 @@ class Pipelined:
         return 0.66 + tiles * work + math.ceil(tiles / self.blocks) * latency
 
     def variant(self, problem: Problem) -> Variant:
-        return variant_for(
+        return layer_variant(
             _SOURCE,
-            problem.dtype,
-            problem.activation,
+            problem,
             LENGTH=self.length,
             WIDTH=self.width,
             COLUMN_TEAMS=self.column_teams,

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, persistent_blocks, variant_for
+from zeroskip._kernels.cuda import (
+    cuda_step,
+    divisor_bytes,
+    layer_bytes,
+    layer_variant,
+    persistent_blocks,
+)
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.vector.groups import Load
 from zeroskip._kernels.vector.schedule import SHORTEST_VECTOR, Shape, schedule_of
@@ -72,10 +78,9 @@ class Streamed:
         return 1.3 + tiles * work + math.ceil(tiles / self.blocks) * 0.03 * stages
 
     def variant(self, problem: Problem) -> Variant:
-        return variant_for(
+        return layer_variant(
             _SOURCE,
-            problem.dtype,
-            problem.activation,
+            problem,
             LENGTH=self.rows // self._shape.groups,
             GROUPS=self._shape.groups,
             TEAMS=self._teams,

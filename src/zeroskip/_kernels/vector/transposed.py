@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import variant_for
+from zeroskip._kernels.cuda import layer_variant
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.vector.groups import Load, group_step, groups_of
 from zeroskip._runtime.nvrtc import Variant
@@ -39,10 +39,9 @@ class Transposed:
         return 2.5 + blocks * self.tile * (gathers + load.columns / 21e3 + groups * self.length / 14e3)
 
     def variant(self, problem: Problem) -> Variant:
-        return variant_for(
+        return layer_variant(
             _SOURCE,
-            problem.dtype,
-            problem.activation,
+            problem,
             LENGTH=self.length,
             SHARE=self.share,
             WARPS=self.warps,

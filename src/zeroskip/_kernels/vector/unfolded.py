@@ -4,7 +4,6 @@ Only the input is expanded. The weight stays packed, and the product gathers its
 """
 
 import math
-import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from zeroskip._kernels.layout import ALIGNMENT, Strided, round_up
 from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Epilogue, Problem, Step
 from zeroskip._kernels.vector.groups import Load
 from zeroskip._kernels.vector.pipelined import Pipelined
+from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_name("unfold.cu")
@@ -57,9 +57,7 @@ class Unfolded:
             problem.device,
             blocks=strips * math.ceil(columns / _BLOCK_COLUMNS),
             threads=_THREADS,
-            fixed=layer_bytes(problem, batch_first=True)
-            + divisor_bytes(strips)
-            + struct.pack("2i", columns, pitch),
+            fixed=lay_out(layer_bytes(problem, batch_first=True), divisor_bytes(strips), columns, pitch),
         )
 
         def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
