@@ -1,19 +1,24 @@
 """The host's half of output_tile.cuh, which the families that skip zero activations share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from zeroskip._kernels.cuda import divisor_bytes, layer_bytes, why_not_cuda
+from torch import Tensor
+
+from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, why_not_cuda
 from zeroskip._kernels.layout import Strided
 from zeroskip._kernels.problem import Pool, Problem, Step
 from zeroskip._kernels.staging import Staging, inner_problem, pool_staging, prepare_staged
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.gpu import Gpu
+from zeroskip._runtime.nvrtc import Variant
 
 SUMS_PADDING = 8
+CLOCKS = 1750
+"""In a microsecond."""
 
 _NO_POOL = Pool(1, 1, 0)
 # A larger window leaves too few outputs in a tile, so a pass of its own pools it.
@@ -57,8 +62,27 @@ class Tiling:
     def blocks(self) -> int:
         return math.prod(self.counts) * self.problem.convolution.groups * self.cluster
 
-    def to_bytes(self) -> bytes:
-        """`Layer` and then `Tiling`."""
+    @property
+    def busiest(self) -> int:
+        """The most blocks on one multiprocessor."""
+        return -(-self.blocks // usable_multiprocessors(self.problem.target, self.cluster))
+
+    def step(
+        self, variant: Variant, tensors: Sequence[Tensor], fields: bytes, warps: int, shared_bytes: int
+    ) -> Step:
+        """Launches a kernel that takes the addresses of `tensors`, `Layer`, `Tiling` and then `fields`."""
+        return cuda_step(
+            variant,
+            self.problem.device,
+            blocks=self.blocks,
+            threads=32 * warps,
+            fixed=self._to_bytes() + fields,
+            tensors=tensors,
+            shared_bytes=shared_bytes,
+            cluster=self.cluster,
+        )
+
+    def _to_bytes(self) -> bytes:
         problem, y = self.problem, self.problem.y
         filters, (batch_stride, channel_stride, *others) = problem.group_filters, y.strides
         is_in_quads = all(each % 4 == 0 for each in (filters, batch_stride, *others))
@@ -83,11 +107,6 @@ def cluster_sizes(gpu: Gpu) -> tuple[int, ...]:
 
 def usable_multiprocessors(gpu: Gpu, cluster: int) -> int:
     return max(1, gpu.multiprocessors * _USABLE_OF_132[cluster] // 132)
-
-
-def busiest(gpu: Gpu, blocks: int, cluster: int) -> int:
-    """The most blocks on one multiprocessor."""
-    return -(-blocks // usable_multiprocessors(gpu, cluster))
 
 
 def microseconds_at(rate: float, problem: Problem) -> float:

@@ -46,6 +46,7 @@ class Problem:
     x: Strided
     y: Strided
     dtype: torch.dtype
+    """Of x."""
     device: torch.device
     filter: Pair = (1, 1)
     convolution: Convolution = Convolution()  # noqa: RUF009
@@ -57,6 +58,15 @@ class Problem:
     activation: str | None = None
     pool: Pool | None = None
     allow_tf32: bool = False
+    weight_dtype: torch.dtype = None  # type: ignore[assignment]
+    output_dtype: torch.dtype = None  # type: ignore[assignment]
+    """Both default to `dtype` when the problem is made, so `replace(dtype=...)` must name them too."""
+
+    def __post_init__(self) -> None:
+        if self.weight_dtype is None:
+            object.__setattr__(self, "weight_dtype", self.dtype)
+        if self.output_dtype is None:
+            object.__setattr__(self, "output_dtype", self.dtype)
 
     @property
     def gpu(self) -> Gpu | None:
@@ -147,9 +157,19 @@ class Family(ABC):
     reach: float = math.inf
     """It should serve inputs of up to this many times the size at which it was timed."""
 
-    @abstractmethod
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         """Why it cannot serve, in words for the user. None if it can."""
+        x, w, y = problem.dtype, problem.weight_dtype, problem.output_dtype
+        if not self.takes_dtypes(x, w, y):
+            return f"it does not mix an input in {x}, a weight in {w} and an output in {y}"
+        return self.own_refusal(problem, weight)
+
+    def takes_dtypes(self, x: torch.dtype, weight: torch.dtype, y: torch.dtype) -> bool:
+        return x == weight == y
+
+    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+        """Any reason but the mix of dtypes."""
+        return None
 
     @abstractmethod
     def configs(self, problem: Problem, weight: Any) -> Sequence[Hashable]:

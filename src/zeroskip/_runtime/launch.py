@@ -12,7 +12,7 @@ import torch
 
 from zeroskip._runtime.arguments import parameter_bytes
 from zeroskip._runtime.gpu import gpu_of
-from zeroskip._runtime.nvrtc import Variant, cubin
+from zeroskip._runtime.nvrtc import Variant, checked, cubin
 from zeroskip._runtime.streams import current_stream
 
 _MOST_ARGUMENT_BYTES = 4096
@@ -207,9 +207,3 @@ def _primary_context(index: int) -> Any:
     from cuda.bindings import driver
 
     return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
-
-
-def checked(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        raise RuntimeError(f"the CUDA driver failed with {result[0]!r}")
-    return result[-1]

@@ -62,16 +62,16 @@ def compile_variant(variant: Variant, architecture: str) -> tuple[bytes, str]:
     source, options, headers = variant.source, _options(variant, architecture), _headers(variant)
     # Left to find a header itself, NVRTC would look in the working folder first.
     given = len(headers), list(headers.values()), list(headers)
-    program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), os.fsencode(source), *given))
+    program = checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), os.fsencode(source), *given))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])
-        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
         report = log.rstrip(b"\0").decode(errors="replace")
         if status:
             raise RuntimeError(f"{source.name} {dict(variant.constants)} did not compile:\n{report}")
-        code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, code))
+        code = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, code))
         return bytes(code), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -110,7 +110,8 @@ def _version() -> tuple[int, int]:
     return major, minor
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value that a call of cuda.bindings gave, after its status."""
     if result[0]:
-        raise RuntimeError(f"NVRTC failed with {result[0]!r}")
+        raise RuntimeError(f"CUDA failed with {result[0]!r}")
     return result[-1]

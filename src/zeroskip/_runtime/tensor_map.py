@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zeroskip._runtime.launch import checked, in_context
+from zeroskip._runtime.launch import in_context
+from zeroskip._runtime.nvrtc import checked
 
 TensorMap = Callable[[int], bytes]
 """Gives the descriptor of a tensor of one shape that starts at an address."""

@@ -22,7 +22,7 @@ from zeroskip._kernels.problem import Epilogue, Family, Problem, Step
 class CpuFamily(Family):
     name = "cpu"
 
-    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if problem.device.type != "cpu":
             return f"it runs on a CPU, and the layer is on {problem.device}"
         if problem.dtype not in (torch.float32, torch.float16, torch.bfloat16):
@@ -54,7 +54,8 @@ class CpuFamily(Family):
 
 def _prepare_in_float32(problem: Problem, prepare: Callable[[Problem], Step]) -> Step:
     """Half-precision tensors, as a model from a GPU has them, go through copies with the same strides."""
-    inner = prepare(replace(problem, dtype=torch.float32))
+    single = torch.float32
+    inner = prepare(replace(problem, dtype=single, weight_dtype=single, output_dtype=single))
     x_span, y_span = problem.x.span, problem.y.span
     residual_span = problem.residual.span if problem.residual else 0
 

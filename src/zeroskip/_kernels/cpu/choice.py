@@ -56,7 +56,7 @@ class Work(NamedTuple):
     """Vectors of the output that are written in pieces."""
 
 
-# Fitted to the layers of ResNet-50, a transformer and a small CNN, on an Ice Lake core.
+# For one of each. From timings of ResNet-50, a transformer and a small CNN on an Ice Lake core.
 _NANOSECONDS = Work(0.28, 0.17, 2.6, 1.6, 2.2, 2.8, 1.8, 150, 17)
 
 

@@ -23,10 +23,10 @@ from zeroskip._runtime.nvrtc import Variant
 class CsrFamily(UnstructuredFamily):
     name = "csr"
 
-    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if isinstance(weight, BitmaskWeight) and len(weight.shape) != 2:
             return "it runs linear layers, and 'tetris' runs convolutions"
-        return super().refusal(problem, weight)
+        return super().own_refusal(problem, weight)
 
     def is_meant_for(self, weight: StoredWeight) -> bool:
         return weight.device.type == "cuda" and isinstance(weight, BitmaskWeight) and len(weight.shape) == 2

@@ -10,6 +10,7 @@ from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.cuda import HALF_DTYPES, cuda_step, layer_bytes, layer_variant
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.ranking import overlapped
 from zeroskip._kernels.staging import Staging, buffer, prepare_staged
 from zeroskip._kernels.unstructured.bitmask import (
     SEGMENT,
@@ -64,6 +65,11 @@ class Decode:
         )
 
     def guess_microseconds(self, work: Work) -> float:
+        """A launch and x's load, then decoding beside streaming the weight. From timings on an H100.
+
+        Divisors are bytes, or elements of x, a microsecond; 0.14 is a weight's bytes of mask and starts.
+        `unit` is a warp's microseconds for a chunk, and under 10 warps leave a multiprocessor waiting.
+        """
         problem = work.problem
         token_blocks, row_blocks, tiles = self._grid(problem)
         chunks = math.ceil(work.columns / (SEGMENT * self.words * self.warps))
@@ -73,7 +79,7 @@ class Decode:
         busy = in_turn * tiles * chunks * max(warps, 10 / min(in_turn, self.resident)) * unit
         memory = work.rows * work.columns * (work.density * problem.dtype.itemsize + 0.14) / 2.9e6
         inputs = in_turn * min(self.tokens, work.positions) * work.columns / 3e4
-        return 2.5 + inputs + float((busy**4 + memory**4) ** 0.25)
+        return 2.5 + inputs + overlapped(busy, memory)
 
     def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
         return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))

@@ -35,6 +35,10 @@ class Gaps:
         return layer_variant(_SOURCE, problem, GAP_BITS=self.bits, STEPS=self.steps)
 
     def guess_microseconds(self, work: Work) -> float:
+        """A launch, then streaming beside each warp's chain of loads. From timings on an H100.
+
+        Memory gives 3.2e6 bytes a microsecond, a row adds 80 bytes, and a load waits 0.9 microseconds.
+        """
         nonzeros = work.columns * work.density
         memory = work.rows * (nonzeros * (work.problem.dtype.itemsize + self.bits / 8) + 80) / 3.2e6
         turns = math.ceil(work.rows / (work.gpu.multiprocessors * self.resident * _MOST_WARPS))

@@ -30,6 +30,10 @@ class TokenMajor:
         return layer_variant(_SOURCE, problem)
 
     def guess_microseconds(self, work: Work) -> float:
+        """A launch, then each block loads x and walks every row. From timings on an H100.
+
+        Divisors are columns and nonzeros a microsecond. The longest of 64 rows is 2.4 deviations over.
+        """
         in_turn = math.ceil(work.positions / _TOKENS / work.gpu.multiprocessors)
         mean = work.columns * work.density
         longest = mean + 2.4 * math.sqrt(mean) + 1

@@ -34,7 +34,7 @@ def _plan(product: Product, algorithm: Algorithm) -> Plan:
 class CusparseltFamily(Family):
     name = "cusparselt"
 
-    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, TwoFourWeight) or weight.pattern.span != 4:
             return f"it needs the pattern 2:4, and the pattern is {weight.pattern}"
         if problem.dtype not in HALF_DTYPES:

@@ -32,8 +32,8 @@ class LibraryConvolution:
 class DenseFamily(Family):
     name = "dense"
 
-    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
-        return None
+    def takes_dtypes(self, x: torch.dtype, weight: torch.dtype, y: torch.dtype) -> bool:
+        return x == y
 
     def configs(self, problem: Problem, weight: StoredWeight) -> list[MatrixProduct | LibraryConvolution]:
         product = [MatrixProduct()] if _position_axes(problem) else []
@@ -57,9 +57,10 @@ class DenseFamily(Family):
 
 def _matrix_source(problem: Problem, weight: StoredWeight) -> Callable[[], Tensor]:
     if isinstance(weight, BitmaskWeight) and can_unpack(problem, weight):
-        return prepare_unpacking(weight)
-    # A twin, since the weight holds its plans and a cycle would delay freeing it.
-    return type(weight)(weight.shape, weight.pattern, weight.parts).to_matrix
+        matrix = prepare_unpacking(weight)
+    else:  # A twin, since the weight holds its plans and a cycle would delay freeing it.
+        matrix = type(weight)(weight.shape, weight.pattern, weight.parts).to_matrix
+    return matrix if problem.weight_dtype == problem.dtype else lambda: matrix().to(problem.dtype)
 
 
 def _position_axes(problem: Problem) -> tuple[int, int, int] | None:

@@ -5,7 +5,6 @@ masked    keeps them as a bit mask, and the weights in registers; serves 3 x 3 a
 resident  lists each pixel's own, with the weights in shared memory; serves 1 x 1 at stride 1
 """
 
-from collections import Counter
 from functools import lru_cache, partial
 
 from zeroskip._formats import DenseWeight, StoredWeight
@@ -15,12 +14,13 @@ from zeroskip._kernels.ecr.resident import Resident, resident_configs
 from zeroskip._kernels.ecr.weight import input_major, input_major_elements
 from zeroskip._kernels.output_tile import microseconds_at, prepare_tiled, tiled_problem, why_not_tiled
 from zeroskip._kernels.problem import Family, Problem, Step
+from zeroskip._kernels.ranking import shortlist
 
 Config = Listed | Masked | Resident
 
 # The share of nonzero inputs that the guesses assume. It is typical after a ReLU.
 _DENSITY = 0.4
-_MOST_CONFIGS, _MOST_OF_ONE_SHAPE = 10, 3
+_MOST_CONFIGS = 10
 # More products of nonzeros than one multiprocessor makes in a microsecond.
 _MOST_PRODUCTS, _MOST_PRODUCTS_3X3 = 4e4, 1e5
 
@@ -30,7 +30,7 @@ class EcrFamily(Family):
     skips_input_zeros = True
     reach = 2  # With more positions the tensor cores soon overtake it.
 
-    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, DenseWeight):
             return f"it needs pack(weight, 'dense'), and the pattern is {weight.pattern}"
         return why_not_tiled(problem, input_major_elements(weight, problem.convolution.groups))
@@ -50,10 +50,5 @@ class EcrFamily(Family):
 @lru_cache(maxsize=1024)
 def _ranked(problem: Problem) -> tuple[Config, ...]:
     configs: list[Config] = [*listed_configs(problem), *masked_configs(problem), *resident_configs(problem)]
-    seen: Counter[object] = Counter()
-    varied = []
-    for config in sorted(configs, key=lambda each: each.guess_microseconds(problem, _DENSITY)):
-        seen[config.shape] += 1
-        if seen[config.shape] <= _MOST_OF_ONE_SHAPE:
-            varied.append(config)
-    return tuple(varied[:_MOST_CONFIGS])
+    guesses = ((config.guess_microseconds(problem, _DENSITY), config) for config in configs)
+    return tuple(config for _, config in shortlist(guesses, _MOST_CONFIGS, kind=lambda config: config.shape))

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_variant
+from zeroskip._kernels.cuda import divisor_bytes, layer_variant
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.output_tile import (
+    CLOCKS,
     SUMS_PADDING,
     Tiling,
-    busiest,
     cluster_sizes,
     fewest_tiles,
     prefetched_bytes,
@@ -58,10 +58,13 @@ class Listed:
         return 4 * max(sums, self.teams * team_size + warps * list_size)
 
     def guess_microseconds(self, problem: Problem, density: float) -> float:
-        """Fitted to an H200's times on real activations. The terms are cycles of one multiprocessor."""
+        """A launch, the busiest multiprocessor's work, and each wave's waits. From timings on an H200.
+
+        The last line's constants are microseconds, and the others clocks for one of what they multiply.
+        """
         tiling, gpu = self.tiling(problem), problem.target
         assert tiling is not None
-        blocks, columns = busiest(gpu, tiling.blocks, self.cluster), self._block_columns(problem)
+        blocks, columns = tiling.busiest, self._block_columns(problem)
         sums = self.pixels * tiling.filters // self.lanes
         warps, pixels = self.teams * self.splits, self.pixels * self.teams
         resident = min(
@@ -77,7 +80,7 @@ class Listed:
         epilogue = pixels * tiling.filters * (0.11 * self.splits + 0.36) + 43 * warps
         waiting = 2100 * math.ceil(columns / (self.splits * self._warp_columns(problem))) + 68 * steps / warps
         cycles = blocks * (gathering + product + epilogue) + waiting * math.ceil(blocks / resident)
-        return 0.58 + 0.85 * (self.cluster > 1) + cycles / 1750
+        return 0.58 + 0.85 * (self.cluster > 1) + cycles / CLOCKS
 
     def variant(self, problem: Problem) -> Variant:
         return layer_variant(_SOURCE, problem, PIXELS=self.pixels, LANES=self.lanes)
@@ -95,17 +98,10 @@ class Listed:
             self._block_columns(problem),
             self._warp_columns(problem),
             *self._sizes(problem),
+            divisor_bytes(taps),
         )
-        return cuda_step(
-            self.variant(problem),
-            problem.device,
-            blocks=tiling.blocks,
-            threads=32 * self.teams * self.splits,
-            fixed=tiling.to_bytes() + fields + divisor_bytes(taps),
-            tensors=[weight],
-            shared_bytes=self.shared_bytes(problem),
-            cluster=self.cluster,
-        )
+        warps = self.teams * self.splits
+        return tiling.step(self.variant(problem), [weight], fields, warps, self.shared_bytes(problem))
 
     def _filters(self, problem: Problem) -> int:
         return self.lanes * 16 // problem.dtype.itemsize

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_variant
-from zeroskip._kernels.output_tile import SUMS_PADDING, Tiling, busiest, cluster_sizes, prefetched_bytes
+from zeroskip._kernels.cuda import divisor_bytes, layer_variant
+from zeroskip._kernels.output_tile import CLOCKS, SUMS_PADDING, Tiling, cluster_sizes, prefetched_bytes
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
@@ -71,9 +71,12 @@ class Masked:
         return 4 * self._warps * self.shape.rows * self.shape.columns * (32 * self.shape.run + SUMS_PADDING)
 
     def guess_microseconds(self, problem: Problem, density: float) -> float:
-        """Fitted to an H200's times on real activations. The terms are cycles of one multiprocessor."""
+        """A launch, each warp's steps on 4 schedulers, and each wave's waits. From timings on an H200.
+
+        The last line's constants are microseconds, and the others clocks for one of what they multiply.
+        """
         rows, columns, run, warps, group, side, channels = self.shape
-        blocks = busiest(problem.target, self.tiling(problem).blocks, self.cluster)
+        blocks = self.tiling(problem).busiest
         teams, waves = math.prod(self.teams), math.ceil(blocks / (warps // self._warps))
         values, weights = channels * (rows + side - 1) * (columns + side - 1), channels * side**2 * run
         branches = values * (1 if group == 1 else 1.25 - (1 - density) ** group)
@@ -81,7 +84,7 @@ class Masked:
         steps = math.ceil(problem.group_channels / (self.splits * self.cluster * channels))
         epilogue = 32 * run * rows * columns * teams * (0.097 * self.splits + 0.44)
         cycles = blocks * (steps * step * self._warps / 4 + epilogue) + waves * (11 * steps * values + 400)
-        return 0.93 + 0.63 * (self.cluster > 1) + cycles / 1750
+        return 0.93 + 0.63 * (self.cluster > 1) + cycles / CLOCKS
 
     def variant(self, problem: Problem) -> Variant:
         constants = {name.upper(): value for name, value in self.shape._asdict().items()}
@@ -89,18 +92,9 @@ class Masked:
 
     def prepare(self, problem: Problem, weight: Tensor) -> Step:
         tiling = self.tiling(problem)
-        fields = lay_out(weight.shape[-1], prefetched_bytes(problem, weight.nbytes), self.splits)
         divisors = divisor_bytes(math.prod(self.teams), self.teams[1])
-        return cuda_step(
-            self.variant(problem),
-            problem.device,
-            blocks=tiling.blocks,
-            threads=32 * self._warps,
-            fixed=tiling.to_bytes() + fields + divisors,
-            tensors=[weight],
-            shared_bytes=self.shared_bytes(problem),
-            cluster=self.cluster,
-        )
+        fields = lay_out(weight.shape[-1], prefetched_bytes(problem, weight.nbytes), self.splits, divisors)
+        return tiling.step(self.variant(problem), [weight], fields, self._warps, self.shared_bytes(problem))
 
 
 def _suits(shape: Patch, problem: Problem) -> bool:

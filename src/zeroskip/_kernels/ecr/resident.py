@@ -8,9 +8,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from zeroskip._kernels.cuda import cuda_step, layer_variant
+from zeroskip._kernels.cuda import layer_variant
 from zeroskip._kernels.layout import round_up
-from zeroskip._kernels.output_tile import SUMS_PADDING, Tiling, busiest, cluster_sizes, usable_multiprocessors
+from zeroskip._kernels.output_tile import CLOCKS, SUMS_PADDING, Tiling, cluster_sizes, usable_multiprocessors
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
@@ -42,9 +42,12 @@ class Resident:
         return weights + 8 * self.warps * list_size + 4 * self.pixels * (sums + input_pitch)
 
     def guess_microseconds(self, problem: Problem, density: float) -> float:
-        """Fitted to an H200's times on real activations. The terms are cycles of one multiprocessor."""
+        """A launch, the busiest multiprocessor's work, and each wave's waits. From timings on an H200.
+
+        The first two terms of the result are microseconds, and the other constants clocks.
+        """
         gpu, channels, items = problem.target, self._sizes(problem)[0], self.pixels * self.splits
-        blocks = busiest(gpu, self.tiling(problem).blocks, self.cluster)
+        blocks = self.tiling(problem).busiest
         by_registers = (32 if self.shape < 4 else 21) // self.warps
         resident = max(1, min(by_registers, gpu.shared_bytes // self.shared_bytes(problem)))
         waves, weights = math.ceil(blocks / resident), channels * self.shape
@@ -52,23 +55,16 @@ class Resident:
         waiting = 6 * math.ceil(items / self.warps) * channels / self.splits
         # Without room beside the kernel before it, the copy of the weights is not hidden.
         waiting += 0.62 * weights * (2 * blocks > resident)
-        return 1.94 + 0.1 * (self.cluster > 1) + (blocks * busy + waves * waiting + 1730 * (waves - 1)) / 1750
+        return (
+            1.94 + 0.1 * (self.cluster > 1) + (blocks * busy + waves * waiting + 1730 * (waves - 1)) / CLOCKS
+        )
 
     def variant(self, problem: Problem) -> Variant:
         return layer_variant(_SOURCE, problem, RUNS=self.shape)
 
     def prepare(self, problem: Problem, weight: Tensor) -> Step:
-        tiling = self.tiling(problem)
-        return cuda_step(
-            self.variant(problem),
-            problem.device,
-            blocks=tiling.blocks,
-            threads=32 * self.warps,
-            fixed=tiling.to_bytes() + lay_out(weight.shape[-1], self.splits, *self._sizes(problem)),
-            tensors=[weight],
-            shared_bytes=self.shared_bytes(problem),
-            cluster=self.cluster,
-        )
+        tiling, fields = self.tiling(problem), lay_out(weight.shape[-1], self.splits, *self._sizes(problem))
+        return tiling.step(self.variant(problem), [weight], fields, self.warps, self.shared_bytes(problem))
 
     def _sizes(self, problem: Problem) -> tuple[int, int, int, int]:
         """Channels of a block and of a split, words of a pixel's inputs, and entries of a list."""

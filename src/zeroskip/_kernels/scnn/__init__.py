@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.output_tile import microseconds_at, prepare_tiled, tiled_problem, why_not_tiled
 from zeroskip._kernels.problem import Family, Problem, Step
+from zeroskip._kernels.ranking import shortlist
 from zeroskip._kernels.scnn.scatter import Scatter, is_within_reach, scatter_configs
 
 # The share of nonzero inputs that the guesses assume.
@@ -18,7 +19,7 @@ class ScnnFamily(Family):
     name = "scnn"
     skips_input_zeros = True
 
-    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, BitmaskWeight):
             return f"it needs pack(weight, 'unstructured'), and the pattern is {weight.pattern}"
         if weight.saves_memory:
@@ -33,9 +34,8 @@ class ScnnFamily(Family):
         return (1 - weight.sparsity) * (1 - input_zeros) * microseconds_at(_MOST_PRODUCTS, problem)
 
     def configs(self, problem: Problem, weight: BitmaskWeight) -> tuple[Scatter, ...]:
-        return _ranked(
-            tiled_problem(problem), round(weight.parts["values"].numel() / weight.shape.numel(), 2)
-        )
+        density = round(weight.parts["values"].numel() / weight.shape.numel(), 2)
+        return _ranked(tiled_problem(problem), density)
 
     def prepare(self, problem: Problem, weight: BitmaskWeight, config: Scatter) -> Step:
         return prepare_tiled(problem, partial(config.prepare, weight=weight))
@@ -44,5 +44,5 @@ class ScnnFamily(Family):
 @lru_cache(maxsize=1024)
 def _ranked(problem: Problem, weight_density: float) -> tuple[Scatter, ...]:
     configs = scatter_configs(problem, weight_density)
-    ranked = sorted(configs, key=lambda each: each.guess_microseconds(problem, _DENSITY, weight_density))
-    return tuple(ranked[:_MOST_CONFIGS])
+    guesses = ((each.guess_microseconds(problem, _DENSITY, weight_density), each) for each in configs)
+    return tuple(config for _, config in shortlist(guesses, _MOST_CONFIGS))

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_variant
+from zeroskip._kernels.cuda import divisor_bytes, layer_variant
 from zeroskip._kernels.layout import round_up
-from zeroskip._kernels.output_tile import SUMS_PADDING, Tiling, busiest, cluster_sizes, prefetched_bytes
+from zeroskip._kernels.output_tile import CLOCKS, SUMS_PADDING, Tiling, cluster_sizes, prefetched_bytes
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.scnn.lists import MOST_PLANES, lists_of, phases, reach
 from zeroskip._runtime.arguments import lay_out
@@ -72,8 +72,12 @@ class Scatter:
         return math.prod(plan.patch) <= 32 * _WORDS[-1] and plan.chunk >= min(plan.block_planes, 16)
 
     def guess_microseconds(self, problem: Problem, density: float, weight_density: float) -> float:
+        """A launch, then each block's scattering, epilogue and waits for chunks. From timings on an H200.
+
+        The last line's constants are microseconds, and the others clocks for one of what they multiply.
+        """
         gpu, plan = problem.target, self.plan(problem)
-        blocks = busiest(gpu, self.tiling(problem).blocks, self.cluster)
+        blocks = self.tiling(problem).busiest
         resident = min(blocks, 32 // self.warps, gpu.shared_bytes // plan.shared_bytes)
         pixels, size = math.prod(plan.patch), self.rows * self.columns * self.filters
         # An activation takes a cycle for each weight on its busiest bank.
@@ -83,7 +87,7 @@ class Scatter:
         busy = plan.block_planes * (scattering + 25 + pixels / 4) + chunks * (0.15 * size + 40 * self.warps)
         epilogue = size * (0.3 + 0.5 / self.cluster)
         waiting = chunks * (2000 + plan.chunk / self.warps * 150)
-        return 2 + 0.7 * (self.cluster > 1) + blocks * (busy + epilogue + waiting / resident) / 1750
+        return 2 + 0.7 * (self.cluster > 1) + blocks * (busy + epilogue + waiting / resident) / CLOCKS
 
     def variant(self, problem: Problem) -> Variant:
         pixels = math.prod(_patch(problem, self.rows, self.columns))
@@ -108,18 +112,9 @@ class Scatter:
             *reach(problem),
             plan.sums_row,
             plan.sums_size,
+            divisor_bytes(plan.patch[1], math.prod(phases(problem)), phases(problem)[1]),
         )
-        divisors = (plan.patch[1], math.prod(phases(problem)), phases(problem)[1])
-        return cuda_step(
-            self.variant(problem),
-            problem.device,
-            blocks=tiling.blocks,
-            threads=32 * self.warps,
-            fixed=tiling.to_bytes() + fields + divisor_bytes(*divisors),
-            tensors=lists[:4],
-            shared_bytes=plan.shared_bytes,
-            cluster=self.cluster,
-        )
+        return tiling.step(self.variant(problem), lists[:4], fields, self.warps, plan.shared_bytes)
 
 
 def is_within_reach(problem: Problem) -> bool:

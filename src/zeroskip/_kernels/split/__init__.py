@@ -36,7 +36,7 @@ class SplitFamily(Family):
         """`main` runs the 2:4 part, and one of the others the remainder."""
         self._main, self._linear, self._conv = main, linear, conv
 
-    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if isinstance(weight, BitmaskWeight) and problem.dtype not in HALF_DTYPES:
             return f"it computes in float16 and bfloat16, not in {problem.dtype}"
         if isinstance(weight, BitmaskWeight) and weight.saves_memory:

@@ -16,7 +16,7 @@ from zeroskip._runtime import nvrtc
 class TwoFourFamily(Family):
     name = "two_four"
 
-    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, TwoFourWeight):
             return f"it needs the pattern 2:4 or V:2:M, and the pattern is {weight.pattern}"
         if reason := why_not_cuda(problem, HALF_DTYPES, tensor_cores=True):

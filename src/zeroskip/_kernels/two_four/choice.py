@@ -7,6 +7,7 @@ from functools import lru_cache
 from zeroskip._formats import TwoFourWeight
 from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.problem import Problem
+from zeroskip._kernels.ranking import shortlist
 from zeroskip._kernels.two_four.estimate import Config, microseconds
 from zeroskip._kernels.two_four.warp import Warp
 from zeroskip._kernels.two_four.warpgroup import Warpgroup
@@ -65,11 +66,7 @@ def _able(problem: Problem, weight: TwoFourWeight) -> tuple[Config, ...]:
 @lru_cache(maxsize=1024)
 def _ranked(problem: Problem, weight: TwoFourWeight) -> list[Config]:
     estimates = [(microseconds(config, problem, weight), config) for config in _able(problem, weight)]
-    return _shortlist(sorted(estimates, key=lambda pair: pair[0]))
-
-
-def _shortlist(ranked: list[tuple[float, Config]]) -> list[Config]:
-    return [config for time, config in ranked[:_MOST_CONFIGS] if time <= _MOST_SLOWDOWN * ranked[0][0]]
+    return [config for _, config in shortlist(estimates, _MOST_CONFIGS, _MOST_SLOWDOWN)]
 
 
 def _warp_can_run(config: Warp, problem: Problem, weight: TwoFourWeight) -> bool:

@@ -1,9 +1,10 @@
-"""A rough model of a configuration's time, good for ranking. Its rates are fitted to an H200."""
+"""Guesses a configuration's time. Rates and latencies are rounded from timings on an H200."""
 
 import math
 
 from zeroskip._formats import TwoFourWeight
 from zeroskip._kernels.problem import Problem
+from zeroskip._kernels.ranking import overlapped
 from zeroskip._kernels.two_four.warp import Warp
 from zeroskip._kernels.two_four.warpgroup import Warpgroup
 from zeroskip._kernels.two_four.weight import step_count, tile_rows
@@ -29,16 +30,18 @@ _GATHER_PENALTY = 1.5
 
 
 def microseconds(config: Config, problem: Problem, weight: TwoFourWeight) -> float:
+    """A launch and the copies, and the busiest multiprocessor's tiles beside streaming every tensor once."""
     if isinstance(config, Warp):
         staging, busy = config.staging(problem), _warp_microseconds(config, problem, weight)
     else:
         staging, busy = config.staging(problem, weight), _warpgroup_microseconds(config, problem, weight)
     outputs = math.prod(problem.unpooled_shape) * (2 if problem.residual else 1)
     streaming = (weight.nbytes + 2 * (math.prod(problem.x.shape) + outputs)) / _MEMORY_RATE
-    return _LAUNCH + _overlapped(busy, streaming) + staging.microseconds
+    return _LAUNCH + overlapped(busy, streaming) + staging.microseconds
 
 
 def _warpgroup_microseconds(config: Warpgroup, problem: Problem, weight: TwoFourWeight) -> float:
+    """A step of 64 columns takes as long as shared memory, L2 or its latency. A row has 72 bytes in it."""
     tiles = math.prod(config.units(problem, weight)) * config.pair
     in_turn = math.ceil(tiles / problem.target.multiprocessors)
     resident = min(config.blocks, in_turn)
@@ -47,7 +50,7 @@ def _warpgroup_microseconds(config: Warpgroup, problem: Problem, weight: TwoFour
     read = config.rows * (2 * config.width + 64)
     loaded = x_bytes * (_GATHER_PENALTY if config.input == "gathered" else 1) + weight_bytes / config.pair
     latency = max(_STEP_LATENCY, _LOAD_LATENCY / (config.stages - 1))
-    step = _overlapped((read + x_bytes + weight_bytes) / _SHARED_RATE, loaded / _L2_RATE, latency / resident)
+    step = overlapped((read + x_bytes + weight_bytes) / _SHARED_RATE, loaded / _L2_RATE, latency / resident)
     output = 2 * config.rows * config.width * (2 if problem.residual else 1) / _OUTPUT_RATE
     return in_turn * (step_count(weight) * step + (output + _TILE_LATENCY) / resident)
 
@@ -62,15 +65,10 @@ def _warp_microseconds(config: Warp, problem: Problem, weight: TwoFourWeight) ->
     x_bytes, weight_bytes = 128 * config.width, 72 * config.rows
     read = x_bytes * (1 + config.row_warps) + weight_bytes * (1 + config.column_warps)
     loaded = 128 * min(config.width, positions) + weight_bytes
-    step = _overlapped(
+    step = overlapped(
         read / _WARP_SHARED_RATE, loaded / _L2_RATE, _WARP_TURN_LATENCY / config.splits / resident
     )
     steps = math.ceil(step_count(weight) / config.splits) * config.splits
     output = 2 * config.rows * config.width * config.splits / _WARP_OUTPUT_RATE
     busy = steps * step * (_GATHER_PENALTY if config.gathers else 1)
     return in_turn * (busy + (output + _LOAD_LATENCY) / resident)
-
-
-def _overlapped(*times: float) -> float:
-    """A little more than the longest, so that the others still break ties."""
-    return float(sum(time**4 for time in times) ** 0.25)

@@ -7,13 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import (
-    LARGEST_FILTER,
-    cuda_step,
-    divisor_bytes,
-    layer_bytes,
-    layer_variant,
-)
+from zeroskip._kernels.cuda import LARGEST_FILTER, cuda_step, divisor_bytes, layer_bytes, layer_variant
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, prepare_staged
 from zeroskip._kernels.unstructured.bitmask import SEGMENT, bitmask_bytes, bitmask_tensors
@@ -46,6 +40,10 @@ class Direct:
         return layer_variant(_SOURCE, problem, LOADS=self.loads)
 
     def guess_microseconds(self, work: Work) -> float:
+        """A launch, then issue slots beside each wave's latency. From timings on an H100.
+
+        Constants are microseconds for a warp or a nonzero, and a window's addresses add a fifth.
+        """
         warps, blocks = self.filters * self.splits, self.blocks(work.problem)
         in_turn = math.ceil(blocks / work.gpu.multiprocessors)
         segments = math.ceil(work.columns / SEGMENT / self.splits)

@@ -11,6 +11,7 @@ from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.cuda import LARGEST_FILTER, MOST_POSITIONS, why_not_cuda
 from zeroskip._kernels.epilogue import epilogue_variant
 from zeroskip._kernels.problem import Family, Problem, Step
+from zeroskip._kernels.ranking import shortlist
 from zeroskip._kernels.unstructured.bitmask import MOST_WEIGHTS
 from zeroskip._kernels.unstructured.direct import LOADS, Direct, direct_configs
 from zeroskip._kernels.unstructured.search import guess_microseconds, mappings, tiled_configs
@@ -22,7 +23,6 @@ from zeroskip._runtime import nvrtc
 # A configuration is timed if its guessed time is within this factor of the best guess.
 _WORTH_TIMING = 1.4
 _MOST_CONFIGS = 10
-_MOST_OF_A_VARIANT = 3
 # Inputs of ever new sizes would otherwise each add an arrangement of the weight.
 _MOST_PACKINGS = 3
 
@@ -56,7 +56,7 @@ class UnstructuredFamily(Family):
         direct = [Direct(loads, 1, 1).variant(problem) for loads in LOADS]
         return [*direct, *tiled, epilogue_variant(problem), unpack_variant(problem.dtype)]
 
-    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, BitmaskWeight):
             return f"it needs the pattern unstructured, and the pattern is {weight.pattern}"
         if reason := why_not_cuda(problem):
@@ -94,7 +94,7 @@ class UnstructuredFamily(Family):
 
 
 def unpacking_microseconds(problem: Problem, weight: BitmaskWeight) -> float:
-    """A guess at the dense family's time on an H100, which unpacks the weight for each call."""
+    """The dense family's latency, unpacking and product. Rates are a microsecond's, on an H100."""
     products = weight.shape.numel() * Work(problem, 1).positions
     rate = 3.5e8 if problem.dtype != torch.float32 else 1.8e8 if problem.allow_tf32 else 2.5e7
     latency = 6 if len(weight.shape) == 2 else 30  # cuDNN fills the GPU badly on few positions.
@@ -103,16 +103,9 @@ def unpacking_microseconds(problem: Problem, weight: BitmaskWeight) -> float:
 
 @lru_cache(maxsize=1024)
 def _shortlist(family: UnstructuredFamily, work: Work) -> Sequence[Guess]:
-    ranked = sorted(family.guesses(work), key=lambda guess: guess[0])
-    kept: list[Guess] = []
-    variants: list[nvrtc.Variant] = []
-    for time, config in ranked:
-        if time > _WORTH_TIMING * ranked[0][0] or len(kept) == _MOST_CONFIGS:
-            break
-        if variants.count(variant := config.variant(work.problem)) < _MOST_OF_A_VARIANT:
-            kept.append((time, config))
-            variants.append(variant)
-    return kept
+    return shortlist(
+        family.guesses(work), _MOST_CONFIGS, _WORTH_TIMING, lambda each: each.variant(work.problem)
+    )
 
 
 @lru_cache(maxsize=256)

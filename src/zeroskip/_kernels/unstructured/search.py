@@ -7,59 +7,35 @@ from typing import NamedTuple
 
 import torch
 
+from zeroskip._kernels.ranking import overlapped
 from zeroskip._kernels.unstructured.tiled import Mapping, Tiled, merged_groups, tile_axes, tile_counts
 from zeroskip._kernels.unstructured.tiles import FARTHEST_PLACE, MOST_ROW_PADDING, Triple, tile_shapes
 from zeroskip._kernels.unstructured.work import Work
 
-_SCALAR = [
-    (32, 2, 1),
-    (32, 4, 1),
-    (32, 4, 4),
-    (32, 7, 1),
-    (32, 7, 2),
-    (32, 7, 4),
-    (1, 1, 1),
-    (1, 7, 1),
-    (1, 14, 1),
-    (1, 28, 1),
-]
-_FLOAT = [
-    (16, 7, 2),
-    (8, 7, 2),
-    (8, 7, 1),
-    (8, 4, 1),
-    (8, 2, 1),
-    (8, 1, 1),
-    (32, 7, 2),
-    (32, 2, 4),
-    (32, 1, 4),
-    (32, 4, 4),
-    (1, 1, 1),
-    (1, 7, 1),
-]
-_HALF = [
-    (32, 2, 4),
-    (32, 1, 8),
-    (32, 1, 2),
-    (16, 2, 4),
-    (8, 7, 1),
-    (8, 4, 2),
-    (8, 2, 1),
-    (8, 1, 1),
-    (1, 1, 1),
-    (1, 2, 1),
-]
+# The compiled mappings: for each number of lanes, its loads and passes.
+_SCALAR = {32: [(2, 1), (4, 1), (4, 4), (7, 1), (7, 2), (7, 4)], 1: [(1, 1), (7, 1), (14, 1), (28, 1)]}
+_FLOAT = {
+    16: [(7, 2)],
+    8: [(7, 2), (7, 1), (4, 1), (2, 1), (1, 1)],
+    32: [(7, 2), (2, 4), (1, 4), (4, 4)],
+    1: [(1, 1), (7, 1)],
+}
+_HALF = {32: [(2, 4), (1, 8), (1, 2)], 16: [(2, 4)], 8: [(7, 1), (4, 2), (2, 1), (1, 1)], 1: [(1, 1), (2, 1)]}
 
 _SHAPES_TRIED = 4
 
 
 def mappings(dtype: torch.dtype) -> list[Mapping]:
-    vectors = _FLOAT if dtype == torch.float32 else _HALF
-    return [*(Mapping(False, *each) for each in _SCALAR), *(Mapping(True, *each) for each in vectors)]
+    return [
+        Mapping(is_vector, lanes, *rest)
+        for is_vector, table in ((False, _SCALAR), (True, _FLOAT if dtype == torch.float32 else _HALF))
+        for lanes, shapes in table.items()
+        for rest in shapes
+    ]
 
 
 class Rates(NamedTuple):
-    """Clocks for one of each, fitted to an H200. But `launch` is microseconds, and the next three factors."""
+    """Clocks for one of each, from timings on an H200. `launch` is microseconds, the next three factors."""
 
     launch: float = 1.3
     spread: float = 0.66
@@ -195,7 +171,7 @@ def guess_microseconds(config: Tiled, work: Work) -> float:
         mapping.passes * length * stages * (rates.step_latency + rates.instruction_latency * instructions)
     )
     memory = list_bytes * filter_blocks / in_turn * rates.memory_byte
-    busy = _overlapped(reads, steps * instructions * rates.issue, latency / resident, memory)
+    busy = overlapped(reads, steps * instructions * rates.issue, latency / resident, memory, power=3)
     meeting = (
         stages
         * (rates.stage + rates.tail * math.sqrt(length) * instructions)
@@ -204,7 +180,3 @@ def guess_microseconds(config: Tiled, work: Work) -> float:
     outputs = math.prod(config.tile) * config.filters * (rates.output + rates.split * config.splits)
     alone = (meeting + rates.block + rates.first_byte * stage_bytes) / resident
     return rates.launch + in_turn * (busy + copies + list_bytes * rates.list_byte + outputs + alone) / _CLOCKS
-
-
-def _overlapped(*times: float) -> float:
-    return float(sum(time**3 for time in times) ** (1 / 3))

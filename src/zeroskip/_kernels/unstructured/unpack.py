@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -26,7 +27,8 @@ _THREADS = 256
 
 
 def can_unpack(problem: Problem, weight: BitmaskWeight) -> bool:
-    return 0 < weight.shape.numel() <= MOST_WEIGHTS and has_cuda_kernels(problem)
+    as_stored = replace(problem, dtype=problem.weight_dtype)
+    return 0 < weight.shape.numel() <= MOST_WEIGHTS and has_cuda_kernels(as_stored)
 
 
 def unpack_variant(dtype: torch.dtype) -> nvrtc.Variant:

@@ -33,7 +33,7 @@ class VectorFamily(Family):
     name: str
     lengths: tuple[int, ...]
 
-    def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, VectorWeight) or weight.length not in self.lengths:
             shortest, *_, longest = self.lengths
             return f"it needs vectors of {shortest} to {longest} rows, and the pattern is {weight.pattern}"

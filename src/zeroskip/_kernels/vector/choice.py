@@ -9,6 +9,7 @@ from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS
 from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.problem import Pool, Problem
+from zeroskip._kernels.ranking import shortlist
 from zeroskip._kernels.staging import (
     Staging,
     aligned_staging,
@@ -63,9 +64,8 @@ def _ranked(problem: Problem, weight: WeightSizes) -> list[Config]:
             stagings[kind] = staging_for(problem, config)
         return stagings[kind].microseconds + config.guess_microseconds(load_with(stagings[kind]))
 
-    guesses = {config: guess(config) for config in _able_configs(problem, weight)}
-    ranked = sorted(guesses, key=guesses.__getitem__)[:_MOST_CONFIGS]
-    return [config for config in ranked if guesses[config] <= _WORTH_TIMING * guesses[ranked[0]]]
+    guesses = ((guess(config), config) for config in dict.fromkeys(_able_configs(problem, weight)))
+    return [config for _, config in shortlist(guesses, _MOST_CONFIGS, _WORTH_TIMING)]
 
 
 def staging_for(problem: Problem, config: Config) -> Staging:

@@ -36,6 +36,7 @@ class Direct:
         return math.ceil(self.length / self.rows)
 
     def guess_microseconds(self, load: Load) -> float:
+        """Each wave of 16 warps waits for its loads; issue slots and scattered stores add to that."""
         warps = load.busiest(load.tiles(self.tile) * self._parts) * self.splits * self.teams
         steps = max(1, math.ceil(load.kept / (32 * self.splits)))
         lines = self.tiles if load.positions_are_adjacent else min(load.positions, 8 * self.tiles)

@@ -43,7 +43,11 @@ class WeightSizes(NamedTuple):
 
 
 class Load(NamedTuple):
-    """The size of a product. The guesses of time made from it are fitted to an H200, and serve to rank."""
+    """The size of a product, from which each vector kernel guesses its time.
+
+    In those guesses a large divisor is elements or clocks a microsecond, and a small factor or term is
+    microseconds for one of what it multiplies. They are rounded from timings on an H200.
+    """
 
     groups: int
     kept: float

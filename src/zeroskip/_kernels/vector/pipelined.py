@@ -76,6 +76,7 @@ class Pipelined:
         return max(self.length, 16) * self.column_teams * (2 * self.width + 16)
 
     def guess_microseconds(self, load: Load) -> float:
+        """A launch, each tile's steps and stores, and a latency that resident blocks share."""
         tiles, steps = load.busiest(load.tiles(self._output_tile)), max(1, math.ceil(load.kept / self.depth))
         step = 0.045 + self.depth * (self.tile / 46e3 + self.length / 67e3)
         latency = 0.64 + self.width / 450 + steps * (0.022 + 0.016 * self.column_teams)

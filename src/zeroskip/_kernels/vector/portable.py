@@ -26,6 +26,7 @@ class Portable:
     """Positions loaded at once: 8 from aligned feature-major tensors, 1 from any other."""
 
     def guess_microseconds(self, load: Load) -> float:
+        """A launch, each program's start and gathers, and a wait for each step."""
         programs = load.busiest(load.tiles(self.tile))
         gathers = load.kept * (self.tile + 64) / (30e3 if self.run > 1 else 8e3)
         return 3 + programs * (0.5 + gathers) + 0.1 * load.kept / self.depth

@@ -5,13 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import (
-    cuda_step,
-    divisor_bytes,
-    layer_bytes,
-    layer_variant,
-    persistent_blocks,
-)
+from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, layer_variant, persistent_blocks
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.vector.groups import Load
 from zeroskip._kernels.vector.schedule import SHORTEST_VECTOR, Shape, schedule_of
@@ -64,6 +58,8 @@ class Streamed:
         )
 
     def guess_microseconds(self, load: Load) -> float:
+        """A launch, each tile's clocks of shared memory and its stores, and a wait for each stage."""
+
         def union(rows: int) -> float:
             return float(load.columns * (1 - (1 - load.kept / load.columns) ** (rows / self.length)))
 

@@ -33,6 +33,7 @@ class Transposed:
         return 2 * self.tile * (_STAGES * self.depth + 1)
 
     def guess_microseconds(self, load: Load) -> float:
+        """A launch, then for each position of each block its products, its loads and its stores."""
         groups = self.share * self.warps
         blocks = load.busiest(math.ceil(load.groups / groups) * math.ceil(load.positions / self.tile))
         gathers = (load.kept / 16 + 1) * groups * (2.2e-4 + self.length * 7.4e-6)

@@ -40,6 +40,7 @@ class Unfolded:
     product: Pipelined
 
     def guess_microseconds(self, load: Load) -> float:
+        """A launch that writes the unfolded input, then the product."""
         return 1.2 + load.columns * load.positions / 1.6e6 + self.product.guess_microseconds(load)
 
     def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
