@@ -5,6 +5,7 @@ import torch
 from compile_checks import assert_compiles_cleanly
 
 import zeroskip as zs
+from zeroskip._formats import store
 from zeroskip._kernels import FAMILIES, problem
 from zeroskip._kernels.csr.decode import Decode
 from zeroskip._kernels.csr.gaps import Gaps
@@ -23,7 +24,7 @@ T4 = Gpu("T4", (7, 5), 40, 64 * 1024, 4 << 20)
 def layer(monkeypatch):
     def described(x, shape, density, dtype=torch.float16, gpu=H100):
         monkeypatch.setattr(problem, "gpu_of", lambda device: gpu)
-        weight = zs.pack((torch.rand(shape) < density).to(dtype), "unstructured")
+        weight = store((torch.rand(shape) < density).to(dtype), "unstructured")
         operation = Operation(Convolution(padding=(1, 1)) if len(x) == 4 else None)
         return describe(operation, torch.empty(x, dtype=dtype), weight), weight
 

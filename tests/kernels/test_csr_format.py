@@ -4,7 +4,7 @@ import pytest
 import torch
 from unstructured_cases import uneven_mask
 
-import zeroskip as zs
+from zeroskip._formats import store
 from zeroskip._kernels.csr.gaps import pack_gaps
 
 
@@ -12,7 +12,7 @@ from zeroskip._kernels.csr.gaps import pack_gaps
 @pytest.mark.parametrize(("depth", "density"), [(8, 0.05), (32, 0.3), (32, 1), (64, 0.005), (8, 0)])
 def test_the_gaps_lead_to_every_nonzero(bits, depth, density):
     weight = torch.randn(12, 32 * depth) * uneven_mask((12, 32 * depth), density)
-    values, gaps, origins, starts = pack_gaps(zs.pack(weight, "unstructured"), bits)
+    values, gaps, origins, starts = pack_gaps(store(weight, "unstructured"), bits)
     gaps = (gaps if bits == 8 else torch.stack([gaps & 15, gaps >> 4], 1)).reshape(-1, 8).long()
     assert (gaps < depth).all()
     found = torch.zeros_like(weight)
@@ -27,6 +27,4 @@ def test_the_gaps_lead_to_every_nonzero(bits, depth, density):
 @pytest.mark.parametrize(("density", "bits", "share"), [(0.5, 4, 0.64), (0.1, 8, 0.165)])
 def test_they_are_smaller_than_the_dense_weight(density, bits, share):
     weight = (torch.rand(64, 4096) < density).half()
-    assert (
-        sum(each.nbytes for each in pack_gaps(zs.pack(weight, "unstructured"), bits)) < share * weight.nbytes
-    )
+    assert sum(each.nbytes for each in pack_gaps(store(weight, "unstructured"), bits)) < share * weight.nbytes

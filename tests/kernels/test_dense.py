@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from layer_cases import ACTIVATIONS, Case, cases, check_family, in_layout, vector_mask
 from unstructured_cases import DTYPES, uneven_mask
 
-import zeroskip as zs
+from zeroskip._formats import store
 from zeroskip._kernels.epilogue import prepare_epilogue
 from zeroskip._kernels.problem import Epilogue
 from zeroskip._kernels.unstructured import unpack
@@ -45,7 +45,7 @@ def test_any_unstructured_layer_on_the_gpu(dtype, case):
 def test_unpacking_writes_every_element(monkeypatch, shape, density, dtype):
     weight = torch.randn(shape).masked_fill(~uneven_mask(shape, density), 0).to("cuda", dtype)
     monkeypatch.setattr(unpack, "tensor_maker", lambda *_: lambda: torch.full_like(weight, torch.nan))
-    assert torch.equal(unpack.prepare_unpacking(zs.pack(weight, "unstructured"))(), weight)
+    assert torch.equal(unpack.prepare_unpacking(store(weight, "unstructured"))(), weight)
 
 
 @pytest.mark.gpu
@@ -55,7 +55,7 @@ def test_a_transposing_copy_finishes(dtype, tokens):
     case = Case((tokens, 136), (136, 136), residual="standard", bias=True, activation="relu")
     x, residual, bias = (torch.randn(shape, device="cuda").to(dtype) for shape in (case.x, case.x, 136))
     x, y = in_layout(x, "feature_major"), torch.empty_like(residual)
-    weight = zs.pack(x.new_ones(case.weight), "dense")
+    weight = store(x.new_ones(case.weight), "dense")
     problem = describe(case.operation._replace(layout="standard"), x, weight, Epilogue(None, bias, residual))
     prepare_epilogue(problem)(x, Epilogue(None, bias, residual), y)
     assert torch.equal(y, (x.float() + bias + residual).relu().to(dtype))

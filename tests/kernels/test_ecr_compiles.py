@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from layer_cases import cases
 
 import zeroskip as zs
+from zeroskip._formats import store
 from zeroskip._kernels import FAMILIES
 from zeroskip._kernels.ecr import listed, masked, resident
 from zeroskip._kernels.output_tile import tiled_problem
@@ -56,7 +57,7 @@ def test_scatter(architecture, dtype):
 @settings(max_examples=25)
 @given(cases())
 def test_a_small_gpu_has_room_for_any_layer(kernel, case):
-    packed = zs.pack(torch.randn(case.weight), PATTERNS[kernel])
+    packed = store(torch.randn(case.weight), PATTERNS[kernel])
     problem = describe(case.operation, torch.empty(case.x), packed)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("zeroskip._kernels.problem.gpu_of", lambda _: T4)
@@ -76,6 +77,5 @@ def test_they_say_what_they_need_and_run_only_by_name(monkeypatch, kernel, patte
     monkeypatch.setattr("zeroskip._kernels.problem.gpu_of", lambda _: T4)
     monkeypatch.setattr("zeroskip._ops.tuning._recall", lambda key: None)
     assert (
-        choose(conv_problem(torch.float32), zs.pack(torch.randn(64, 64, 3, 3), pattern), None)[0].name
-        != kernel
+        choose(conv_problem(torch.float32), store(torch.randn(64, 64, 3, 3), pattern), None)[0].name != kernel
     )

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from layer_cases import cases
 
-import zeroskip as zs
+from zeroskip._formats import store
 from zeroskip._kernels.scnn import lists
 from zeroskip._ops.operation import describe
 
@@ -14,7 +14,7 @@ from zeroskip._ops.operation import describe
 @given(cases())
 def test_the_lists_hold_the_weight_within_its_bounds(case):
     weight = torch.randn(case.weight) * (torch.rand(case.weight) < 0.3)
-    packed = zs.pack(weight, "unstructured")
+    packed = store(weight, "unstructured")
     problem = describe(case.operation, torch.empty(case.x), packed)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lists, "_SLAB_ELEMENTS", 4000)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from layer_cases import Case, cases, check_family
 from unstructured_cases import uneven_mask
 
-import zeroskip as zs
+from zeroskip._formats import store
 from zeroskip._kernels.split import split_weight
 
 
@@ -15,7 +15,7 @@ from zeroskip._kernels.split import split_weight
 @pytest.mark.parametrize("density", [0.3, 1])
 def test_nothing_is_lost_and_the_remainder_is_as_small_as_can_be(shape, density):
     weight = torch.randn(shape) * uneven_mask(shape, density)
-    packed = zs.pack(weight, "unstructured")
+    packed = store(weight, "unstructured")
     main, remainder = split_weight(packed)
     assert main.pattern == "2:4"
     assert torch.equal(main.to_dense() + remainder.to_dense(), weight)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from unstructured_cases import DTYPES, uneven_mask
 
-import zeroskip as zs
+from zeroskip._formats import store
 from zeroskip._kernels.unstructured.bitmask import bitmask_tensors, longest_run
 from zeroskip._kernels.unstructured.lists import Packing, pack_lists
 from zeroskip._kernels.unstructured.tiles import Tiling, axis_of, tables_of
@@ -47,7 +47,7 @@ def test_the_lists_hold_the_weight(dtype, walk, splits, grouping, density, reord
     (in_step, passes), (groups, merged), shape = walk, grouping, (20, 5, 3, 3)
     weight = (torch.randn(shape) * uneven_mask(shape, density)).to(dtype)
     packing = Packing(2, passes, in_step, splits, groups, merged, 3, PLANE, TAPS, 16, reorders, reorders)
-    lists, found = pack_lists(zs.pack(weight, "unstructured"), packing), torch.zeros_like(weight)
+    lists, found = pack_lists(store(weight, "unstructured"), packing), torch.zeros_like(weight)
     for block, stage, first_list, cells, values in steps_of(lists, packing, dtype):
         for lane, i in values.nonzero().tolist():
             row = int(lists.rows[block, (first_list + lane) // splits])
@@ -59,7 +59,7 @@ def test_the_lists_hold_the_weight(dtype, walk, splits, grouping, density, reord
 
 @pytest.fixture
 def uneven():
-    return zs.pack(torch.randn(128, 64, 3, 3) * (torch.rand(128, 64, 3, 3) < 0.2 * torch.rand(128, 1, 1, 1)))
+    return store(torch.randn(128, 64, 3, 3) * (torch.rand(128, 64, 3, 3) < 0.2 * torch.rand(128, 1, 1, 1)))
 
 
 def test_the_bank_order_removes_conflicts_and_adds_nothing(uneven):
@@ -105,7 +105,7 @@ def test_a_slot_plus_a_tap_is_the_input_that_they_meet_at(rows, columns, mapping
 
 def test_the_table_of_starts_counts_the_values_before_each_segment():
     mask = uneven_mask((21, 300), 0.2)
-    weight = zs.pack(mask.float(), "unstructured")
+    weight = store(mask.float(), "unstructured")
     starts = bitmask_tensors(weight)[2]
     for row, segment in itertools.product(range(21), range(4)):
         before = mask[:row].sum() + mask[row, : 128 * segment].sum()

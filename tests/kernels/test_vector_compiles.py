@@ -5,7 +5,7 @@ import torch
 from compile_checks import assert_compiles_cleanly
 from layer_cases import vector_mask
 
-import zeroskip as zs
+from zeroskip._formats import store
 from zeroskip._kernels.epilogue import epilogue_variant
 from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Problem
 from zeroskip._kernels.staging import buffer
@@ -81,7 +81,7 @@ def compile_portable(config, problem, length, capability):
     from zeroskip._kernels.vector.portable_kernel import gather_product as kernel
 
     shape = (128, 64, 3, 3)
-    weight = zs.pack(
+    weight = store(
         (torch.randn(shape) * vector_mask(shape, length, 0.25)).to(problem.dtype), f"shuffled:{length}"
     )
     x, arguments = torch.empty(8, dtype=problem.dtype), config.arguments(problem, groups_of(problem, weight))

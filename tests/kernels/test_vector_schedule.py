@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from layer_cases import vector_mask
 
-import zeroskip as zs
+from zeroskip._formats import store
 from zeroskip._kernels.vector.schedule import Shape, schedule_of
 
 
@@ -38,7 +38,7 @@ def as_the_kernel_reads_it(schedule, shape, height, width):
 )
 def test_any_mask_is_kept_whole(length, size, density, shape):
     weight = (torch.randn(size) * vector_mask(size, length, density, uneven=True)).half()
-    schedule = schedule_of(zs.pack(weight, f"shuffled:{length}"), shape)
+    schedule = schedule_of(store(weight, f"shuffled:{length}"), shape)
     assert (schedule.starts.diff() > 0).all()
     assert torch.equal(as_the_kernel_reads_it(schedule, shape, *size), weight.float())
 
@@ -48,5 +48,5 @@ def test_any_mask_is_kept_whole(length, size, density, shape):
 )
 def test_a_random_mask_wastes_at_most_one_stage(length, density, shape):
     weight = vector_mask((256, 2048), length, density, shuffled=False).half()
-    schedule = schedule_of(zs.pack(weight, f"vector:{length}"), shape)
+    schedule = schedule_of(store(weight, f"vector:{length}"), shape)
     assert len(schedule.stages) <= -(-density * 2048 // (16 * shape.products)) + 1

@@ -64,6 +64,43 @@ def test_a_kernel_is_compiled_once_and_again_when_its_entry_is_damaged(folder, m
     assert len(compiled) == 2
 
 
+@pytest.fixture
+def variant(folder):
+    """Its headers lie in its own folder, in one that it names, and in one that only a header names."""
+    if reason := nvrtc.why_unavailable():
+        pytest.skip(reason)
+    texts = {
+        "own/kernel.cu": '#include "own.cuh"\nextern "C" __global__ void kernel(int* y) { *y = VALUE; }',
+        "own/own.cuh": '#include "shared.cuh"',
+        "shared/shared.cuh": '#include "../far/far.cuh"',
+        "far/far.cuh": '#include "farthest.cuh"',
+        "far/farthest.cuh": "#define VALUE 1",
+    }
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text + "\n")
+    return nvrtc.Variant.of(folder / "own/kernel.cu", folder / "shared")
+
+
+@pytest.mark.parametrize("header", ["own/own.cuh", "shared/shared.cuh", "far/farthest.cuh"])
+def test_an_edit_of_any_header_compiles_anew(variant, folder, header):
+    in_a_new_process = nvrtc.cubin.__wrapped__
+    before = in_a_new_process(variant, "sm_80")
+    (folder / header).write_text("#define VALUE 2\n")
+    assert in_a_new_process(variant, "sm_80") != before
+
+
+def test_no_header_comes_from_the_working_folder(variant, folder, monkeypatch):
+    expected, _ = nvrtc.compile_variant(variant, "sm_80")
+    for name in ("own.cuh", "shared.cuh", "farthest.cuh"):
+        (folder / name).write_text("#error from the working folder\n")
+    monkeypatch.chdir(folder)
+    assert nvrtc.compile_variant(variant, "sm_80")[0] == expected
+    (folder / "shared/shared.cuh").unlink()
+    with pytest.raises(RuntimeError, match=r"own\.cuh includes shared\.cuh, which does not exist"):
+        nvrtc.compile_variant(variant, "sm_80")
+
+
 @given(st.integers(0, 2**31 - 1), st.integers(1, 2**31 - 1) | st.integers(1, 300))
 def test_the_kernels_division_is_exact(number, divisor):
     _, multiplier, shift = struct.unpack("i2I", divisor_bytes(divisor))

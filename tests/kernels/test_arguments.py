@@ -1,0 +1,179 @@
+"""Every kernel's launch is built and run against a mocked driver, on GPUs that are only described."""
+
+import ctypes
+import struct
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from layer_cases import in_layout
+
+import zeroskip as zs
+from zeroskip import _kernels
+from zeroskip._formats import store
+from zeroskip._kernels import FAMILIES, cuda, layer_norm, staged_launches
+from zeroskip._kernels.csr.decode import Decode
+from zeroskip._kernels.csr.gaps import Gaps
+from zeroskip._kernels.csr.token_major import TokenMajor
+from zeroskip._kernels.dense import MatrixProduct
+from zeroskip._kernels.ecr import listed, masked, resident
+from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Pool
+from zeroskip._kernels.scnn.scatter import Scatter
+from zeroskip._kernels.two_four.warp import Warp
+from zeroskip._kernels.two_four.warpgroup import Warpgroup
+from zeroskip._kernels.unstructured import direct as unstructured
+from zeroskip._kernels.unstructured.tiled import Mapping, Tiled
+from zeroskip._kernels.vector.direct import Direct
+from zeroskip._kernels.vector.pipelined import Pipelined
+from zeroskip._kernels.vector.streamed import Streamed
+from zeroskip._kernels.vector.transposed import Transposed
+from zeroskip._kernels.vector.unfolded import Unfolded
+from zeroskip._ops import Operation
+from zeroskip._ops.operation import describe, output_shape, output_strides
+from zeroskip._runtime import launch, nvrtc, tensor_map
+from zeroskip._runtime.arguments import Long, lay_out, parameter_bytes
+from zeroskip._runtime.gpu import Gpu
+
+H100 = Gpu("H100", (9, 0), 132, 227 * 1024, 50 << 20)
+A100 = Gpu("A100", (8, 0), 108, 163 * 1024, 40 << 20)
+CPU = torch.device("cpu")
+
+TOKEN, TOKENS, IMAGES, ODD_IMAGES = (1, 128), (64, 128), (8, 64, 8, 8), (3, 64, 8, 8)
+PIPELINED = Pipelined(32, 64, 1, 64, 2)
+SCALAR_TILES = Tiled(Mapping(False, 32, 2, 1), (1, 8, 8), 4, 1, 16)
+VECTOR_TILES = Tiled(Mapping(True, 8, 1, 1), (8, 1, 8), 4, 1, 16)
+
+# Family, pattern, input, its layout and the configuration.
+ON_ANY_GPU = {
+    "vector/direct.cu": ("vector", "vector:32", TOKENS, "standard", Direct(32, 32, 1, 4, 1)),
+    "vector/transposed.cu": ("vector", "vector:32", TOKENS, "standard", Transposed(32, 1, 8, 64, 128)),
+    "two_four/warp.cu": ("two_four", "2:4", TOKENS, "standard", Warp(16, 8, 1, 1, 8, 3)),
+    "csr/decode.cu": ("csr", "unstructured", TOKEN, "standard", Decode(8, 1, 3, 8, 2)),
+    "csr/gaps.cu": ("csr", "unstructured", TOKEN, "standard", Gaps(4, 3, 2)),
+    "csr/token_major.cu": ("csr", "unstructured", TOKENS, "standard", TokenMajor()),
+    "unstructured/direct.cu": ("tetris", "unstructured", IMAGES, "standard", unstructured.Direct(1, 8, 1)),
+    "unstructured/tiled.cu": ("tetris", "unstructured", IMAGES, "standard", SCALAR_TILES),
+    "unstructured/tiled.cu in cells": ("tetris", "unstructured", IMAGES, "feature_major", VECTOR_TILES),
+    "unstructured/unpack.cu": ("dense", "unstructured", TOKENS, "standard", MatrixProduct()),
+    "ecr/listed.cu": ("ecr", "dense", IMAGES, "standard", listed.Listed(1, 8, 4, 1, 1)),
+    "ecr/masked.cu": ("ecr", "dense", IMAGES, "standard", masked.Masked(masked.SHAPES[-1], (1, 1), 4, 1)),
+    "ecr/resident.cu": ("ecr", "dense", TOKENS, "standard", resident.Resident(1, 8, 1, 8, 1)),
+    "scnn/scatter.cu": ("scnn", "unstructured", IMAGES, "standard", Scatter(4, 4, 32, 16, 1)),
+}
+ON_HOPPER = {
+    "vector/pipelined.cu": ("vector", "vector:32", TOKENS, "feature_major", PIPELINED),
+    "vector/unfold.cu": ("vector", "vector:32", ODD_IMAGES, "feature_major", Unfolded(PIPELINED)),
+    "vector/streamed.cu": ("vector", "vector:32", TOKENS, "feature_major", Streamed(32, 128, 64, 128, 2, 2)),
+    "two_four/warpgroup.cu": ("two_four", "2:4", TOKENS, "standard", Warpgroup(64, 16, blocks=2)),
+}
+
+
+class Driver:
+    """Compiles for real, and notes each launch's kernel and the bytes that the driver would copy."""
+
+    def __init__(self, gpu, monkeypatch):
+        if reason := nvrtc.why_unavailable():
+            pytest.skip(reason)
+        self.gpu, self.launches = gpu, []
+        for module in ("_kernels.problem", "_kernels.layer_norm", "_runtime.launch"):
+            monkeypatch.setattr(f"zeroskip.{module}.gpu_of", lambda device: gpu)
+        for module in (cuda, launch, staged_launches):
+            monkeypatch.setattr(module, "current_stream", lambda index: 0)
+        monkeypatch.setattr(staged_launches, "current_device", lambda: None)
+        monkeypatch.setattr(staged_launches, "allocate", lambda size, stream: 512)
+        monkeypatch.setattr(staged_launches, "free", lambda address: None)
+        monkeypatch.setattr(tensor_map, "_map", lambda *shape: lambda address: tensor_map.NO_TENSOR)
+        monkeypatch.setattr(nvrtc, "precompile", lambda variants, architecture: None)
+        monkeypatch.setattr(launch, "_load", self._load)
+        monkeypatch.setattr("cuda.bindings.driver.cuLaunchKernelEx", self._launch)
+
+    def _load(self, variant, entry, device):
+        size = parameter_bytes(nvrtc.cubin(variant, self.gpu.architecture), entry)
+        assert size is not None
+        return (f"{variant.source.parent.name}/{variant.source.name}", entry, size), size
+
+    def _launch(self, config, function, table, extra):
+        source, entry, size = function
+        self.launches.append(
+            (source, entry, ctypes.string_at(ctypes.c_void_p.from_address(table).value, size))
+        )
+        return (0,)
+
+
+def forget_plans():
+    """They are cached by problem, and a described GPU's problems look like the CPU's."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("zeroskip._kernels.") and not name.endswith(".library"):
+            for each in vars(module).values():
+                if getattr(each, "__module__", None) == name and hasattr(each, "cache_clear"):
+                    each.cache_clear()
+
+
+@pytest.fixture
+def driver_of(monkeypatch):
+    forget_plans()
+    yield lambda gpu: Driver(gpu, monkeypatch)
+    forget_plans()
+
+
+def run(family, pattern, shape, layout, config, **options):
+    is_linear = len(shape) == 2
+    weight = torch.randn((64, shape[1]) if is_linear else (64, shape[1], 3, 3)).half()
+    if pattern != "dense":
+        weight *= zs.mask(weight, pattern, None if pattern == "2:4" else 0.75)
+    weight, x = store(weight, pattern), in_layout(torch.randn(shape).half(), layout)
+    operation = Operation(None if is_linear else Convolution(padding=(1, 1)), **options)
+    y_shape = output_shape(operation, x, weight.shape)
+    y = x.new_empty_strided(y_shape, output_strides(operation, x, y_shape))
+    FAMILIES[family].prepare(describe(operation, x, weight), weight, config)(x, NO_EPILOGUE, y)
+
+
+def test_every_kernel_has_a_case():
+    folder = Path(_kernels.__file__).parent
+    sources = {path.relative_to(folder).as_posix() for path in folder.rglob("*.cu")}
+    assert sources - {*ON_ANY_GPU, *ON_HOPPER} == {"epilogue/epilogue.cu", "layer_norm/layer_norm.cu"}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name"),
+    [*((H100, name) for name in ON_ANY_GPU | ON_HOPPER), *((A100, name) for name in ON_ANY_GPU)],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_a_kernel_takes_the_arguments_that_it_is_given(driver_of, gpu, name):
+    driver = driver_of(gpu)
+    run(*(ON_ANY_GPU | ON_HOPPER)[name])
+    assert name.split()[0] in [source for source, _, _ in driver.launches]
+
+
+@pytest.mark.parametrize("gpu", [H100, A100], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize(
+    ("entry", "shape", "pool"),
+    [("transpose", TOKENS, None), ("stream", IMAGES, None), ("pool", IMAGES, Pool(3, 2, 1))],
+)
+def test_each_epilogue_kernel_does(driver_of, gpu, entry, shape, pool):
+    driver = driver_of(gpu)
+    run("vector", "vector:32", shape, "standard", Transposed(32, 1, 8, 64, 128), pool=pool)
+    assert driver.launches[-1][:2] == ("epilogue/epilogue.cu", entry)
+
+
+@pytest.mark.parametrize("gpu", [H100, A100], ids=lambda gpu: gpu.name)
+def test_layer_norm_does(driver_of, gpu):
+    driver = driver_of(gpu)
+    layer_norm.prepare_layer_norm(64, 256, (64, 1), 1, torch.half, CPU)(16, 32, 48, 64)
+    ((_, _, arguments),) = driver.launches
+    assert arguments.startswith(struct.pack("6q2if", 16, 32, 48, 64, 64, 1, 64, 256, 1.0))
+
+
+@pytest.mark.parametrize("size", [24, 36])
+def test_arguments_of_another_size_are_refused(driver_of, size):
+    driver_of(A100)
+    variant = layer_norm.layer_norm_variant(torch.half, 4)
+    with pytest.raises(RuntimeError, match=f"takes 64 bytes of arguments, not {32 + size}"):
+        launch.Launch(variant, CPU, blocks=1, threads=32, pointers=4, fixed=bytes(size))
+
+
+def test_fields_lie_as_in_a_c_struct():
+    tensor = torch.ones(1)
+    expected = struct.pack("=i4xQQqif2s", -1, tensor.data_ptr(), 0, 2**40, 1, 0.5, b"ab")
+    assert lay_out(-1, tensor, None, Long(2**40), True, 0.5, b"ab") == expected
