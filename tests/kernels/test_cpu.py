@@ -214,10 +214,12 @@ def test_nothing_outside_the_tensors_is_touched(target, case, at_end, data):
     prepare = FAMILIES["cpu"].prepare
 
     def prepare_walled(*arguments):
-        def step(*tensors):
-            walled = [None if each is None else against_a_wall(each, at_end) for each in tensors]
-            prepare(*arguments)(*walled)
-            tensors[-1].copy_(walled[-1])
+        def step(x, epilogue, y):
+            x, *others, walled_y = (
+                each if each is None else against_a_wall(each, at_end) for each in (x, *epilogue, y)
+            )
+            prepare(*arguments)(x, epilogue._make(others), walled_y)
+            y.copy_(walled_y)
 
         return step
 

@@ -17,7 +17,7 @@ def test_nothing_is_lost_and_the_remainder_is_as_small_as_can_be(shape, density)
     weight = torch.randn(shape) * uneven_mask(shape, density)
     packed = store(weight, "unstructured")
     main, remainder = split_weight(packed)
-    assert main.pattern == "2:4"
+    assert str(main.pattern) == "2:4"
     assert torch.equal(main.to_dense() + remainder.to_dense(), weight)
     surplus = sum(int(((run != 0).sum(1) - 2).clamp(min=0).sum()) for run in weight.split(4, dim=1))
     assert remainder.to_dense().count_nonzero() == surplus
