@@ -9,7 +9,6 @@ whose mask is missing there is left out of that row.
 import argparse
 import ctypes
 import statistics
-import time
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from zeroskip._bench.cases import Conv, Linear
 from zeroskip._bench.environment import device_name
 from zeroskip._formats.patterns import from_matrix
 from zeroskip._runtime.native import instruction_set
+from zeroskip._runtime.timer import race
 
 ROUNDS, CALLS = 8, 5
 STAGES = ((64, 56), (128, 28), (256, 14), (512, 7))
@@ -43,18 +43,8 @@ def keep_freed_memory():
 
 
 def microseconds(calls):
-    """Each call's best median of a few in a row. They take turns, so that a busy spell harms them alike."""
-
-    def median_time(call):
-        times = []
-        for _ in range(CALLS + 1):
-            start = time.perf_counter()
-            call()
-            times.append(1e6 * (time.perf_counter() - start))
-        return statistics.median(times[1:])
-
-    rounds = [[median_time(call) for call in calls] for _ in range(ROUNDS)]
-    return [min(each) for each in zip(*rounds, strict=True)]
+    """With warm caches: a call that is not timed opens each turn."""
+    return race(list(calls), torch.device("cpu"), rounds=ROUNDS, count=CALLS, before_turn=lambda call: call())
 
 
 def speed_up(layer, make_mask, *, verbose):

@@ -6,7 +6,6 @@ python benchmarks/cpu_model.py
 
 import argparse
 import copy
-import statistics
 import time
 
 import onnxruntime
@@ -16,6 +15,7 @@ import torchvision
 import zeroskip as zs
 from zeroskip._bench.environment import device_name
 from zeroskip._bench.random_weights import make_sane
+from zeroskip._runtime.timer import race
 
 ROUNDS, CALLS = 8, 5
 # Idle threads spin for a while, and would take a core from whichever runtime comes next.
@@ -26,20 +26,14 @@ def images(count):
     return torch.randn(count, 3, 224, 224)
 
 
+def settle(call):
+    time.sleep(PAUSE_SECONDS)
+    call()
+
+
 def milliseconds(calls):
-    """Each call's best median of a few in a row. They take turns, so that a busy spell harms them alike."""
-    medians = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            time.sleep(PAUSE_SECONDS)
-            call()
-            times = []
-            for _ in range(CALLS):
-                start = time.perf_counter()
-                call()
-                times.append(1e3 * (time.perf_counter() - start))
-            medians[name].append(statistics.median(times))
-    return {name: min(each) for name, each in medians.items()}
+    times = race(list(calls.values()), torch.device("cpu"), rounds=ROUNDS, count=CALLS, before_turn=settle)
+    return {name: each / 1e3 for name, each in zip(calls, times, strict=True)}
 
 
 def report(dense, exported, pruned, x, threads):

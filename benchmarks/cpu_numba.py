@@ -6,7 +6,6 @@ python benchmarks/cpu_numba.py
 
 import ctypes
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from cpu_layers import microseconds
 
 import zeroskip as zs
 from zeroskip._runtime import native
+from zeroskip._runtime.timer import clock
 
 TILE = 64
 IN_C = """
@@ -88,9 +88,7 @@ def main():
         }
         for name, call in calls.items():
             y.zero_()
-            start = time.process_time()
-            call()
-            if (seconds := time.process_time() - start) > 0.1:
+            if (seconds := clock(call, x.device) / 1e6) > 0.1:
                 print(f"{name} compiled in {seconds:.1f} s")
             torch.testing.assert_close(y, weight @ x, rtol=1e-4, atol=1e-3)
         calls["zeroskip"] = partial(zs.linear, x.t(), zs.pack(weight), kernel="cpu")

@@ -6,11 +6,9 @@ python benchmarks/serving.py [host] [lengths] [memory] [growth] [race]
 import argparse
 import copy
 import gc
-import itertools
 import mmap
 import random
 import statistics
-import time
 from functools import partial
 from pathlib import Path
 
@@ -21,10 +19,10 @@ import zeroskip as zs
 from zeroskip._bench.environment import device_name
 from zeroskip._bench.networks import LlamaBlocks, bert_base, torchvision_network
 from zeroskip._bench.random_weights import make_sane
-from zeroskip._graph.timing import clock_microseconds
 from zeroskip._model.batches import move
+from zeroskip._runtime import timer
 
-GPU = torch.device("cuda", 0)
+GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
 HOST_PATTERNS = {"shuffled:64": 0.75, "vector:8": 0.9, "2:4": None, "128:2:8": None, "unstructured": 0.5}
 
 
@@ -41,16 +39,14 @@ def linear(inputs, outputs, pattern, sparsity=None):
     return pruned(nn.Sequential(nn.Linear(inputs, outputs, device=GPU)), pattern, sparsity)
 
 
-def host_microseconds(calls, rounds=40, count=50):
-    """Until the call returns. A round is too short to fill the GPU's queue, so the host never waits."""
-    best = [float("inf")] * len(calls)
-    for _, (index, call) in itertools.product(range(rounds), enumerate(calls)):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        best[index] = min(best[index], 1e6 * (time.perf_counter() - start) / count)
-    return best
+def host_microseconds(calls):
+    """Until the call returns. A turn is too short to fill the GPU's queue, so the host never waits."""
+    return timer.race(calls, HOST, rounds=40, count=50, before_turn=lambda _: torch.cuda.synchronize())
+
+
+def one_call_microseconds(call):
+    torch.cuda.synchronize()
+    return timer.clock(call, HOST)
 
 
 def host():
@@ -74,7 +70,7 @@ def lengths(layers=32):
         model = nn.Sequential(*(linear(1024, 1024, pattern, sparsity) for _ in range(layers)))
         fast, added = zs.accelerate(model, x[:512], goal="memory"), []
         for count in range(300, 1000, 23):
-            first, again = (host_microseconds([partial(fast, x[:count])], 1, 1)[0] for _ in range(2))
+            first, again = (one_call_microseconds(partial(fast, x[:count])) for _ in range(2))
             added.append((first - again) / layers)
         print(f"  {pattern:13}{statistics.median(added):5.0f} us a layer")
 
@@ -109,14 +105,11 @@ def growth():
     x, counts = tokens(4096, 1024), random.Random(0)
     fast = zs.accelerate(pruned(model, "shuffled:64", 0.75), x, goal="memory")
     for done in range(2000, 10_001, 2000):
-        start = time.perf_counter()
-        for _ in range(2000):
-            fast(x[: counts.randint(1, 4096)])
-        each = (time.perf_counter() - start) / 2000
+        each = timer.clock(lambda: fast(x[: counts.randint(1, 4096)]), HOST, 2000)
         print(
             f"  {done:6} calls  GPU {allocated() / 1e6:.2f} MB, reserved "
             f"{torch.cuda.memory_reserved() / 1e6:.0f} MB, host {resident_megabytes():.0f} MB, "
-            f"{1e6 * each:.0f} us a call"
+            f"{each:.0f} us a call"
         )
 
 
@@ -153,8 +146,7 @@ def race():
             parameter.add_((parameter == 0) * torch.randn_like(parameter) * parameter.std().nan_to_num())
         fast = zs.accelerate(model, x)
         # Many short rounds, since the host's speed drifts by more than the 3% that is in question.
-        rounds = [clock_microseconds([partial(fast, x), partial(dense, x)], GPU, 0.02) for _ in range(20)]
-        ours, theirs = map(min, zip(*rounds, strict=True))
+        ours, theirs = timer.race([partial(fast, x), partial(dense, x)], GPU, 0.02, rounds=100)
         packed = sum(layer.packed for layer in zs.explain(fast).layers)
         print(f"  {name:52}{ours:8.1f} us against {theirs:8.1f}: {theirs / ours:.2f}x, {packed} packed")
 

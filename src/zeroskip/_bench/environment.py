@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import zeroskip
+from zeroskip._runtime.cpu import cpu_name
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,7 @@ class Environment:
 
 
 def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
 
 
 def installed_version(distribution: str) -> str | None:

@@ -3,8 +3,10 @@
 import copy
 import hashlib
 import json
+import logging
+import math
 import os
-import platform
+import time
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -14,22 +16,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zeroskip import _kernels
+from zeroskip import _kernels, _runtime
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import StoredWeight
 from zeroskip._kernels import FAMILIES
 from zeroskip._kernels.problem import Epilogue, Family, Problem
 from zeroskip._runtime import cache as disk_cache
-from zeroskip._runtime.timer import copies_to_overflow_cache, microseconds
+from zeroskip._runtime.cpu import cpu_model
+from zeroskip._runtime.native import instruction_set
+from zeroskip._runtime.timer import Timing, copies_to_overflow_cache, timed
+
+_logger = logging.getLogger(__name__)
 
 # Inside a model a small layer's data is in L2 anyway, and every copy makes tuning slower.
 _MOST_COPIES = 4
 _MOST_UNMEASURED = 1024
+# Long enough for a model's alike layers to share a disturbed timing.
+_DISTURBED_SECONDS = 20.0
 
 
 class Measurement(NamedTuple):
     config: str
     microseconds: float
+    expires: float = math.inf
+    """When a disturbed timing is due to be taken again. Until it has been, calls use its configuration."""
 
 
 _measurements: dict[str, Measurement] = {}
@@ -66,11 +76,18 @@ def measure(
     """Times each of the family's configurations on a step's tensors, and remembers the fastest."""
     key = _key(family, problem, weight)
     if not family.skips_input_zeros:
-        return _recall(key) or _remember(key, _fastest(family, problem, weight, x, epilogue, y), weight)
+        return _trusted(key) or _remember(key, _fastest(family, problem, weight, x, epilogue, y), weight)
     # Each share of zeros has a time of its own, and later calls get the configuration of the last one met.
     own_key = f"{key} {round(20 * int(x.count_nonzero()) / x.numel())}"
-    found = _recall(own_key) or _remember(own_key, _fastest(family, problem, weight, x, epilogue, y), weight)
+    found = _trusted(own_key) or _remember(own_key, _fastest(family, problem, weight, x, epilogue, y), weight)
     return found if found == _recall(key) else _remember(key, found, weight)
+
+
+def expire_disturbed() -> None:
+    """Has each disturbed timing taken again when it is next asked for. A new plan starts with this."""
+    for key, found in list(_measurements.items()):
+        if found.expires < math.inf:
+            _measurements[key] = found._replace(expires=-math.inf)
 
 
 def _fastest(
@@ -84,18 +101,26 @@ def _fastest(
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # Compiles side by side.
         list(pool.map(partial(family.prepare, problem, weight), configs))
 
-    def time(config: Hashable) -> Measurement:
+    def timing(config: Hashable) -> Timing:
         steps = [family.prepare(problem, each, config) for each in weights]
         calls = [partial(step, *arguments) for step, arguments in zip(steps, data, strict=True)]
-        return Measurement(repr(config), microseconds(calls, problem.device, repeats=3))
+        return timed(calls, problem.device, repeats=3)
 
-    return min(map(time, configs), key=lambda measured: measured.microseconds)
+    timings = {repr(config): timing(config) for config in configs}
+    best = min(timings, key=timings.__getitem__)
+    if not any(each.is_disturbed for each in timings.values()):  # A disturbed loser might have won.
+        return Measurement(best, timings[best].microseconds)
+    _logger.info(
+        "The machine is busy: the timing of %r on %s is not cached.", family.name, list(weight.shape)
+    )
+    return Measurement(best, timings[best].microseconds, time.monotonic() + _DISTURBED_SECONDS)
 
 
 def _remember(key: str, found: Measurement, weight: StoredWeight) -> Measurement:
     _measurements[key] = found
     _unmeasured.discard(key)
-    disk_cache.write("tuning", key, json.dumps(found).encode())
+    if found.expires == math.inf:
+        disk_cache.write("tuning", key, json.dumps([found.config, found.microseconds]).encode())
     weight.plans.clear()
     return found
 
@@ -106,6 +131,11 @@ def _twin(tensor: Tensor) -> Tensor:
     offset = tensor.data_ptr() % 16 // tensor.element_size()
     memory = tensor.new_empty(offset + span)[offset:]
     return memory.copy_(tensor.as_strided((span,), (1,))).as_strided(tensor.shape, tensor.stride())
+
+
+def _trusted(key: str) -> Measurement | None:
+    found = _recall(key)
+    return found if found and time.monotonic() < found.expires else None
 
 
 def _recall(key: str) -> Measurement | None:
@@ -120,7 +150,7 @@ def _recall(key: str) -> Measurement | None:
 
 
 def _key(family: Family, problem: Problem, weight: StoredWeight) -> str:
-    machine = problem.gpu or (platform.node(), platform.machine(), torch.get_num_threads())
+    machine = problem.gpu or (cpu_model(), instruction_set().name, torch.get_num_threads())
     # Weights within a few percent of one size share their measurements.
     size = f"{weight.parts['values'].numel() / weight.shape.numel():.2f}"
     layer = (
@@ -136,6 +166,10 @@ def _key(family: Family, problem: Problem, weight: StoredWeight) -> str:
 
 @cache
 def _kernel_version() -> str:
-    """Changes whenever a kernel does."""
-    sources = sorted(path for path in Path(_kernels.__file__).parent.rglob("*.*") if path.suffix != ".pyc")
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    """Changes whenever a kernel, a header or a launcher does."""
+    digest = hashlib.sha256()
+    for package in (_kernels, _runtime):
+        for path in sorted(Path(package.__path__[0]).rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts:
+                digest.update(path.name.encode() + path.read_bytes())
+    return digest.hexdigest()
