@@ -84,8 +84,8 @@ def prune_case(model, case, calibration):
 def dense_microseconds(dense, example):
     """Under torch.compile with freezing, channels-last, with cuDNN's search."""
     model, example = channels_last(copy.deepcopy(dense).to(example.dtype), example)
-    with cudnn_search(True), compiled(model, example) as peer:
-        return replay_microseconds(peer, example, example.device)
+    with cudnn_search(True):
+        return replay_microseconds(compiled(model, example), example, example.device)
 
 
 def main():

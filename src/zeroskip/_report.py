@@ -83,6 +83,12 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def format_microseconds(microseconds: float | None) -> str:
+    if microseconds is None:
+        return ""
+    return f"{microseconds:.1f} us" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"
+
+
 def _as_text(text: str | Text) -> Text:
     if isinstance(text, str):
         return Text(printable(text))

@@ -1,4 +1,3 @@
-import contextlib
 
 import pytest
 import timm
@@ -14,7 +13,7 @@ from zeroskip._bench.random_weights import make_sane
 
 @pytest.fixture
 def _without_compiler(monkeypatch):
-    monkeypatch.setattr(models, "compiled", lambda model, example: contextlib.nullcontext(model))
+    monkeypatch.setattr(models, "compiled", lambda model, example: model)
 
 
 def test_a_random_network_uses_every_layer_at_a_sane_size():

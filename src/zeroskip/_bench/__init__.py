@@ -2,7 +2,7 @@
 
 from zeroskip._bench.cases import Conv, LayerCase, Linear, ModelCase
 from zeroskip._bench.layers import LayerResult, measure_layer
-from zeroskip._bench.models import ModelResult, measure_model
+from zeroskip._bench.models import ModelResult, measure_model, prepare_model, time_model
 
 __all__ = [
     "Conv",
@@ -13,4 +13,6 @@ __all__ = [
     "ModelResult",
     "measure_layer",
     "measure_model",
+    "prepare_model",
+    "time_model",
 ]

@@ -1,10 +1,12 @@
 """Times a whole accelerated model against the dense one under torch.compile with freezing."""
 
 import math
+import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +17,13 @@ import zeroskip as zs
 from zeroskip._bench.cases import ModelCase
 from zeroskip._bench.random_weights import make_sane
 from zeroskip._bench.timing import cudnn_search, float32_precision
-from zeroskip._bench.whole import call, channels_last, compiled, replay_microseconds
-from zeroskip._model.batches import main_output, move
+from zeroskip._bench.whole import Run, call, channels_last, compiled, graphed, race_models
+from zeroskip._model.batches import example_arguments, main_output, move
 from zeroskip._model.layers import copy_model
 from zeroskip._report import Report, table
+from zeroskip._runtime.timer import Call, race
 
-_peer_times: dict[object, float] = {}
+_RACE_SECONDS = 0.3
 
 
 @dataclass(repr=False)
@@ -32,6 +35,12 @@ class ModelResult(Report):
     """The accelerated model's time by how it was run. The faster counts."""
     dense_microseconds: float
     timer: str
+    call_speedup: float
+    call_microseconds: float
+    """The user's own call of the accelerated model, by the clock and so with the host's time."""
+    dense_call_microseconds: float
+    """The same for the compiled dense model, which on a GPU is replayed as a CUDA graph."""
+    accelerate_seconds: float
     kernels: dict[str, int]
     """How many layers each family runs."""
     error: float
@@ -51,6 +60,11 @@ class ModelResult(Report):
             right=("Time, us", "Speed-up"),
         )
         yield f"Timed by {self.timer}. Images enter the dense model channels-last, and ours as NCHW."
+        yield (
+            f"Called from Python, with the host's time: {self.call_microseconds:,.1f} us against "
+            f"{self.dense_call_microseconds:,.1f}, or {self.call_speedup:.2f}x. `accelerate` took "
+            f"{self.accelerate_seconds:.1f} s."
+        )
         yield f"Layers by kernel: {', '.join(f'{name} {count}' for name, count in self.kernels.items())}."
         yield (
             f"Checked against the pruned model in float32: the worst element is off by {self.error:.2g} of "
@@ -59,58 +73,88 @@ class ModelResult(Report):
         yield "This measures speed alone. `zeroskip optimize` also measures what pruning costs in accuracy."
 
 
-@torch.no_grad()
-def measure_model(case: ModelCase, device: torch.device | str = "cuda") -> ModelResult:
-    """Prunes by magnitude, accelerates, checks the result, and times both sides. A wrong result raises."""
+@dataclass
+class PreparedModel:
+    """Both sides of a case, compiled and checked, so that only timing is left."""
+
+    case: ModelCase
+    device: torch.device
+    sparse_runs: dict[str, Run]
+    dense_run: Run
+    dense_call: Call
+    accelerate_seconds: float
+    error: float
+    pytorch_error: float
+
+
+def measure_model(
+    case: ModelCase,
+    device: torch.device | str = "cuda",
+    around_timing: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> ModelResult:
+    """`prepare_model`, then `time_model`. It discards whatever the process has compiled before."""
+    torch.compiler.reset()
+    prepared = prepare_model(case, device)
+    with around_timing():
+        return time_model(prepared)
+
+
+def prepare_model(case: ModelCase, device: torch.device | str = "cuda") -> PreparedModel:
+    """Compiles the dense model, and prunes by magnitude and accelerates another. A wrong result raises."""
     device = torch.empty(0, device=device).device
     with _settings():
-        pruned = _prepared(case, device)
+        pruned = _built(case, device)
         example, unseen = (_example(case, case.batch, device, case.dtype) for _ in range(2))
+        # First, since PyTorch keeps the first algorithm that cuDNN gives it for a shape, timed or not.
+        dense, converted = channels_last(_built(replace(case, pattern=None), device), example)
+        dense_run = compiled(dense, converted), converted
         with cudnn_search(False):
             wanted = main_output(call(copy_model(pruned).float(), move(unseen, device, torch.float32)))
             pytorch_error = _error(call(pruned, unseen), wanted)
+        start = time.perf_counter()
         # Chooses kernels as for a graph. Inside the timer's own capture it launches them one by one.
         fast = zs.accelerate(pruned, example, cuda_graph=device.type == "cuda")
-        error = _checked_error(call(fast, unseen), wanted, pytorch_error)
-        runs = {"accelerated": replay_microseconds(fast, example, device)}
+        seconds = time.perf_counter() - start
+        runs = {"accelerated": (fast, example)}
         if case.compile_sparse:
-            with compiled(fast, example) as model:
-                error = max(error, _checked_error(call(model, unseen), wanted, pytorch_error))
-                runs["accelerated, torch.compile"] = replay_microseconds(model, example, device)
-    dense = peer_microseconds(case, device)
+            runs["accelerated, torch.compile"] = compiled(fast, example), example
+        error = max(_checked_error(call(model, unseen), wanted, pytorch_error) for model, _ in runs.values())
+        dense_call = graphed(*dense_run, device)
+    return PreparedModel(case, device, runs, dense_run, dense_call, seconds, error, pytorch_error)
+
+
+def time_model(prepared: PreparedModel) -> ModelResult:
+    device, (fast, example) = prepared.device, prepared.sparse_runs["accelerated"]
+    args, kwargs = example_arguments(example)
+    with _settings():
+        dense, *sparse = race_models(
+            [prepared.dense_run, *prepared.sparse_runs.values()], device, device_time=True
+        )
+        ours, theirs = race([partial(fast, *args, **kwargs), prepared.dense_call], device, _RACE_SECONDS)
     return ModelResult(
-        case=str(case),
-        speedup=dense / min(runs.values()),
-        microseconds=min(runs.values()),
-        sparse_runs=runs,
+        case=str(prepared.case),
+        speedup=dense / min(sparse),
+        microseconds=min(sparse),
+        sparse_runs=dict(zip(prepared.sparse_runs, sparse, strict=True)),
         dense_microseconds=dense,
         timer="CUDA-graph replay" if device.type == "cuda" else "the clock",
+        call_speedup=theirs / ours,
+        call_microseconds=ours,
+        dense_call_microseconds=theirs,
+        accelerate_seconds=prepared.accelerate_seconds,
         kernels=dict(Counter(str(layer.kernel) for layer in zs.explain(fast).layers)),
-        error=error,
-        pytorch_error=pytorch_error,
+        error=prepared.error,
+        pytorch_error=prepared.pytorch_error,
     )
-
-
-def peer_microseconds(case: ModelCase, device: torch.device | str = "cuda") -> float:
-    """The dense model's time. What it compiles stays in PyTorch's disk cache for other processes."""
-    device = torch.empty(0, device=device).device
-    key = (case.network, case.batch, case.dtype, device)
-    if key not in _peer_times:
-        with _settings():
-            dense = _prepared(replace(case, pattern=None), device)
-            dense, example = channels_last(dense, _example(case, case.batch, device, case.dtype))
-            with compiled(dense, example) as model:
-                _peer_times[key] = replay_microseconds(model, example, device)
-    return _peer_times[key]
 
 
 @contextmanager
 def _settings() -> Iterator[None]:
-    with float32_precision(tf32=False), cudnn_search(True):
+    with torch.no_grad(), float32_precision(tf32=False), cudnn_search(True):
         yield
 
 
-def _prepared(case: ModelCase, device: torch.device) -> nn.Module:
+def _built(case: ModelCase, device: torch.device) -> nn.Module:
     network = case.network
     torch.manual_seed(0)
     with device if network.is_random else nullcontext():

@@ -1,21 +1,17 @@
 """Times a user's accelerated model against the dense model that it came from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from rich.console import RenderableType
 from torch import nn
 
 from zeroskip._bench.environment import device_name
 from zeroskip._bench.timing import cudnn_search
-from zeroskip._bench.whole import channels_last, compiled, replay_microseconds, wall_microseconds
-from zeroskip._graph.explanation import format_microseconds
+from zeroskip._bench.whole import channels_last, compiled, race_models
 from zeroskip._model.batches import model_device
-from zeroskip._report import Report, table
-
-Timer = Callable[[Any, Any, torch.device], float]
+from zeroskip._report import Report, format_microseconds, table
 
 
 @dataclass(repr=False)
@@ -49,37 +45,30 @@ class Race(Report):
         yield from self.notes
 
 
-def race(dense: nn.Module, fast: nn.Module, example: Any, *, as_graphs: bool, with_compiler: bool) -> Race:
+def race_dense(
+    dense: nn.Module, fast: nn.Module, example: Any, *, as_graphs: bool, with_compiler: bool
+) -> Race:
     """Every model is timed the same way, and the dense one in its faster layout."""
+    device, rivals, notes = model_device(dense), [], []
     with cudnn_search(True):
-        if as_graphs:
-            try:
-                return _race(dense, fast, example, replay_microseconds, with_compiler)
-            except RuntimeError:  # The model waits for the GPU, which no graph can hold.
-                pass
-        return _race(dense, fast, example, wall_microseconds, with_compiler)
-
-
-def _race(dense: nn.Module, fast: nn.Module, example: Any, timer: Timer, with_compiler: bool) -> Race:
-    device = model_device(dense)
-    converted = channels_last(dense, example)
-    forms = [(dense, example)] if converted[0] is dense else [(dense, example), converted]
-    result = Race(
-        device_name(device),
-        "CUDA-graph replay" if timer is replay_microseconds else "the clock",
-        timer(fast, example, device),
-        {"dense PyTorch, unfused": min(timer(*form, device) for form in forms)},
-    )
-    if not with_compiler:
-        result.notes.append(
-            "Part of any gain is fusion, which torch.compile gives a dense model too: see --compile."
-        )
-        return result
-    try:
-        with compiled(*converted) as model:
-            result.dense_microseconds["dense, torch.compile with freezing"] = timer(
-                model, converted[1], device
+        model, converted = channels_last(dense, example)
+        forms = [(dense, example)] if model is dense else [(dense, example), (model, converted)]
+        if not with_compiler:
+            notes.append(
+                "Part of any gain is fusion, which torch.compile gives a dense model too: see --compile."
             )
-    except Exception as error:  # It fails on some models and machines, and the other figures stand.
-        result.notes.append(f"torch.compile failed on the dense model: {type(error).__name__}.")
-    return result
+        else:
+            try:
+                rivals.append((compiled(model, converted), converted))
+            except Exception as error:  # It fails on some models and machines, and the other figures stand.
+                notes.append(f"torch.compile failed on the dense model: {type(error).__name__}.")
+        runs = [(fast, example), *forms, *rivals]
+        try:
+            ours, *theirs = race_models(runs, device, device_time=as_graphs)
+        except RuntimeError:  # The model waits for the GPU, which no graph can hold.
+            as_graphs = False
+            ours, *theirs = race_models(runs, device, device_time=False)
+    times = {"dense PyTorch, unfused": min(theirs[: len(forms)])}
+    if rivals:
+        times["dense, torch.compile with freezing"] = theirs[-1]
+    return Race(device_name(device), "CUDA-graph replay" if as_graphs else "the clock", ours, times, notes)

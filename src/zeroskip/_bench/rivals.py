@@ -1,11 +1,9 @@
 """What PyTorch and NVIDIA's libraries make of the same sparse Linear weight, each in its own layout."""
 
-import importlib
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +14,7 @@ from zeroskip._bench.reference import Reference
 from zeroskip._bench.timing import cold_microseconds, copies_for
 from zeroskip._formats.patterns import parse_pattern
 from zeroskip._kernels.layout import Layout
+from zeroskip._runtime.rivals import triton_bsr_product, tuned_cusparselt
 
 Product = Callable[[Tensor], Tensor]
 """Takes [tokens, in] and gives [tokens, out], with a copy of the weight of its own."""
@@ -71,27 +70,21 @@ def _csr(weight: Tensor, x: Tensor) -> Callable[[], Product]:
 
 
 def _bsr(size: int, weight: Tensor, x: Tensor) -> Callable[[], Product]:
-    multiply = importlib.import_module("torch.sparse._triton_ops").bsr_dense_mm
-
     def new_product() -> Product:
         own = weight.to_sparse_bsr((size, size))
-        return lambda x: multiply(own, x.t()).t()
+        return lambda x: triton_bsr_product(own, x.t()).t()
 
     return new_product
 
 
 def _cusparselt(weight: Tensor, x: Tensor) -> Callable[[], Product]:
-    library: Any = importlib.import_module("torch._C")._cusparselt
     tokens = len(x)
     # It takes whole runs of 8 tokens. The padding is not charged to it.
     padded = partial(torch.nn.functional.pad, pad=(0, 0, 0, -tokens % 8))
-    algorithm, splits, mode, *_ = library.mm_search(
-        torch._cslt_compress(weight), padded(x).t(), None, None, None, False
-    )
-    settings = {"alg_id": algorithm, "split_k": splits, "split_k_mode": int(mode)}
+    new_multiply = tuned_cusparselt(weight, padded(x).t())
 
     def new_product() -> Product:
-        own, inputs = torch._cslt_compress(weight), cache(padded)
-        return lambda x: torch._cslt_sparse_mm(own, inputs(x).t(), **settings).t()[:tokens]
+        multiply, inputs = new_multiply(), cache(padded)
+        return lambda x: multiply(inputs(x).t()).t()[:tokens]
 
     return new_product

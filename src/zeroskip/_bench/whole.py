@@ -1,17 +1,19 @@
 """Times whole models: eager, and under torch.compile with freezing, the strongest dense baseline."""
 
-import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from zeroskip._model.batches import example_arguments, map_tensors
+from zeroskip._model.batches import example_arguments, map_tensors, tensors_in
 from zeroskip._model.layers import copy_model
-from zeroskip._runtime.timer import microseconds
+from zeroskip._runtime.rivals import freezing
+from zeroskip._runtime.timer import Call, captured, microseconds, race
+
+Run = tuple[Any, Any]
+"""A model and its example."""
 
 
 def call(model: Any, example: Any) -> Any:
@@ -26,15 +28,8 @@ def replay_microseconds(model: Any, example: Any, device: torch.device) -> float
 
 
 @torch.no_grad()
-def wall_microseconds(model: Any, example: Any, device: torch.device) -> float:
-    """One forward pass by the clock, the host's share included."""
-
-    def finished_call() -> None:
-        call(model, example)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-
-    return microseconds([finished_call], torch.device("cpu"))
+def race_models(runs: Sequence[Run], device: torch.device, *, device_time: bool) -> list[float]:
+    return race([partial(call, *run) for run in runs], device, device_time=device_time)
 
 
 def channels_last(model: nn.Module, example: Any) -> tuple[nn.Module, Any]:
@@ -54,12 +49,29 @@ def channels_last(model: nn.Module, example: Any) -> tuple[nn.Module, Any]:
     return converted
 
 
-@contextmanager
-def compiled(model: nn.Module, example: Any) -> Iterator[Any]:
-    """The model under torch.compile with freezing, already compiled. It is valid inside the block."""
-    settings = importlib.import_module("torch._inductor.config")
-    torch.compiler.reset()
-    with settings.patch(freezing=True), torch.no_grad():
+@torch.no_grad()
+def compiled(model: nn.Module, example: Any) -> Any:
+    """The model under torch.compile with freezing, already compiled for this example without gradients."""
+    with freezing():
         result = torch.compile(model, dynamic=False)
         call(result, example)
-        yield result
+    return result
+
+
+@torch.no_grad()
+def graphed(model: Any, example: Any, device: torch.device) -> Call:
+    """The call as a server would make it: the input is copied into a CUDA graph, and the output cloned."""
+    if device.type != "cuda":
+        return partial(call, model, example)
+    static = map_tensors(example, Tensor.clone)
+    graph, output = captured(partial(call, model, static), device)
+    inputs = list(zip(tensors_in(static), tensors_in(example), strict=True))
+    outputs = list(tensors_in(output))
+
+    def replay(owner: object = model) -> list[Tensor]:  # The graph does not keep the weights alive.
+        for inside, given in inputs:
+            inside.copy_(given)
+        graph.replay()
+        return [each.clone() for each in outputs]
+
+    return replay

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 import zeroskip as zs
 from zeroskip._bench.environment import device_name
 from zeroskip._bench.timing import cudnn_search
-from zeroskip._bench.whole import channels_last, replay_microseconds
+from zeroskip._bench.whole import channels_last, race_models
 from zeroskip._cli import options
 from zeroskip._cli.output import progress_bars, show, stage
 from zeroskip._extras import require
-from zeroskip._graph.explanation import Explanation, format_microseconds
+from zeroskip._graph.explanation import Explanation
 from zeroskip._progress import track
-from zeroskip._report import Report, format_bytes, table
+from zeroskip._report import Report, format_bytes, format_microseconds, table
 
 # Tensor cores need rows that share their columns. A CPU can skip single weights.
 _MASKS = {"cuda": ("shuffled:64", 0.75), "cpu": ("unstructured", 0.9)}
@@ -178,9 +178,8 @@ def _train(model: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> None:
 
 
 def _times(dense: nn.Module, others: list[nn.Module], example: Tensor) -> list[float]:
-    """The dense model in its faster layout, and then the others. They take turns, against a busy machine."""
+    """The dense model in its faster layout, and then the others."""
     runs = [(dense, example), channels_last(dense, example), *((model, example) for model in others)]
     with cudnn_search(True):
-        rounds = [[replay_microseconds(*run, example.device) for run in runs] for _ in range(3)]
-    standard, converted, *rest = map(min, zip(*rounds, strict=True))
+        standard, converted, *rest = race_models(runs, example.device, device_time=True)
     return [min(standard, converted), *rest]

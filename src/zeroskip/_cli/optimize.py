@@ -8,7 +8,7 @@ import typer
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._bench.race import race
+from zeroskip._bench.race import race_dense
 from zeroskip._bench.timing import cudnn_search
 from zeroskip._cli import options
 from zeroskip._cli.inputs import Inputs
@@ -130,7 +130,9 @@ def optimize(
         comparison = zs.compare(dense, fast, data.held_out) if data.held_out else None
         with stage("Timing the whole model"):
             with_compiler = on_gpu if with_compiler is None else with_compiler
-            speed = race(dense, fast, example, as_graphs=cuda_graph and on_gpu, with_compiler=with_compiler)
+            speed = race_dense(
+                dense, fast, example, as_graphs=cuda_graph and on_gpu, with_compiler=with_compiler
+            )
     report = Optimization(
         model=model,
         output=str(output),
