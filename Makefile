@@ -10,6 +10,7 @@ test: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
 
 # Installs the package with one of its extras, and again whenever pyproject.toml changes.

@@ -8,7 +8,7 @@ import re
 import statistics
 from collections import defaultdict
 from fnmatch import fnmatchcase
-from itertools import pairwise
+from itertools import compress, pairwise
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -43,7 +43,7 @@ def markdown(header, lines):
 
 def table(rows):
     def cells(row):
-        result, floor = row["result"], row["floor"]
+        result = row["result"]
         speedup = f"**{result['speedup']:.2f}**" + (f" over {result['over']}" if "over" in result else "")
         rivals = [
             f"{name} {result['dense_microseconds'] / time:.2f}"
@@ -54,15 +54,15 @@ def table(rows):
             f"`{row['name']}`",
             row["case"] + (f", {result['layout'].replace('_', '-')}" if "layout" in result else ""),
             *(f"{result[key]:,.1f}" for key in ("microseconds", "dense_microseconds")),
-            speedup + (" (below the floor)" if floor and result["speedup"] < floor else ""),
-            *("" if goal is None else f"{goal:g}" for goal in (floor, row["target"])),
+            speedup,
+            f"{result['call_speedup']:.2f}" if "call_speedup" in result else "",
             ", ".join(rivals),
         ]
 
-    header = ["Row", "Case", "Time, us", "Dense, us", "Speed-up", "Floor", "Target", "Other libraries"]
+    header = ["Row", "Case", "Time, us", "Dense, us", "Speed-up", "Own call", "Other libraries"]
     lines = [cells(row) for row in rows]
-    width = len(header) - (not any(line[-1] for line in lines))
-    return markdown(header[:width], [line[:width] for line in lines])
+    used = [any(column) for column in zip(*lines, strict=True)]
+    return markdown(list(compress(header, used)), [compress(line, used) for line in lines])
 
 
 def summary(rows):

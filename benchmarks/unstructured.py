@@ -25,8 +25,8 @@ from zeroskip._bench.data import mask_in, random_tensor, random_weight, sparse_w
 from zeroskip._bench.dense import dense_microseconds
 from zeroskip._bench.networks import torchvision_network
 from zeroskip._bench.reference import Reference
-from zeroskip._bench.rows_unstructured import tetris_rows
 from zeroskip._bench.suite import select
+from zeroskip._bench.sweeps import tetris_rows
 from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision
 from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.problem import NO_EPILOGUE

@@ -34,6 +34,19 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_the_own_call_has_a_column_only_where_it_was_measured():
+    table = runpy.run_path(str(ROOT / "benchmarks" / "publish.py"))["table"]
+    result = {"speedup": 2.0, "microseconds": 1.0, "dense_microseconds": 2.0}
+    row = {"name": "model/a", "case": "a", "result": result}
+    assert table([row]).endswith("| **2.00** |\n")
+    header, _, without, measured = table(
+        [row, {**row, "result": {**result, "call_speedup": 1.5}}]
+    ).splitlines()
+    assert header.endswith("| Speed-up | Own call |")
+    assert without.endswith("| **2.00** |  |")
+    assert measured.endswith("| **2.00** | 1.50 |")
+
+
 def test_the_tables_are_those_of_the_results():
     script = runpy.run_path(str(ROOT / "benchmarks" / "publish.py"))
     page = script["PAGE"].read_text(encoding="utf-8")

@@ -1,4 +1,3 @@
-
 import pytest
 import timm
 import torch
@@ -6,9 +5,10 @@ import torchvision
 from command_line import CNN, report, small_mlp
 
 import zeroskip as zs
-from zeroskip._bench import ModelCase, measure_model, models
+from zeroskip._bench import ModelCase, measure_model, models, prepare_model, time_model
 from zeroskip._bench.networks import LlamaBlocks, Network
 from zeroskip._bench.random_weights import make_sane
+from zeroskip._bench.whole import graphed
 
 
 @pytest.fixture
@@ -27,6 +27,12 @@ def test_a_random_network_uses_every_layer_at_a_sane_size():
         assert not torch.allclose(model.forward_features(x), before, atol=0.01)
 
 
+def test_a_head_that_starts_at_zero_does_not_hide_the_model():
+    model = torchvision.models.VisionTransformer(32, 8, 1, 2, 32, 64).eval()
+    make_sane(model, lambda batch: torch.randn(batch, 3, 32, 32))
+    assert model(torch.randn(4, 3, 32, 32)).std(dim=0).mean() > 0.01
+
+
 def test_residual_branches_are_damped():
     model = torchvision.models.resnet18()
     make_sane(model, lambda batch: torch.randn(batch, 3, 32, 32))
@@ -42,6 +48,7 @@ def test_a_cnn_and_llama_blocks(device):
     found = report("bench model", CNN, "--batch 8 --pattern shuffled:32 --device", device)
     assert sum(found["kernels"].values()) == 4
     assert found["speedup"] == found["dense_microseconds"] / found["microseconds"]
+    assert found["call_speedup"] == found["dense_call_microseconds"] / found["call_microseconds"]
     assert found["error"] < 0.05
     blocks = Network(
         "blocks",
@@ -54,6 +61,26 @@ def test_a_cnn_and_llama_blocks(device):
     assert 0 < result.error < 0.05
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_both_sides_are_compiled_before_any_timing(device):
+    network = Network("mlp", small_mlp, lambda batch: torch.randn(batch, 12))
+    prepared = prepare_model(ModelCase(network, "2:4", dtype=torch.float32, compile_sparse=True), device)
+    with torch.compiler.set_stance("fail_on_recompile"), torch.no_grad():
+        result = time_model(prepared)
+    assert result.sparse_runs.keys() == {"accelerated", "accelerated, torch.compile"}
+    assert result.microseconds == min(result.sparse_runs.values())
+
+
+@pytest.mark.gpu
+def test_the_graphed_rival_reads_its_input_and_returns_a_tensor_of_its_own():
+    x = torch.ones(8, device="cuda")
+    replay = graphed(torch.neg, x, x.device)
+    (first,) = replay()
+    x.fill_(2)
+    assert (replay()[0].tolist(), first.tolist()) == ([-2] * 8, [-1] * 8)
+
+
+@pytest.mark.usefixtures("_without_compiler")
 def test_a_wrong_model_gets_no_figure(monkeypatch):
     monkeypatch.setattr(zs, "accelerate", lambda *_, **__: small_mlp())
     case = ModelCase(

@@ -7,28 +7,26 @@ import pytest
 import torch
 
 import zeroskip as zs
-from zeroskip._bench import Conv, LayerCase, Linear, suite
+from zeroskip._bench import Conv, LayerCase, Linear, ModelCase, suite
 from zeroskip._bench.cases import Row
 from zeroskip._bench.rows import ROWS
-from zeroskip._bench.rows_unstructured import tetris_rows
-from zeroskip._bench.sweeps import mask_rows, paper_rows
+from zeroskip._bench.sweeps import mask_rows, paper_rows, tetris_rows
 
 CPU = torch.device("cpu")
 CASE = LayerCase(Linear(32, 32, 8), "vector:16", 0.5, "dense", dtype=torch.float32)
-GOOD, SLOW = Row("good", CASE, 0.0, 1e9), Row("slow", CASE, 1e9, 1e9)
+GOOD, OTHER = Row("good", CASE), Row("other", CASE)
 FAILING = Row("failing", replace(CASE, kernel="vector"))
 
 
 def test_rows_have_names_of_their_own_and_can_go_to_another_process():
     assert len({row.name for row in ROWS}) == len(ROWS)
-    assert all(row.floor <= row.target for row in ROWS if row.floor and row.target)
     assert [str(row.case) for row in pickle.loads(pickle.dumps(ROWS))] == [str(row.case) for row in ROWS]
 
 
 def test_a_failing_row_stops_nothing_and_only_it_is_run_again(tmp_path):
-    path, rows = tmp_path / "results.json", [FAILING, GOOD, SLOW]
+    path, rows = tmp_path / "results.json", [FAILING, GOOD, OTHER]
     first = suite.run_suite(rows, CPU, path)
-    assert [row.status for row in first.rows] == ["failed", "meets floor", "below floor"]
+    assert [row.result is None for row in first.rows] == [True, False, False]
     assert "failing: kernel 'vector' cannot run" in str(first)
     assert json.loads(path.read_text()) == first.to_dict()
 
@@ -37,6 +35,21 @@ def test_a_failing_row_stops_nothing_and_only_it_is_run_again(tmp_path):
     assert [row.name for row in ran] == ["failing"]
     assert second.rows[1] == first.rows[1]
     assert [row["error"] for row in json.loads(path.read_text())["rows"]] == [None] * 3
+
+
+def test_a_file_with_floors_and_targets_resumes(tmp_path):
+    path = tmp_path / "results.json"
+    first = suite.run_suite([GOOD], CPU, path).to_dict()
+    path.write_text(json.dumps({**first, "rows": [{**first["rows"][0], "floor": 1.5, "target": None}]}))
+    suite.run_suite([GOOD, OTHER], CPU, path, resume=True)
+    assert json.loads(path.read_text())["rows"][:-1] == first["rows"]
+
+
+def test_every_whole_model_has_an_unpruned_control():
+    cases = {row.name: row.case for row in ROWS if isinstance(row.case, ModelCase)}
+    controls = {case for name, case in cases.items() if name.endswith("-unpruned")}
+    assert {replace(case, pattern=None, sparsity=None) for case in cases.values()} == controls
+    assert cases["model/swin_t-unpruned"].network == cases["model/swin_t-2:4"].network
 
 
 def test_results_of_another_device_are_not_mixed_in(tmp_path):
@@ -54,7 +67,7 @@ def test_results_of_another_device_are_not_mixed_in(tmp_path):
 def test_after_a_fault_in_the_device_rows_run_in_a_new_process(tmp_path, monkeypatch):
     monkeypatch.setattr(suite, "_still_works", lambda device: False)
     monkeypatch.setattr(suite, "measure_layer", None)
-    assert suite.run_suite([GOOD], CPU, tmp_path / "results.json").rows[0].status == "meets floor"
+    assert suite.run_suite([GOOD], CPU, tmp_path / "results.json").rows[0].result["kernel"] == "dense"
 
 
 def test_the_papers_workloads():
@@ -70,15 +83,15 @@ def test_a_folder_of_masks(tmp_path):
         (tmp_path / name).write_text("2, 18, 1\n0 1 1\n5\n")
     rows = mask_rows(tmp_path)
     assert [row.case.layer for row in rows] == [Conv(1, 2, 2, (7, 7)), Linear(2, 18, 256)]
-    assert [row.status for row in suite.run_suite(rows, CPU, tmp_path / "out.json").rows] == ["measured"] * 2
+    assert [row.error for row in suite.run_suite(rows, CPU, tmp_path / "out.json").rows] == [None] * 2
 
 
 def test_tetris_rows_are_those_of_the_masks_in_the_folder(tmp_path):
     (tmp_path / "rn50/0.9").mkdir(parents=True)
     (tmp_path / "rn50/0.9/bottleneck_2_block_group3_1_1.smtx").touch()
-    floors = {row.name: row.floor for row in tetris_rows(tmp_path)}
-    assert len(floors) == 6
-    assert floors["tetris/90-group3-batch-32-fp32"] == 1.8
+    layers = {row.name: row.case.layer for row in tetris_rows(tmp_path)}
+    assert len(layers) == 6
+    assert layers["tetris/90-group3-batch-32-fp32"] == Conv(32, 256, 256, (14, 14))
 
 
 def test_a_row_may_be_judged_against_a_rival(tmp_path):

@@ -8,7 +8,6 @@ from html.parser import HTMLParser
 import numpy as np
 import torch
 from command_line import CNN, error, report, small_cnn, succeed
-from model_cases import pruned, steer
 from PIL import Image
 from torch import nn
 
@@ -56,13 +55,13 @@ def test_names_in_a_checkpoint_stay_text(tmp_path):
     assert "\x1b" not in error("inspect", tmp_path / "\x1b[2J.pt")
 
 
-def test_explain_in_a_notebook(monkeypatch):
-    steer(monkeypatch)
-    model = pruned(nn.Sequential(OrderedDict({NAME: nn.Linear(32, 32)})))
-    explanation = zs.explain(zs.accelerate(model, torch.randn(4, 32)))
+def test_explain_in_a_notebook():
+    model = nn.Sequential(OrderedDict({NAME: nn.Linear(32, 32)}))
+    zs.prune(model, "vector:16", 0.75, include="*")
+    explanation = zs.explain(zs.accelerate(model, torch.randn(4, 32), goal="memory"))
     shown = Parsed(explanation._repr_html_())
     assert "table" in shown.tags
-    assert {SHOWN, "vector:16", "fastest"} <= set(shown.texts)
+    assert {SHOWN, "vector:16", explanation.layers[0].reason} <= set(shown.texts)
     assert SHOWN in str(explanation)
 
 

@@ -144,10 +144,11 @@ class ModelCase:
     batch: int = 32
     dtype: torch.dtype = torch.float16
     compile_sparse: bool = False
-    """Whether the accelerated model also runs under torch.compile, which fuses the work between layers."""
+    """Whether the accelerated model is also timed inside a further torch.compile."""
 
     def __str__(self) -> str:
-        details = [self.network.name, f"batch {self.batch}", self.pattern, percent(self.sparsity)]
+        pattern = self.pattern or ("unpruned" if self.network.is_random else None)
+        details = [self.network.name, f"batch {self.batch}", pattern, percent(self.sparsity)]
         return ", ".join([*filter(None, details), dtype_name(self.dtype)])
 
 
@@ -155,10 +156,8 @@ class ModelCase:
 class Row:
     name: str
     case: LayerCase | ModelCase
-    floor: float | None = None
-    target: float | None = None
     over: str | None = None
-    """The rival that the floor and the target are speed-ups over. None is dense."""
+    """The rival that the speed-up is over. None is dense."""
 
 
 def percent(share: float | None) -> str | None:

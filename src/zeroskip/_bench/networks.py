@@ -29,7 +29,7 @@ def torchvision_network(name: str) -> Network:
 
 
 def bert_base(tokens: int) -> Network:
-    return Network(f"BERT-base, {tokens} tokens", Bert, partial(_token_ids, tokens))
+    return Network(f"BERT-base, {tokens} tokens", _bert, partial(_token_ids, tokens))
 
 
 def llama_blocks(tokens: int) -> Network:
@@ -53,22 +53,9 @@ def _token_ids(tokens: int, batch: int) -> Tensor:
     return torch.randint(30_000, (batch, tokens))
 
 
-class Bert(nn.Module):
-    """transformers' BERT-base, on sequences with no padding.
-
-    `BertModel.forward` is passed over. In a CUDA graph some releases have it make up an attention mask,
-    which sends attention to PyTorch's slowest kernel.
-    """
-
-    def __init__(self, **settings: int) -> None:
-        super().__init__()
-        transformers = require("transformers")
-        model = transformers.BertModel(transformers.BertConfig(**settings))
-        self.embeddings, self.encoder, self.pooler = model.embeddings, model.encoder, model.pooler
-
-    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = self.encoder(self.embeddings(ids))[0]
-        return hidden, self.pooler(hidden)
+def _bert() -> nn.Module:
+    transformers = require("transformers")
+    return transformers.BertModel(transformers.BertConfig())
 
 
 class LlamaBlocks(nn.Module):

@@ -5,7 +5,7 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -22,15 +22,11 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._progress import track
 from zeroskip._report import Report, table
 
-_STYLES = {"failed": "bold red", "below floor": "red", "meets target": "green"}
-
 
 @dataclass
 class Outcome:
     name: str
     case: str
-    floor: float | None
-    target: float | None
     commit: str | None = None
     """A resumed file may hold rows of several commits."""
     seconds: float = 0.0
@@ -38,18 +34,9 @@ class Outcome:
     error: str | None = None
 
     @property
-    def status(self) -> str:
-        if self.result is None:
-            return "failed"
-        speedup = self.result["speedup"]
-        if self.target is not None and speedup >= self.target:
-            return "meets target"
-        return "measured" if self.floor is None else "meets floor" if speedup >= self.floor else "below floor"
-
-    @property
     def summary(self) -> str:
-        figure = self.error if self.result is None else f"{self.result['speedup']:.2f}x"
-        return f"{self.name}: {figure} ({self.status}, {self.seconds:.1f} s)"
+        figure = f"failed: {self.error}" if self.result is None else f"{self.result['speedup']:.2f}x"
+        return f"{self.name}: {figure} ({self.seconds:.1f} s)"
 
 
 @dataclass(repr=False)
@@ -62,8 +49,8 @@ class SuiteReport(Report):
             f"{name} {version}" for name, version in self.environment.versions.items() if version
         )
         yield f"{self.environment.device}; {versions}"
-        figures = ("Sparse, us", "Dense, us", "Speed-up", "Untuned", "Rival", "Floor", "Target")
-        yield table(("Row", *figures, "Status"), map(_cells, self.rows), right=figures)
+        figures = ("Sparse, us", "Dense, us", "Speed-up", "Untuned", "Rival", "Own call")
+        yield table(("Row", *figures, "Note"), map(_cells, self.rows), right=figures)
         for row in self.rows:
             if row.error:
                 yield f"{row.name}: {row.error}"
@@ -74,13 +61,13 @@ def _cells(row: Outcome) -> list[str | Text]:
     dense: Any = result.get("dense_microseconds")
     sparse, untuned = result.get("microseconds"), result.get("untuned_microseconds")
     rival = min((time for time in result.get("rivals", {}).values() if isinstance(time, float)), default=None)
-    ratios = (*(time and dense / time for time in (sparse, untuned, rival)), row.floor, row.target)
-    over = f": {result['speedup']:.2f}x {result['over']}" if "over" in result else ""
+    ratios = (*(time and dense / time for time in (sparse, untuned, rival)), result.get("call_speedup"))
+    over = f"{result['speedup']:.2f}x {result['over']}" if "over" in result else ""
     return [
         row.name,
         *("" if time is None else f"{time:,.1f}" for time in (sparse, dense)),
         *("" if ratio is None else f"{ratio:.2f}x" for ratio in ratios),
-        Text(row.status + over, _STYLES.get(row.status, "")),
+        over if result else Text("failed", "bold red"),
     ]
 
 
@@ -118,7 +105,7 @@ def run_suite(
 
 
 def _run(row: Row, device: torch.device) -> Outcome:
-    outcome, case, start = _blank(row), row.case, time.perf_counter()
+    outcome, case, start = Outcome(row.name, str(row.case)), row.case, time.perf_counter()
     try:
         result = measure_layer(case, device) if isinstance(case, LayerCase) else measure_model(case, device)
         outcome.result = result.to_dict() if row.over is None else _over_rival(result.to_dict(), row.over)
@@ -149,11 +136,7 @@ def _run_in_new_process(row: Row, device: torch.device) -> Outcome:
         future = pool.submit(_run, row, device)
     if (error := future.exception()) is None:
         return future.result()
-    return _blank(row, _describe(error))
-
-
-def _blank(row: Row, error: str | None = None) -> Outcome:
-    return Outcome(row.name, str(row.case), row.floor, row.target, error=error)
+    return Outcome(row.name, str(row.case), error=_describe(error))
 
 
 def _describe(error: BaseException) -> str:
@@ -164,7 +147,10 @@ def _read_outcomes(path: Path, environment: Environment) -> dict[str, Outcome]:
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
         device = stored["environment"]["device"]
-        outcomes = {row["name"]: Outcome(**row) for row in stored["rows"]}
+        known = [field.name for field in fields(Outcome)]  # Older files hold further keys.
+        outcomes = {
+            row["name"]: Outcome(**{key: row[key] for key in known if key in row}) for row in stored["rows"]
+        }
     except (ValueError, KeyError, TypeError) as error:
         raise ZeroskipError(
             f"{path} does not hold results of this suite ({error}). Choose another --output."

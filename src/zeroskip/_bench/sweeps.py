@@ -1,4 +1,4 @@
-"""Rows with no floor: the workloads of the papers, and folders of real masks."""
+"""Further rows: the workloads of the papers, and folders of real masks."""
 
 import re
 from collections.abc import Iterator
@@ -79,6 +79,25 @@ def mask_rows(folder: Path) -> list[Row]:
         )
         for path, layer in layers
     ]
+
+
+def tetris_rows(folder: Path) -> Iterator[Row]:
+    """ResNet-50's 3 x 3 layers, for the masks of the Deep Learning Matrix Collection that `folder` has."""
+    for percent in (90, 80, 98):
+        for stage, (side, channels) in enumerate(_STAGES[1:], 2):
+            pattern = f"{percent / 100}/bottleneck_2_block_group{stage}_1_1.smtx"
+            if (matrix := min(folder.rglob(pattern), default=None)) is None:
+                continue
+            for batch in (1, 32):
+                layer = Conv(batch, channels, channels, (side, side))
+                exact = LayerCase(layer, "unstructured", None, "tetris", dtype=torch.float32, matrix=matrix)
+                cases = {
+                    "fp32": exact,
+                    "tf32": replace(exact, tf32=True),
+                    "fp16": replace(exact, dtype=torch.float16),
+                }
+                for precision, case in cases.items():
+                    yield Row(f"tetris/{percent}-group{stage}-batch-{batch}-{precision}", case)
 
 
 def _resnet_convs(batch: int) -> Iterator[Conv]:

@@ -40,7 +40,9 @@ def channels_last(model: nn.Module, example: Any) -> tuple[nn.Module, Any]:
 
     if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return model, example
-    converted = copy_model(model)._apply(convert), map_tensors(example, convert)
+    converted = copy_model(model), map_tensors(example, convert)
+    for tensor in (*converted[0].parameters(), *converted[0].buffers()):
+        tensor.data = convert(tensor.data)
     try:
         with torch.no_grad():
             call(*converted)

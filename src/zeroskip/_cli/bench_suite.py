@@ -8,9 +8,8 @@ import typer
 
 from zeroskip._bench.cases import LayerCase, Row
 from zeroskip._bench.rows import ROWS
-from zeroskip._bench.rows_unstructured import tetris_rows
 from zeroskip._bench.suite import run_suite, select
-from zeroskip._bench.sweeps import mask_rows, paper_rows
+from zeroskip._bench.sweeps import mask_rows, paper_rows, tetris_rows
 from zeroskip._cli import options
 from zeroskip._cli.output import progress_bars, say, show
 from zeroskip._errors import ZeroskipError

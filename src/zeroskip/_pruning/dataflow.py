@@ -14,7 +14,7 @@ from zeroskip._pruning.stepping import Norm, Operation, Run, Site, Stage
 
 _COPIES = {"dropout", "dropout2d", "contiguous", "clone", "to", "float", "type_as"}
 _RESHAPES = {"view", "reshape"}
-_SUMS = {"add", "iadd", "radd"}
+SUMS = {"add", "iadd", "radd"}
 _PICKS = {"getitem", "index_select", "masked_select"}
 _PLACEMENTS = {"index_add", "index_put", "scatter", "scatter_add"}
 _POOLS = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
@@ -32,7 +32,7 @@ _ELEMENTWISE = {
         "sigmoid",
         "tanh",
     ),
-    *("mul", "imul", "rmul", "pow", "square", *_SUMS, *_COPIES),
+    *("mul", "imul", "rmul", "pow", "square", *SUMS, *_COPIES),
 }
 
 Mark = tuple[Site | None, int, str]
@@ -152,7 +152,7 @@ class Dataflow:
         source, user = _next_step(start)
         if user and isinstance(user.site, Norm) and self._is_channel_norm(user, layer):
             norm, end, (source, user) = user.site, user, _next_step(user)
-        if user and user.name in _SUMS and len(user.inputs) == 2 and not user.has_options:
+        if user and user.name in SUMS and len(user.inputs) == 2 and not user.has_options:
             other = user.inputs[user.inputs[0] is source]
             if (
                 other
