@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._bench.whole import replay_microseconds
+from zeroskip._bench.whole import race_models
 
 WIDTHS = {
     "dense": (64, 128, 256),
@@ -166,7 +166,7 @@ def time(args):
         record(
             args.out,
             case,
-            microseconds=round(replay_microseconds(fast, example, example.device), 1),
+            microseconds=round(race_models([(fast, example)], example.device, device_time=True)[0], 1),
             kernels=kernels,
             error=round(error, 4),
         )

@@ -25,7 +25,7 @@ from safetensors.torch import load_file
 
 import zeroskip as zs
 from zeroskip._bench.timing import cudnn_search
-from zeroskip._bench.whole import channels_last, compiled, replay_microseconds
+from zeroskip._bench.whole import channels_last, compiled, race_models
 
 BATCH = 32
 
@@ -80,12 +80,16 @@ def prune_case(model, case, calibration):
     return zs.prune(model, pattern, calibration=calibration, **options)
 
 
+def microseconds(model, example):
+    return race_models([(model, example)], example.device, device_time=True)[0]
+
+
 @torch.no_grad()
 def dense_microseconds(dense, example):
     """Under torch.compile with freezing, channels-last, with cuDNN's search."""
     model, example = channels_last(copy.deepcopy(dense).to(example.dtype), example)
     with cudnn_search(True):
-        return replay_microseconds(compiled(model, example), example, example.device)
+        return microseconds(compiled(model, example), example)
 
 
 def main():
@@ -118,8 +122,7 @@ def main():
         }
         if args.speed:
             model = zs.accelerate(model.to(example.dtype), example, cuda_graph=example.is_cuda)
-            with torch.no_grad():
-                cost["speedup"] = round(peer / replay_microseconds(model, example, example.device), 2)
+            cost["speedup"] = round(peer / microseconds(model, example), 2)
             cost["patterns"] = Counter(layer.pattern for layer in report.layers)
         dtype = example.dtype if args.speed else torch.float32
         result = scores(logits(model, test, args.device, dtype), reference, labels)

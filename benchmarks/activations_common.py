@@ -10,10 +10,10 @@ import torchvision
 from accuracy_resnet import batches, load_model, load_photos
 from torch import Tensor, nn
 
-import zeroskip as zs
 from zeroskip._bench.timing import cold_microseconds, cudnn_search, float32_precision, without_cudnn
+from zeroskip._formats import store
 from zeroskip._kernels.problem import Convolution, Pool, convolved_size
-from zeroskip._ops import Operation, tune
+from zeroskip._ops import Operation, run, tune
 
 DEVICE = torch.device("cuda", 0)
 
@@ -49,11 +49,11 @@ class Layer:
         return self.finish(F.conv2d(self.x, self.weight, None, *self.convolution))
 
     def sparse_call(self, kernel, *, tuned=True):
-        packed = zs.pack(self.weight, "dense" if kernel == "ecr" else "unstructured")
+        packed = store(self.weight, "dense" if kernel == "ecr" else "unstructured")
+        operation = Operation(self.convolution, self.activation, self.pool, None, kernel)
         if tuned:
-            tune(Operation(self.convolution, self.activation, self.pool, None, kernel), self.x, packed)
-        options = {"kernel": kernel, "activation": self.activation, "max_pool": self.pool}
-        call = partial(zs.conv2d, self.x, packed, None, *self.convolution, **options)
+            tune(operation, self.x, packed)
+        call = partial(run, operation, self.x, packed, None, None, None)
         call()
         return call
 

@@ -19,7 +19,8 @@ from torch import nn
 
 import zeroskip as zs
 from zeroskip._bench.timing import cudnn_search, float32_precision
-from zeroskip._kernels.problem import Convolution, Pool
+from zeroskip._formats import store
+from zeroskip._kernels.problem import Convolution, Epilogue, Pool
 from zeroskip._ops import Operation, run, tune
 from zeroskip._runtime.timer import microseconds
 
@@ -47,9 +48,14 @@ def scnn_steps(model, x):
                 Pool(2, 2, 0) if isinstance(third, nn.MaxPool2d) else None,
                 kernel="scnn",
             )
-            packed, bias = zs.pack(layer.weight, "unstructured"), layer.bias.detach().clone()
+            packed, bias = store(layer.weight, "unstructured"), layer.bias.detach().clone()
             # Tuning a copy leaves behind none of the lists that the losing configurations built.
-            tune(operation, x.flatten(1) if operation.is_linear else x, copy.copy(packed), None, bias)
+            tune(
+                operation,
+                x.flatten(1) if operation.is_linear else x,
+                copy.copy(packed),
+                Epilogue(None, bias, None),
+            )
             steps.append((operation, packed, bias))
             x = run_steps(steps[-1:], x)
     return steps

@@ -28,7 +28,7 @@ from zeroskip._bench.reference import Reference
 from zeroskip._bench.suite import select
 from zeroskip._bench.sweeps import tetris_rows
 from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision
-from zeroskip._formats import BitmaskWeight
+from zeroskip._formats import BitmaskWeight, store
 from zeroskip._kernels.problem import NO_EPILOGUE
 from zeroskip._kernels.tetris import TetrisFamily
 from zeroskip._kernels.unstructured.lists import Packing, pack_lists
@@ -98,7 +98,7 @@ def transformer(folder: Path) -> None:
 
 
 def csr_microseconds(layer: Linear, plain: Tensor) -> float:
-    weight = zs.pack(plain, "unstructured")
+    weight = store(plain, "unstructured")
     x = random_tensor(layer.input_shape, "feature_major", plain.dtype, GPU)
     tune(layer.operation._replace(kernel="csr"), x, weight)
     y = layer.sparse(x, weight, "csr")
@@ -118,7 +118,7 @@ def packing() -> None:
     start = time.perf_counter()
     for weight in pruned:
         taps = tuple(9 * r + s for r in range(weight.shape[2]) for s in range(weight.shape[3]))
-        packed = zs.pack(weight, "unstructured")
+        packed = store(weight, "unstructured")
         assert isinstance(packed, BitmaskWeight)
         pack_lists(packed, Packing(4, 1, 32, 1, 1, 1, 64, 81, taps, 4, True, True))
     print(f"{len(pruned)} layers in {time.perf_counter() - start:.1f} s on {torch.get_num_threads()} threads")

@@ -18,7 +18,9 @@ def test_the_readme_runs(tmp_path, monkeypatch):
     exec(code, names)
     x = names["batches"][1].to(names["device"], names["dtype"])
     with torch.no_grad():
-        torch.testing.assert_close(names["fast"](x), names["model"](x), atol=0.02, rtol=0.02)
+        got, wanted = (names[name](x).float() for name in ("fast", "model"))
+    # A random network's outputs are small and much alike, so the yardstick is how far they differ.
+    assert (got - wanted).norm() < 0.2 * (wanted - wanted.mean(0)).norm()
 
 
 def anchors(page):

@@ -57,11 +57,11 @@ def test_names_in_a_checkpoint_stay_text(tmp_path):
 
 def test_explain_in_a_notebook():
     model = nn.Sequential(OrderedDict({NAME: nn.Linear(32, 32)}))
-    zs.prune(model, "vector:16", 0.75, include="*")
+    zs.prune(model, "2:4", include="*")
     explanation = zs.explain(zs.accelerate(model, torch.randn(4, 32), goal="memory"))
     shown = Parsed(explanation._repr_html_())
     assert "table" in shown.tags
-    assert {SHOWN, "vector:16", explanation.layers[0].reason} <= set(shown.texts)
+    assert {SHOWN, "2:4", explanation.layers[0].reason} <= set(shown.texts)
     assert SHOWN in str(explanation)
 
 

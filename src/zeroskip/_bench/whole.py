@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from zeroskip._model.batches import example_arguments, map_tensors, tensors_in
 from zeroskip._model.layers import copy_model
 from zeroskip._runtime.rivals import freezing
-from zeroskip._runtime.timer import Call, captured, microseconds, race
+from zeroskip._runtime.timer import Call, captured, race
 
 Run = tuple[Any, Any]
 """A model and its example."""
@@ -22,13 +22,8 @@ def call(model: Any, example: Any) -> Any:
 
 
 @torch.no_grad()
-def replay_microseconds(model: Any, example: Any, device: torch.device) -> float:
-    """One forward pass: on a GPU replayed as a CUDA graph, on a CPU by the clock."""
-    return microseconds([partial(call, model, example)], device)
-
-
-@torch.no_grad()
 def race_models(runs: Sequence[Run], device: torch.device, *, device_time: bool) -> list[float]:
+    """The microseconds of one forward pass of each."""
     return race([partial(call, *run) for run in runs], device, device_time=device_time)
 
 

@@ -1,6 +1,6 @@
 """`zeroskip bench linear` and `conv`. Shfl-BW's benchmarks have other names for the flags; both work."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -83,9 +83,9 @@ def linear(
     row_permute: RowPermute = False,
 ) -> None:
     """Time one Linear layer against dense."""
-    mask = _mask(pattern, sparsity, density, sparsity_type, block_size, row_permute, uneven, matrix)
-    widths = _widths(matrix, (out_features, in_features), (4096, 4096))
-    _run(Linear(*widths, tokens), mask, kernel, layout, dtype, tf32, device, as_json, rivals=rivals)
+    layer = Linear(*_widths(matrix, (out_features, in_features), (4096, 4096)), tokens)
+    case = _case(layer, pattern, sparsity, density, sparsity_type, block_size, row_permute, uneven, matrix)
+    _run(replace(case, kernel=kernel, tf32=tf32, rivals=rivals), layout, dtype, device, as_json)
 
 
 def conv(
@@ -119,22 +119,15 @@ def conv(
     row_permute: RowPermute = False,
 ) -> None:
     """Time one Conv2d layer, padded by half its filter, against dense."""
-    mask = _mask(pattern, sparsity, density, sparsity_type, block_size, row_permute, uneven, matrix)
     image, filter = (height, width or height), (filter_height, filter_width or filter_height)
     filters, channels = _widths(matrix, (filters, channels), (2048, 512), filter[0] * filter[1])
     layer = Conv(batch, channels, filters, image, filter, stride)
-    _run(layer, mask, kernel, layout, dtype, tf32, device, as_json)
+    case = _case(layer, pattern, sparsity, density, sparsity_type, block_size, row_permute, uneven, matrix)
+    _run(replace(case, kernel=kernel, tf32=tf32), layout, dtype, device, as_json)
 
 
-@dataclass(frozen=True)
-class _Mask:
-    pattern: str | None
-    sparsity: float | None
-    uneven: bool = False
-    matrix: Path | None = None
-
-
-def _mask(
+def _case(
+    layer: Layer,
     pattern: str | None,
     sparsity: float | None,
     density: float | None,
@@ -143,7 +136,7 @@ def _mask(
     row_permute: bool,
     uneven: bool,
     matrix: Path | None,
-) -> _Mask:
+) -> LayerCase:
     if sparsity_type or block_size is not None or row_permute:
         if pattern is not None:
             raise ZeroskipError(
@@ -155,10 +148,10 @@ def _mask(
             raise ZeroskipError("--d is the share of weights kept, such as 0.25, and replaces --sparsity.")
         sparsity = 1 - density
     if matrix is None:
-        return _Mask(*options.mask_or_default(pattern, sparsity), uneven)
+        return LayerCase(layer, *options.mask_or_default(pattern, sparsity), uneven=uneven)
     if sparsity is not None or uneven:
         raise ZeroskipError("--matrix brings its own zeros. Leave --sparsity, --d and --uneven out.")
-    return _Mask(pattern, None, matrix=matrix)
+    return LayerCase(layer, pattern, matrix=matrix)
 
 
 def _widths(matrix: Path | None, given: tuple[int | None, int | None], default: Pair, taps: int = 1) -> Pair:
@@ -180,24 +173,17 @@ def _widths(matrix: Path | None, given: tuple[int | None, int | None], default: 
 
 
 def _run(
-    layer: Layer,
-    mask: _Mask,
-    kernel: str | None,
+    case: LayerCase,
     layout: LayoutChoice | None,
     precision: options.Precision | None,
-    tf32: bool,
     device_name: str | None,
     as_json: bool,
-    rivals: bool = False,
 ) -> None:
     device = options.choose_device(device_name)
-    dtype = torch.float32 if tf32 and precision is None else options.choose_dtype(precision, device)
-    if tf32 and (dtype != torch.float32 or device.type != "cuda"):
+    dtype = torch.float32 if case.tf32 and precision is None else options.choose_dtype(precision, device)
+    if case.tf32 and (dtype != torch.float32 or device.type != "cuda"):
         raise ZeroskipError("--tf32 needs float32 and a GPU.")
-    layouts = _layouts(layer, layout, device)
-    case = LayerCase(
-        layer, mask.pattern, mask.sparsity, kernel, layouts, dtype, tf32, mask.uneven, mask.matrix, rivals
-    )
+    case = replace(case, layouts=_layouts(case.layer, layout, device), dtype=dtype)
     show(measure_layer(case, device), as_json)
 
 
