@@ -11,7 +11,7 @@ from accuracy_resnet import batches, load_model, load_photos
 from torch import Tensor, nn
 
 from zeroskip._bench.timing import cold_microseconds, cudnn_search, float32_precision, without_cudnn
-from zeroskip._formats import store
+from zeroskip._formats import PackedWeight, store
 from zeroskip._kernels.problem import Convolution, Pool, convolved_size
 from zeroskip._ops import Operation, run, tune
 
@@ -53,7 +53,7 @@ class Layer:
         operation = Operation(self.convolution, self.activation, self.pool, None, kernel)
         if tuned:
             tune(operation, self.x, packed)
-        call = partial(run, operation, self.x, packed, None, None, None)
+        call = partial(run, operation, self.x, PackedWeight(packed))
         call()
         return call
 

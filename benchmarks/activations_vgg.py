@@ -19,7 +19,7 @@ from torch import nn
 
 import zeroskip as zs
 from zeroskip._bench.timing import cudnn_search, float32_precision
-from zeroskip._formats import store
+from zeroskip._formats import PackedWeight, store
 from zeroskip._kernels.problem import Convolution, Epilogue, Pool
 from zeroskip._ops import Operation, run, tune
 from zeroskip._runtime.timer import microseconds
@@ -56,14 +56,14 @@ def scnn_steps(model, x):
                 copy.copy(packed),
                 Epilogue(None, bias, None),
             )
-            steps.append((operation, packed, bias))
+            steps.append((operation, PackedWeight(packed), bias))
             x = run_steps(steps[-1:], x)
     return steps
 
 
 def run_steps(steps, x):
     for operation, packed, bias in steps:
-        x = run(operation, x.flatten(1) if operation.is_linear else x, packed, None, bias, None)
+        x = run(operation, x.flatten(1) if operation.is_linear else x, packed, Epilogue(bias=bias))
     return x
 
 

@@ -1,5 +1,6 @@
 import gc
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -29,6 +30,22 @@ def no_cycle_collector():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture
+def no_unpacking():
+    """Inside its block, a weight that is made dense fails the test."""
+    from zeroskip import PackedWeight
+
+    return lambda: patch.object(PackedWeight, "to_dense", side_effect=AssertionError("a weight was unpacked"))
+
+
+@pytest.fixture(autouse=True)
+def _no_hidden_failure(caplog):
+    """A graph that cannot be rewritten still runs, unfused, and so would pass most tests."""
+    yield
+    warned = [each.getMessage() for each in caplog.get_records("call") if each.name.startswith("zeroskip")]
+    assert not [text for text in warned if "could not be traced" in text or "captured model failed" in text]
 
 
 @pytest.fixture(autouse=True)

@@ -1,14 +1,18 @@
-"""Small pruned models, and ways to steer the planner without timing anything."""
+"""Small pruned models, and a way to run one in a chosen layout."""
 
 import copy
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._graph import acceleration, planning, timing
+from zeroskip._formats import store
+from zeroskip._formats.parameters import pack_layer
+from zeroskip._formats.tensor import Choice, Tuning
+from zeroskip._graph import acceleration, estimates, timing
+from zeroskip._graph.capture import Capture, CapturedForward, shapes_of
+from zeroskip._graph.program import Mode
 from zeroskip._model.batches import example_arguments, main_output, move
 from zeroskip._model.layers import find_layers, tied_weights
 
@@ -47,15 +51,15 @@ def layers_of(fast):
     return {layer.name: layer for layer in zs.explain(fast).layers}
 
 
-def check_round_trip(build, model, example, other, path):
-    fast = zs.accelerate(model, example, goal="memory")
+def check_round_trip(build, model, example, path):
+    fast = zs.accelerate(model, example, goal="memory", compile=False)
     zs.save(fast, path)
     loaded = zs.load(path, build)
     for each in (fast, loaded):
         assert type(each) is type(model)
         assert not zs.explain(each).notes
         assert all(layer.packed for layer in zs.explain(each).layers if layer.sparsity > 0.3)
-        assert_same(each, model, other)
+        assert_same(each, model, example)
     assert [layer.fused for layer in zs.explain(loaded).layers] == [
         layer.fused for layer in zs.explain(fast).layers
     ]
@@ -115,22 +119,31 @@ def images(batch=2, size=12):
     return torch.randn(batch, 3, size, size)
 
 
-def steer(monkeypatch, layout="feature_major", tune=None):
-    """Has the planner take this layout wherever a zone can, with every kernel timed by `tune`."""
-
-    def layouts(self, zone):
-        is_allowed = zone.is_free and not (zone.is_linear and layout == "channels_last")
-        return [layout if is_allowed and not self._settings.caution else None]
-
-    if layout != "any":
-        monkeypatch.setattr(planning.Planner, "layouts", layouts)
-    monkeypatch.setattr(
-        timing, "tune", tune or (lambda operation, *_: 2.0 if operation.kernel == "dense" else 1.0)
-    )
-    monkeypatch.setattr(planning, "conversion_microseconds", lambda *_: 0.0)
-    monkeypatch.setattr(acceleration, "clock_microseconds", lambda *_: [1.0, 2.0])
+def tuned_for(model, layout, *examples, stack_kernel=None, **mode):
+    """A packed and captured copy, as `accelerate` leaves it where `layout` measures fastest everywhere."""
+    model = copy.deepcopy(model).requires_grad_(False)
+    for layer in find_layers(model):
+        if layer.name not in tied_weights(model):
+            weight = layer.weight
+            own = None if layout == "channels_last" and weight.ndim == 2 else layout
+            tuning = Tuning(weight.device.type, weight.itemsize, (Choice(),), own, stack_kernel)
+            pack_layer(layer.module, store(weight), tuning)
+    shapes = [shapes_of(*example_arguments(each)) for each in examples]
+    CapturedForward(model, Capture(shapes, Mode(**mode), mode.get("replays", False)))
+    return model
 
 
-@pytest.fixture
-def feature_major(monkeypatch):
-    steer(monkeypatch)
+def calls_in(fast):
+    """The names of what the captured graphs call."""
+    graphs = [program.module.graph for program in fast.forward.capture.programs.values()]
+    nodes = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
+    return [getattr(node.target, "__name__", node.target) for node in nodes]
+
+
+def dictate_times(monkeypatch, kernels, models=None):
+    """Replaces the clock: `kernels(operation, x, weight, epilogue)` and `models(count)` give microseconds."""
+    monkeypatch.setattr(timing, "tune", kernels)
+    monkeypatch.setattr(timing, "timed", lambda *_, **__: (0.0, True))
+    models = models or (lambda count: [2.0, *[1.0] * (count - 2), 3.0])
+    for module in (acceleration, estimates):
+        monkeypatch.setattr(module, "race", lambda calls, _: models(len(calls)))

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from model_cases import steer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -14,7 +13,6 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 @pytest.fixture
 def run(monkeypatch, tmp_path, capsys):
     def run(name, *arguments):
-        steer(monkeypatch)
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")

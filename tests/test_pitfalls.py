@@ -6,21 +6,20 @@ estimate before pruning are tested with their own parts.
 
 import pytest
 import torch
-from model_cases import assert_same, call, layers_of, pruned, steer
+from model_cases import assert_same, call, dictate_times, layers_of, pruned
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._graph import acceleration, timing
 from zeroskip._kernels import FAMILIES
+from zeroskip._ops.dispatch import choice_for
 from zeroskip._runtime.gpu import Gpu
 
 PATTERNS = [("unstructured", 0.8), ("2:4", None), ("shuffled:32", 0.5)]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request, monkeypatch):
+def place(request):
     """A tensor with the device and the dtype to test in."""
-    steer(monkeypatch)
     return torch.empty(0, device=request.param, dtype=torch.float32 if request.param == "cpu" else torch.half)
 
 
@@ -29,12 +28,14 @@ def assert_close(fast, model, x):
 
 
 def test_a_kernel_that_loses_by_the_clock_is_not_used(monkeypatch, place):
-    races = iter([[2.0, 1.0]] * 2)
-    monkeypatch.setattr(acceleration, "clock_microseconds", lambda *_: next(races, [1.0, 1.0]))
-    monkeypatch.setattr(timing.Trial, "time_by_the_clock", lambda *_: (2.0, 1.0))
+    dictate_times(
+        monkeypatch,
+        lambda operation, *_: 1.0 + (operation.kernel == "dense"),
+        lambda n: [*[2.0] * (n - 1), 1.0],
+    )
     fast = zs.accelerate(pruned(nn.Linear(64, 64), "2:4").to(place), torch.randn(1, 64).to(place))
-    assert type(fast) is nn.Linear
-    assert "costs the host more" in zs.explain(fast).layers[0].reason
+    assert type(fast.weight) is nn.Parameter
+    assert "the whole model is faster dense" in zs.explain(fast).layers[0].reason
 
 
 @pytest.mark.parametrize("pattern", ["unstructured", "2:4"])
@@ -76,9 +77,12 @@ def test_a_weight_that_is_2_4_already_loses_nothing_more(place):
 def test_each_layer_of_a_mix_has_its_reason(place):
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
     model[3].weight = model[2].weight
-    fast = zs.accelerate(pruned(model, "2:4", skip=["0"]).to(place), torch.randn(8, 64).to(place))
+    fast = zs.accelerate(
+        pruned(model, "2:4", skip=["0"]).to(place), torch.randn(8, 64).to(place), goal="memory"
+    )
     reasons = [layer.reason for layer in zs.explain(fast).layers]
-    assert reasons[:3] == ["not pruned", "fastest", "left as it is: tied to 3.weight"]
+    assert (reasons[0], reasons[2]) == ("not pruned", "left as it is: tied to 3.weight")
+    assert reasons[1].startswith(("packed to save memory", "unpacked on each call"))
 
 
 @pytest.mark.parametrize(("pattern", "kernel"), [("2:4", "two_four"), ("vector:32", "vector")])
@@ -106,10 +110,10 @@ def test_sixteen_tokens_of_a_large_unstructured_layer():
 
 @pytest.mark.gpu
 def test_a_layer_that_is_unpacked_for_a_prompt_is_not_for_one_token(monkeypatch):
-    steer(monkeypatch, tune=lambda operation, *_: 1.0 if operation.kernel == "dense" else 4.0)
+    dictate_times(monkeypatch, lambda operation, *_: 1.0 if operation.kernel == "dense" else 4.0)
     model = pruned(nn.Linear(256, 256), "unstructured").cuda().half()
     x = torch.randn(64, 256).to(model.weight)
     fast = zs.accelerate(model, x, goal="memory")
     assert "unpacked on each call" in zs.explain(fast).layers[0].reason
-    assert fast._route._option_for(x[:1])[1].kernel != "dense"
+    assert choice_for(fast.weight.description, x[:1]).kernel != "dense"
     assert_close(fast, model, x[:1])

@@ -5,8 +5,7 @@ The names in ``__all__`` are the whole public interface.
 
 from zeroskip._api import accelerate, explain, inspect, load, prune, save, shard, to_dense
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import StoredWeight as PackedWeight
-from zeroskip._formats import store as pack
+from zeroskip._formats import PackedWeight, pack
 from zeroskip._io.checkpoint import read_checkpoint
 from zeroskip._io.matrix import read_matrix
 from zeroskip._model.compare import compare

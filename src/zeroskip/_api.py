@@ -12,15 +12,14 @@ from torch import nn
 
 from zeroskip import _pruning
 from zeroskip._errors import ZeroskipError
-from zeroskip._graph import acceleration, explanation, inspection
-from zeroskip._graph.copies import plain_twin, with_own_tensors
+from zeroskip._graph import acceleration, explanation, inspection, sharding
 from zeroskip._graph.estimates import timings_for_pruning
+from zeroskip._graph.record import is_accelerated, make_plain, plain_twin, record_of
 from zeroskip._io.loading import Placement, load_model
+from zeroskip._io.request import Request
 from zeroskip._io.saving import save_model
 from zeroskip._model.batches import Forward
-from zeroskip._model.layers import Model, check_model
-from zeroskip._nn import sharding
-from zeroskip._nn.record import is_accelerated
+from zeroskip._model.layers import Model, check_model, copy_model
 from zeroskip._pruning.masks import SEARCH_SECONDS
 from zeroskip._pruning.summary import PruneReport
 from zeroskip._pruning.targets import Names, Sparsity, unwrap
@@ -114,7 +113,8 @@ def accelerate(
     *,
     goal: str = "speed",
     tune_for: Iterable[Any] = (),
-    cuda_graph: bool = False,
+    cuda_graph: bool | None = None,
+    compile: bool = True,
     inplace: bool = False,
 ) -> Model:
     """A model of the same class, with the same results, that skips the zeros in its weights. For inference.
@@ -124,10 +124,14 @@ def accelerate(
     counts or further examples. Other sizes work too.
 
     `goal="speed"` keeps each layer's fastest form, dense included. `goal="memory"` keeps every sparse layer
-    packed, even where that is slower. `cuda_graph=True` replays the model as a CUDA graph. `model` is
-    untouched unless `inplace=True`.
+    packed, even where that is slower. `cuda_graph=True` replays the model as CUDA graphs, and by default
+    it does so where that measures faster. `compile=False` skips Inductor, which otherwise compiles the ops
+    between the layers where that pays. `model` is untouched unless `inplace=True`.
     """
-    fast = acceleration.accelerate(cast(Model, unwrap(model)), example, goal, tune_for, cuda_graph, inplace)
+    if goal not in ("speed", "memory"):
+        raise ZeroskipError(f"unknown goal {goal!r}. Use 'speed' or 'memory'.")
+    request = Request(goal, None if cuda_graph is None else bool(cuda_graph), bool(compile))
+    fast = acceleration.accelerate(cast(Model, unwrap(model)), example, tune_for, request, inplace)
     if inplace or torch.cuda.is_initialized():
         gc.collect()  # Traced graphs are cycles, and would keep the dense weights alive.
     return fast
@@ -142,12 +146,13 @@ def to_dense(model: Model) -> Model:
     """A plain copy of an accelerated model, whose ordinary weights hold the zeros. It can be trained."""
     check_model(model)
     with torch.inference_mode(False):
-        return with_own_tensors(plain_twin(model))
+        return copy_model(plain_twin(model))
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a pruned or accelerated model as one safetensors file, with every sparse layer packed."""
-    save_model(unwrap(model), _as_path(path))
+    record = record_of(model := unwrap(model))
+    save_model(model, _as_path(path), record.request if record else None)
 
 
 def load(
@@ -165,10 +170,8 @@ def load(
     """
     _check_dtype(dtype)
     given = unwrap(model_or_factory) if isinstance(model_or_factory, nn.Module) else model_or_factory
-    loaded = load_model(_as_path(path), given, device, dtype)
-    if loaded.record is not None:
-        acceleration.accelerate_loaded(loaded.model, loaded.record, loaded.example, loaded.sizes)
-    return cast(Model, loaded.model)
+    model, request = load_model(_as_path(path), given, device, dtype, make_plain)
+    return cast(Model, model if request is None else acceleration.accelerate_loaded(model, request))
 
 
 def shard(layer: nn.Module, group: Any, dim: int, *, gather: bool = True) -> nn.Module:

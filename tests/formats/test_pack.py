@@ -33,7 +33,7 @@ def test_packing_loses_nothing_and_passes_validation(shape, length, density, pat
     assert torch.equal(packed.to_dense(), weight)
     assert (packed.shape, packed.dtype) == (weight.shape, dtype)
     assert pattern in (None, packed.pattern)
-    rebuilt = from_parts(packed.format, shape, packed.pattern, packed.parts)
+    rebuilt = from_parts(packed.stored.format, shape, packed.pattern, packed.stored.parts)
     assert torch.equal(rebuilt.to_dense(), weight)
 
 
@@ -52,7 +52,7 @@ def test_finds_groups_whose_kept_weights_are_partly_zero(lost):
     weight[torch.randperm(512)[:20]] = 0
     packed = zs.pack(weight)
     assert packed.pattern == "shuffled:64"
-    assert packed.parts["values"].shape == (8 * 128, 64)
+    assert packed.stored.parts["values"].shape == (8 * 128, 64)
 
 
 @pytest.mark.parametrize("density", [0.02, 0.1, 0.4, 0.9])
@@ -127,6 +127,6 @@ def test_bad_input(weight, pattern, message):
 )
 def test_validation_catches_a_bad_index(pattern, part, value):
     packed = zs.pack(planted((64, 32), 16), pattern)
-    packed.parts[part].view(-1)[1] = value
+    packed.stored.parts[part].view(-1)[1] = value
     with pytest.raises(zs.ZeroskipError, match=f"'({part}|values)'"):
-        from_parts(packed.format, (64, 32), pattern, packed.parts)
+        from_parts(packed.stored.format, (64, 32), pattern, packed.stored.parts)

@@ -30,15 +30,17 @@ def test_packing_loses_nothing_and_passes_validation(shape, pattern, density, dt
     packed = zs.pack(weight, None if detect else pattern)
     assert torch.equal(packed.to_dense(), weight)
     assert detect or packed.pattern == pattern
-    assert torch.equal(from_parts(packed.format, shape, packed.pattern, packed.parts).to_dense(), weight)
+    assert torch.equal(
+        from_parts(packed.stored.format, shape, packed.pattern, packed.stored.parts).to_dense(), weight
+    )
 
 
 def test_the_stored_form_never_changes():
     packed = zs.pack(torch.tensor([[1.0, 0, 0, 2, 0, 3, 4, 0, 0, 0, 5, 6, 7]]), "2:4")
-    assert packed.parts["values"].tolist() == [[1, 2, 3, 4, 5, 6, 7, 0]]
-    assert packed.parts["codes"].tolist() == [[[0x9C, 0x4E, *[0x44] * 6], [0x44] * 8]]
+    assert packed.stored.parts["values"].tolist() == [[1, 2, 3, 4, 5, 6, 7, 0]]
+    assert packed.stored.parts["codes"].tolist() == [[[0x9C, 0x4E, *[0x44] * 6], [0x44] * 8]]
     shared = zs.pack(torch.tensor([[0.0, 1, 0, 0, 0, 2, 0, 3], [0, 0, 4, 0, 0, 5, 0, 0]]), "2:2:6")
-    assert shared.parts["columns"].tolist() == [[1, 2, 5, -1, 7, -1, -1, -1]]
+    assert shared.stored.parts["columns"].tolist() == [[1, 2, 5, -1, 7, -1, -1, -1]]
 
 
 @pytest.mark.parametrize("pattern", ["2:4", "16:2:8", "64:2:10", "128:2:8", "256:2:16", "8:2:10"])
@@ -106,13 +108,13 @@ def test_the_error_names_the_axis_and_the_first_bad_group():
 )
 def test_validation_catches_a_bad_index(part, index, value):
     packed = zs.pack(pruned((32, 40), "16:2:8"), "16:2:8")
-    packed.parts[part].view(-1)[index] = value
+    packed.stored.parts[part].view(-1)[index] = value
     with pytest.raises(zs.ZeroskipError, match=f"'{part}'"):
-        from_parts(packed.format, (32, 40), "16:2:8", packed.parts)
+        from_parts(packed.stored.format, (32, 40), "16:2:8", packed.stored.parts)
 
 
 @pytest.mark.parametrize(("packed_as", "claimed"), [("2:4", "16:2:8"), ("2:4", "dense"), ("16:2:8", "2:4")])
 def test_validation_catches_the_wrong_pattern(packed_as, claimed):
     packed = zs.pack(pruned((32, 40), packed_as), packed_as)
     with pytest.raises(zs.ZeroskipError, match="cannot have the pattern"):
-        from_parts(packed.format, (32, 40), claimed, packed.parts)
+        from_parts(packed.stored.format, (32, 40), claimed, packed.stored.parts)

@@ -1,12 +1,24 @@
 import copy
 import pickle
 import threading
+from unittest.mock import patch
 
 import pytest
 import torch
-from model_cases import GatedMlp, TinyResNet, assert_same, call, images, layers_of, pruned, steer, tiny_resnet
+from model_cases import (
+    GatedMlp,
+    TinyResNet,
+    assert_same,
+    call,
+    images,
+    layers_of,
+    pruned,
+    tiny_resnet,
+    tuned_for,
+)
 
 import zeroskip as zs
+from zeroskip._ops.batch_norm import norm_terms
 
 pytestmark = pytest.mark.gpu
 
@@ -22,21 +34,17 @@ def photos(batch=8):
 
 
 @pytest.mark.parametrize("layout", ["feature_major", "channels_last"])
-def test_a_cnn_runs_on_the_sparse_kernels_at_any_batch(monkeypatch, layout):
-    steer(monkeypatch, layout)
+def test_a_cnn_runs_on_the_sparse_kernels_at_any_batch(layout):
     model = resnet()
-    fast = zs.accelerate(model, photos())
-    assert not zs.explain(fast).notes
-    assert layers_of(fast)["blocks.1.conv2"].kernel == "vector"
-    assert layers_of(fast)["blocks.1.conv2"].fused == ("batch_norm", "residual", "relu")
+    fast = tuned_for(model, layout)
     for batch in (8, 1, 3):
         assert_same(fast, model, photos(batch), HALF)
 
 
-def test_the_user_can_capture_it_in_a_graph(monkeypatch):
-    steer(monkeypatch)
+def test_the_user_can_capture_it_in_a_graph():
     model, x = resnet(), photos()
-    fast, graph = zs.accelerate(model, x), torch.cuda.CUDAGraph()
+    fast, graph = zs.accelerate(model, x, goal="memory", cuda_graph=True), torch.cuda.CUDAGraph()
+    fast(x)
     with torch.cuda.graph(graph):
         y = fast(x)
     x.normal_()
@@ -44,18 +52,23 @@ def test_the_user_can_capture_it_in_a_graph(monkeypatch):
     assert torch.equal(y, fast(x))
 
 
-def test_cuda_graph_replays_and_follows_the_model(monkeypatch):
-    steer(monkeypatch)
+def test_cuda_graph_replays_and_follows_the_model():
     model = resnet()
-    fast = zs.accelerate(model, photos(), cuda_graph=True)
-    assert not zs.explain(fast).notes
+    fast = zs.accelerate(model, photos(), goal="memory", cuda_graph=True)
+    assert zs.explain(fast).cuda_graph
+    assert layers_of(fast)["blocks.1.conv2"].fused == ("batch_norm", "residual", "relu")
     first, second = photos(), photos()
-    outputs = [fast(first), fast(second)]
+    outputs = [fast(first), fast(second), fast(first), fast(second)][2:]
     assert not torch.equal(*outputs)
     assert torch.equal(outputs[0], fast(first))
     for _ in range(3):
         assert_same(fast, model, photos(2), HALF)
-    assert sum(graph is not None for graph in fast.forward._graphs.values()) == 2
+    with patch.object(
+        torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay
+    ) as replay:
+        fast(first), call(fast, photos(2))
+    assert replay.call_count == 2
+    assert not zs.explain(fast).notes
 
     other = resnet()
     fast.load_state_dict(other.state_dict())
@@ -64,24 +77,52 @@ def test_cuda_graph_replays_and_follows_the_model(monkeypatch):
             assert_same(twin, other, photos(), HALF)
 
 
-def test_a_model_that_waits_for_the_gpu_runs_without_a_graph(monkeypatch):
+@pytest.mark.parametrize(
+    "wait", [lambda x: x.sum().item(), lambda x: torch.linalg.inv(x[:4, :4].float()).sum()]
+)
+def test_a_model_that_waits_for_the_gpu(wait):
     class Waits(GatedMlp):
         def forward(self, x):
-            return super().forward(x) if x.sum().item() < 1e9 else x
+            return super().forward(x) + 0 * wait(x)
 
-    steer(monkeypatch)
     model, x = pruned(Waits()).cuda().half(), torch.randn(16, 32).cuda().half()
-    fast = zs.accelerate(model, x, cuda_graph=True)
-    assert "without a CUDA graph" in str(zs.explain(fast))
-    assert_same(fast, model, x, HALF)
+    fast = zs.accelerate(model, x, cuda_graph=True, compile=False)
+    for _ in range(3):
+        assert_same(fast, model, x, HALF)
     assert torch.randn(4, device="cuda").isfinite().all()
 
 
+def test_a_replay_keeps_what_shares_memory():
+    class Views(GatedMlp):
+        def forward(self, x, row):
+            y = super().forward(x.mul_(2)) + row
+            return y[:, 1], y[2:], x[3:, 5:], self.norm.bias[:4]
+
+    model = pruned(Views()).cuda().half()
+    fast = tuned_for(model, None, replays=True)
+    for _ in range(4):
+        x, row = torch.randn(2, 16, 32).cuda().half(), torch.randn(32).cuda().half().expand(16, 32)
+        results = [(*call(each, (given := x.clone()[1], row)), given) for each in (fast, model)]
+        for column, rows, corner, _, _ in results:
+            column.add_(1), rows.mul_(2), corner.zero_()
+        torch.testing.assert_close(*results, rtol=HALF, atol=HALF, check_stride=True)
+    assert fast.forward.capture.is_replayed
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_the_terms_of_many_norms(dtype):
+    sizes, epsilons = [3, 1500, *[16] * 70], [0.1 * (1 + index % 2) for index in range(72)]
+    norms = [[*(torch.rand(5, size, device="cuda") + 0.5).to(dtype)] for size in sizes]
+    norms[1][2:], norms[0][4] = [None] * 3, norms[0][4].float()
+    vectors = [each for norm in norms for each in norm]
+    wanted = norm_terms([each if each is None else each.cpu() for each in vectors], epsilons)
+    torch.testing.assert_close(norm_terms(vectors, epsilons), wanted, check_device=False)
+
+
 @pytest.mark.parametrize("cuda_graph", [False, True])
-def test_threads_on_their_own_streams(monkeypatch, cuda_graph):
-    steer(monkeypatch)
+def test_threads_on_their_own_streams(cuda_graph):
     model, inputs = pruned(GatedMlp(64)).cuda().half(), torch.randn(4, 24, 64).cuda().half()
-    fast = zs.accelerate(model, inputs[0], cuda_graph=cuda_graph)
+    fast = zs.accelerate(model, inputs[0], goal="memory", cuda_graph=cuda_graph, compile=False)
     wanted, agreed = [call(fast, x) for x in inputs], []
     torch.cuda.synchronize()
 
@@ -95,14 +136,14 @@ def test_threads_on_their_own_streams(monkeypatch, cuda_graph):
     assert agreed == [True] * 80
 
 
-def test_it_moves_between_devices_and_runs_under_autocast(monkeypatch):
-    steer(monkeypatch)
+def test_it_moves_between_devices_and_runs_under_autocast():
     model = tiny_resnet(32)
     fast = zs.accelerate(model, images(), goal="memory").cuda()
     with torch.autocast("cuda", torch.float16):
         y = fast(photos().float())
     assert y.dtype == torch.float16
     assert_same(fast.half(), model.cuda(), photos(), HALF)
+    assert layers_of(fast)["blocks.0.conv1"].kernel == "vector"
     assert_same(fast.cpu().float(), model.cpu(), images(), HALF)
 
 
@@ -121,9 +162,8 @@ def test_a_file_is_tuned_for_the_gpu_that_loads_it(tmp_path):
     )
 
 
-def test_memory_stays_flat_as_shapes_change(monkeypatch):
-    steer(monkeypatch)
-    fast = zs.accelerate(pruned(GatedMlp(64)).cuda().half(), torch.randn(24, 64).cuda().half())
+def test_memory_stays_flat_as_shapes_change():
+    fast = zs.accelerate(pruned(GatedMlp(64)).cuda().half(), torch.randn(24, 64).cuda().half(), compile=False)
     used = []
     for _ in range(2):
         for tokens in range(64, 1600, 8):

@@ -4,25 +4,20 @@ import json
 
 import pytest
 import torch
-from model_cases import TinyResNet, images, steer, tiny_resnet
+from model_cases import TinyResNet, dictate_times, images, tiny_resnet
 
 import zeroskip as zs
 from zeroskip import _pruning
-from zeroskip._graph import estimates, timing
 
 
 @pytest.fixture
 def ideal_kernels(monkeypatch):
     """A layer takes 10 us times the share of its weights that it stores, and all else takes 30."""
-    steer(
+    dictate_times(
         monkeypatch,
-        None,
         lambda _, __, weight, *rest: 10.0 * min(1, weight.parts["values"].numel() / weight.shape.numel()),
+        lambda _: [100.0, 120.0],
     )
-    monkeypatch.setattr(
-        timing, "refusals", lambda _, __, weight, *rest: {"cpu": "no" if weight.pattern == "dense" else None}
-    )
-    monkeypatch.setattr(estimates, "clock_microseconds", lambda *_: [100.0, 120.0])
 
 
 @pytest.mark.usefixtures("ideal_kernels")
@@ -69,7 +64,7 @@ def test_bad_patterns(patterns):
 
 @pytest.mark.usefixtures("ideal_kernels")
 @pytest.mark.parametrize(
-    "options", [{}, {"forward": lambda model, batch: model(batch[0]), "dtype": torch.float64}]
+    "options", [{}, {"forward": lambda model, batch: model(batch[0]), "dtype": torch.bfloat16}]
 )
 def test_auto_prunes_until_the_measured_times_meet_the_request(options):
     model, batches = TinyResNet().eval(), [(images(8), None) for _ in range(2)]

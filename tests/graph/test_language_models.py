@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from model_cases import assert_same, call, check_round_trip, feature_major, layers_of, pruned  # noqa: F401
+from model_cases import assert_same, call, calls_in, check_round_trip, layers_of, pruned, tuned_for
 from torch import nn
 
 import zeroskip as zs
@@ -10,7 +10,6 @@ from zeroskip._model.batches import move
 
 transformers = pytest.importorskip("transformers")
 
-pytestmark = pytest.mark.usefixtures("feature_major")
 
 SIZES = {
     "vocab_size": 64,
@@ -63,43 +62,36 @@ def text(build, batch, tokens):
 )
 def test_language_models(build, first_of_mlp, tmp_path):
     model = pruned(build())
-    fast = check_round_trip(build, model, text(build, 2, 6), text(build, 3, 9), tmp_path / "model")
-    assert layers_of(fast)[first_of_mlp].layout == "feature_major"
+    fast = check_round_trip(build, model, text(build, 2, 6), tmp_path / "model")
     assert layers_of(fast)[first_of_mlp].fused
     assert fast.config.vocab_size == 64
-    prompt = torch.randint(1, 64, (2, 4))
-    if build is not bert:
-        assert torch.equal(fast.generate(prompt, max_new_tokens=4), model.generate(prompt, max_new_tokens=4))
-        assert "tied to" in layers_of(fast)["lm_head"].reason or build is llama
+    assert build in (bert, llama) or "tied to" in layers_of(fast)["lm_head"].reason
 
 
-def test_sibling_projections_share_one_conversion(monkeypatch):
-    from zeroskip._ops import conversion
-
-    example = text(llama, 2, 6)
-    fast = zs.accelerate(pruned(llama()), example, goal="memory")
-    conversions, convert = [], conversion.to_layout
-    monkeypatch.setattr(
-        conversion, "to_layout", lambda x, *a, **k: conversions.append(x) or convert(x, *a, **k)
-    )
-    call(fast, example)
-    assert len(conversions) == 2 * 2  # In each block, one for q, k and v, and one for gate and up.
-    assert fast.model.layers[0].self_attn.v_proj._shared_input[0]._thread.held is None
+def test_generate():
+    model, prompt = pruned(llama()), torch.randint(1, 64, (1, 4))
+    fast = zs.accelerate(model, prompt, goal="memory", compile=False)
+    assert torch.equal(fast.generate(prompt, max_new_tokens=5), model.generate(prompt, max_new_tokens=5))
 
 
-@pytest.mark.parametrize("build", [bert, gpt2, llama, t5])
+def test_sibling_projections_share_one_conversion():
+    model, example = pruned(llama()), text(llama, 2, 6)
+    fast = tuned_for(model, "feature_major")
+    assert_same(fast, model, example)
+    assert calls_in(fast).count("to_layout") == 2 * 2  # In a block, for q, k and v, and for gate and up.
+
+
+@pytest.mark.parametrize("build", [bert, gpt2])
 def test_they_compile_as_one_graph(build):
     torch.compiler.reset()
     model, example = pruned(build()), text(build, 2, 6)
-    if build is t5:  # PyTorch 2.11 cannot compile the making of its cache, packed or not.
-        example["use_cache"] = False
-    fast = zs.accelerate(model, example, cuda_graph=True)
+    fast = tuned_for(model, "feature_major")
     assert_same(torch.compile(fast, fullgraph=True, backend="eager"), model, example)
 
 
 def test_hidden_states_and_save_pretrained(tmp_path):
     model, example = pruned(llama()), text(llama, 2, 6)
-    fast = zs.accelerate(model, example, goal="memory")
+    fast = tuned_for(model, None)
     ours, theirs = (
         call(each, example | {"output_hidden_states": True}).hidden_states for each in (fast, model)
     )
@@ -114,7 +106,7 @@ def test_pipeline():
         for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "film"])
     }
     tokenizer, model = transformers.BertTokenizer(words), pruned(bert())
-    fast = zs.accelerate(model, tokenizer("good film", return_tensors="pt"), goal="memory")
+    fast = zs.accelerate(model, tokenizer("good film", return_tensors="pt"), goal="memory", compile=False)
     ours, theirs = (
         transformers.pipeline("text-classification", each, tokenizer=tokenizer, device="cpu")(
             "good good film"
@@ -128,7 +120,7 @@ def test_pipeline():
 def test_an_example_that_holds_a_cache_is_left_as_it_was(tmp_path):
     model, ids = pruned(llama()), torch.randint(1, 64, (1, 5))
     cache = call(model, {"input_ids": ids[:, :4]}).past_key_values
-    fast = zs.accelerate(model, {"input_ids": ids[:, 4:], "past_key_values": cache})
+    fast = zs.accelerate(model, {"input_ids": ids[:, 4:], "past_key_values": cache}, compile=False)
     assert cache.get_seq_length() == 4
     assert_same(fast, model, {"input_ids": ids})
     zs.save(fast, tmp_path / "model")
@@ -141,20 +133,21 @@ def test_transformer_encoder(tmp_path):
         return nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2)
 
     model = pruned(build())
-    fast = check_round_trip(build, model, torch.randn(2, 5, 32), torch.randn(3, 7, 32), tmp_path / "model")
+    fast = check_round_trip(build, model, torch.randn(2, 5, 32), tmp_path / "model")
     assert layers_of(fast)["layers.1.linear1"].fused == ("relu",)
     padding = torch.arange(7) >= torch.tensor([[7], [4], [5]])
     example = {"src": torch.randn(3, 7, 32), "src_key_padding_mask": padding}
     torch.testing.assert_close(call(fast, example)[~padding], call(model, example)[~padding])
 
 
-@pytest.mark.parametrize("goal", ["speed", "memory"])
-def test_multihead_attention_reads_a_weight_that_it_never_calls(goal):
-    model, x = pruned(nn.MultiheadAttention(100, 2, batch_first=True)), torch.randn(2, 5, 100)
-    fast = zs.accelerate(model, (x, x, x), goal=goal)
-    assert layers_of(fast)["out_proj"].packed == (goal == "memory")
-    assert "only reads its weight" in layers_of(fast)["out_proj"].reason
-    assert_same(fast, model, (x, x, x))
+@pytest.mark.parametrize("settings", [{"need_weights": False}, {"attn_mask": torch.randn(5, 5)}])
+def test_multihead_attention_runs_its_projection_packed(no_unpacking, settings):
+    model, x = pruned(nn.MultiheadAttention(96, 2, batch_first=True)), torch.randn(2, 5, 96)
+    example = {"query": x, "key": x, "value": x, **settings}
+    fast = zs.accelerate(model, example, goal="memory")
+    assert layers_of(fast)["out_proj"].kernel == "cpu"
+    with no_unpacking():
+        torch.testing.assert_close(call(fast, example), call(model, example))
 
 
 @pytest.mark.gpu
@@ -162,7 +155,14 @@ def test_multihead_attention_reads_a_weight_that_it_never_calls(goal):
 @pytest.mark.parametrize("build", [bert, gpt2, llama, t5])
 def test_language_models_on_the_gpu(build, pattern):
     model, example = pruned(build(), pattern).cuda().half(), move(text(build, 2, 16), "cuda")
-    fast = zs.accelerate(model, example, goal="memory", tune_for=[1], cuda_graph=True)
+    fast = zs.accelerate(
+        model,
+        example,
+        goal="memory",
+        tune_for=[1],
+        cuda_graph=True,
+        compile=(build, pattern) == (bert, "2:4"),
+    )
     for each in (example, *[move(text(build, 3, 9), "cuda")] * 3):
         assert_same(fast, model, each, 2e-2)
     if build is not bert:

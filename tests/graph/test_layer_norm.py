@@ -1,17 +1,15 @@
 """A LayerNorm reads feature-major tokens, so a transformer's layout reaches through it."""
 
-import pickle
-
 import pytest
 import torch
 import torch.nn.functional as F
 from compile_checks import assert_compiles_cleanly
-from model_cases import assert_same, call, feature_major, layers_of, pruned  # noqa: F401
+from model_cases import assert_same, call, calls_in, pruned, tuned_for
 from torch import nn
 
-import zeroskip as zs
 from zeroskip._kernels import layer_norm as kernel
-from zeroskip._ops import normalization, to_layout
+from zeroskip._ops import to_layout
+from zeroskip._ops.layer_norm import layer_norm
 
 DEVICES = [("cpu", torch.float32, 1e-4), pytest.param("cuda", torch.float16, 1e-2, marks=pytest.mark.gpu)]
 
@@ -45,22 +43,21 @@ def test_the_kernel(shape, layout, dtype):
     x = to_layout((torch.randn(shape) + 3).to("cuda", dtype), "feature_major", is_linear=True)
     weight, bias = torch.randn(2, shape[-1]).to(x)
     for terms in ((weight, bias), (None, None)):
-        y = normalization.layer_norm(x, *terms, 1e-3, layout)
+        y = layer_norm(x, *terms, 1e-3, layout)
         wanted = F.layer_norm(x.double(), shape[-1:], *(t if t is None else t.double() for t in terms), 1e-3)
         torch.testing.assert_close(y, to_layout(wanted.to(dtype), layout, is_linear=True), check_stride=True)
 
 
-@pytest.mark.usefixtures("feature_major")
 @pytest.mark.parametrize(("device", "dtype", "tolerance"), DEVICES)
 def test_the_layout_reaches_through(monkeypatch, device, dtype, tolerance):
     model, x = pruned(Encoder(), "vector:32").to(device, dtype), torch.randn(2, 12, 32).to(device, dtype)
     monkeypatch.setattr("zeroskip._graph.vocabulary.can_normalize", lambda *_: True)
-    fast = zs.accelerate(model, x, goal="memory")
-    assert {layer.layout for layer in layers_of(fast).values()} == {"feature_major"}
-    assert fast.forward.program._source.count("to_layout(") == 1
+    fast = tuned_for(model, "feature_major")
+    assert_same(fast, model, x, tolerance)
+    assert calls_in(fast) == ["to_layout", *["layer", "layer", "layer_norm"] * 2, "view"]
     torch.compiler.reset()
     compiled = torch.compile(fast, fullgraph=True, dynamic=True, backend="aot_eager")
-    for each in (fast, pickle.loads(pickle.dumps(fast)), compiled):
+    for each in (fast, compiled):
         assert_same(each, model, x, tolerance)
         assert_same(each, model, torch.randn(3, 7, 32).to(x), tolerance)
     assert_same(fast, model, x[:1, :3], tolerance)

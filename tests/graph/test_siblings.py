@@ -1,19 +1,16 @@
 """On a single token, layers that read one tensor run as one launch."""
 
-import copy
 import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
-from model_cases import assert_same, call, feature_major, layers_of, pruned  # noqa: F401
+from model_cases import assert_same, call, calls_in, pruned, tuned_for
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._formats.stacking import can_stack, stack
-from zeroskip._nn import route
-
-pytestmark = pytest.mark.usefixtures("feature_major")
+from zeroskip._formats import store
+from zeroskip._formats.stacking import can_stack, side_by_side, stack
 
 DEVICES = [("cpu", torch.float32, 1e-4), pytest.param("cuda", torch.float16, 1e-2, marks=pytest.mark.gpu)]
 
@@ -28,8 +25,6 @@ class Gated(nn.Module):
 
 
 class Block(nn.Module):
-    """fx cannot trace it, and can trace its MLP."""
-
     def __init__(self):
         super().__init__()
         self.q, self.k, self.v = (nn.Linear(64, size, bias=False) for size in (64, 32, 32))
@@ -40,60 +35,40 @@ class Block(nn.Module):
         return torch.cat([q.view(len(x), -1), k, v, self.mlp(x + 1)], -1)
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """The rows of each weight that runs."""
-    rows, run = [], route.run_eagerly
-    monkeypatch.setattr(route, "run_eagerly", lambda *given: rows.append(given[2].shape[0]) or run(*given))
-    return rows
-
-
 @pytest.mark.parametrize(("pattern", "sparsity"), [("shuffled:16", 0.5), ("2:4", None), ("16:2:8", None)])
 def test_a_stack_is_the_weights_under_one_another(pattern, sparsity):
     dense = [torch.randn(rows, 72) for rows in (48, 16, 40 if sparsity else 32)]
     dense = [each * zs.mask(each, pattern, sparsity) for each in dense]
-    packed = [zs.pack(each, pattern) for each in dense]
+    packed = [store(each, pattern) for each in dense]
     assert can_stack(packed)
     stack(packed).validate()
     assert torch.equal(stack(packed).to_dense(), torch.cat(dense))
-    assert not can_stack([*packed, zs.pack(dense[0], "vector:32")])
+    assert not can_stack([*packed, store(dense[0], "vector:32")])
 
 
 @pytest.mark.parametrize(("device", "dtype", "tolerance"), DEVICES)
 @pytest.mark.parametrize("pattern", ["vector:32", "2:4"])
-def test_one_token_shares_launches(launches, pattern, device, dtype, tolerance):
+def test_one_token_shares_launches(pattern, device, dtype, tolerance):
     model, x = pruned(Block(), pattern).to(device, dtype), torch.randn(9, 64).to(device, dtype)
-    fast = zs.accelerate(model, x, tune_for=[1])
-    for tokens, wanted in ((1, [128, 256]), (2, [64, 32, 32, 128, 128])):
-        launches.clear()
-        assert_same(fast, model, x[:tokens], tolerance)
-        assert launches == wanted
-    assert_same(fast, model, (x[:1], x[1:2]), tolerance)
-    assert fast.v._shared_product[0]._thread.held is None
+    for example, stacks, layers in ((x[:1], 2, 0), (x[:2], 0, 5), ((x[:1], x[1:2]), 2, 1)):
+        fast = tuned_for(model, None, stack_kernel="any")
+        assert_same(fast, model, example, tolerance)
+        assert [calls_in(fast).count(name) for name in ("stacked_layers", "layer")] == [stacks, layers]
 
 
-def test_the_values_are_held_once_in_every_copy(launches, tmp_path):
-    model, x = pruned(Block()), torch.randn(1, 64)
-    fast = zs.accelerate(model, x)
-    assert "in one launch" in layers_of(fast)["k"].reason
-    zs.save(fast, tmp_path / "model")
-    for each in (
-        fast,
-        copy.deepcopy(fast),
-        pickle.loads(pickle.dumps(fast)),
-        zs.load(tmp_path / "model", Block),
-    ):
-        launches.clear()
-        assert_same(each, model, x)
-        assert launches == [128, 256]
-        values = [layer._forms["sparse"].parts["values"] for layer in (each.q, each.k, each.v)]
-        assert len({part.untyped_storage().data_ptr() for part in values}) == 1
+def test_a_stack_shares_the_memory_of_weights_that_lie_side_by_side():
+    weights = side_by_side([store(torch.randn(rows, 32), "vector:16") for rows in (32, 16)])
+    assert stack(weights).parts["values"].data_ptr() == weights[0].parts["values"].data_ptr()
+    assert torch.equal(stack(weights).to_dense(), torch.cat([each.to_dense() for each in weights]))
+    assert torch.equal(
+        stack(weights[::-1]).to_dense(), torch.cat([each.to_dense() for each in weights[::-1]])
+    )
 
 
 def test_it_compiles_and_follows_new_weights():
     torch.compiler.reset()
     model, x = pruned(Block()), torch.randn(1, 64)
-    fast = zs.accelerate(model, x)
+    fast = tuned_for(model, None, stack_kernel="cpu")
     compiled = torch.compile(fast, fullgraph=True, backend="aot_eager")
     assert_same(compiled, model, x)
     with torch.autocast("cpu", torch.bfloat16):

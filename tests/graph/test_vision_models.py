@@ -1,7 +1,7 @@
 """Real vision architectures, small: every eligible layer is packed, and the results are the dense model's."""
 
 import pytest
-from model_cases import assert_same, check_round_trip, feature_major, images, layers_of, pruned  # noqa: F401
+from model_cases import assert_same, check_round_trip, images, layers_of, pruned, tuned_for
 from torch import nn
 
 import zeroskip as zs
@@ -9,7 +9,6 @@ import zeroskip as zs
 timm = pytest.importorskip("timm")
 torchvision = pytest.importorskip("torchvision")
 
-pytestmark = pytest.mark.usefixtures("feature_major")
 
 models = torchvision.models
 
@@ -30,6 +29,12 @@ def vgg():
 def convnext():
     blocks = [models.convnext.CNBlockConfig(16, 32, 1), models.convnext.CNBlockConfig(32, None, 1)]
     return models.ConvNeXt(blocks, 0.1, layer_scale=0.5, num_classes=16)
+
+
+def torchvision_vit():
+    model = models.VisionTransformer(32, 8, 1, 2, 32, 64, num_classes=16)
+    nn.init.normal_(model.heads.head.weight)
+    return model
 
 
 VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2, "num_classes": 16}
@@ -65,22 +70,36 @@ VISION = {
         ("gelu",),
     ),
     "vit": (lambda: timm.models.VisionTransformer(**VIT), "blocks.1.mlp.fc2", ("residual",)),
+    "torchvision vit": (torchvision_vit, "encoder.layers.encoder_layer_0.mlp.0", ("gelu",)),
     "beit": (lambda: timm.models.Beit(**VIT), "blocks.1.mlp.fc1", ("gelu",)),
 }
 
 
 @pytest.mark.parametrize("name", VISION)
-def test_vision_models(name, tmp_path):
+def test_vision_models(name):
     build, layer, fused = VISION[name]
-    fast = check_round_trip(build, pruned(build()), images(2, 32), images(3, 32), tmp_path / "model")
+    model, x = pruned(build()), images(2, 32)
+    fast = zs.accelerate(model, x, goal="memory", compile=False)
     assert layers_of(fast)[layer].fused == fused
+    assert all(each.packed for each in zs.explain(fast).layers if each.sparsity > 0.3)
+    assert_same(fast, model, images(2, 32))
+
+
+@pytest.mark.parametrize("name", ["densenet", "regnet", "convnext"])
+def test_feature_major(name):
+    model = pruned(VISION[name][0]())
+    assert_same(tuned_for(model, "feature_major"), model, images(2, 32))
+
+
+def test_a_round_trip(tmp_path):
+    check_round_trip(vgg, pruned(vgg()), images(2, 32), tmp_path / "model")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", VISION)
 def test_vision_models_on_the_gpu(name):
     model, x = pruned(VISION[name][0](), "vector:32").cuda().half(), images(8, 32).cuda().half()
-    fast = zs.accelerate(model, x, goal="memory", cuda_graph=True)
+    fast = zs.accelerate(model, x, goal="memory", cuda_graph=True, compile=name in ("densenet", "regnet"))
     assert not zs.explain(fast).notes
-    for batch in (8, 3):
+    for batch in (8, 8, 8, 3):
         assert_same(fast, model, x[:batch], 2e-2)

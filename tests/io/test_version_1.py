@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from model_cases import assert_same, feature_major  # noqa: F401
+from model_cases import assert_same
 from safetensors import safe_open
 from torch import nn
 
@@ -38,7 +38,7 @@ def as_saved():
     return model
 
 
-def test_it_still_opens(feature_major):  # noqa: F811
+def test_it_still_opens():
     fast, model = zs.load(FILE, build), as_saved()
     torch.testing.assert_close(fast.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert torch.equal(fast.hidden, model.hidden)

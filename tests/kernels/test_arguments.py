@@ -12,7 +12,7 @@ from layer_cases import in_layout
 import zeroskip as zs
 from zeroskip import _kernels
 from zeroskip._formats import store
-from zeroskip._kernels import FAMILIES, cuda, layer_norm, staged_launches
+from zeroskip._kernels import FAMILIES, batch_norm, cuda, layer_norm, staged_launches
 from zeroskip._kernels.csr.decode import Decode
 from zeroskip._kernels.csr.gaps import Gaps
 from zeroskip._kernels.csr.token_major import TokenMajor
@@ -132,7 +132,11 @@ def run(family, pattern, shape, layout, config, **options):
 def test_every_kernel_has_a_case():
     folder = Path(_kernels.__file__).parent
     sources = {path.relative_to(folder).as_posix() for path in folder.rglob("*.cu")}
-    assert sources - {*ON_ANY_GPU, *ON_HOPPER} == {"epilogue/epilogue.cu", "layer_norm/layer_norm.cu"}
+    assert sources - {*ON_ANY_GPU, *ON_HOPPER} == {
+        "batch_norm/terms.cu",
+        "epilogue/epilogue.cu",
+        "layer_norm/layer_norm.cu",
+    }
 
 
 @pytest.mark.parametrize(
@@ -163,6 +167,16 @@ def test_layer_norm_does(driver_of, gpu):
     layer_norm.prepare_layer_norm(64, 256, (64, 1), 1, torch.half, CPU)(16, 32, 48, 64)
     ((_, _, arguments),) = driver.launches
     assert arguments.startswith(struct.pack("6q2if", 16, 32, 48, 64, 64, 1, 64, 256, 1.0))
+
+
+def test_batch_norm_does(driver_of, monkeypatch):
+    driver, (mean, variance) = driver_of(H100), torch.ones(2, 8)
+    monkeypatch.setattr(batch_norm, "gpu_of", lambda _: H100)
+    batch_norm.prepare_terms([mean, variance, None, None, None] * 65, [0.5] * 65)(torch.empty(2 * 8 * 65))
+    _, (_, _, last) = driver.launches
+    assert last[16:72] == struct.pack(
+        "5Q2ifI", mean.data_ptr(), variance.data_ptr(), 0, 0, 0, 8, 512, 0.5, 10
+    )
 
 
 @pytest.mark.parametrize("size", [24, 36])

@@ -57,7 +57,7 @@ def test_other_numbers_of_tokens_compile_nothing_and_pack_little(monkeypatch):
         exact = x.float() @ weight.to_dense().float().t()
         torch.testing.assert_close(zs.linear(x, weight, kernel="csr").float(), exact, atol=1e-3, rtol=2e-3)
     # The bitmask, the gaps and three packings, each of which pads so small a weight much.
-    assert weight.resident_bytes() < 10 * weight.nbytes
+    assert weight.stored.resident_bytes() < 10 * weight.nbytes
 
 
 @pytest.mark.parametrize(("sparsity", "share"), [(0.5, 0.6), (0.9, 0.2)])

@@ -105,10 +105,10 @@ def test_empty_and_full_weights(density, length):
 def test_a_weight_that_saves_memory_is_held_once(length):
     weight = (torch.randn(4096, 2048) * vector_mask((4096, 2048), length, 0.25)).cuda().half()
     packed = zs.pack(weight)
-    packed.saves_memory = True
+    packed.stored.saves_memory = True
     for tokens in (1, 64, 4096):
         zs.linear(weight.new_ones(2048, tokens).t(), packed)
-    assert packed.resident_bytes() <= 1.2 * weight.nbytes / 4 + 8 * 4096
+    assert packed.stored.resident_bytes() <= 1.2 * weight.nbytes / 4 + 8 * 4096
 
 
 @pytest.mark.parametrize("length", [16, 64, 128])

@@ -126,7 +126,7 @@ def test_changing_shapes_keep_few_plans():
     _, packed = layer(16, 8)
     for tokens in range(1, 2 * dispatch._MOST_PLANS):
         zs.linear(torch.ones(tokens, 8), packed)
-    assert len(packed.plans) <= dispatch._MOST_PLANS
+    assert len(packed.stored.plans) <= dispatch._MOST_PLANS
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -134,7 +134,7 @@ def test_changing_shapes_keep_few_plans():
 def test_a_used_weight_is_freed_without_the_collector(device):
     _, packed = layer(16, 8, device=device)
     zs.linear(integers(2, 8, device=device), packed)
-    values = weakref.ref(packed.parts["values"])
+    values = weakref.ref(packed.stored.parts["values"])
     del packed
     assert values() is None
 

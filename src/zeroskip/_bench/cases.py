@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._bench.networks import Network
-from zeroskip._formats import StoredWeight
+from zeroskip._formats import PackedWeight
 from zeroskip._kernels.layout import Layout
 from zeroskip._kernels.problem import Convolution, Pair, convolved_size
 from zeroskip._ops import Operation, conv2d, linear
@@ -46,7 +46,7 @@ class Linear:
     def dense(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
 
-    def sparse(self, x: Tensor, weight: StoredWeight, kernel: str | None) -> Tensor:
+    def sparse(self, x: Tensor, weight: PackedWeight, kernel: str | None) -> Tensor:
         return linear(x, weight, kernel=kernel)
 
 
@@ -89,7 +89,7 @@ class Conv:
     def dense(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.conv2d(x, weight, None, *self._convolution)
 
-    def sparse(self, x: Tensor, weight: StoredWeight, kernel: str | None) -> Tensor:
+    def sparse(self, x: Tensor, weight: PackedWeight, kernel: str | None) -> Tensor:
         return conv2d(x, weight, None, *self._convolution, kernel=kernel)
 
     @property

@@ -17,7 +17,7 @@ from zeroskip._bench.dense import dense_microseconds
 from zeroskip._bench.reference import Reference
 from zeroskip._bench.rivals import rival_microseconds
 from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision
-from zeroskip._formats import StoredWeight
+from zeroskip._formats import PackedWeight, StoredWeight
 from zeroskip._kernels.layout import Layout
 from zeroskip._kernels.problem import NO_EPILOGUE
 from zeroskip._ops import Operation, refusals, tune
@@ -140,7 +140,7 @@ class _Run:
 
     def check(self, plain: Tensor) -> float:
         reference = Reference(self._case, self._x, plain)
-        tuned = self._case.layer.sparse(self._x, self._weight, self._kernel)
+        tuned = self._case.layer.sparse(self._x, PackedWeight(self._weight), self._kernel)
         untuned = self._untuned_call(self._x, self._weight)
         untuned()
         return max(
@@ -153,7 +153,9 @@ class _Run:
         layer, device = self._case.layer, self._weight.device
         nbytes = self._weight.nbytes + self._x.nbytes + math.prod(layer.output_shape) * self._x.itemsize
         data = [(self._new_input(), copy.deepcopy(self._weight)) for _ in range(copies_for(nbytes, device))]
-        tuned = cold_microseconds([partial(layer.sparse, *each, self._kernel) for each in data], device)
+        tuned = cold_microseconds(
+            [partial(layer.sparse, x, PackedWeight(w), self._kernel) for x, w in data], device
+        )
         if self.tuned_config == self.untuned_config:
             return tuned, tuned
         return tuned, cold_microseconds([self._untuned_call(*each) for each in data], device)

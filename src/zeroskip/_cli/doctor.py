@@ -15,6 +15,7 @@ from zeroskip._bench.reference import Reference
 from zeroskip._bench.timing import float32_precision
 from zeroskip._cli import options
 from zeroskip._cli.output import progress_bars, show
+from zeroskip._formats import PackedWeight
 from zeroskip._kernels import FAMILIES
 from zeroskip._ops import refusals
 from zeroskip._progress import track
@@ -116,7 +117,7 @@ def _try(case: LayerCase, kernel: str, device: torch.device) -> str | None:
     with float32_precision(tf32=False):
         if reason := refusals(case.layer.operation, x, packed)[kernel]:
             return reason
-        Reference(case, x, plain).check(case.layer.sparse(x, packed, kernel), "it")
+        Reference(case, x, plain).check(case.layer.sparse(x, PackedWeight(packed), kernel), "it")
     return None
 
 

@@ -1,8 +1,7 @@
 """What every packed format has in common."""
 
+import itertools
 import math
-import uuid
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
@@ -15,27 +14,29 @@ from zeroskip._formats.patterns import Pattern, from_matrix
 
 T = TypeVar("T")
 
+_serials = itertools.count()
+
 
 class StoredWeight(ABC):
-    """A Linear or Conv2d weight without its zeros, as `pack` returns it. It never changes."""
+    """A Linear or Conv2d weight in one of the formats, with what kernels derive from it. It never changes."""
 
     format: ClassVar[str]
     """The name that files give this format."""
     part_names: ClassVar[tuple[str, ...]]
     """The tensors that hold it. `values` is the only one in floating point."""
-    _by_handle: ClassVar["weakref.WeakValueDictionary[str, StoredWeight]"] = weakref.WeakValueDictionary()
-    """Every live weight, so that compiled code can name one."""
 
-    def __init__(self, shape: Sequence[int], pattern: Pattern, parts: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, shape: Sequence[int], pattern: Pattern, parts: Mapping[str, Tensor], saves_memory: bool = False
+    ) -> None:
         self.shape = torch.Size(shape)
         self.pattern = pattern
         self.parts = dict(parts)
         self._derived: dict[Hashable, Any] = {}
         self.plans: dict[Hashable, Any] = {}
-        self.saves_memory = False
+        self.saves_memory = saves_memory
         """Whether a family leaves out the configurations that would hold it twice."""
-        self._handle = uuid.uuid4().hex
-        self._by_handle[self._handle] = self
+        self.serial = next(_serials)
+        """Unlike an address, it is never used again."""
 
     @property
     def is_sparse(self) -> bool:
@@ -64,22 +65,16 @@ class StoredWeight(ABC):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Moves or casts the weight, with the arguments of `Tensor.to`."""
-        values = self.parts["values"].to(*args, **kwargs)
+        with torch.inference_mode(False):
+            values = self.parts["values"].to(*args, **kwargs)
+            parts = {name: part.to(values.device) for name, part in self.parts.items() if name != "values"}
         if values is self.parts["values"]:
             return self
-        if not values.is_floating_point():
-            raise ZeroskipError(f"a packed weight must stay floating point, so it cannot be {values.dtype}.")
-        indices = {name: part.to(values.device) for name, part in self.parts.items() if name != "values"}
-        moved = type(self)(self.shape, self.pattern, {**indices, "values": values})
-        moved.saves_memory = self.saves_memory
-        return moved
-
-    def __repr__(self) -> str:
-        return f"StoredWeight({self.pattern}, shape={tuple(self.shape)}, {self.dtype}, {self.device})"
+        return type(self)(self.shape, self.pattern, {**parts, "values": values}, self.saves_memory)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plans and derived tensors hold addresses, so a copy makes its own.
-        return type(self), (tuple(self.shape), self.pattern, self.parts), {"_frugal": self.saves_memory}
+        return type(self), (tuple(self.shape), self.pattern, self.parts, self.saves_memory)
 
     @property
     def matrix_shape(self) -> tuple[int, int]:

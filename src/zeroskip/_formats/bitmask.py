@@ -24,11 +24,11 @@ class BitmaskWeight(StoredWeight):
     def from_matrix(cls, matrix: Tensor, shape: tuple[int, ...]) -> Self:
         kept = matrix != 0
         bits = F.pad(kept, (0, -kept.shape[1] % 8)).unflatten(1, (-1, 8)).to(torch.uint8)
-        bitmask = (bits << _bit_places(matrix.device)).sum(-1, dtype=torch.uint8)
+        bitmask = (bits * _bit_values(matrix.device)).sum(-1, dtype=torch.uint8)
         return cls(shape, Pattern("unstructured"), {"bitmask": bitmask, "values": matrix[kept]})
 
     def bits(self) -> Tensor:
-        return (self.parts["bitmask"][..., None] >> _bit_places(self.device) & 1).flatten(1).bool()
+        return (self.parts["bitmask"][..., None] & _bit_values(self.device)).flatten(1).bool()
 
     def to_matrix(self) -> Tensor:
         values = self.parts["values"]
@@ -46,5 +46,6 @@ class BitmaskWeight(StoredWeight):
         self.require("values", self.dtype, (int(bits.count_nonzero()),))
 
 
-def _bit_places(device: torch.device) -> Tensor:
-    return torch.arange(8, dtype=torch.uint8, device=device)
+def _bit_values(device: torch.device) -> Tensor:
+    """With these in place of shifts, unpacking exports to ONNX."""
+    return (2 ** torch.arange(8, device=device)).byte()

@@ -40,26 +40,30 @@ def stack(weights: Sequence[StoredWeight]) -> StoredWeight:
         earlier = _offsets([len(columns) for columns in parts["columns"]])
         ends = [starts[1:] + count for starts, count in zip(parts["starts"], earlier, strict=True)]
         parts["starts"] = [parts["starts"][0][:1], *ends]
+    values = _rejoined(parts.pop("values"))
     stacked = {name: torch.cat(pieces, 1 if name == "codes" else 0) for name, pieces in parts.items()}
     pattern = next((each.pattern for each in weights if each.pattern.kind == "shuffled"), first.pattern)
-    return type(first)((sum(heights), first.shape[1]), pattern, stacked)
+    return type(first)((sum(heights), first.shape[1]), pattern, {**stacked, "values": values})
 
 
-def stack_in_place(weights: Sequence[StoredWeight]) -> StoredWeight:
-    """The weights' values become views of the stack's, so only the indices are held twice.
+def side_by_side(weights: Sequence[StoredWeight]) -> list[StoredWeight]:
+    """The same weights with their values in one block of memory, which a stack of them then shares."""
+    values = [each.parts["values"] for each in weights]
+    pieces = torch.cat(values).split([len(each) for each in values])
+    return [
+        type(each)(each.shape, each.pattern, {**each.parts, "values": piece})
+        for each, piece in zip(weights, pieces, strict=True)
+    ]
 
-    The first call for these weights must come before any CUDA graph has captured one of them.
-    """
 
-    def build() -> StoredWeight:
-        stacked = stack(weights)
-        pieces: Sequence[Tensor] = stacked.parts["values"].split([len(w.parts["values"]) for w in weights])
-        for weight, values in zip(weights, pieces, strict=True):
-            weight.parts["values"] = values
-            weight.plans.clear()
-        return stacked
-
-    return weights[0].derive(("stack", *(each._handle for each in weights[1:])), build)
+def _rejoined(pieces: Sequence[Tensor]) -> Tensor:
+    first = pieces[0]
+    if all(
+        a.data_ptr() + a.nbytes == b.data_ptr() and a.untyped_storage() is b.untyped_storage()
+        for a, b in itertools.pairwise(pieces)
+    ):
+        return first.as_strided((sum(map(len, pieces)), first.shape[1]), (first.shape[1], 1))
+    return torch.cat(list(pieces))
 
 
 def _offsets(counts: Sequence[int]) -> list[int]:

@@ -45,8 +45,8 @@ class TwoFourWeight(StoredWeight):
     def _places(self) -> tuple[Tensor, Tensor]:
         """Of the first and the second values, each uint8 [even rows, 16 * steps]."""
         pairs = self.parts["codes"].transpose(0, 1)
-        codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)
-        return codes & 3, codes >> 2
+        codes = torch.stack([pairs & 15, pairs // 16], -1).flatten(1)
+        return codes & 3, codes // 4
 
     def _to_quads(self) -> Tensor:
         """[rows, quads, 4]."""

@@ -44,14 +44,17 @@ class VectorWeight(StoredWeight):
         return self.pattern.rows
 
     def group_of_each_vector(self) -> Tensor:
-        vectors = torch.arange(len(self.parts["columns"]), dtype=torch.int32, device=self.device)
-        return torch.searchsorted(self.parts["starts"], vectors, right=True) - 1
+        ends = self.parts["starts"][1:].long()
+        groups_ending = ends.new_zeros(len(self.parts["columns"]) + 1).scatter_add(
+            0, ends, torch.ones_like(ends)
+        )
+        return groups_ending.cumsum(0)[:-1]
 
     def to_matrix(self) -> Tensor:
         rows, columns, values = self.parts["rows"], self.parts["columns"], self.parts["values"]
         height, width = self.matrix_shape
         matrix = values.new_zeros(height + 1, width)  # Padding slots land in the spare last row.
-        matrix[rows[self.group_of_each_vector()], columns[:, None]] = values
+        matrix[rows[self.group_of_each_vector()].long(), columns[:, None].long()] = values
         return matrix[:height]
 
     def validate(self) -> None:

@@ -1,78 +1,67 @@
-"""Plans a model, checks the result against the dense model, and hands it over."""
+"""Plans a model, checks the result against the dense model, and races the ways to run it."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._graph.agreement import relative_error, repeatable
-from zeroskip._graph.capture import capture, feeding, run_example
-from zeroskip._graph.copies import plain_twin, twin, with_own_tensors
-from zeroskip._graph.planning import Caution, Planner, Settings, ZonePlan, find_zones
-from zeroskip._graph.rewriting import apply_plan
+from zeroskip._graph.capture import Capture, CapturedForward, shapes_of
+from zeroskip._graph.installation import install
+from zeroskip._graph.observation import feeding, observe_calls, observe_graphs, run_example
+from zeroskip._graph.planning import GroupPlan, Planner, Settings, groups_to_plan
+from zeroskip._graph.program import Mode, gains_by_compiling
+from zeroskip._graph.record import RECORD, Record, make_plain, plain_twin
 from zeroskip._graph.siblings import plan_stacks
-from zeroskip._graph.timing import Size, clock_microseconds
 from zeroskip._graph.weights import check_loaded, layer_weights
-from zeroskip._io.examples import describe_example
-from zeroskip._model.batches import Arguments, example_arguments, model_device, model_dtype
-from zeroskip._model.layers import Model
-from zeroskip._nn.record import RECORD, Record, make_plain
-from zeroskip._nn.replay import Replay, copied
+from zeroskip._io.request import Request, describe_example
+from zeroskip._model.agreement import relative_error, repeatable
+from zeroskip._model.batches import Arguments, copied, example_arguments, model_device, model_dtype
+from zeroskip._model.layers import Model, copy_model
+from zeroskip._ops.tuning import expire_disturbed
+from zeroskip._runtime.timer import race
 
-GOALS = ("speed", "memory")
+Way = Mode | None
+"""How a model runs. None is its own Python, with nothing captured."""
 
 # Far above rounding, and far below what a wrong graph gives.
 _TOLERANCES = {torch.float16: 0.03, torch.bfloat16: 0.1}
 _TOLERANCE = 0.01
-# How much slower than dense the whole model may measure before a plan is given up.
-_NOISE = 1.01
-# A model that waits for the host varies by a tenth from one race to the next, so a close one is repeated.
-_MOST_RACES = 6
-_CLEAR_LEAD = 1.25
+# How much slower than dense the whole model may measure, and how much a less simple way must gain.
+_NOISE, _LEAST_GAIN = 1.01, 1.02
+
+_log = logging.getLogger(__name__)
 
 
-def accelerate(
-    model: Model, example: Any, goal: str, tune_for: Iterable[Any], cuda_graph: bool, inplace: bool
-) -> Model:
-    if goal not in GOALS:
-        raise ZeroskipError(f"unknown goal {goal!r}. Use 'speed' or 'memory'.")
+def accelerate(model: Model, example: Any, tune_for: Iterable[Any], request: Request, inplace: bool) -> Model:
     check_loaded(model)
     arguments, sizes = example_arguments(example), _checked_sizes(tune_for)
+    described = [size if isinstance(size, int) else describe_example(size) for size in sizes]
+    request = request._replace(example=describe_example(arguments), tune_for=described)
     with torch.inference_mode(False), torch.no_grad():
-        source = plain_twin(model).eval()
-        record = Record(
-            goal,
-            bool(cuda_graph),
-            describe_example(arguments),
-            [size if isinstance(size, int) else describe_example(size) for size in sizes],
-            [name for name, parameter in source.named_parameters() if not parameter.requires_grad],
-            model_device(source).type,
-        )
-        search = _Search(source, arguments, sizes, record, may_unpack=True)
-        plans = search.best_plan(against_dense=goal == "speed")
-        if inplace:
-            make_plain(model.eval())
-        result = search.applied(model if inplace else twin(source), plans)
-        return search.finished(result if inplace else with_own_tensors(result))
+        source = plain_twin(model)
+        search = _Search(source, request, arguments, sizes, has_dense=True)
+        if not inplace:
+            return copy_model(search.applied(source))
+        make_plain(model)
+        return search.applied(model)
 
 
-def accelerate_loaded(model: Model, record: Record, example: Arguments | None, sizes: Sequence[Any]) -> Model:
+def accelerate_loaded(model: Model, request: Request) -> Model:
     """In place, for a model whose sparse layers came packed from a file. It has no dense twin to race."""
     with torch.inference_mode(False), torch.no_grad():
-        model.eval()
-        if record.device_type != model_device(model).type:
-            record.device_type, record.caution = model_device(model).type, Caution.NONE
+        source = copy_model(model, share_weights=True)
         try:
-            search = _Search(model, example, sizes, record, may_unpack=record.goal == "speed")
+            example, sizes = request.stand_ins(model_device(model), model_dtype(model))
+            search = _Search(copy_model(source, share_weights=True), request, example, sizes, has_dense=False)
         except ZeroskipError as error:
-            record.notes.append(f"Not tuned, since the saved example could not be run: {error}")
-            search = _Search(model, None, (), record, may_unpack=False)
-        return search.finished(search.applied(model, search.best_plan(against_dense=False)))
+            search = _Search(source, request, None, (), has_dense=False)
+            search.note(f"Not tuned, since {error} zeroskip.accelerate tunes it.")
+        return search.applied(model)
 
 
 def _checked_sizes(tune_for: Any) -> list[int | Arguments]:
@@ -87,125 +76,177 @@ def _checked_sizes(tune_for: Any) -> list[int | Arguments]:
 
 
 class _Search:
-    """Works on copies: `source` itself is never run or changed."""
+    """Only copies of `source` are run, so a model that keeps state starts from where it was."""
 
     def __init__(
         self,
         source: nn.Module,
+        request: Request,
         example: Arguments | None,
         sizes: Sequence[Any],
-        record: Record,
-        may_unpack: bool,
+        has_dense: bool,
     ) -> None:
-        self._source, self._example, self._record = source, example, record
+        frozen = [name for name, parameter in source.named_parameters() if not parameter.requires_grad]
+        self._record = Record(request, frozen)
+        self._source, self._request = source.eval().requires_grad_(False), request
         self._examples = [] if example is None else [example, *(s for s in sizes if not isinstance(s, int))]
-        self._found = None if example is None else capture(twin(source), feeding(example))
-        self._weights = layer_weights(source, frugal=record.goal == "memory")
-        measured: list[Size] = [
-            size if isinstance(size, int) else capture(twin(source), feeding(size), with_traces=False).calls
-            for size in sizes
-        ]
-        self._is_graphed = record.cuda_graph and record.device_type == "cuda"
-        goal = "memory" if example is None else record.goal  # With nothing to time, packed layers stay so.
-        self._settings = Settings(goal, self._is_graphed, measured, Caution(record.caution), may_unpack)
+        # With nothing to time, packed layers stay so.
+        self._goal = "memory" if example is None else request.goal
+        self._weights = layer_weights(source, saves_memory=request.goal == "memory")
+        self._is_on_gpu = model_device(source).type == "cuda"
+        self._plans: list[GroupPlan] = []
+        self._keep_dense = self._compiles = False
+        self._capture = self._new_capture()
+        self._way: Way = Mode(replays=self._capture.replays_any_shape)
+        if request.cuda_graph and not self._is_on_gpu:
+            self.note("It runs without a CUDA graph, since it is not on a GPU.")
+        if example is not None:
+            expire_disturbed()
+            self._plan(example, sizes, may_unpack=has_dense or request.goal == "speed")
+            self._choose_way(against_dense=has_dense and request.goal == "speed")
 
-    def best_plan(self, *, against_dense: bool) -> list[ZonePlan]:
-        plans = self._correct_plan()
-        while (
-            against_dense and self._is_slower_than_dense(plans) and self._settings.caution < Caution.ALL_DENSE
-        ):
-            self._record.caution += 1
-            self._settings = replace(self._settings, caution=Caution(self._record.caution))
-            plans = self._correct_plan()
-        if self._record.caution:
-            hint = " cuda_graph=True removes the cost of launching kernels." if self._lacks_graph else ""
-            self._record.notes.append(f"The plan with the fastest layers lost to dense as a whole.{hint}")
-        return plans
+    def note(self, text: str) -> None:
+        _log.info("%s", text)
+        self._record.notes.append(text)
 
-    def applied(self, model: Model, plans: Sequence[ZonePlan]) -> Model:
-        apply_plan(model, plans, self._weights, self._settings)
-        return model
-
-    def finished(self, model: Model) -> Model:
-        model.requires_grad_(False)
+    def applied(self, model: Model) -> Model:
+        self._install(model.eval().requires_grad_(False), self._way)
+        self._capture.mode = self._way or Mode()
+        self._capture.forget_graphs()  # They read the copies' memory.
         vars(model)[RECORD] = self._record
-        if self._record.cuda_graph and (failure := self._graph(model)):
-            self._record.notes.append(f"It runs without a CUDA graph: {failure}.")
         return model
 
-    @property
-    def _lacks_graph(self) -> bool:
-        return self._record.device_type == "cuda" and not self._is_graphed
+    def _plan(self, example: Arguments, sizes: Sequence[Any], may_unpack: bool) -> None:
+        calls, self._expected = observe_calls(self._source, feeding(example))
+        graphs = observe_graphs(self._source, feeding(example))
+        self._has_graphs = any(len(each.graph.nodes) for each in graphs)
+        self._compiles = self._request.compile and any(
+            gains_by_compiling(graph, {node for step in steps for node in step.nodes})
+            for graph, steps in graphs
+        )
+        others = [s if isinstance(s, int) else observe_calls(self._source, feeding(s))[0] for s in sizes]
+        settings = Settings(self._goal, self._compiles, others, may_unpack)
+        self._plans = Planner(calls, self._weights, settings).plan(
+            groups_to_plan(graphs, calls, self._weights)
+        )
+        if self._goal == "speed":
+            plan_stacks(self._plans, self._weights)
+        dtypes = {model_dtype(self._source), *(call.step.y.dtype for call in calls.values())}
+        self._tolerance = max(_TOLERANCES.get(dtype, _TOLERANCE) for dtype in dtypes)  # type: ignore[arg-type]
 
-    def _graph(self, model: nn.Module) -> str | None:
-        replay = vars(model)["forward"] = Replay(model, vars(model).get("forward"))
-        failures = [replay.capture(*args, **kwargs) for args, kwargs in copied(self._examples)]
-        return failures[0] if failures else None
+    def _choose_way(self, *, against_dense: bool) -> None:
+        ways = self._correct_ways()
+        self._way = ways[0]
+        if len(ways) == 1 and not against_dense:
+            return
+        runners = [self._runner(way) for way in ways]
+        if against_dense:
+            dense_way = Mode(replays=True) if self._capture.replays_any_shape else None
+            runners.append(self._runner(dense_way, dense=True))
+        times = [self._race(runners, example) for example in self._examples]
+        totals = [math.prod(each) ** (1 / len(each)) for each in zip(*times, strict=True)]
+        best = 0
+        for index in range(len(ways)):
+            best = index if _LEAST_GAIN * totals[index] < totals[best] else best
+        _log.info("Microseconds by way of running, then dense: %s %s", ways, times)
+        self._way, self._record.microseconds = ways[best], times[0][best]
+        if not against_dense:
+            return
+        self._record.dense_microseconds = times[0][-1]
+        is_packed = any(not step.is_plain for plan in self._plans for step in plan.steps)
+        if is_packed and not self._keep_dense and any(each[best] > _NOISE * each[-1] for each in times):
+            self.note("The plan with the fastest layers lost to dense as a whole.")
+            self._keep_dense, self._capture = True, self._new_capture()
+            self._choose_way(against_dense=True)
 
-    def _correct_plan(self) -> list[ZonePlan]:
-        if self._found is None:
-            return []
-        planner = Planner(self._found, self._weights, self._settings)
-        fused = planner.plan(find_zones(self._found, self._weights))
-        if self._settings.goal == "speed" and self._settings.caution < Caution.ALL_DENSE:
-            plan_stacks(fused, self._weights)
-        dtypes = {model_dtype(self._source), *(call.y.dtype for call in self._found.calls.values())}
-        tolerance = max(_TOLERANCES.get(dtype, _TOLERANCE) for dtype in dtypes)  # type: ignore[arg-type]
-        if (fused_error := self._error(fused, strict=False)) <= tolerance:
-            return fused
-        swapped = planner.plan(find_zones(self._found, self._weights, fuse=False))
-        if (swapped_error := self._error(swapped, strict=True)) > tolerance:
-            note = (
-                f"On the example its output differs from the dense model's by {swapped_error:.1%}. A model "
+    def _ways(self) -> list[Way]:
+        """The simplest comes first."""
+        compiling = [False, True] if self._compiles else [False]
+        if not self._has_graphs:
+            if self._capture.replays_any_shape:
+                self.note("It runs without a CUDA graph, since none of its code could be captured.")
+            return [None]
+        if self._capture.replays_any_shape:
+            return [Mode(compiles, True) for compiles in compiling]
+        is_fused = not self._keep_dense and any(plan.needs_graph for plan in self._plans)
+        if self._goal == "memory":
+            return [Mode() if is_fused else None, *[Mode(True)] * self._compiles]
+        may_replay = self._is_on_gpu and self._request.cuda_graph is None
+        return [
+            None,
+            *(
+                Mode(compiles, replays)
+                for replays in (False, True)[: 1 + may_replay]
+                for compiles in compiling
+            ),
+        ]
+
+    def _correct_ways(self) -> list[Way]:
+        ways = self._ways()
+        errors = {way: self._error(way) for way in dict.fromkeys(way and Mode(way.compiles) for way in ways)}
+        if max(errors.values()) <= self._tolerance:
+            return ways
+        plain_error = errors[None] if None in errors else self._error(None)
+        if plain_error > self._tolerance:
+            self.note(
+                f"On the example its output differs from the dense model's by {plain_error:.1%}. A model "
                 "that magnifies rounding does this: check it with zeroskip.compare."
             )
-            self._record.notes.append(note)
-            warnings.warn(note, stacklevel=5)
-        if fused_error <= 2 * swapped_error < math.inf:
-            return fused
-        self._record.notes.append(
-            "Nothing is fused, since the fused model's output differed from the dense one's."
-        )
-        return swapped
+            warnings.warn(self._record.notes[-1], stacklevel=6)
+        limit = max(self._tolerance, 2 * plain_error)
+        correct = [way for way in ways if way is None or errors[Mode(way.compiles)] <= limit < math.inf]
+        if len(correct) < len(ways):
+            kind = "compiled" if any(correct) else "fused"
+            self.note(f"It is not {kind}, since its output then differed from the dense model's.")
+        return correct or [None]
 
-    def _error(self, plans: Sequence[ZonePlan], *, strict: bool) -> float:
-        assert self._found is not None
-        assert self._example is not None
-        trial = self.applied(twin(self._source), plans)
+    def _error(self, way: Way) -> float:
+        self._capture.mode = way or Mode()
         try:
-            return relative_error(run_example(trial, feeding(self._example)), self._found.output)
+            return relative_error(run_example(self._twin(way), feeding(self._examples[0])), self._expected)
         except Exception as error:
-            if not strict:
+            if way is not None:
+                _log.warning("The captured model failed in %s", way, exc_info=True)
                 return math.inf
-            raise ZeroskipError(
-                f"{type(trial).__name__} fails once its layers are packed: {error}"
-            ) from error
+            raise ZeroskipError(f"{type(self._source).__name__} fails once it is packed: {error}") from error
 
-    def _is_slower_than_dense(self, plans: Sequence[ZonePlan]) -> bool:
-        """Races the two whole models, as the user will run them, on every example."""
-        models = [self.applied(twin(self._source), plans), twin(self._source)]
-        for model in models if self._is_graphed else []:
-            self._graph(model)
-        is_changed = any(not step.is_plain for plan in plans for step in plan.steps)
+    def _runner(self, way: Way, *, dense: bool = False) -> Callable[[Arguments], Callable[[], Any]]:
+        model, capture = (
+            copy_model(self._source, share_weights=True),
+            self._new_capture() if dense else self._capture,
+        )
+        if not dense:
+            self._install(model, way)
+        elif way is not None:
+            CapturedForward(model, capture)
+
+        def on(example: Arguments) -> Callable[[], Any]:
+            args, kwargs = copied(example)
+            is_reusable = shapes_of(args, kwargs) is not None  # A cache would grow from call to call.
+
+            def call() -> Any:
+                capture.mode = way or Mode()
+                return model(*args, **kwargs) if is_reusable else feeding(example)(model)
+
+            return call
+
+        return on
+
+    def _race(
+        self, runners: Sequence[Callable[[Arguments], Callable[[], Any]]], example: Arguments
+    ) -> list[float]:
         with repeatable():
-            times = [_race(models, example, _MOST_RACES if is_changed else 1) for example in self._examples]
-        for model in models:  # A graph that waited for the garbage collector could go during a capture.
-            vars(model).pop("forward", None)
-        self._record.microseconds, self._record.dense_microseconds = times[0]
-        return is_changed and any(ours > _NOISE * theirs for ours, theirs in times)
+            return race([runner(example) for runner in runners], model_device(self._source))
 
+    def _twin(self, way: Way) -> nn.Module:
+        self._install(twin := copy_model(self._source, share_weights=True), way)
+        return twin
 
-def _race(models: Sequence[nn.Module], example: Arguments, most_races: int) -> tuple[float, float]:
-    """The best times of the planned model and the dense one. One lost race may be a busy machine."""
-    callers, device = [_caller(model, example) for model in models], model_device(models[1])
-    ours = theirs = math.inf
-    for earlier in range(most_races):
-        ours, theirs = map(min, (ours, theirs), clock_microseconds(callers, device, 0.1))
-        if theirs > _CLEAR_LEAD * ours or (earlier and ours > _CLEAR_LEAD * theirs):
-            break
-    return ours, theirs
+    def _install(self, model: nn.Module, way: Way) -> None:
+        install(model, self._plans, self._weights, self._goal, keep_dense=self._keep_dense)
+        if way is not None:
+            CapturedForward(model, self._capture)
 
-
-def _caller(model: nn.Module, example: Arguments) -> Callable[[], Any]:
-    args, kwargs = copied(example)
-    return lambda: model(*args, **kwargs)
+    def _new_capture(self) -> Capture:
+        tuned = [shapes_of(*example) for example in self._examples]
+        return Capture(tuned, Mode(), self._is_on_gpu and self._request.cuda_graph is True)

@@ -1,189 +1,198 @@
-"""Runs a model on its example, notes each layer's calls, and traces the largest parts that fx can."""
+"""An accelerated model's `forward`. Dynamo captures the model's Python as graphs, each under guards."""
 
-import functools
+import inspect
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.fx import GraphModule, map_arg
 
-from zeroskip._errors import ZeroskipError
-from zeroskip._graph.agreement import repeatable
+from zeroskip._graph.program import Mode, Program
+from zeroskip._graph.rewriting import rewritten
 from zeroskip._graph.specs import Spec
-from zeroskip._graph.tracing import Trace, confirm, holds_layers, is_traceable_call, trace
-from zeroskip._model.batches import Arguments
-from zeroskip._model.layers import layer_kind
-from zeroskip._nn.replay import copied
+from zeroskip._runtime.dynamo import guarded_caller, is_module_state, preprocess_enclosing_graph, value_of
+from zeroskip._runtime.subclass import is_watched, never_traced, run_while_tracing
 
-# BERT's MLP and nn.TransformerEncoderLayer's are methods of a block whose attention fx cannot follow.
-_METHODS = ("forward", "feed_forward_chunk", "_ff_block")
-
-MANY_ZEROS = 0.25
-"""Of an input's values, the share of zeros from which a kernel that skips them is worth timing."""
-_MOST_KEPT_VALUES = 2**22
+_CONSTANTS = (type(None), bool, int, float, str)
 
 
-@dataclass
-class LayerCall:
-    """A layer's first call on the example."""
-
-    x: Spec
-    y: Spec
-    zeros: float
-    """The share of its input that is zero."""
-    source: int
-    """Equal for layers that read the very same tensor one after another."""
-    values: Tensor | None = None
-    """The input itself, on the CPU, where a kernel that skips its zeros may be timed on it."""
-    count: int = 1
+def shapes_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+    """Of a call's tensors. None if it holds other objects, such as a cache, which may grow."""
+    shapes, waiting = [], [*args, *kwargs.values()]
+    for value in waiting:
+        if isinstance(value, Tensor) and not value.is_nested:
+            shapes.append((value.shape, value.dtype, value.device))
+        elif type(value) in (tuple, list, dict):
+            waiting += value.values() if isinstance(value, dict) else value
+        elif not isinstance(value, _CONSTANTS):
+            return None
+    return frozenset(shapes)
 
 
-@dataclass
+class _Methods:
+    """Dynamo has no guard for a method that is replaced on its class."""
+
+    def __init__(self) -> None:
+        self._known: dict[type, dict[str, Any]] = {}
+        self._live: list[Any] = []
+
+    def watch(self, model: nn.Module) -> None:
+        classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__[:-1]}
+        self._known = {kind: dict(vars(kind)) for kind in classes} | self._known
+        self._live = list(map(vars, self._known))
+
+    def were_replaced(self) -> bool:
+        with suppress(RuntimeError, ValueError):  # An attribute that is a tensor does not compare.
+            if self._live == list(self._known.values()):
+                return False
+        before, self._known = self._known, {kind: dict(vars(kind)) for kind in self._known}
+        return any(_code_in(before[kind]) != _code_in(now) for kind, now in self._known.items())
+
+
+def _code_in(members: dict[str, Any]) -> dict[str, int]:
+    return {name: id(each) for name, each in members.items() if hasattr(each, "__get__") or callable(each)}
+
+
 class Capture:
-    calls: dict[str, LayerCall] = field(default_factory=dict)
-    traces: list[Trace] = field(default_factory=list)
-    output: Any = None
+    """The graphs of a model, which its copies share.
 
+    Calls of the tuned shapes get graphs for just those shapes, which run in `mode`. All other calls share
+    graphs for any shape, which are never compiled, so that a new shape does not wait for Inductor.
+    """
 
-Feed = Callable[[nn.Module], Any]
-"""Runs a model on an example, and leaves the example as it was."""
+    def __init__(self, tuned: Collection[Hashable], mode: Mode, replays_any_shape: bool) -> None:
+        self.tuned, self.mode, self.replays_any_shape = set(tuned) - {None}, mode, replays_any_shape
+        self.notes: list[str] = []
+        self.programs: dict[Hashable, Program] = {}
+        self.has_new_graph = False
+        self._methods = _Methods()
+        self._callers: dict[Hashable, Callable[..., Any]] = {}
+        # Dynamo may keep a program for as long as the model's class lives.
+        weakref.finalize(self, _forget_graphs, self.programs).atexit = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Capture, (self.tuned, self.mode, self.replays_any_shape)
 
-def feeding(example: Arguments) -> Feed:
-    def feed(model: nn.Module) -> Any:
-        args, kwargs = copied(example)
-        return model(*args, **kwargs)
+    def __deepcopy__(self, memo: Any) -> "Capture":
+        return self
 
-    return feed
-
-
-def run_example(model: nn.Module, feed: Feed) -> Any:
-    with torch.no_grad(), repeatable(), _layers_called():
-        return feed(model)
-
-
-def capture(model: nn.Module, feed: Feed, *, with_traces: bool = True) -> Capture:
-    found = Capture()
-    with _wrapped(model, _LayerWatcher(found.calls).wrap):
+    @never_traced
+    def __call__(self, model: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._methods.were_replaced():
+            self._callers.clear()
+        shapes = shapes_of(args, kwargs)
+        shapes = shapes if shapes in self.tuned else None
+        if (caller := self._callers.get(shapes)) is None:
+            backend = partial(_backend, weakref.ref(self), shapes is not None)
+            caller = self._callers[shapes] = guarded_caller(backend, static_shapes=shapes is not None)
         try:
-            found.output = run_example(model, feed)
-        except Exception as error:
-            raise ZeroskipError(
-                f"{type(model).__name__} failed on the example: {error}. The example must be what the model "
-                "is called with, on its device and in its dtype."
-            ) from error
-    if with_traces:
-        with _wrapped(model, _RegionFinder(model, found.traces).wrap):
-            run_example(model, feed)
-    return found
-
-
-@contextmanager
-def _layers_called() -> Iterator[None]:
-    """PyTorch's fused transformer reads its layers' weights and never calls them."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
-
-
-Wrap = Callable[[str, nn.Module, str], Callable[..., Any] | None]
-
-
-@contextmanager
-def _wrapped(model: nn.Module, wrap: Wrap) -> Iterator[None]:
-    """Wraps methods on the instances. Hooks would do for `forward`, but code can tell that they are there."""
-    done = []
-    for name, module in model.named_modules():
-        for method in _METHODS:
-            is_original = hasattr(type(module), method) and method not in vars(module)
-            if is_original and (wrapper := wrap(name, module, method)):
-                vars(module)[method] = functools.wraps(getattr(module, method))(wrapper)
-                done.append((module, method))
-    try:
-        yield
-    finally:
-        for module, method in done:
-            del vars(module)[method]
-
-
-class _LayerWatcher:
-    def __init__(self, calls: dict[str, LayerCall]) -> None:
-        self._calls = calls
-        self._last_input: tuple[Callable[[], Tensor | None], int] = (lambda: None), 0
-        self._source = 0
-
-    def wrap(self, name: str, module: nn.Module, method: str) -> Callable[..., Any] | None:
-        if layer_kind(module) is None:
-            return None
-        forward = module.forward
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            y, x = forward(*args, **kwargs), next(iter((*args, *kwargs.values())))
-            if name in self._calls:
-                self._calls[name].count += 1
-            elif isinstance(y, Tensor) and isinstance(x, Tensor) and not x.is_nested and y.numel():
-                zeros = 1 - int(x.count_nonzero()) / x.numel()
-                is_kept = x.is_cuda and zeros >= MANY_ZEROS and x.numel() <= _MOST_KEPT_VALUES
-                values = x.cpu() if is_kept else None
-                self._calls[name] = LayerCall(Spec.of(x), Spec.of(y), zeros, self._source_of(x), values)
-            return y
-
-        return watched
-
-    def _source_of(self, x: Tensor) -> int:
-        last, version = self._last_input
-        now = 0 if x.is_inference() else x._version
-        self._source += last() is not x or version != now
-        self._last_input = weakref.ref(x), now
-        return self._source
-
-
-class _RegionFinder:
-    """Tries each method when it is first called, so the outermost that traces wins."""
-
-    def __init__(self, model: nn.Module, traces: list[Trace]) -> None:
-        self._traces = traces
-        self._hooked = {
-            module
-            for module in model.modules()
-            if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-        }
-        self._tried: set[tuple[nn.Module, str]] = set()
-        self._covered: set[nn.Module] = set()
-        self._is_tracing = False
-
-    def wrap(self, name: str, module: nn.Module, method: str) -> Callable[..., Any] | None:
-        if layer_kind(module) or not holds_layers(module):
-            return None
-        original = getattr(module, method)
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if not (self._is_tracing or module in self._covered or (module, method) in self._tried):
-                self._tried.add((module, method))
-                self._try(name, module, method, {**dict(enumerate(args)), **kwargs})
-            return original(*args, **kwargs)
-
-        return watched
-
-    def _try(self, name: str, module: nn.Module, method: str, arguments: dict[Any, Any]) -> None:
-        if not is_traceable_call(arguments):
-            return
-        self._is_tracing = True
-        try:
-            found = trace(name, module, method, arguments, self._hooked.__contains__)
+            return caller(function, args, kwargs)
         finally:
-            self._is_tracing = False
-        if found is None:
-            return
-        covered = {module, *map(module.get_submodule, found.inlined)} - self._covered
-        self._covered |= covered
-        if confirm(found, module, arguments):
-            self._traces.append(found)
-        else:
-            self._covered -= covered
+            if self.has_new_graph:
+                self.has_new_graph = False
+                self._methods.watch(model)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.mode.compiles and all(each.compiles_well for each in self.programs.values())
+
+    @property
+    def is_replayed(self) -> bool:
+        return self.mode.replays and (
+            not self.programs or any(each.may_replay for each in self.programs.values())
+        )
+
+    def forget_graphs(self) -> None:
+        _forget_graphs(self.programs)
+
+
+def _forget_graphs(programs: dict[Hashable, Program]) -> None:
+    for program in programs.values():
+        program.forget_graphs()
+
+
+def _backend(owner: Callable[[], Any], is_tuned: bool, module: GraphModule, _: Any) -> Callable[..., Any]:
+    # Another grad mode, or another way to pass the arguments, is traced anew and gives the same graph.
+    programs, key = owner().programs, _fingerprint(module) if is_tuned else object()
+    if key not in programs:
+        programs[key] = Program(module, owner().notes)
+    program, owner().has_new_graph = programs[key], True
+
+    def run(*args: Any) -> Any:
+        capture = owner()
+        mode = (
+            capture.mode
+            if capture and is_tuned
+            else Mode(replays=bool(capture and capture.replays_any_shape))
+        )
+        return program.run(mode, args)
+
+    return run
+
+
+def _fingerprint(module: GraphModule) -> Hashable:
+    places = {node: place for place, node in enumerate(module.graph.nodes)}
+    if any(node.op in ("get_attr", "call_module") for node in places):
+        return object()
+    return torch.get_num_threads(), *(
+        (
+            is_module_state(node) if node.op == "placeholder" else node.target,
+            repr(map_arg((node.args, node.kwargs), lambda each: f"%{places[each]}")),
+            Spec.traced(value := value_of(node)),
+            *(getattr(value, name, None) for name in ("description", "requires_grad")),
+            isinstance(value, Tensor) and (type(value), value.is_neg(), value.is_conj()),
+        )
+        for node in places
+    )
+
+
+class CapturedForward:
+    """Takes the place of `forward` on the instance, so the model keeps its class. Making one installs it."""
+
+    def __init__(self, model: nn.Module, capture: Capture) -> None:
+        self.model, self.capture, self.previous = model, capture, vars(model).get("forward")
+        vars(model)["forward"] = self
+
+    def remove(self) -> None:
+        del vars(self.model)["forward"]
+        if self.previous is not None:
+            vars(self.model)["forward"] = self.previous
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        model = self.model
+        if is_dynamo_compiling():
+            _fuse_in_enclosing_graph()
+        elif not is_watched():
+            return self.capture(model, self.previous or MethodType(type(model).forward, model), args, kwargs)
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        return type(model).forward(model, *args, **kwargs)
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export asks for it."""
+        return type(self.model).forward.__code__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """transformers chooses what to pass by it."""
+        return (_signature if is_compiling() else _known_signature)(type(self.model).forward)
+
+
+@run_while_tracing
+def _fuse_in_enclosing_graph() -> None:
+    preprocess_enclosing_graph(rewritten)
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    signature = inspect.signature(function)
+    return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+_known_signature = lru_cache(maxsize=256)(_signature)

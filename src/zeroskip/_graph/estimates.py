@@ -12,24 +12,27 @@ from torch import nn
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import StoredWeight, store
 from zeroskip._formats.patterns import Pattern, parse_pattern
-from zeroskip._graph.agreement import repeatable
-from zeroskip._graph.capture import Feed, capture
-from zeroskip._graph.copies import twin
-from zeroskip._graph.planning import Planner, Settings, ZonePlan, find_zones
-from zeroskip._graph.rewriting import apply_plan
+from zeroskip._graph.capture import Capture, CapturedForward
+from zeroskip._graph.groups import LayoutGroup
+from zeroskip._graph.installation import install
+from zeroskip._graph.observation import Feed, observe_calls, observe_graphs
+from zeroskip._graph.planning import GroupPlan, Planner, Settings, groups_to_plan
+from zeroskip._graph.program import Mode
 from zeroskip._graph.steps import Step
-from zeroskip._graph.timing import Timing, Trial, clock_microseconds
+from zeroskip._graph.timing import Timing, Trial
 from zeroskip._graph.weights import LayerWeight, layer_weights
-from zeroskip._graph.zones import Zone
+from zeroskip._kernels import DENSE
 from zeroskip._kernels.layout import Layout
-from zeroskip._model.batches import Forward, model_device, model_dtype, move, run_batch
-from zeroskip._nn.replay import Replay, copied
+from zeroskip._model.agreement import repeatable
+from zeroskip._model.batches import Forward, copied, model_device, model_dtype, move, run_batch
+from zeroskip._model.layers import copy_model
 from zeroskip._pruning import Timings, mask
+from zeroskip._runtime.timer import race
 
 _DENSE = Pattern("dense")
 _GPU_PATTERNS = ("2:4", "shuffled:16", "shuffled:32", "shuffled:64", "128:2:8", "unstructured")
 _CPU_PATTERNS = ("unstructured", "shuffled:4", "shuffled:16")
-# What one-shot pruning can afford. A zone's layout is the one that suits these best.
+# What one-shot pruning can afford. A group's layout is the one that suits these best.
 _LIKELY = (("2:4", 0.5), ("shuffled:64", 0.5))
 
 
@@ -38,9 +41,9 @@ class Estimator:
 
     def __init__(self, model: nn.Module, feed: Feed) -> None:
         self._model, self._feed = model, feed
-        self._found = capture(twin(model), feed)
+        self._calls, _ = observe_calls(model, feed)
         self.weights = layer_weights(model)
-        self._zones = find_zones(self._found, self.weights)
+        self._groups = groups_to_plan(observe_graphs(model, feed), self._calls, self.weights)
         self._stand_in = lru_cache(maxsize=32)(_stand_in)
         self._dense_weights = self.imagined(_DENSE, 0.0, ())
         self._dense_plan = self.plan(self._dense_weights)
@@ -48,14 +51,14 @@ class Estimator:
     @property
     def calls(self) -> Collection[str]:
         """The layers that the example calls, in order."""
-        return self._found.calls
+        return self._calls
 
     def multiplies(self, name: str) -> int:
-        call = self._found.calls.get(name)
+        call = self._calls.get(name)
         return (
             0
             if call is None
-            else call.count * math.prod(call.y.shape) * self.weights[name].layer.weight[0].numel()
+            else call.count * math.prod(call.step.y.shape) * self.weights[name].layer.weight[0].numel()
         )
 
     def imagined(self, pattern: Pattern, sparsity: float, names: Collection[str]) -> dict[str, LayerWeight]:
@@ -64,11 +67,11 @@ class Estimator:
             name: self._imagine(name, pattern if name in names else _DENSE, sparsity) for name in self.weights
         }
 
-    def plan(self, weights: Mapping[str, LayerWeight]) -> list[ZonePlan]:
-        return Planner(self._found, weights, Settings(times_dense=False)).plan(self._zones)
+    def plan(self, weights: Mapping[str, LayerWeight]) -> list[GroupPlan]:
+        return Planner(self._calls, weights, Settings(times_dense=False)).plan(self._groups)
 
-    def layer_times(self, plans: Sequence[ZonePlan]) -> dict[str, float]:
-        """Of every layer that is called. A zone's conversions are shared out among its steps."""
+    def layer_times(self, plans: Sequence[GroupPlan]) -> dict[str, float]:
+        """Of every layer that is called. A group's conversions are shared out among its steps."""
         times: dict[str, list[float]] = defaultdict(list)
         for plan in plans:
             own = [step.sizes[0].chosen.microseconds for step in plan.steps]
@@ -79,26 +82,19 @@ class Estimator:
             name: call.count * sum(times[name]) / len(times[name])
             if name in times
             else self._apart[name] * self._fit
-            for name, call in self._found.calls.items()
+            for name, call in self._calls.items()
         }
 
     @cached_property
     def dense_microseconds(self) -> float:
         """The whole dense model at its best here: fused or not, and on a GPU replayed as a graph."""
-        fused, plain = twin(self._model), twin(self._model)
-        apply_plan(fused, self._dense_plan, self.imagined(_DENSE, 0.0, ()), Settings())
+        fused, plain = (copy_model(self._model, share_weights=True).requires_grad_(False) for _ in range(2))
+        install(fused, self._dense_plan, self._dense_weights, "speed")
         device = model_device(plain)
+        for model in (fused, plain) if device.type == "cuda" else (fused,):
+            CapturedForward(model, Capture((), Mode(), replays_any_shape=device.type == "cuda"))
         with repeatable(), torch.no_grad():
-            for model in (fused, plain) if device.type == "cuda" else ():
-                vars(model)["forward"] = Replay(model, vars(model).get("forward"))
-                self._feed(model), self._feed(model)
-            times = clock_microseconds([lambda: self._feed(fused), lambda: self._feed(plain)], device, 0.1)
-        for model in (
-            fused,
-            plain,
-        ):  # A graph that waited for the garbage collector could go during a capture.
-            vars(model).pop("forward", None)
-        return min(times)
+            return min(race([lambda: self._feed(fused), lambda: self._feed(plain)], device))
 
     @cached_property
     def dense_times(self) -> dict[str, float]:
@@ -112,81 +108,75 @@ class Estimator:
     def timings(self) -> Timings:
         """For a pruner that mixes patterns, and so needs each layer's time apart from its neighbours'."""
         places = defaultdict(list)
-        for zone in self._zones:
-            layouts = self._layouts_for_a_mix(zone)
-            for step in zone.steps:
-                places[step.name].append((step, zone, layouts))
+        for group in self._groups:
+            layouts = self._layouts_for_a_mix(group)
+            for step in group.steps:
+                places[step.name].append((step, group, layouts))
 
         def layer(name: str, pattern: Pattern, sparsity: float) -> float:
             if name not in places:
                 return self.dense_times.get(name, 0.0) if pattern == _DENSE else math.inf
             times = [
-                min(self._time(step, zone, layout, pattern, sparsity) for layout in layouts)
-                for step, zone, layouts in places[name]
+                min(self._time(step, group, layout, pattern, sparsity) for layout in layouts)
+                for step, group, layouts in places[name]
             ]
-            return self._found.calls[name].count * sum(times) / len(times)
+            return self._calls[name].count * sum(times) / len(times)
 
         names = _GPU_PATTERNS if model_device(self._model).type == "cuda" else _CPU_PATTERNS
         return Timings([parse_pattern(name) for name in names], layer, self.rest, self.dense_microseconds)
 
     @cached_property
     def _planner(self) -> Planner:
-        return Planner(self._found, self._dense_weights, Settings())
+        return Planner(self._calls, self._dense_weights, Settings())
 
     @cached_property
     def _apart(self) -> dict[str, float]:
         """The time of each layer that cannot be packed, and so is no step."""
-        planned = {step.name for zone in self._zones for step in zone.steps}
-        times = {}
-        for name, call in self._found.calls.items():
-            if name not in planned:
-                step = Step(name, self.weights[name].layer.kind != "conv2d", call.x, call.y)
-                try:
-                    time = (
-                        Trial(step, self._dense_weights[name], call.x.shape, None)
-                        .time_dense()[0]
-                        .microseconds
-                    )
-                except ZeroskipError:  # Its own forward does something else with the input.
-                    time = 0.0
-                times[name] = call.count * time
-        return times
+        planned = {step.name for group in self._groups for step in group.steps}
+        return {
+            name: call.count
+            * Trial(call.step, self._dense_weights[name], call.step.x.shape, None).time_dense()[2]
+            for name, call in self._calls.items()
+            if name not in planned
+        }
 
     @cached_property
     def _fit(self) -> float:
         """Where the dense model as a whole beats the sum of its layers, they are that much faster in it."""
-        counts = {name: call.count for name, call in self._found.calls.items()}
+        counts = {name: call.count for name, call in self._calls.items()}
         steps = [step for plan in self._dense_plan for step in plan.steps]
         times = {step.step.name: step.sizes[0].chosen.microseconds * counts[step.step.name] for step in steps}
         return min(1.0, self.dense_microseconds / max(1e-9, sum((times | self._apart).values())))
 
     def _fit_of(self, timing: Timing) -> float:
         """On a GPU the cause is a warm cache, which helps every kernel. On a CPU it helps dense alone."""
-        return self._fit if timing.kernel == "dense" or model_device(self._model).type == "cuda" else 1.0
+        return self._fit if timing.kernel == DENSE or model_device(self._model).type == "cuda" else 1.0
 
-    def _layouts_for_a_mix(self, zone: Zone) -> list[Layout | None]:
-        if not zone.is_free:
+    def _layouts_for_a_mix(self, group: LayoutGroup) -> list[Layout | None]:
+        if not group.is_free:
             return [None]
-        if zone.is_linear:  # Such a zone is small, and its layers tend to take one pattern.
+        if group.is_linear:  # Such a group is small, and its layers tend to take one pattern.
             return [None, "feature_major"]
 
         def likely_time(layout: Layout | None) -> float:
             options = [(_DENSE, 0.0), *((parse_pattern(name), sparsity) for name, sparsity in _LIKELY)]
-            return sum(min(self._time(step, zone, layout, *each) for each in options) for step in zone.steps)
+            return sum(
+                min(self._time(step, group, layout, *each) for each in options) for step in group.steps
+            )
 
-        return [min(self._planner.layouts(zone), key=likely_time)]
+        return [min(self._planner.layouts(group), key=likely_time)]
 
     def _time(
-        self, step: Step, zone: Zone, layout: Layout | None, pattern: Pattern, sparsity: float
+        self, step: Step, group: LayoutGroup, layout: Layout | None, pattern: Pattern, sparsity: float
     ) -> float:
         weight = self._imagine(step.name, pattern, sparsity)
         trial = Trial(step, weight, step.x.shape, layout)
         if pattern == _DENSE:
-            timings = [*trial.time_dense(), *trial.time_widened()]
+            timings = [trial.time_dense(), *trial.time_widened()]
         else:
             timings = [] if weight.sparse is None else trial.time_sparse(trial.packed("sparse"))
         fastest = min((each.microseconds * self._fit_of(each) for each in timings), default=math.inf)
-        return fastest + self._planner.conversions(zone, layout) / len(zone.steps)
+        return fastest + self._planner.conversions(group, layout) / len(group.steps)
 
     def _imagine(self, name: str, pattern: Pattern, sparsity: float) -> LayerWeight:
         real = self.weights[name]
@@ -204,7 +194,7 @@ def timings_for_pruning(
     dtype: torch.dtype | None,
 ) -> Timings:
     try:
-        model = twin(model).to(device=device, dtype=dtype)
+        model = copy_model(model, share_weights=True).to(device=device, dtype=dtype)
         batch = move(batch, model_device(model), model_dtype(model) if dtype or forward is None else None)
         return Estimator(model, lambda each: run_batch(each, copied(batch), forward)).timings()
     except torch.OutOfMemoryError as error:

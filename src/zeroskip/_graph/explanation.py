@@ -3,17 +3,23 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from rich.console import RenderableType
 from torch import nn
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._formats import PackedWeight
+from zeroskip._formats.parameters import packed_weight
+from zeroskip._graph.capture import CapturedForward
+from zeroskip._graph.record import DECISION, Decision, record_of, state_of
+from zeroskip._graph.weights import sparsity_of
 from zeroskip._html import Bar
+from zeroskip._kernels import DENSE
 from zeroskip._model.layers import Layer, find_layers
-from zeroskip._nn.packed import PackedLayer
-from zeroskip._nn.record import DECISION, record_of
-from zeroskip._report import Report, format_bytes, table
+from zeroskip._ops.dispatch import resolve
+from zeroskip._ops.operation import simplified
+from zeroskip._report import Report, format_bytes, format_microseconds, table
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,9 @@ class Explanation(Report):
     dense_bytes: int
     """Of the whole model."""
     notes: list[str]
+    compiled: bool
+    """Whether Inductor runs the ops between the layers, at the tuned shapes."""
+    cuda_graph: bool
 
     @property
     def speedup(self) -> float | None:
@@ -74,11 +83,18 @@ class Explanation(Report):
         grew = self.goal == "speed" and self.bytes > self.dense_bytes
         hint = " Some layers keep a second form for speed: goal='memory' holds less." if grew else ""
         yield f"Memory: {format_bytes(self.bytes)} against {format_bytes(self.dense_bytes)} dense.{hint}"
+        ways = ["compiled by Inductor"] * self.compiled + ["replayed as a CUDA graph"] * self.cuda_graph
+        if ways:
+            yield f"At the tuned shapes it is {' and '.join(ways)}."
         yield from self.notes
 
 
 def explain(model: nn.Module) -> Explanation:
-    layers = [_explain_layer(layer) for layer in find_layers(model) if DECISION in vars(layer.module)]
+    captured = [m for m in model.modules() if isinstance(vars(m).get("forward"), CapturedForward)]
+    is_part = record_of(model) is None and not captured
+    fused = {each for owner in ([model] if is_part else captured) for each in owner.modules()}
+    planned = [layer for layer in find_layers(model) if DECISION in vars(layer.module)]
+    layers = [_explain_layer(layer, layer.module in fused) for layer in planned]
     record = next(filter(None, map(record_of, model.modules())), None)
     if not layers and record is None:
         raise ZeroskipError(
@@ -86,36 +102,67 @@ def explain(model: nn.Module) -> Explanation:
             "zeroskip.inspect on a plain model."
         )
     timed = [layer for layer in layers if layer.microseconds is not None]
-    plain_bytes = sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
-    swapped = [layer for layer in layers if isinstance(model.get_submodule(layer.name), PackedLayer)]
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    plain_bytes = sum(tensor.nbytes for tensor in tensors if not isinstance(tensor, PackedWeight))
+    swapped = [
+        own for own, layer in zip(layers, planned, strict=True) if packed_weight(layer.module) is not None
+    ]
+    is_current = all(state_of(each.module) == vars(each.module)[DECISION].state for each in planned)
+    captures = [vars(owner)["forward"].capture for owner in captured]
     return Explanation(
         layers,
-        record and record.goal,  # type: ignore[arg-type]
+        None if record is None else record.request.goal,
         _sum([layer.microseconds for layer in timed]),
         _sum([layer.dense_microseconds for layer in timed]),
-        None if record is None else record.microseconds,
-        None if record is None else record.dense_microseconds,
+        record.microseconds if record and is_current else None,
+        record.dense_microseconds if record and is_current else None,
         plain_bytes + sum(layer.bytes for layer in swapped),
         plain_bytes + sum(layer.dense_bytes for layer in swapped),
-        [] if record is None else list(dict.fromkeys(record.notes)),
+        list(
+            dict.fromkeys([*(record.notes if record else ()), *(n for each in captures for n in each.notes)])
+        ),
+        any(each.is_compiled for each in captures) and is_current,
+        any(each.is_replayed for each in captures) and is_current,
     )
 
 
-def format_microseconds(microseconds: float | None) -> str:
-    if microseconds is None:
-        return ""
-    return f"{microseconds:.1f} us" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"
-
-
-def _explain_layer(layer: Layer) -> LayerExplanation:
-    module, weight = layer.module, getattr(layer.module, "weight")  # noqa: B009
+def _explain_layer(layer: Layer, is_captured: bool) -> LayerExplanation:
+    weight, packed, made = layer.weight, packed_weight(layer.module), vars(layer.module)[DECISION]
+    kernel, sparsity = _running_kernel(packed, made), sparsity_of(weight)
+    if state_of(layer.module) != made.state or kernel != made.kernel:
+        pattern = packed.pattern if packed is not None and packed.stored.is_sparse else made.pattern
+        reason = "not timed since it was moved, cast or given another weight"
+        if kernel == DENSE and packed is not None and packed.stored.is_sparse:
+            reason = f"unpacked on each call; {reason}"
+        made = Decision(
+            pattern if sparsity else "dense", kernel, reason, made.fused, input_zeros=made.input_zeros
+        )
     dense_bytes = weight.numel() * weight.element_size()
-    forms = module._forms if isinstance(module, PackedLayer) else {}
-    held = sum(form.resident_bytes() for form in forms.values()) if forms else dense_bytes
-    decision = asdict(vars(module)[DECISION])
     return LayerExplanation(
-        layer.name, **decision, packed="sparse" in forms, bytes=held, dense_bytes=dense_bytes
+        layer.name,
+        made.pattern,
+        sparsity,
+        kernel,
+        made.reason,
+        made.fused if is_captured and packed is not None else (),
+        made.layout if is_captured or made.call is None else None,
+        made.microseconds,
+        made.dense_microseconds,
+        made.input_zeros,
+        packed=packed is not None and packed.stored.is_sparse,
+        bytes=dense_bytes if packed is None else packed.stored.resident_bytes(),
+        dense_bytes=dense_bytes,
     )
+
+
+def _running_kernel(weight: PackedWeight | None, made: Decision) -> str:
+    """Asks the dispatcher what it would run now, on an input like the example's."""
+    if weight is None or made.call is None or weight.is_meta:
+        return DENSE if weight is None else "any"
+    was_cast = made.state[1] != weight.dtype  # If not, the layer may compute in autocast's dtype.
+    x, epilogue = made.call.samples(weight.device, weight.dtype if was_cast else made.call.x.dtype)
+    x, epilogue = simplified(made.call.operation, x, epilogue)
+    return resolve(made.call.operation, x, weight.stored, epilogue, weight.description)[2].name
 
 
 def _row(layer: LayerExplanation, longest: float) -> list[str | Bar]:

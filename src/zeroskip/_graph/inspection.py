@@ -10,16 +10,15 @@ from rich.console import RenderableType
 from torch import nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._graph.capture import feeding
-from zeroskip._graph.copies import plain_twin
 from zeroskip._graph.estimates import Estimator
-from zeroskip._graph.explanation import format_microseconds
+from zeroskip._graph.observation import feeding
+from zeroskip._graph.record import plain_twin
 from zeroskip._graph.weights import LayerWeight, layer_weights
 from zeroskip._model.batches import example_arguments
 from zeroskip._progress import track
 from zeroskip._pruning.masks import Target, parse_target
 from zeroskip._pruning.targets import select_layers
-from zeroskip._report import Report, format_bytes, table
+from zeroskip._report import Report, format_bytes, format_microseconds, table
 
 DEFAULT_PATTERNS = ("2:4", ("unstructured", 0.9), ("shuffled:64", 0.5), ("shuffled:64", 0.75))
 

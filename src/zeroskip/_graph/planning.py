@@ -1,18 +1,20 @@
-"""Chooses each zone's layout and each step's kernel, by measurement."""
+"""Chooses each group's layout and each step's kernel, by measurement."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
-from zeroskip._graph.capture import Capture, LayerCall
-from zeroskip._graph.steps import Step, find_steps
+from zeroskip._formats import TwoFourWeight
+from zeroskip._formats.tensor import Choice
+from zeroskip._graph.groups import LayoutGroup, find_groups
+from zeroskip._graph.observation import LayerCall, Subgraph
+from zeroskip._graph.specs import CallSpec
+from zeroskip._graph.steps import Step
 from zeroskip._graph.timing import Size, Timing, Trial, conversion_microseconds, input_shape
 from zeroskip._graph.weights import LayerWeight
-from zeroskip._graph.zones import Zone, zones_in, zones_outside_traces
+from zeroskip._kernels import DENSE, FAMILIES
 from zeroskip._kernels.layout import Layout
-from zeroskip._nn.route import Choice
 from zeroskip._progress import track
 
 # A sparse kernel has to beat dense by more than the timer's noise.
@@ -22,21 +24,12 @@ MARGIN = 0.97
 _OVER_PACKED, _SHARE_OF_DENSE, _SMALL_BYTES = 1.2, 0.9, 2**14
 
 
-class Caution(IntEnum):
-    """Each level is tried only if the whole model was slower than dense at the one before."""
-
-    NONE = 0
-    OWN_LAYOUTS = 1
-    """Every tensor keeps the dense model's layout, and dense layers stay PyTorch's own."""
-    ALL_DENSE = 2
-
-
 @dataclass(frozen=True)
 class Settings:
     goal: str = "speed"
-    cuda_graph: bool = False
+    compiles: bool = False
+    """Whether Inductor will fuse the ops between the layers."""
     sizes: Sequence[Size] = ()
-    caution: Caution = Caution.NONE
     may_unpack: bool = True
     """Whether a sparse layer's dense weight may be built, to be timed."""
     times_dense: bool = True
@@ -51,7 +44,6 @@ class Measured:
     timings: list[Timing]
     chosen: Timing
     refusals: dict[str, str | None] = field(default_factory=dict)
-    lost_on_host: bool = False
     is_stacked: bool = False
     for_fewer: Timing | None = None
     """A kernel that loses at this size to unpacking the weight, whose cost does not fall with the size."""
@@ -60,8 +52,7 @@ class Measured:
 @dataclass
 class StepPlan:
     step: Step
-    layout: Layout
-    """Of its output."""
+    call: CallSpec
     sizes: list[Measured]
     """The example's comes first."""
     is_plain: bool
@@ -74,114 +65,124 @@ class StepPlan:
         """Each kernel serves the sizes that are nearer to its own than to another's, by ratio."""
         ordered = sorted(self.sizes, key=lambda size: size.elements)
         choices = [
-            Choice(*size.chosen[:2], math.sqrt(size.elements * larger.elements))
-            for size, larger in zip(ordered, ordered[1:], strict=False)  # noqa: RUF007
+            _choice(size.chosen, math.sqrt(size.elements * larger.elements))
+            for size, larger in itertools.pairwise(ordered)
             if size.chosen[:2] != larger.chosen[:2]
         ]
         smallest, largest = ordered[0], ordered[-1]
         if (skipping := smallest.for_fewer) is not None:
             even = smallest.elements * smallest.chosen.microseconds / skipping.microseconds
-            choices.insert(0, Choice(*skipping[:2], even))
-        if largest.chosen.kernel == "ecr":  # With more positions the tensor cores soon overtake it.
-            return [*choices, Choice(*largest.chosen[:2], 2 * largest.elements), Choice("dense", "dense")]
-        return [*choices, Choice(*largest.chosen[:2])]
+            choices.insert(0, _choice(skipping, even))
+        if (reach := FAMILIES[largest.chosen.kernel].reach) < math.inf:
+            return [*choices, _choice(largest.chosen, reach * largest.elements), Choice(DENSE, "dense")]
+        return [*choices, _choice(largest.chosen)]
 
 
-class Stack(NamedTuple):
-    """Layers that share one launch on a single token, in the order of their calls."""
-
-    names: list[str]
-    kernel: str
+def _choice(timing: Timing, up_to: float | None = None) -> Choice:
+    return Choice(timing.kernel, timing.form, None if up_to is None else int(up_to))
 
 
 @dataclass
-class ZonePlan:
-    zone: Zone
+class GroupPlan:
+    group: LayoutGroup
     layout: Layout | None
     """None keeps the dense model's layouts."""
     steps: list[StepPlan]
     microseconds: float
-    stacks: list[Stack] = field(default_factory=list)
+
+    @property
+    def needs_graph(self) -> bool:
+        """Whether anything in it goes beyond running each layer by itself."""
+        packed = [plan for plan in self.steps if not plan.is_plain]
+        return bool(packed) and (self.layout is not None or any(plan.step.fused for plan in packed))
 
 
-def find_zones(found: Capture, weights: Mapping[str, LayerWeight], *, fuse: bool = True) -> list[Zone]:
-    eligible = {name for name in found.calls if weights[name].obstacle is None}
-    zones = [
-        zone
-        for trace in (found.traces if fuse else [])
-        for zone in zones_in(trace, find_steps(trace, eligible))
+def groups_to_plan(
+    graphs: Sequence[Subgraph], calls: Mapping[str, LayerCall], weights: Mapping[str, LayerWeight]
+) -> list[LayoutGroup]:
+    """A layer that runs outside every graph is a group by itself."""
+    eligible = {name for name, call in calls.items() if call.is_direct and weights[name].obstacle is None}
+    groups = [
+        group
+        for graph, steps in graphs
+        for group in find_groups(graph, [s for s in steps if s.name in eligible])
     ]
-    traced = {step.name for zone in zones for step in zone.steps}
-    linears = {name for name in eligible if weights[name].layer.kind != "conv2d"}
-    rest = {
-        name: call
-        for name, call in found.calls.items()
-        if name in eligible - traced and (name in linears or len(call.x.shape) == 4)
-    }
-    return [*zones, *zones_outside_traces(rest, linears)]
+    eligible -= {step.name for group in groups for step in group.steps}
+    return groups + [
+        LayoutGroup(call.step.is_linear, [call.step]) for name, call in calls.items() if name in eligible
+    ]
 
 
 class Planner:
-    def __init__(self, found: Capture, weights: Mapping[str, LayerWeight], settings: Settings) -> None:
-        self._calls, self._weights, self._settings = found.calls, weights, settings
-        self._clocked: dict[object, bool] = {}
+    def __init__(
+        self, calls: Mapping[str, LayerCall], weights: Mapping[str, LayerWeight], settings: Settings
+    ) -> None:
+        self._calls, self._weights, self._settings = calls, weights, settings
         self._held: dict[object, float] = {}
 
-    def plan(self, zones: Sequence[Zone]) -> list[ZonePlan]:
-        return [self._plan_zone(zone) for zone in track(zones, "Timing kernels")]
+    def plan(self, groups: Sequence[LayoutGroup]) -> list[GroupPlan]:
+        return [self._plan_group(group) for group in track(groups, "Timing kernels")]
 
-    def dense_microseconds(self, step: Step, zone: Zone) -> float:
+    def dense_microseconds(self, step: Step, group: LayoutGroup) -> float:
         """The dense family's time in the layout that suits it."""
-        prefers_channels_last = zone.is_free and not zone.is_linear and step.x.device.type == "cuda"
+        prefers_channels_last = group.is_free and not group.is_linear and step.x.device.type == "cuda"
         trial = Trial(
             step, self._weights[step.name], step.x.shape, "channels_last" if prefers_channels_last else None
         )
-        return trial.time_dense()[0].microseconds
+        return trial.time_dense().microseconds
 
-    def _plan_zone(self, zone: Zone) -> ZonePlan:
+    def _plan_group(self, group: LayoutGroup) -> GroupPlan:
         best = None
-        for layout in self.layouts(zone):
-            best = self._plan_in(zone, layout, math.inf if best is None else best.microseconds) or best
+        for layout in self.layouts(group):
+            best = self._plan_in(group, layout, math.inf if best is None else best.microseconds) or best
         assert best is not None
         for plan in best.steps:
             if self._settings.times_dense and self._may_run_dense(plan.step):
-                timed = [
-                    each.microseconds for each in plan.sizes[0].timings if each[:2] == ("dense", "dense")
-                ]
-                plan.dense_microseconds = min([self.dense_microseconds(plan.step, zone), *timed])
+                timed = [each.microseconds for each in plan.sizes[0].timings if each[:2] == ("dense", DENSE)]
+                plan.dense_microseconds = min([self.dense_microseconds(plan.step, group), *timed])
         return best
 
-    def layouts(self, zone: Zone) -> list[Layout | None]:
+    def layouts(self, group: LayoutGroup) -> list[Layout | None]:
         """The likeliest comes first, so that the others can be given up early. It also wins a tie."""
-        if not zone.is_free or self._settings.caution:
+        if not group.is_free:
             return [None]
-        if zone.is_linear:
+        if group.is_linear:
             return (
-                [None, "feature_major"] if any(self._weights[s.name].sparse for s in zone.steps) else [None]
+                [None, "feature_major"] if any(self._weights[s.name].sparse for s in group.steps) else [None]
             )
-        if zone.steps[0].x.device.type == "cuda":
-            return ["feature_major", "channels_last", *([None] if zone.trace is None else [])]
+        if group.steps[0].x.device.type == "cuda":
+            weights = [self._weights[step.name].sparse for step in group.steps]
+            layouts: list[Layout | None] = ["feature_major", "channels_last"]
+            if all(each is None or isinstance(each, TwoFourWeight) for each in weights):
+                layouts.reverse()
+            return [*layouts, None] if len(weights) == 1 else layouts
         return [None, "channels_last", "feature_major"]
 
-    def _plan_in(self, zone: Zone, layout: Layout | None, bound: float) -> ZonePlan | None:
-        total, plans = self.conversions(zone, layout), []
+    def _plan_in(self, group: LayoutGroup, layout: Layout | None, bound: float) -> GroupPlan | None:
+        total, plans = self.conversions(group, layout), []
         steps = (
-            track(zone.steps, f"Timing {layout or 'standard'} layers") if len(zone.steps) > 8 else zone.steps
+            track(group.steps, f"Timing {layout or 'standard'} layers")
+            if len(group.steps) > 8
+            else group.steps
         )
         for step in steps:
             if total >= bound:
                 return None
             plans.append(self._plan_step(step, layout))
             total += sum(size.chosen.microseconds for size in plans[-1].sizes)
-        return ZonePlan(zone, layout, plans, total) if total < bound else None
+        return GroupPlan(group, layout, plans, total) if total < bound else None
 
-    def conversions(self, zone: Zone, layout: Layout | None) -> float:
-        if layout is None:
+    def conversions(self, group: LayoutGroup, layout: Layout | None) -> float:
+        # Inductor merges a copy to or from channels-last into the ops around it.
+        if layout is None or (layout == "channels_last" and self._settings.compiles):
             return 0.0
-        kind, step = zone.is_linear, zone.steps[0]
-        cost = sum(conversion_microseconds(spec, layout, kind) for spec in zone.entering) + sum(
+        kind, step = group.is_linear, group.steps[0]
+        entering, leaving = (
+            [node.meta["spec"] for node in dict(edges)] for edges in (group.entries, group.exits)
+        )
+        cost = sum(conversion_microseconds(spec, layout, kind) for spec in entering) + sum(
             conversion_microseconds(spec.resized(spec.shape, layout, kind), spec.layout(kind), kind)
-            for spec in zone.leaving
+            for spec in leaving
         )
         return cost * sum(map(math.prod, self._shapes(step))) / math.prod(step.x.shape)
 
@@ -196,16 +197,14 @@ class Planner:
 
     def _plan_step(self, step: Step, layout: Layout | None) -> StepPlan:
         weight, call = self._weights[step.name], self._calls[step.name]
-        trials = (Trial(step, weight, shape, layout) for shape in self._shapes(step))
-        measured = [(trial.operation.layout, self._measure(trial, call)) for trial in trials]
-        output_layout, sizes = measured[0][0], [size for _, size in measured]
-        assert output_layout is not None
-        is_dense = all(size.chosen[:2] == ("dense", "dense") for size in sizes)
+        trials = [Trial(step, weight, shape, layout) for shape in self._shapes(step)]
+        sizes = [self._measure(trial, call) for trial in trials]
+        is_dense = all(size.chosen[:2] == ("dense", DENSE) for size in sizes)
         in_own_layouts = layout is None or not (step.inner_x or step.inner_y or step.inner_residual)
         # cuBLAS adds the bias by itself, so a Linear gains nothing from a fused pass that follows it.
-        gains_by_fusion = not step.is_linear and bool(step.fused) and not self._settings.caution
+        gains_by_fusion = not step.is_linear and bool(step.fused)
         is_plain = is_dense and in_own_layouts and not gains_by_fusion
-        return StepPlan(step, output_layout, sizes, is_plain, call.zeros)
+        return StepPlan(step, trials[0].call, sizes, is_plain, call.zeros)
 
     def _measure(self, trial: Trial, call: LayerCall) -> Measured:
         settings, weight, elements = self._settings, trial.weight, math.prod(trial.shape)
@@ -217,35 +216,44 @@ class Planner:
             timings += trial.time_skipping("sparse", call, timings)
             if settings.goal == "memory":
                 return self._measure_for_memory(trial, timings, refusals)
-        if not any(each.kernel == "vector" for each in timings) or weight.sparse.pattern.rows < 32:  # type: ignore[union-attr]
+        # Long vectors gain nothing from being made longer.
+        if not timings or weight.sparse is None or weight.sparse.pattern.rows < 32:
             timings += trial.time_widened()
-        (dense,) = trial.time_dense()
+        dense = self._time_dense(trial)
         timings += trial.time_skipping("dense", call, [*timings, dense])
         fastest = min(timings, key=lambda each: each.microseconds, default=dense)
-        wins = fastest.microseconds < MARGIN * dense.microseconds and settings.caution < Caution.ALL_DENSE
-        counts_host = wins and settings.caution == Caution.OWN_LAYOUTS and not settings.cuda_graph
-        lost_on_host = counts_host and not self._wins_by_the_clock(trial, fastest)
-        return Measured(
-            elements,
-            [*timings, dense],
-            fastest if wins and not lost_on_host else dense,
-            refusals,
-            lost_on_host,
+        wins = fastest.microseconds < MARGIN * dense.microseconds
+        return Measured(elements, [*timings, dense], fastest if wins else dense, refusals)
+
+    def _time_dense(self, trial: Trial) -> Timing:
+        """Inductor merges a dense layer's epilogue into the op that follows, at the cost of the residual."""
+        step, dense = trial.step, trial.time_dense()
+        if (
+            not (self._settings.compiles and step.feeds_other_ops and step.fused)
+            or trial.layout == "feature_major"
+        ):
+            return dense
+        y = step.nodes[0].meta["spec"]
+        bias = step.bias if step.is_linear else None
+        product = replace(step, y=y, bias=bias, norm=None, residual=None, activation=None, pool=None)
+        bare = replace(trial, step=product).time_dense().microseconds
+        return dense._replace(
+            microseconds=(bare + dense.microseconds) / 2 if step.residual else min(bare, dense[2])
         )
 
     def _measure_for_memory(
         self, trial: Trial, timings: list[Timing], refusals: dict[str, str | None]
     ) -> Measured:
         packed, elements = trial.packed("sparse"), math.prod(trial.shape)
-        frugal = self._fastest_that_saves_memory(trial, timings)
+        small = self._fastest_that_saves_memory(trial, timings)
         # On thousands of tokens, unpacking single weights costs a GPU less than skipping them.
         may_gain = packed.pattern.kind == "unstructured" and packed.device.type != "cpu"
-        if frugal is not None and not (may_gain and self._settings.may_unpack):
-            return Measured(elements, timings, frugal, refusals)
-        unpacking = Timing("sparse", "dense", trial.time(packed, "dense"))
-        if frugal is not None and frugal.microseconds <= unpacking.microseconds:
-            return Measured(elements, timings, frugal, refusals)
-        return Measured(elements, timings, unpacking, refusals, for_fewer=frugal)
+        if small is not None and not (may_gain and self._settings.may_unpack):
+            return Measured(elements, timings, small, refusals)
+        unpacking = Timing("sparse", DENSE, trial.time(packed, DENSE))
+        if small is not None and small.microseconds <= unpacking.microseconds:
+            return Measured(elements, timings, small, refusals)
+        return Measured(elements, timings, unpacking, refusals, for_fewer=small)
 
     def _fastest_that_saves_memory(self, trial: Trial, timings: Sequence[Timing]) -> Timing | None:
         """Some kernels keep an arrangement of their own beside the packed weight."""
@@ -263,10 +271,3 @@ class Planner:
                 if held_bytes(timing) <= limit + _SMALL_BYTES:
                     return timing
         return None
-
-    def _wins_by_the_clock(self, trial: Trial, timing: Timing) -> bool:
-        # Equal layers share one cached measurement, so a timing also names its problem.
-        if timing not in self._clocked:
-            ours, theirs = trial.time_by_the_clock(timing)
-            self._clocked[timing] = ours < 0.9 * theirs
-        return self._clocked[timing]

@@ -1,208 +1,177 @@
-"""Applies a plan to a model: packs its layers and replaces its traced methods."""
+"""Rewrites a graph so that its packed layers run fused, in the layouts that their weights were tuned for."""
 
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from torch import fx, nn
+import torch
+from torch.fx import Graph, GraphModule, Node
 
+from zeroskip._formats import PackedWeight
+from zeroskip._formats.stacking import can_stack
+from zeroskip._formats.tensor import UNTUNED, Tuning
 from zeroskip._graph import vocabulary
-from zeroskip._graph.planning import Settings, StepPlan, ZonePlan
-from zeroskip._graph.reasons import decision_for_planned, decision_for_unplanned
-from zeroskip._graph.tracing import Trace
-from zeroskip._graph.weights import LayerWeight
-from zeroskip._graph.zones import Zone, growing_concatenations
+from zeroskip._graph.groups import LayoutGroup, find_groups, growing_concatenations
+from zeroskip._graph.simplification import is_rewritable, replace_nodes, simplified
+from zeroskip._graph.steps import Step, find_steps
+from zeroskip._kernels import DENSE
 from zeroskip._kernels.layout import Layout
-from zeroskip._nn.affine import Affine
-from zeroskip._nn.feature_maps import concatenate, concatenate_growing, global_mean
-from zeroskip._nn.layer_norm import call_layer_norm, layer_norm
-from zeroskip._nn.packed import PackedLayer, pack_layer, unpack_layer
-from zeroskip._nn.record import DECISION
-from zeroskip._nn.region import Program, Region
-from zeroskip._nn.route import Route
-from zeroskip._nn.siblings import SharedInput, SharedProduct
-from zeroskip._ops import to_layout
+from zeroskip._ops import Operation, to_layout
+from zeroskip._ops.batch_norm import norm_terms, scale_and_shift
+from zeroskip._ops.feature_maps import concatenate, concatenate_growing, spatial_mean
+from zeroskip._ops.fused import fused_layer, stacked_layers
+from zeroskip._ops.layer_norm import layer_norm
+from zeroskip._runtime.dynamo import value_of
 
 
-def apply_plan(
-    model: nn.Module, plans: Sequence[ZonePlan], weights: Mapping[str, LayerWeight], settings: Settings
-) -> None:
-    """In place. A plan names its modules, so it fits any copy of the model that it was made for."""
-    by_layer: dict[str, list[StepPlan]] = defaultdict(list)
-    for plan in plans:
-        for step in plan.steps:
-            by_layer[step.step.name].append(step)
-    for name, weight in weights.items():
-        _swap(model.get_submodule(name), weight, by_layer[name], settings)
-
-    by_trace: dict[Trace, list[ZonePlan]] = defaultdict(list)
-    for plan in plans:
-        for names, kernel in plan.stacks:
-            product = SharedProduct([weights[name].for_running("sparse") for name in names], kernel)
-            for place, name in enumerate(names):
-                vars(model.get_submodule(name))["_shared_product"] = product, place
-        if plan.zone.trace is not None:
-            by_trace[plan.zone.trace].append(plan)
-        elif plan.layout is not None:
-            layers: list[Any] = [model.get_submodule(step.step.name) for step in plan.steps]
-            shared = SharedInput(len(layers), plan.layout, plan.zone.is_linear)
-            for place, layer in enumerate(layers):
-                layer._shared_input = shared, place
-    for trace, own in by_trace.items():
-        if any(
-            plan.layout or any(step.step.fused and not step.is_plain for step in plan.steps) for plan in own
-        ):
-            _Rewriter(model, trace).install(own)
-
-    for module in model.modules():
-        # It would hand the layers a nested tensor.
-        if isinstance(module, nn.TransformerEncoder) and any(
-            isinstance(m, PackedLayer) for m in module.modules()
-        ):
-            module.use_nested_tensor = False
+def rewritten(module: GraphModule) -> GraphModule:
+    if is_rewritable(module.graph):
+        graph = simplified(module.graph)
+        rewrite(graph)
+        module.graph = graph
+    return module
 
 
-def _swap(module: nn.Module, weight: LayerWeight, plans: list[StepPlan], settings: Settings) -> None:
-    if any(not plan.is_plain for plan in plans):
-        forms = {choice.form: weight.for_running(choice.form) for plan in plans for choice in plan.choices}
-        step = plans[0].step
-        pack_layer(module, forms, Route(module, plans[0].choices, step.y.layout(step.is_linear)))
-    elif not plans and settings.goal == "memory" and weight.obstacle is None and weight.sparse is not None:
-        pack_layer(module, {"sparse": weight.for_running("sparse")})
-    elif isinstance(module, PackedLayer):
-        unpack_layer(module)
-    if plans:
-        vars(module)[DECISION] = decision_for_planned(weight, plans[0], settings)
-    else:
-        vars(module)[DECISION] = decision_for_unplanned(weight, isinstance(module, PackedLayer))
+def packed_steps(graph: Graph) -> list[Step]:
+    return [
+        step
+        for step in find_steps(graph)
+        if isinstance(weight := value_of(step.weight[0]), PackedWeight)
+        and weight.is_transposed == step.weight[1]
+    ]
+
+
+def rewrite(graph: Graph) -> None:
+    """In place, on a simplified graph."""
+    steps = packed_steps(graph)
+    groups = {group: layout for group in find_groups(graph, steps) if (layout := _layout_of(group))}
+    rewriter = _Rewriter(graph)
+    for group, layout in groups.items():
+        rewriter.convert_at_borders(group, layout)
+    for group, layout in groups.items():
+        rewriter.keep_layout(group, layout)
+    layouts = {step: layout for group, layout in groups.items() for step in group.steps}
+    for step in rewriter.stack_siblings(steps):
+        rewriter.fuse(step, layouts.get(step))
+    rewriter.compute_terms()
+
+
+def _tuning_of(step: Step) -> Tuning:
+    tuning = value_of(step.weight[0]).tuning
+    return tuning if tuning.holds_for(step.y.device, step.y.dtype) else UNTUNED
+
+
+def _layout_of(group: LayoutGroup) -> Any:
+    """A layer that is called in several places may not agree with its neighbours here."""
+    layouts = {_tuning_of(step).layout for step in group.steps}
+    return layouts.pop() if len(layouts) == 1 else None
 
 
 class _Rewriter:
-    """Edits a copy of one traced graph."""
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._norms: list[tuple[list[Any], float, Node, Node]] = []
 
-    def __init__(self, model: nn.Module, trace: Trace) -> None:
-        self._model, self._trace, self._module = model, trace, model.get_submodule(trace.name)
-        self._graph = fx.Graph()
-        self._parts_node = self._graph.placeholder("parts")
-        self._twins: dict[fx.Node, fx.Node] = {}
-        self._graph.output(self._graph.graph_copy(trace.graph, self._twins))
-        output = next(iter(reversed(trace.graph.nodes)))
-        self._twins[output] = next(iter(reversed(self._graph.nodes)))
-        self.parts: list[Any] = []
-
-    def install(self, plans: Sequence[ZonePlan]) -> None:
-        for plan in plans:
-            if plan.layout is not None:
-                self._convert_at_borders(plan, plan.layout)
-        for plan in plans:
-            for node in plan.zone.passing if plan.layout is not None else []:
-                self._adapt(node, plan)
-            if plan.layout == "feature_major":
-                self._concatenate(plan.zone)
-            for step in plan.steps:
-                if not step.is_plain:
-                    self._fuse(step)
-        code = self._graph.python_code("self")
-        affines = [
-            affine for part in self.parts if isinstance(affine := getattr(part, "affine", part), Affine)
-        ]
-        for affine in affines:
-            affine.watch()
-        trace, module = self._trace, self._module
-        program = Program(code.src, code.globals)
-        reached = list(dict.fromkeys(map(module.get_submodule, trace.reached)))
-        vars(module)[trace.method] = Region(
-            module, trace.method, trace.slots, program, self.parts, reached, affines
-        )
-
-    def _convert_at_borders(self, plan: ZonePlan, layout: Layout) -> None:
-        is_linear = plan.zone.is_linear
-        for edges in (plan.zone.entries, plan.zone.exits):
+    def convert_at_borders(self, group: LayoutGroup, layout: Layout) -> None:
+        for edges in (group.entries, group.exits):
             for source in dict(edges):
-                wanted = layout if edges is plan.zone.entries else source.meta["spec"].layout(is_linear)
-                readers = [self._twins[reader] for node, reader in edges if node is source]
-                current = self._twins[source]
-                with self._graph.inserting_before(min(readers)):
-                    converted = self._graph.call_function(
-                        to_layout, (current, wanted), {"is_linear": is_linear}
-                    )
+                wanted = layout if edges is group.entries else source.meta["spec"].layout(group.is_linear)
+                # A tensor that leaves one group may enter another, through the copy that was made for it.
+                readers = [reader for node, reader in edges if node is source]
+                current = self._current(source, min(readers))
+                converted = self._call(min(readers), to_layout, current, wanted, is_linear=group.is_linear)
+                converted.meta = {"spec": source.meta["spec"], "copy_of": source}
                 for reader in readers:
-                    reader.replace_input_with(current, converted)
+                    reader.replace_input_with(self._current(source, reader), converted)
 
-    def _adapt(self, node: fx.Node, plan: ZonePlan) -> None:
-        """Has an op between the steps keep the zone's layout, where PyTorch's own would not."""
-        twin, graph = self._twins[node], self._graph
-        source = vocabulary.input_of(twin)
-        if norm := vocabulary.norm_of(node):
-            follower = next(iter(node.users)) if len(node.users) == 1 else None
-            activation = vocabulary.activation_of(follower) if follower in plan.zone.passing else None
-            replaced = [twin, self._twins[follower]] if follower and activation else [twin]
-            with graph.inserting_before(twin):
-                part = self._part(Affine(self._module.get_submodule(norm)))
-                self._replace(replaced, graph.call_method("run", (part, source, activation, plan.layout)))
-        elif vocabulary.is_layer_norm(node):
-            options = {**twin.kwargs, "layout": "standard" if node in plan.zone.closing else plan.layout}
-            with graph.inserting_before(twin):
-                if node.op == "call_module":
-                    module = self._part(self._module.get_submodule(str(node.target)))
-                    result = graph.call_function(call_layer_norm, (module, source), options)
-                else:
-                    result = graph.call_function(layer_norm, twin.args, options)
-                self._replace([twin], result)
-        elif vocabulary.is_global_pool(node) and plan.layout == "feature_major":
-            with graph.inserting_before(twin):
-                self._replace([twin], graph.call_function(global_mean, (source,)))
-        elif vocabulary.is_global_pool(node):
-            with graph.inserting_before(twin):
-                self._replace([twin], graph.call_method("mean", (source, (2, 3), True)))
-        elif vocabulary.is_pool(node) and plan.layout == "feature_major":
-            # With batch and channels swapped, a feature-major map is channels-last.
-            with graph.inserting_before(twin):
-                pooled = graph.node_copy(twin)
-            with graph.inserting_before(pooled):
-                pooled.update_arg(0, graph.call_method("transpose", (source, 0, 1)))
-            with graph.inserting_before(twin):
-                self._replace([twin], graph.call_method("transpose", (pooled, 0, 1)))
+    @staticmethod
+    def _current(source: Node, reader: Node) -> Node:
+        return next(each for each in reader.all_input_nodes if each.meta.get("copy_of", each) is source)
 
-    def _concatenate(self, zone: Zone) -> None:
-        for series in growing_concatenations(zone):
-            twins, graph = [self._twins[node] for node in series], self._graph
-            with graph.inserting_before(twins[0]):
-                state = (
-                    [graph.call_function(dict), series[-1].meta["spec"].shape[1]] if len(series) > 1 else []
-                )
-            for twin in twins:
-                with graph.inserting_before(twin):
-                    function = concatenate_growing if state else concatenate
-                    self._replace(
-                        [twin], graph.call_function(function, (list(vocabulary.input_of(twin)), *state))
-                    )
+    def keep_layout(self, group: LayoutGroup, layout: Layout) -> None:
+        """Has the ops between the steps keep the group's layout, where PyTorch's own would not."""
+        for series in growing_concatenations(group) if layout == "feature_major" else []:
+            state = [self._call(series[0], dict), series[-1].meta["spec"].shape[1]] if len(series) > 1 else []
+            for node in series:
+                maps = list(vocabulary.input_of(node))
+                self._replace([node], concatenate_growing if state else concatenate, maps, *state)
+        for node in sorted(set(group.passing) & set(self._graph.nodes)):
+            x = vocabulary.input_of(node)
+            if not node.users:
+                continue
+            if vocabulary.norm_vectors(node):
+                follower = next(iter(node.users)) if len(node.users) == 1 else None
+                activation = vocabulary.activation_of(follower) if follower in group.passing else None
+                nodes = [node, follower] if follower and activation else [node]
+                self._replace(nodes, scale_and_shift, x, *self._terms(node), activation, layout)
+            elif terms := vocabulary.layer_norm_terms(node):
+                self._replace([node], layer_norm, x, *terms, "standard" if node in group.closing else layout)
+            elif vocabulary.is_spatial_mean(node):
+                self._replace([node], spatial_mean, x, len(node.meta["spec"].shape) == 4, layout)
+            elif vocabulary.is_pool(node) and layout == "feature_major":
+                # With batch and channels swapped, a feature-major map is channels-last.
+                swapped = self._call(node, torch.transpose, x, 0, 1)
+                pooled = self._call(node, node.target, swapped, *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
+                self._replace([node], torch.transpose, pooled, 0, 1)
 
-    def _fuse(self, plan: StepPlan) -> None:
-        step = plan.step
-        nodes = [self._twins[node] for node in step.nodes]
-        layer = self._model.get_submodule(step.name)
-        affine = None if step.norm is None else Affine(self._model.get_submodule(step.norm), layer)
-        route = Route(layer, plan.choices, plan.layout, affine, step.activation, step.pool)
-        inputs, place = [nodes[0].all_input_nodes[0]], nodes[0]
-        if step.addition is not None:
-            place = self._twins[step.addition]
-            inputs += [node for node in place.all_input_nodes if node not in nodes]
-        with self._graph.inserting_before(place):
-            self._replace(
-                nodes, self._graph.call_method("run", (self._part(route), self._part(layer), *inputs))
-            )
+    def stack_siblings(self, steps: list[Step]) -> list[Step]:
+        """Runs the layers that read one token as one launch. Returns the other steps."""
+        readers: dict[Any, list[Step]] = defaultdict(list)
+        for step in steps:
+            if (kernel := _tuning_of(step).stack_kernel) and may_stack(step) and step.x.is_one_token:
+                readers[step.input_node, kernel].append(step)
+        for (x, _), siblings in readers.items():
+            weights = [step.weight[0] for step in siblings]
+            if len(set(weights)) == len(weights) > 1 and can_stack(
+                [value_of(each).stored for each in weights]
+            ):
+                outputs = self._call(siblings[0].nodes[0], stacked_layers, x, weights, siblings[0].y.dtype)
+                for place, step in enumerate(siblings):
+                    self._replace(step.nodes[:1], operator.getitem, outputs, place)
+                steps = [step for step in steps if step not in siblings]
+        return steps
 
-    def _part(self, part: Any) -> fx.Node:
-        self.parts.append(part)
-        return self._graph.call_function(operator.getitem, (self._parts_node, len(self.parts) - 1))
+    def fuse(self, step: Step, layout: Layout | None) -> None:
+        weight = value_of(step.weight[0])
+        wanted = layout if layout and step.inner_y else step.y.layout(step.is_linear)
+        operation = Operation(step.convolution, step.activation, step.pool, wanted, casts_weight=True)
+        kernels = {choice.kernel for choice in _tuning_of(step).choices}
+        is_library = kernels <= {DENSE} and not weight.stored.is_sparse and layout != "feature_major"
+        terms = (None, step.bias_node) if step.norm is None else self._terms(step.norm, step.bias_node)
+        function = fused_layer(operation, step.y.dtype, is_library)
+        operands = step.input_node, step.weight[0], *terms, step.residual_node
+        self._replace(step.nodes, function, *operands, at=step.addition)
 
-    def _replace(self, nodes: Sequence[fx.Node], result: fx.Node) -> None:
-        nodes[-1].replace_all_uses_with(result)
-        for node in reversed(nodes):
-            sources = node.all_input_nodes
-            self._graph.erase_node(node)
-            for source in sources:
-                if source.op == "get_attr" and not source.users:
-                    self._graph.erase_node(source)
+    def compute_terms(self) -> None:
+        """Of all the norms on a device at once, as the graph starts."""
+        by_device = defaultdict(list)
+        for norm in self._norms:
+            by_device[norm[0][0].meta["spec"].device].append(norm)
+        for norms in by_device.values():
+            vectors, epsilons = [each for norm in norms for each in norm[0]], [norm[1] for norm in norms]
+            terms = self._call(min(norm[2] for norm in norms), norm_terms, vectors, epsilons)
+            for place, (*_, scale, shift) in enumerate(norms):
+                scale.args, shift.args = (terms, place), (terms, len(norms) + place)
+
+    def _terms(self, norm: Node, layer_bias: Node | None = None) -> tuple[Node, Node]:
+        """Its scale and shift, which `compute_terms` fills in."""
+        first = next(node for node in self._graph.nodes if node.op != "placeholder")
+        scale, shift = (self._call(first, operator.getitem) for _ in range(2))
+        vectors = [*(vocabulary.norm_vectors(norm) or ()), layer_bias]
+        self._norms.append((vectors, float(vocabulary.epsilon_of(norm)), scale, shift))
+        return scale, shift
+
+    def _call(self, before: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        with self._graph.inserting_before(before):
+            return self._graph.call_function(function, args, kwargs)
+
+    def _replace(self, nodes: list[Node], function: Any, *args: Any, at: Node | None = None) -> None:
+        result = self._call(at or nodes[0], function, *args)
+        result.meta = {"spec": nodes[-1].meta["spec"]}
+        replace_nodes(nodes, result)
+
+
+def may_stack(step: Step) -> bool:
+    is_bare = step.is_linear and step.bias is None and step.norm is None and step.residual is None
+    return is_bare and not vocabulary.is_changed(step.input_node)

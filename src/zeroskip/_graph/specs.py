@@ -1,11 +1,16 @@
 """A tensor's description without its values, and a stand-in made from it."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zeroskip._kernels.layout import Layout, layout_of, strides_for
+from zeroskip._kernels.problem import Epilogue
+from zeroskip._ops import Operation
+from zeroskip._runtime.dynamo import size_when_traced
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,28 @@ class Spec:
     @classmethod
     def of(cls, tensor: Tensor) -> "Spec":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+    @classmethod
+    def traced(cls, value: Any) -> "Spec | None":
+        """Of a fake tensor, at the sizes that it was traced with. None for any other value."""
+        if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
+            return None
+        shape, strides = (tuple(map(size_when_traced, sizes)) for sizes in (value.shape, value.stride()))
+        return None if None in shape + strides else cls(shape, strides, value.dtype, value.device)
+
+    @property
+    def is_one_token(self) -> bool:
+        return math.prod(self.shape[:-1]) == 1
+
+    def transposed(self) -> "Spec":
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def has_layout(self, is_linear: bool) -> bool:
+        """Whether converting to the name of its layout restores its strides."""
+        meta = torch.empty_strided(self.shape, self.strides, device="meta")
+        return meta.is_contiguous() or (
+            not is_linear and meta.is_contiguous(memory_format=torch.channels_last)
+        )
 
     def layout(self, is_linear: bool) -> Layout:
         return layout_of(torch.empty_strided(self.shape, self.strides, device="meta"), is_linear=is_linear)
@@ -37,3 +64,23 @@ class Spec:
         if zeros:
             memory.sub_(2 * zeros - 1).relu_()
         return memory.as_strided(self.shape, self.strides)
+
+
+class CallSpec(NamedTuple):
+    """A call of a layer, without its values."""
+
+    operation: Operation
+    x: Spec
+    epilogue: tuple[Spec | None, ...]
+
+    def samples(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Epilogue]:
+        """What had x's dtype takes this one. A scale stays float32."""
+
+        def sample(spec: Spec | None, is_scale: bool = False) -> Any:
+            follows = spec is not None and spec.dtype == self.x.dtype and not is_scale
+            return spec and replace(spec, device=device).sample(dtype if follows else spec.dtype)
+
+        scale, bias, residual = self.epilogue
+        return sample(self.x), Epilogue(
+            sample(scale, True), sample(bias, scale is not None), sample(residual)
+        )

@@ -1,158 +1,164 @@
-"""What the nodes of a traced graph mean. A node that is not known here is left alone."""
+"""What the nodes of Dynamo's graph mean. A node that is not known here is left alone."""
 
-import operator
+import inspect
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import nn
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from zeroskip._graph.specs import Spec
 from zeroskip._kernels.layer_norm import can_normalize
 from zeroskip._kernels.problem import Pool
-from zeroskip._nn.affine import normalize
+from zeroskip._model.operations import ELEMENTWISE
 
-# Other libraries' classes go by name, so that they need not be imported.
-_ACTIVATION_CLASSES = {
-    "transformers.GELUActivation": "gelu",
-    "transformers.GELUTanh": "gelu_tanh",
-    "transformers.NewGELUActivation": "gelu_tanh",
-    "transformers.PytorchGELUTanh": "gelu_tanh",
-    "transformers.SiLUActivation": "silu",
+# These keep to PyTorch's conventions, so a name tells whether a function changes its arguments.
+_KNOWN_MODULES = {
+    *("torch", "torch.functional", "torch.nn.functional", "torch._ops.aten"),
+    *("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special"),
+    *("_operator", "builtins", "math"),
 }
-_ACTIVATIONS: dict[Any, str] = {
-    **dict.fromkeys((nn.ReLU, F.relu, torch.relu, torch.relu_, "relu", "relu_"), "relu"),
-    **dict.fromkeys((nn.SiLU, F.silu), "silu"),
-    **dict.fromkeys((nn.GELU, F.gelu), "gelu"),
-}
-_DROPOUTS = {nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout}
-_ADDS = {operator.add, torch.add, "add", "add_"}
-_ELEMENTWISE = {
-    *(
-        nn.ReLU6,
-        nn.LeakyReLU,
-        nn.ELU,
-        nn.Hardswish,
-        nn.Hardsigmoid,
-        nn.Hardtanh,
-        nn.Mish,
-        nn.Sigmoid,
-        nn.Tanh,
-    ),
-    *(
-        F.relu6,
-        F.leaky_relu,
-        F.elu,
-        F.hardswish,
-        F.hardsigmoid,
-        F.hardtanh,
-        F.mish,
-        torch.sigmoid,
-        torch.tanh,
-    ),
-    *(operator.add, operator.sub, operator.mul, operator.truediv, torch.add, torch.mul, torch.square),
-    *("add", "mul", "sigmoid", "tanh", "square"),
-}
-_POOLS = {nn.MaxPool2d, nn.AvgPool2d, F.max_pool2d, F.avg_pool2d}
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
+_OPERATORS = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+    "matmul",
+)
+_AUGMENTED = {f"i{name}": name for name in _OPERATORS}
 
 
-def library_name(module: nn.Module) -> str:
-    return f"{type(module).__module__.partition('.')[0]}.{type(module).__name__}"
+def _spelling(node: Node) -> str:
+    if node.op == "call_method":
+        return str(node.target)
+    is_known = node.op == "call_function" and getattr(node.target, "__module__", None) in _KNOWN_MODULES
+    return getattr(node.target, "__name__", "") if is_known else ""
 
 
-def is_known_activation(module: nn.Module) -> bool:
-    return library_name(module) in _ACTIVATION_CLASSES
+def name_of(node: Any) -> str:
+    """The same for a function, a method, an operator and their in-place forms. Empty unless PyTorch's."""
+    name = _spelling(node).strip("_") if isinstance(node, Node) else ""
+    return _AUGMENTED.get(name, name)
 
 
-def has_statistics(norm: nn.Module) -> bool:
-    return getattr(norm, "running_var", None) is not None
-
-
-def spec_of(node: Any) -> Spec | None:
-    """Of the tensor that the node gave on the example. None for any other value."""
-    return node.meta.get("spec") if isinstance(node, Node) else None
-
-
-def module_of(node: Node) -> Any:
-    """The module that the node calls, unless it has hooks, which must see its true input and output."""
-    return node.meta.get("module")
-
-
-def _callee(node: Node) -> Any:
-    if node.op == "call_module":
-        return type(module_of(node))
-    return node.target if node.op in ("call_function", "call_method") else None
-
-
-def _setting(node: Node, place: int, name: str, default: Any = None) -> Any:
-    if node.op == "call_module":
-        return getattr(module_of(node), name, default)
+def argument(node: Node, place: int, name: str, default: Any = None) -> Any:
     return node.args[place] if len(node.args) > place else node.kwargs.get(name, default)
 
 
 def input_of(node: Node) -> Any:
-    if node.target is normalize:
-        return node.args[1]
-    return node.args[0] if node.args else None
+    return argument(node, 0, "input")
 
 
-def is_identity(node: Node) -> bool:
-    """In eval mode."""
-    callee = _callee(node)
-    if callee in (F.dropout, F.dropout2d):
-        return _setting(node, 2, "training", True) is False
-    if getattr(callee, "__name__", "") == "stochastic_depth" and callee.__module__.startswith("torchvision."):
-        return _setting(node, 3, "training", True) is False
-    return callee in _DROPOUTS
+def spec_of(node: Any) -> Spec | None:
+    """Of the tensor that the node gives in the dense model. None for any other value."""
+    return node.meta.get("spec") if isinstance(node, Node) else None
 
 
 def is_in_place(node: Node) -> bool:
-    if node.op == "call_module":
-        return node.meta.get("in_place", False)
-    name = node.target if node.op == "call_method" else getattr(_callee(node), "__name__", "")
-    named_so = (
-        str(name).endswith("_") and not str(name).endswith("__") and name not in ("and_", "or_", "not_")
+    """Whether it changes its first argument and returns it."""
+    spelling = _spelling(node)
+    if spelling and inspect.isfunction(node.target):
+        names = list(inspect.signature(node.target).parameters)
+        if "inplace" in names:
+            return bool(argument(node, names.index("inplace"), "inplace"))
+    is_named_so = (
+        spelling.endswith("_") and not spelling.endswith("__") and spelling not in ("and_", "or_", "not_")
     )
-    return named_so or node.kwargs.get("inplace") is True
+    return is_named_so or spelling.strip("_") in _AUGMENTED
+
+
+def written_by(node: Node) -> list[Node]:
+    """The nodes whose memory it may change."""
+    if node.op in ("placeholder", "get_attr", "output"):
+        return []
+    name, written = name_of(node), [node.kwargs.get("out")]
+    if not name or ("batch_norm" in name and not is_batch_norm(node)) or "instance_norm" in name:
+        return node.all_input_nodes
+    if is_in_place(node) or name == "setitem":
+        written.append(input_of(node))
+    nodes: list[Node] = []
+    map_arg(written, lambda each: nodes.append(each))
+    return nodes
+
+
+def is_changed(node: Node) -> bool:
+    """Whether something changes its memory in place while others can see that. No copy can stand for it."""
+    return node.meta.get("is_changed", False)
 
 
 def activation_of(node: Node) -> str | None:
-    if module_of(node) is not None and is_known_activation(module_of(node)):
-        return _ACTIVATION_CLASSES[library_name(module_of(node))]
-    name = _ACTIVATIONS.get(_callee(node))
-    return "gelu_tanh" if name == "gelu" and _setting(node, 1, "approximate") == "tanh" else name
+    name = name_of(node) if "out" not in node.kwargs else ""
+    if name == "gelu":
+        return "gelu_tanh" if argument(node, 1, "approximate") == "tanh" else name
+    return name if name in ("relu", "silu") else None
 
 
-def norm_of(node: Node) -> str | None:
-    """The name of the BatchNorm that the node applies, under the traced module."""
-    if node.target is normalize:
-        return str(node.args[0].target)  # type: ignore[union-attr]
-    norm = module_of(node)
-    if isinstance(norm, _NORMS) and any(type(norm).forward is kind.forward for kind in _NORMS):
-        return str(node.target) if has_statistics(norm) else None
-    return None
+def is_batch_norm(node: Node) -> bool:
+    """Only `F.batch_norm` on its running statistics."""
+    is_functional = name_of(node) == "batch_norm" and inspect.isfunction(node.target)
+    return is_functional and argument(node, 5, "training", False) is False
 
 
-def is_layer_norm(node: Node) -> bool:
-    """Only one that has a kernel for feature-major tokens."""
-    spec = spec_of(input_of(node)) if _callee(node) in (nn.LayerNorm, F.layer_norm) else None
-    if spec is None or spec.dtype != getattr(spec_of(node), "dtype", None):
-        return False
-    is_last_axis = _setting(node, 1, "normalized_shape") in (spec.shape[-1:], [*spec.shape[-1:]])
-    return is_last_axis and can_normalize(spec.shape[-1], spec.dtype, spec.device)
+def norm_vectors(node: Node) -> list[Any] | None:
+    """The mean, variance, weight and bias of a BatchNorm whose terms can be computed ahead of the graph."""
+    spec = spec_of(node)
+    if not is_batch_norm(node) or spec is None or spec.dtype.itemsize > 4 or not is_number(epsilon_of(node)):
+        return None
+    names = ("running_mean", "running_var", "weight", "bias")
+    vectors = [argument(node, place, name) for place, name in enumerate(names, 1)]
+    return vectors if all(is_fixed_vector(each, spec.shape[1]) for each in vectors) else None
+
+
+def epsilon_of(norm: Node) -> Any:
+    return argument(norm, 7, "eps", 1e-5)
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def is_fixed_vector(node: Node | None, size: int) -> bool:
+    if node is None:
+        return True
+    spec = spec_of(node)
+    return node.op == "placeholder" and not is_changed(node) and spec is not None and spec.shape == (size,)
+
+
+def layer_norm_terms(node: Node) -> tuple[Any, Any, float] | None:
+    """The weight, bias and epsilon of a LayerNorm that has a kernel for feature-major tokens."""
+    x, y = spec_of(input_of(node)), spec_of(node)
+    if name_of(node) != "layer_norm" or x is None or y is None or x.dtype != y.dtype:
+        return None
+    weight, bias, epsilon = (
+        argument(node, 2, "weight"),
+        argument(node, 3, "bias"),
+        argument(node, 4, "eps", 1e-5),
+    )
+    axes = argument(node, 1, "normalized_shape")
+    is_plain = isinstance(axes, tuple | list) and len(axes) == 1 and is_number(epsilon)
+    is_alike = all(
+        each is None or getattr(spec_of(each), "dtype", None) == x.dtype for each in (weight, bias)
+    )
+    return (
+        (weight, bias, epsilon)
+        if is_plain and is_alike and can_normalize(x.shape[-1], x.dtype, x.device)
+        else None
+    )
 
 
 def addend_of(node: Node, first: Node) -> Node | None:
     """What the node adds to `first`, if that is a tensor like it."""
-    if _callee(node) not in _ADDS or len(node.args) != 2 or node.kwargs:
+    if name_of(node) != "add" or len(node.args) != 2 or node.kwargs:
         return None
-    if is_in_place(node) and node.args[0] is not first:
-        return None
-    other = node.args[1] if node.args[0] is first else node.args[0]
+    other: Any = node.args[1] if node.args[0] is first else node.args[0]
     mine, theirs = spec_of(first), spec_of(other)
-    if other is first or not isinstance(other, Node) or mine is None or theirs is None:
+    if other is first or mine is None or theirs is None or (is_in_place(node) and node.args[0] is other):
         return None
     return (
         other
@@ -163,14 +169,12 @@ def addend_of(node: Node, first: Node) -> Node | None:
 
 def max_pool_of(node: Node) -> Pool | None:
     """Only a pool that the kernels can fuse."""
-    if _callee(node) not in (nn.MaxPool2d, F.max_pool2d):
+    if name_of(node) != "max_pool2d" or spec_of(node) is None or argument(node, 5, "ceil_mode"):
         return None
-    size = _setting(node, 1, "kernel_size")
-    given = (size, _setting(node, 2, "stride") or size, _setting(node, 3, "padding", 0))
-    square = [_square(value) for value in (*given, _setting(node, 4, "dilation", 1))]
-    if None in square or square[3] != 1 or _setting(node, 5, "ceil_mode") or spec_of(node) is None:
-        return None
-    return Pool(*square[:3])  # type: ignore[arg-type]
+    size = argument(node, 1, "kernel_size")
+    given = (size, argument(node, 2, "stride") or size, argument(node, 3, "padding", 0))
+    *square, dilation = (_square(value) for value in (*given, argument(node, 4, "dilation", 1)))
+    return None if None in square or dilation != 1 else Pool(*square)  # type: ignore[arg-type]
 
 
 def _square(value: Any) -> int | None:
@@ -179,31 +183,37 @@ def _square(value: Any) -> int | None:
 
 
 def is_elementwise(node: Node) -> bool:
-    return (_callee(node) in _ELEMENTWISE or activation_of(node) is not None) and "out" not in node.kwargs
+    return name_of(node) in ELEMENTWISE and "out" not in node.kwargs
 
 
 def is_pool(node: Node) -> bool:
-    return _callee(node) in _POOLS and bool(node.args)
-
-
-def is_global_pool(node: Node) -> bool:
-    is_adaptive = _callee(node) in (nn.AdaptiveAvgPool2d, F.adaptive_avg_pool2d)
-    return is_adaptive and bool(node.args) and _square(_setting(node, 1, "output_size")) == 1
+    return name_of(node) in ("max_pool2d", "avg_pool2d") and bool(node.args)
 
 
 def is_spatial_mean(node: Node) -> bool:
-    axes = _setting(node, 1, "dim") if _callee(node) in ("mean", torch.mean) else None
+    """Over the whole of each map."""
+    if len(getattr(spec_of(input_of(node)), "shape", ())) != 4 or spec_of(node) is None:
+        return False
+    if name_of(node) == "adaptive_avg_pool2d":
+        return _square(argument(node, 1, "output_size")) == 1
+    axes = (
+        argument(node, 1, "dim")
+        if name_of(node) == "mean" and not {"dtype", "out"} & {*node.kwargs}
+        else None
+    )
     is_literal = isinstance(axes, tuple | list) and all(type(axis) is int for axis in axes)
     return is_literal and sorted(axis % 4 for axis in axes) == [2, 3]  # type: ignore[union-attr]
 
 
 def is_channel_concatenation(node: Node) -> bool:
-    if _callee(node) not in (torch.cat, torch.concat) or "out" in node.kwargs:
+    if name_of(node) not in ("cat", "concat") or "out" in node.kwargs or argument(node, 1, "dim") != 1:
         return False
-    return isinstance(input_of(node), tuple | list) and _setting(node, 1, "dim") == 1
+    maps = input_of(node)
+    kinds = {(len(spec.shape), spec.dtype) if (spec := spec_of(each)) else None for each in maps or [None]}
+    return len(kinds) == 1 and None not in kinds
 
 
 def reads_only_metadata(node: Node) -> bool:
     if node.target is getattr:
         return node.args[1] in ("shape", "ndim", "dtype", "device")
-    return _callee(node) in ("size", "dim")
+    return name_of(node) in ("size", "dim", "numel")

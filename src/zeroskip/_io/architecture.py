@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from zeroskip._model.layers import layer_kind
-from zeroskip._nn.packed import ANCHOR, PackedLayer, dense_class
 
 
 class Slot(NamedTuple):
@@ -32,14 +31,11 @@ def tensor_slots(model: nn.Module) -> dict[str, Slot]:
 
 
 def _own_slots(module: nn.Module) -> Iterator[Slot]:
-    is_packed = isinstance(module, PackedLayer)
-    if is_packed:
-        yield Slot(module, "weight", "parameter")
     for name, parameter in module._parameters.items():
         if parameter is not None:
             yield Slot(module, name, "parameter")
     for name, buffer in module._buffers.items():
-        if buffer is not None and not (is_packed and name == ANCHOR):
+        if buffer is not None:
             yield Slot(
                 module, name, "non_persistent" if name in module._non_persistent_buffers_set else "buffer"
             )
@@ -50,7 +46,7 @@ def describe_layers(model: nn.Module) -> dict[str, dict[str, Any]]:
 
 
 def _describe(layer: nn.Module) -> dict[str, Any]:
-    description: dict[str, Any] = {"class": dense_class(layer).__name__.removeprefix("Parametrized")}
+    description: dict[str, Any] = {"class": type(layer).__name__.removeprefix("Parametrized")}
     if isinstance(layer, nn.Conv2d):
         for name in ("stride", "padding", "dilation", "groups", "padding_mode"):
             value = getattr(layer, name)

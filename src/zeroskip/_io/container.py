@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._io.examples import dtype_name
+from zeroskip._io.request import dtype_name
 
 VERSION = 1
 

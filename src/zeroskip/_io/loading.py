@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +13,26 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import StoredWeight, from_parts
+from zeroskip._formats.parameters import pack_layer, why_unpackable
 from zeroskip._io.architecture import Slot, describe_layers, tensor_slots
 from zeroskip._io.container import Container, damaged, open_container
-from zeroskip._io.examples import make_example
-from zeroskip._model.batches import Arguments, model_device, model_dtype
+from zeroskip._io.request import Request
+from zeroskip._model.batches import model_device
 from zeroskip._model.layers import copy_model, layer_kind, live_masks, resolve_masks
-from zeroskip._nn.packed import pack_layer, why_unpackable
-from zeroskip._nn.record import Record, make_plain
 from zeroskip._progress import track
 
 Device = torch.device | str | int
 Placement = Device | Mapping[str, Device] | None
 
-_MOST_TOKENS = 2**20
-_MOST_SIZES = 64
 
-
-@dataclass
-class Loaded:
-    model: nn.Module
-    record: Record | None = None
-    """None unless it was saved accelerated. Its sparse layers are then packed, and not yet planned."""
-    example: Arguments | None = None
-    sizes: tuple[int | Arguments, ...] = ()
-
-
-def load_model(path: Path, model_or_factory: Any, device: Placement, dtype: torch.dtype | None) -> Loaded:
+def load_model(
+    path: Path,
+    model_or_factory: Any,
+    device: Placement,
+    dtype: torch.dtype | None,
+    reset: Callable[[nn.Module], None],
+) -> tuple[nn.Module, Request | None]:
+    """`reset` makes the model plain once the file is checked. With a request, sparse layers come packed."""
     devices = _devices(device)
     with open_container(path) as container, torch.inference_mode(False):
         model = model_or_factory if isinstance(model_or_factory, nn.Module) else _build(model_or_factory)
@@ -52,13 +45,12 @@ def load_model(path: Path, model_or_factory: Any, device: Placement, dtype: torc
                 for name, entry in track(entries.items(), "Loading")
                 if "same_as" not in entry
             }
-            record = _record(container.manifest["acceleration"])
-    make_plain(model)
-    _assign(model, entries, values, keep_packed=record is not None)
-    if record is None:
-        return Loaded(model)
-    record.frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
-    return _with_examples(model, record, dtype)
+            saved = container.manifest["acceleration"]
+            request = None if saved is None else Request.from_manifest(saved)
+    with torch.inference_mode(False):
+        reset(model)
+        _assign(model, entries, values, keep_packed=request is not None)
+    return model, request
 
 
 @contextlib.contextmanager
@@ -218,7 +210,7 @@ def _assign(model: nn.Module, entries: Any, values: dict[str, Any], *, keep_pack
             module, transposed = own[0].module, entries[name]["packed"]["transposed"]
             is_layer = own[0].attribute == "weight" and layer_kind(module) and len(own) == 1
             if keep_packed and is_layer and why_unpackable(module) is None:
-                pack_layer(module, {"sparse": value})
+                pack_layer(module, value)
                 continue
             value = value.to_dense().t().contiguous() if transposed else value.to_dense()
         if parameters := [slot.tensor for slot in own if slot.role == "parameter"]:
@@ -228,35 +220,3 @@ def _assign(model: nn.Module, entries: Any, values: dict[str, Any], *, keep_pack
                 setattr(slot.module, slot.attribute, value)
             else:
                 slot.module._buffers[slot.attribute] = value
-
-
-def _record(saved: Any) -> Record | None:
-    if saved is None:
-        return None
-    ((device_type, caution),) = saved["caution"].items()
-    sizes = list(saved["tune_for"])[:_MOST_SIZES]
-    if saved["goal"] not in ("speed", "memory") or caution not in (0, 1, 2):
-        raise ValueError("an unknown goal")
-    return Record(
-        saved["goal"], bool(saved["cuda_graph"]), saved["example"], sizes, [], device_type, int(caution)
-    )
-
-
-def _with_examples(model: nn.Module, record: Record, dtype: torch.dtype | None) -> Loaded:
-    device = model_device(model)
-    if record.example is None or device.type == "meta":
-        record.notes.append("Not tuned, since there is no example to run. zeroskip.accelerate tunes it.")
-        return Loaded(model, record)
-    # The model may have been cast between `accelerate` and `save`.
-    dtype = dtype or model_dtype(model)
-    try:
-        example = make_example(record.example, device, dtype)
-        sizes = tuple(
-            size if type(size) is int else make_example(size, device, dtype)
-            for size in record.tune_for
-            if size is not None and (type(size) is not int or 0 < size <= _MOST_TOKENS)
-        )
-    except (ValueError, TypeError, LookupError, RuntimeError, ArithmeticError) as error:
-        record.notes.append(f"Not tuned, since the saved example could not be made: {error}.")
-        return Loaded(model, record)
-    return Loaded(model, record, example, sizes)

@@ -7,17 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import StoredWeight
+from zeroskip._formats import PackedWeight, StoredWeight, in_form
 from zeroskip._io.architecture import Slot, describe_layers, tensor_slots
 from zeroskip._io.container import write_container
+from zeroskip._io.request import Request
 from zeroskip._model.layers import Layer, copy_model, layer_kind, live_masks, resolve_masks
-from zeroskip._nn.forms import is_sparse, make_form
-from zeroskip._nn.packed import PackedLayer
-from zeroskip._nn.record import record_of
 from zeroskip._progress import track
 
 
-def save_model(model: nn.Module, path: Path) -> None:
+def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
     if any(live_masks(module) for module in model.modules()):
         model = copy_model(model, share_tensors=True)
         resolve_masks(model)
@@ -26,12 +24,11 @@ def save_model(model: nn.Module, path: Path) -> None:
     tensors: dict[str, Tensor] = {}
     first_names: dict[int, str] = {}
     for name, slot in track(tensor_slots(model).items(), "Saving"):
-        is_packed = isinstance(slot.module, PackedLayer) and slot.attribute == "weight"
         entry = entries[name] = {"role": slot.role}
-        if (first := first_names.setdefault(id(slot.module if is_packed else slot.tensor), name)) != name:
+        if (first := first_names.setdefault(id(slot.tensor), name)) != name:
             entry["same_as"] = first
         elif (packed := _packed(name, slot)) is None:
-            tensors[name] = slot.module._dense_weight() if is_packed else slot.tensor  # type: ignore[operator]
+            tensors[name] = slot.tensor.to_dense()
         else:
             entry["packed"] = {
                 "format": packed.format,
@@ -45,58 +42,40 @@ def save_model(model: nn.Module, path: Path) -> None:
         "model": type(model).__name__,
         "layers": describe_layers(model),
         "tensors": entries,
-        "acceleration": _acceleration(model),
+        "acceleration": request and request._asdict(),
     }
     write_container(path, manifest, tensors)
 
 
 def _packed(name: str, slot: Slot) -> StoredWeight | None:
     """The slot's weight without its zeros, or None if it is to be stored as it is."""
-    module, kind = slot.module, layer_kind(slot.module)
-    if isinstance(module, PackedLayer) and slot.attribute == "weight":
-        if "sparse" in module._forms:
-            return _checked(name, module._forms["sparse"])
-        weight = _checked(name, module._smallest_form()).to_dense()
-    else:
-        tensor = _checked(name, slot.tensor)
-        if type(tensor.data) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized:
-            raise ZeroskipError(
-                f"{name!r} is not an ordinary tensor, so it cannot be saved. Convert it first."
-            )
-        if kind is None or slot.attribute != "weight" or not tensor.is_floating_point() or not tensor.numel():
-            return None
-        weight = Layer(name, module, kind).weight
+    tensor, kind = slot.tensor, layer_kind(slot.module)
+    if tensor.is_meta:
+        raise ZeroskipError(f"{name!r} is on the meta device and has no values to save. Load it first.")
+    if (
+        type(tensor.data) not in (Tensor, PackedWeight)
+        or tensor.layout != torch.strided
+        or tensor.is_quantized
+    ):
+        raise ZeroskipError(f"{name!r} is not an ordinary tensor, so it cannot be saved. Convert it first.")
+    if kind is None or slot.attribute != "weight" or not tensor.is_floating_point() or not tensor.numel():
+        return None
+    weight = Layer(name, slot.module, kind).weight
+    if isinstance(weight, PackedWeight) and weight.stored.is_sparse and not weight.is_transposed:
+        return weight.stored
+    weight = weight.to_dense()
     if weight.element_size() < 2 or weight.count_nonzero() == weight.numel():
         return None
-    packed = make_form("sparse", weight)
-    return packed if is_sparse(packed) else None
-
-
-def _checked(name: str, tensor: Any) -> Any:
-    if tensor.device.type == "meta":
-        raise ZeroskipError(f"{name!r} is on the meta device and has no values to save. Load it first.")
-    return tensor
+    packed = in_form(weight, "sparse")
+    return packed if packed.is_sparse else None
 
 
 def _check_state_is_tensors(model: nn.Module) -> None:
     for prefix, module in model.named_modules():
-        if not isinstance(module, PackedLayer):
-            state: dict[str, Any] = {}
-            module._save_to_state_dict(state, "", keep_vars=True)
-            if extra := set(state) - set(module._parameters) - set(module._buffers):
-                raise ZeroskipError(
-                    f"module {prefix!r} keeps {min(extra)!r} outside its parameters and buffers, where a "
-                    "file cannot hold it. Register it as a buffer, or use torch.save."
-                )
-
-
-def _acceleration(model: nn.Module) -> dict[str, Any] | None:
-    if (record := record_of(model)) is None:
-        return None
-    return {
-        "goal": record.goal,
-        "cuda_graph": record.cuda_graph,
-        "example": record.example,
-        "tune_for": record.tune_for,
-        "caution": {record.device_type: int(record.caution)},
-    }
+        state: dict[str, Any] = {}
+        module._save_to_state_dict(state, "", keep_vars=True)
+        if extra := set(state) - set(module._parameters) - set(module._buffers):
+            raise ZeroskipError(
+                f"module {prefix!r} keeps {min(extra)!r} outside its parameters and buffers, where a "
+                "file cannot hold it. Register it as a buffer, or use torch.save."
+            )

@@ -1,5 +1,6 @@
 """How an example or a batch is moved to a model and fed to it."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._runtime.subclass import tree_map
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Forward = Callable[[nn.Module, Any], Any]
@@ -77,6 +79,13 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+
+
+def copied(value: Any) -> Any:
+    """A copy of arguments that shares no memory with them."""
+    return tree_map(
+        lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), value
+    )
 
 
 def move(value: Any, device: torch.device | str, dtype: torch.dtype | None = None) -> Any:

@@ -62,9 +62,14 @@ class Layer:
         """Whether the weight is an ordinary parameter, not computed by a hook or a parametrization."""
         return self.module._parameters.get("weight") is not None
 
+    @property
+    def is_transposed(self) -> bool:
+        """GPT-2's Conv1D stores [in, out]."""
+        return self.kind == "gpt2_conv1d"
+
     def oriented(self, tensor: Tensor) -> Tensor:
-        """Turns a weight between the stored orientation and [out, in]. GPT-2's Conv1D stores [in, out]."""
-        return tensor.t() if self.kind == "gpt2_conv1d" else tensor
+        """Turns a weight between the stored orientation and [out, in]."""
+        return tensor.t() if self.is_transposed else tensor
 
 
 def check_model(model: object, name: str = "the model") -> None:
@@ -131,10 +136,11 @@ def resolve_masks(model: nn.Module) -> None:
             _resolve_parametrized(module, names)
 
 
-def copy_model(model: Model, *, share_tensors: bool = False) -> Model:
+def copy_model(model: Model, *, share_tensors: bool = False, share_weights: bool = False) -> Model:
     """A deep copy that also works under torch.nn.utils.prune, where `copy.deepcopy` raises.
 
-    With `share_tensors` the copy has new modules around the same parameters and buffers.
+    With `share_tensors` the copy has new modules around the same parameters and buffers. With
+    `share_weights` only the memory of its matrices is shared, so running it leaves `model` as it was.
     """
     memo: dict[int, object] = {
         id(value): value.detach()
@@ -144,7 +150,15 @@ def copy_model(model: Model, *, share_tensors: bool = False) -> Model:
     }
     if share_tensors:
         memo.update({id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())})
-    return copy.deepcopy(model, memo)
+    for weight in model.parameters() if share_weights else ():
+        if type(weight) is nn.Parameter and weight.ndim > 1:
+            memo[id(weight)] = nn.Parameter(weight.data, weight.requires_grad and not weight.is_inference())
+    try:
+        return copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        raise ZeroskipError(
+            f"{type(model).__name__} cannot be copied: {error}. Keep open files and locks outside it."
+        ) from error
 
 
 def _hooked_masks(module: nn.Module) -> dict[int, str]:

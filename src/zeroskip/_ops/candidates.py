@@ -6,8 +6,7 @@ from torch import Tensor
 from zeroskip._formats import StoredWeight
 from zeroskip._kernels import FAMILIES
 from zeroskip._kernels.problem import NO_EPILOGUE, Epilogue
-from zeroskip._ops.dispatch import simplified
-from zeroskip._ops.operation import Operation, check_call, describe, output_shape, output_strides
+from zeroskip._ops.operation import Operation, check_call, describe, output_shape, output_strides, simplified
 from zeroskip._ops.tuning import family_named, measure
 
 

@@ -5,24 +5,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import StoredWeight
-from zeroskip._kernels.problem import Epilogue
+from zeroskip._formats import StoredWeight, in_form
+from zeroskip._formats.tensor import Choice, Description
+from zeroskip._kernels import FAMILIES
+from zeroskip._kernels.problem import Epilogue, Family, Problem
 from zeroskip._ops.operation import (
     Operation,
     allows_tf32,
     check_call,
     describe,
-    has_flat_tokens,
     output_shape,
     output_strides,
+    simplified,
 )
 from zeroskip._ops.tuning import choose
 from zeroskip._runtime.memory import tensor_maker
 
-Plan = Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]
+Plan = Callable[[Tensor, Epilogue], Tensor]
 
 NO_BACKWARD = (
     "a packed layer has no backward pass. Train the pruned model under zeroskip.hold_masks and "
@@ -34,91 +35,89 @@ _MOST_PLANS = 128
 
 
 def run_eagerly(
-    operation: Operation,
-    x: Tensor,
-    weight: StoredWeight,
-    scale: Tensor | None = None,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
+    operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue, description: str
 ) -> Tensor:
-    # The key holds all that `check_call` and the kernels look at, so a hit needs no checks. A layer's own
-    # bias is the same on every call, and costs the host less by its identity.
-    dtype = x.dtype
+    plan = plan_for(operation, x, weight, epilogue, description)
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, *epilogue)):
+        return _WithoutBackward.apply(plan, x, *epilogue)
+    return plan(x, epilogue)
+
+
+def plan_for(
+    operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue, description: str
+) -> Plan:
+    # The key holds all that `check_call` and the kernels look at, so a hit needs no checks.
+    dtype, (scale, bias, residual) = x.dtype, epilogue
     key = (
         operation,
-        x.shape,
-        x.stride(),
-        dtype,
-        x.device,
-        x.data_ptr() & 15,
+        description,
+        (x.shape, x.stride(), dtype, x.device, x.data_ptr() & 15, x.is_neg()),
         dtype is torch.float32 and x.is_cuda and allows_tf32(operation),
         scale is not None and (scale.shape, scale.is_contiguous(), scale.dtype, scale.device),
-        (id(bias), bias.data_ptr(), bias.is_contiguous())
-        if type(bias) is Parameter
-        else bias is not None and (bias.shape, bias.is_contiguous(), bias.dtype, bias.device),
-        residual is not None
-        and (residual.shape, residual.stride(), residual.dtype, residual.device, residual.data_ptr() & 15),
+        bias is not None and (bias.shape, bias.is_contiguous(), bias.dtype, bias.device, bias.is_neg()),
+        residual is not None and (residual.shape, residual.stride(), residual.dtype, residual.device),
+        residual is not None and (residual.data_ptr() & 15, residual.is_neg()),
     )
     plan = weight.plans.get(key)
     if plan is None:
-        plan = _plan(operation, x, weight, scale, bias, residual)
-        if type(bias) is Parameter:  # So that no other tensor takes its identity or its address.
-            vars(plan)["held"] = bias, bias.data
+        plan = _plan(operation, x, weight, epilogue, description)
         if len(weight.plans) >= _MOST_PLANS:
             weight.plans.clear()
         weight.plans[key] = plan
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, scale, bias, residual)):
-        return _WithoutBackward.apply(plan, x, scale, bias, residual)
-    return plan(x, scale, bias, residual)
+    return plan
 
 
-def simplified(operation: Operation, x: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
-    """The same tensors, copied in the rare cases where no problem can describe their strides."""
-    scale, bias, residual = epilogue
-    if operation.is_linear:
-        x = x if has_flat_tokens(x) else x.contiguous()
-        residual = residual if residual is None or has_flat_tokens(residual) else residual.contiguous()
-    scale, bias = (None if each is None else each.contiguous() for each in (scale, bias))
-    return x, Epilogue(scale, bias, residual)
+def choice_for(description: str, x: Tensor) -> Choice:
+    """What the layer was tuned to use for an input of this size."""
+    tuning = Description.parse(description).tuning
+    choices = tuning.choices if tuning.holds_for(x.device, x.dtype) else ()
+    return next((each for each in choices if each.up_to is None or x.numel() <= each.up_to), Choice())
+
+
+def resolve(
+    operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue, description: str
+) -> tuple[Problem, StoredWeight, Family, Any]:
+    """For a checked and simplified call: the form of the weight, the family and the configuration."""
+    kernel, form, _ = Choice(operation.kernel) if operation.kernel else choice_for(description, x)
+    own = weight
+    if form is not None or weight.dtype != x.dtype:
+        weight = own.derive(
+            (form, x.dtype), lambda: (in_form(own.to_dense(), form) if form else own).to(x.dtype)
+        )
+    problem = describe(operation, x, weight, epilogue)
+    if operation.kernel is None and kernel is not None:
+        kernel = kernel if kernel in FAMILIES and not FAMILIES[kernel].refusal(problem, weight) else None
+    return problem, weight, *choose(problem, weight, kernel)
 
 
 def _plan(
-    operation: Operation,
-    x: Tensor,
-    weight: StoredWeight,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
+    operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue, description: str
 ) -> Plan:
-    check_call(operation, x, weight, Epilogue(scale, bias, residual))
+    check_call(operation, x, weight, epilogue)
     shape = output_shape(operation, x, weight.shape)
-    strides, dtype, device = output_strides(operation, x, shape), x.dtype, x.device
+    new_output = tensor_maker(shape, output_strides(operation, x, shape), x.dtype, x.device)
     if 0 in shape or x.is_meta:
-        return lambda *_: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return lambda *_: new_output()
+    simple_x, simple_epilogue = simplified(operation, x, epilogue)
+    problem, weight, family, config = resolve(operation, simple_x, weight, simple_epilogue, description)
+    step = family.prepare(problem, weight, config)
 
-    given = (x, scale, bias, residual)
-    x, epilogue = simplified(operation, x, Epilogue(*given[1:]))
-    simple = (x, *epilogue)
-    problem = describe(operation, x, weight, epilogue)
-    family, config = choose(problem, weight, operation.kernel)
-    step, new_output = family.prepare(problem, weight, config), tensor_maker(shape, strides, dtype, device)
-
-    def plan(x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    def plan(x: Tensor, epilogue: Epilogue) -> Tensor:
         y = new_output()
-        step(x, Epilogue(scale, bias, residual), y)
+        step(x, epilogue, y)
         return y
 
-    if all(before is after for before, after in zip(given, simple, strict=True)):
+    if all(given is used for given, used in zip((x, *epilogue), (simple_x, *simple_epilogue), strict=True)):
         return plan
-    return lambda x, *rest: plan((done := simplified(operation, x, Epilogue(*rest)))[0], *done[1])
+    return lambda x, epilogue: plan(*simplified(operation, x, epilogue))
 
 
 class _WithoutBackward(torch.autograd.Function):
     """Lets a forward pass run with gradients on, and refuses to give a wrong gradient."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *tensors: Any) -> Tensor:
-        return plan(*tensors)
+    def forward(ctx: Any, plan: Plan, x: Tensor, *epilogue: Tensor | None) -> Tensor:
+        return plan(x, Epilogue(*epilogue))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> None:

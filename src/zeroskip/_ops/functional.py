@@ -1,16 +1,17 @@
 """`linear` and `conv2d`: the public calls, which turn their arguments into an operation."""
 
 from collections.abc import Sequence
-from typing import Any, cast, get_args
+from numbers import Integral
+from typing import Any, get_args
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import StoredWeight
+from zeroskip._formats import PackedWeight
 from zeroskip._kernels.layout import Layout, layout_of
-from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Pair, Pool
-from zeroskip._ops.compiled import run
+from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Epilogue, Pair, Pool
+from zeroskip._ops.library import run
 from zeroskip._ops.operation import Operation
 
 _LAYOUTS: tuple[Layout, ...] = get_args(Layout)
@@ -18,7 +19,7 @@ _LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 
 def linear(
     x: Tensor,
-    w: StoredWeight,
+    w: PackedWeight,
     bias: Tensor | None = None,
     *,
     kernel: str | None = None,
@@ -34,12 +35,12 @@ def linear(
     """
     _check_types(x, w, bias, residual, kernel)
     operation = Operation(None, _activation(activation), None, _layout(layout), kernel)
-    return run(operation, x, w, None, bias, residual)
+    return run(operation, x, w, Epilogue(None, bias, residual))
 
 
 def conv2d(
     x: Tensor,
-    w: StoredWeight,
+    w: PackedWeight,
     bias: Tensor | None = None,
     stride: int | Sequence[int] = 1,
     padding: int | Sequence[int] | str = 0,
@@ -58,29 +59,44 @@ def conv2d(
     "channels_last". The other arguments are those of `linear` and `F.conv2d`.
     """
     _check_types(x, w, bias, residual, kernel)
-    if not isinstance(groups, int) or groups < 1:
+    operation = Operation(None, _activation(activation), _pool(max_pool), _layout(layout), kernel)
+    return convolve(operation, x, w, Epilogue(None, bias, residual), stride, padding, dilation, groups)
+
+
+def convolve(
+    operation: Operation, x: Tensor, weight: PackedWeight, epilogue: Epilogue, *geometry: Any, **named: Any
+) -> Tensor:
+    """The last arguments are those of `F.conv2d`."""
+    if x.ndim == 3:
+        residual = None if epilogue.residual is None else epilogue.residual[None]
+        batched = Epilogue(epilogue.scale, epilogue.bias, residual)
+        return convolve(operation, x[None], weight, batched, *geometry, **named)[0]
+    convolution, (bottom, right) = convolution_of(weight.shape[-2:], *geometry, **named)
+    _, activation, pool, layout, kernel, casts_weight = operation
+    if (bottom or right) and x.ndim == 4:
+        layout, x = layout or layout_of(x, is_linear=False), F.pad(x, (0, right, 0, bottom))
+    return run(Operation(convolution, activation, pool, layout, kernel, casts_weight), x, weight, epilogue)
+
+
+def convolution_of(
+    filter: Sequence[int], stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
+) -> tuple[Convolution, Pair]:
+    """With the padding that the bottom and the right need beyond that of every side."""
+    if not isinstance(groups, Integral) or int(groups) < 1:
         raise ZeroskipError(f"groups must be a positive integer, not {groups!r}.")
-    unbatched = x.ndim == 3
-    if unbatched:
-        x, residual = x[None], None if residual is None else residual[None]
-    strides, dilations = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
-    chosen_layout = _layout(layout)
+    strides, dilations, extra = _pair("stride", stride, 1), _pair("dilation", dilation, 1), (0, 0)
     if isinstance(padding, str):
-        padding, (bottom, right) = _named_padding(padding, w.shape[-2:], strides, dilations)
-        if (bottom or right) and x.ndim == 4:
-            chosen_layout = chosen_layout or layout_of(x, is_linear=False)
-            x = F.pad(x, (0, right, 0, bottom))
-    convolution = Convolution(strides, _pair("padding", padding, 0), dilations, groups)
-    operation = Operation(convolution, _activation(activation), _pool(max_pool), chosen_layout, kernel)
-    y = run(operation, x, w, None, bias, residual)
-    return y[0] if unbatched else y
+        padding, extra = _named_padding(padding, filter, strides, dilations)
+    return Convolution(strides, _pair("padding", padding, 0), dilations, int(groups)), extra
 
 
 def _check_types(x: Any, w: Any, bias: Any, residual: Any, kernel: Any) -> None:
-    if not isinstance(w, StoredWeight):
+    if not isinstance(w, PackedWeight):
         raise ZeroskipError(
             f"the weight must be packed, and this is a {type(w).__name__}. Use zeroskip.pack."
         )
+    if w.is_transposed:
+        raise ZeroskipError("the weight is transposed, as [in, out]. Pass its .T.")
     if not (
         isinstance(x, Tensor) and isinstance(bias, Tensor | None) and isinstance(residual, Tensor | None)
     ):
@@ -104,11 +120,13 @@ def _layout(name: str | None) -> Layout | None:
     return spelled
 
 
-def _pair(name: str, value: int | Sequence[int], least: int) -> Pair:
+def _pair(name: str, value: Any, least: int) -> Pair:
     values = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if len(values) not in (1, 2) or not all(isinstance(each, int) and each >= least for each in values):
+    if len(values) not in (1, 2) or not all(
+        isinstance(each, Integral) and int(each) >= least for each in values
+    ):
         raise ZeroskipError(f"{name} must be one or two integers of {least} or more, not {value!r}.")
-    return cast(Pair, (values[0], values[-1]))
+    return int(values[0]), int(values[-1])
 
 
 def _named_padding(name: str, filter: Sequence[int], stride: Pair, dilation: Pair) -> tuple[Pair, Pair]:

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
@@ -22,7 +23,9 @@ class Operation(NamedTuple):
     layout: Layout | None = None
     """Of the output. None follows the input."""
     kernel: str | None = None
-    """None picks one."""
+    """None takes the one that the weight was tuned for, or picks one."""
+    casts_weight: bool = False
+    """Whether the weight follows the input's dtype, as under autocast."""
 
     @property
     def is_linear(self) -> bool:
@@ -43,6 +46,12 @@ def output_strides(operation: Operation, x: Tensor, shape: tuple[int, ...]) -> t
     return strides_for(shape, layout, is_linear=operation.is_linear)
 
 
+def activate(x: Tensor, activation: str | None) -> Tensor:
+    if activation is None:
+        return x
+    return F.gelu(x, approximate="tanh") if activation == "gelu_tanh" else getattr(F, activation)(x)
+
+
 def allows_tf32(operation: Operation) -> bool:
     """PyTorch's own switch for the dense layer of this kind."""
     backend = torch.backends.cuda.matmul if operation.is_linear else torch.backends.cudnn.conv  # type: ignore[attr-defined]
@@ -51,6 +60,18 @@ def allows_tf32(operation: Operation) -> bool:
 
 def has_flat_tokens(tensor: Tensor) -> bool:
     return merged_stride(tensor.shape[:-1], tensor.stride()[:-1]) is not None
+
+
+def simplified(operation: Operation, x: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
+    """The same values, copied in the rare cases where no problem can describe their memory."""
+
+    def plain(tensor: Tensor) -> Tensor:
+        tensor = tensor.resolve_neg()
+        return tensor.contiguous() if operation.is_linear and not has_flat_tokens(tensor) else tensor
+
+    *terms, residual = epilogue
+    scale, bias = (None if each is None else each.resolve_neg().contiguous() for each in terms)
+    return plain(x), Epilogue(scale, bias, None if residual is None else plain(residual))
 
 
 def strided(
@@ -87,6 +108,7 @@ def describe(
         residual=None if residual is None else place(residual),
         activation=operation.activation,
         pool=operation.pool,
+        weight_dtype=weight.dtype,
         allow_tf32=x.dtype == torch.float32 and x.is_cuda and allows_tf32(operation),
     )
 
@@ -100,10 +122,11 @@ def check_call(
         _check_convolution(operation, operation.convolution, x, weight)
     unpooled = output_shape(operation._replace(pool=None), x, weight.shape)
     scale, bias, residual = epilogue
-    _check_tensor("the input", x, weight, x.shape, (weight.dtype,))
+    dtype = x.dtype if operation.casts_weight else weight.dtype
+    _check_tensor("the input", x, weight, x.shape, (dtype,))
     _check_tensor("the scale", scale, weight, weight.shape[:1], (torch.float32,))
-    _check_tensor("the bias", bias, weight, weight.shape[:1], (weight.dtype, torch.float32))
-    _check_tensor("the residual", residual, weight, unpooled, (weight.dtype,))
+    _check_tensor("the bias", bias, weight, weight.shape[:1], (dtype, torch.float32))
+    _check_tensor("the residual", residual, weight, unpooled, (dtype,))
 
 
 def _check_linear(operation: Operation, x: Tensor, weight: StoredWeight) -> None:

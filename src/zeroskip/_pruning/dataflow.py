@@ -10,6 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from zeroskip._model.batches import tensors_in
 from zeroskip._model.layers import Layer
+from zeroskip._model.operations import ELEMENTWISE
 from zeroskip._pruning.stepping import Norm, Operation, Run, Site, Stage
 
 _COPIES = {"dropout", "dropout2d", "contiguous", "clone", "to", "float", "type_as"}
@@ -18,22 +19,7 @@ SUMS = {"add", "iadd", "radd"}
 _PICKS = {"getitem", "index_select", "masked_select"}
 _PLACEMENTS = {"index_add", "index_put", "scatter", "scatter_add"}
 _POOLS = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
-_ELEMENTWISE = {
-    *(
-        "relu",
-        "relu6",
-        "leaky_relu",
-        "elu",
-        "gelu",
-        "silu",
-        "mish",
-        "hardswish",
-        "hardtanh",
-        "sigmoid",
-        "tanh",
-    ),
-    *("mul", "imul", "rmul", "pow", "square", *SUMS, *_COPIES),
-}
+_ELEMENTWISE = {*ELEMENTWISE, "imul", "rmul", *SUMS, *_COPIES}
 
 Mark = tuple[Site | None, int, str]
 """Finds an operation again in another run: the last site before it, the operations since, and its name."""

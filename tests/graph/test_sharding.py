@@ -23,7 +23,7 @@ def check_on_one_rank(rank, store):
         for dim in (0, 1):
             part = zs.shard(fast[0], None, dim)
             torch.testing.assert_close(part(x), dense[0](x))
-            assert part.local._forms["sparse"].nbytes < 0.7 * fast[0]._forms["sparse"].nbytes
+            assert part.local.weight.nbytes < 0.7 * fast[0].weight.nbytes
         # Three vectors do not divide among two ranks.
         torch.testing.assert_close(zs.shard(dense[2], None, 0)(dense[0](x)), dense[2](dense[0](x)))
         fast[0], fast[2] = zs.shard(fast[0], dist.group.WORLD, 0, gather=False), zs.shard(fast[2], None, 1)

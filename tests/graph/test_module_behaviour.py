@@ -1,6 +1,7 @@
 """An accelerated model behaves like any other module."""
 
 import copy
+import gc
 import inspect
 import io
 import pickle
@@ -9,20 +10,31 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.nn.functional as F
-from model_cases import GatedMlp, TinyResNet, assert_same, call, feature_major, images, pruned, tiny_resnet  # noqa: F401
+from model_cases import (
+    GatedMlp,
+    TinyResNet,
+    assert_same,
+    call,
+    images,
+    layers_of,
+    pruned,
+    tiny_resnet,
+)
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import zeroskip as zs
 
-pytestmark = pytest.mark.usefixtures("feature_major")
+
+@pytest.fixture(scope="module")
+def originals():
+    model = tiny_resnet()
+    return zs.accelerate(model, images(), goal="memory"), model
 
 
 @pytest.fixture
-def pair():
-    model = tiny_resnet()
-    return zs.accelerate(model, images(), goal="memory"), model
+def pair(originals):
+    return copy.deepcopy(originals)
 
 
 def test_it_keeps_its_class_names_and_signature(pair):
@@ -30,8 +42,8 @@ def test_it_keeps_its_class_names_and_signature(pair):
     assert type(fast) is TinyResNet
     assert [name for name, _ in fast.named_modules()] == [name for name, _ in model.named_modules()]
     assert inspect.signature(fast.forward) == inspect.signature(model.forward)
-    assert isinstance(fast.blocks[0].conv1, nn.Conv2d)
-    assert "pattern=vector:16" in repr(fast)
+    assert type(fast.blocks[0].conv1) is nn.Conv2d
+    assert fast.blocks[0].conv1.weight.pattern == "vector:16"
 
 
 def test_the_original_is_untouched_and_independent():
@@ -40,7 +52,7 @@ def test_the_original_is_untouched_and_independent():
     generator, x = torch.get_rng_state(), torch.ones(2, 3, 12, 12)
     fast = zs.accelerate(model, x, goal="memory")
     assert torch.equal(torch.get_rng_state(), generator)
-    fast.half().fc.weight.zero_()
+    fast.half().fc.bias.zero_()
     assert model.training
     assert all(parameter.requires_grad for parameter in model.parameters())
     assert [sorted(vars(m)) for m in model.modules()] == [sorted(vars(m)) for m in before.modules()]
@@ -65,10 +77,8 @@ def through_torch_save(model):
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), through_torch_save]
 )
-@pytest.mark.parametrize("cuda_graph", [False, True])
-def test_copies_stand_alone(duplicate, cuda_graph):
-    model, other = tiny_resnet(), tiny_resnet()
-    fast = zs.accelerate(model, images(), goal="memory", cuda_graph=cuda_graph)
+def test_copies_stand_alone(duplicate, pair):
+    (fast, model), other = pair, tiny_resnet()
     twin = duplicate(fast)
     assert_same(twin, model, images())
     twin.load_state_dict(other.state_dict())
@@ -98,7 +108,9 @@ def test_casts(pair, dtype, tolerance):
     fast, model = pair
     assert fast.to(dtype).blocks[0].conv1.weight.dtype == dtype
     assert_same(fast, model, images().to(dtype), tolerance)
-    with pytest.raises(zs.ZeroskipError, match="dtype"):
+    layer = layers_of(fast)["blocks.0.conv1"]
+    assert (layer.kernel, layer.microseconds) == ("dense" if dtype == torch.float64 else "cpu", None)
+    with pytest.raises((zs.ZeroskipError, RuntimeError), match="type"):
         fast(images())
 
 
@@ -152,7 +164,6 @@ def test_a_later_hook_sees_the_dense_models_tensors(pair):
         with model.blocks[0].bn1.register_forward_hook(lambda _, __, y: seen.append(y.clone())):
             call(model, x)
     torch.testing.assert_close(*seen, check_stride=True)
-    assert pair[0].forward.structure.is_intact()
 
 
 def test_a_replaced_module_is_used(pair):
@@ -202,20 +213,16 @@ def test_accelerating_twice(pair):
     assert_same(*pair, images())
 
 
-def test_the_light_weight():
-    model, x = pruned(nn.Linear(48, 32)), torch.randn(3, 48)
-    fast = zs.accelerate(model, x, goal="memory")
-    weight = fast.weight
-    assert (weight.shape, weight.dtype, weight.device) == ((32, 48), torch.float32, x.device)
-    assert list(fast.parameters()) == [fast.bias]
-    torch.testing.assert_close(F.linear(x, weight, bias=fast.bias), call(model, x))
-    torch.testing.assert_close(x @ weight.T, x @ model.weight.T)
-    assert (weight.detach().cpu().numpy() == model.weight.detach().numpy()).all()
-    for change in (
-        weight.zero_,
-        weight.data.zero_,
-        lambda: weight.__setitem__(0, 1),
-        lambda: setattr(fast, "weight", x),
-    ):
-        with pytest.raises(zs.ZeroskipError, match="cannot be changed in place"):
-            change()
+def test_a_cast_after_a_call_under_the_compiler(pair):
+    fast, model = pair
+    call(torch.compile(fast, backend="eager"), images())
+    assert_same(fast.double(), model, images().double(), 1e-5)
+
+
+def test_a_model_that_is_dropped_frees_its_weights():
+    fast = zs.accelerate(tiny_resnet(), images(), goal="memory")
+    fast(images())
+    stored = weakref.ref(fast.blocks[0].conv1.weight.stored)
+    del fast
+    gc.collect()
+    assert stored() is None

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+
+from zeroskip._runtime.subclass import is_traced
 
 
-def global_mean(x: Tensor) -> Tensor:
-    """Over each image, as [batch, channels, 1, 1] in the standard layout."""
-    return x.permute(1, 2, 3, 0).mean((1, 2)).t().contiguous()[:, :, None, None]
+def spatial_mean(x: Tensor, keepdim: bool, layout: str) -> Tensor:
+    """Over each image, in the standard layout."""
+    means = x.permute(1, 2, 3, 0).mean((1, 2)).t() if layout == "feature_major" else x.mean((2, 3))
+    return means.contiguous()[:, :, None, None] if keepdim else means.contiguous()
 
 
 def concatenate(maps: Sequence[Tensor]) -> Tensor:
@@ -23,7 +25,7 @@ def concatenate_growing(maps: Sequence[Tensor], state: dict[str, Any], most_chan
 
     The calls share `state`, which starts empty, and their results share memory.
     """
-    if is_compiling():  # The compiler fuses a `cat` into whatever reads it.
+    if is_traced(maps[0]):  # The compiler fuses a `cat` into whatever reads it.
         return concatenate(maps)
     if not state:
         batch, _, height, width = maps[0].shape

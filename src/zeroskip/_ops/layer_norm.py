@@ -10,15 +10,23 @@ from torch import Tensor
 
 from zeroskip._kernels.layer_norm import prepare_layer_norm
 from zeroskip._kernels.layout import Layout, merged_stride, strides_for
-from zeroskip._ops.conversion import to_layout
+from zeroskip._ops.conversion import empty_in, to_layout
+from zeroskip._ops.library import register
 from zeroskip._runtime.launch import Launch
 from zeroskip._runtime.memory import tensor_maker
+from zeroskip._runtime.subclass import is_traced
 
 
 def layer_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, layout: Layout
 ) -> Tensor:
     """For parameters of x's dtype and device. It has no backward pass."""
+    return (torch.ops.zeroskip.layer_norm if is_traced(x) else _layer_norm)(x, weight, bias, epsilon, layout)
+
+
+def _layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, layout: Layout
+) -> Tensor:
     weight = None if weight is None else weight.contiguous()
     bias = None if bias is None else bias.contiguous()
     x_at = x.data_ptr()
@@ -49,3 +57,10 @@ def _plan(
     pitches = given[-1], wanted[-1]
     launch = prepare_layer_norm(math.prod(shape[:-1]), shape[-1], pitches, epsilon, dtype, device)
     return None if launch is None else (launch, tensor_maker(shape, wanted, dtype, device))
+
+
+register(
+    "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float epsilon, str layout) -> Tensor",
+    _layer_norm,
+    lambda x, *rest: empty_in(x, rest[-1], True),
+)

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._formats import in_form
+from zeroskip._formats.parameters import pack_layer, packed_weight, why_unpackable
 from zeroskip._model.layers import Layer, layer_kind
-from zeroskip._nn.forms import is_sparse, make_form
-from zeroskip._nn.packed import PackedLayer, pack_layer, why_unpackable
 from zeroskip._ops.dispatch import NO_BACKWARD
 
 
@@ -58,7 +58,13 @@ def shard(module: nn.Module, group: Any, dim: int, gather: bool) -> nn.Module:
     kind = layer_kind(module) if isinstance(module, nn.Module) else None
     if kind is None or kind == "conv2d":
         raise ZeroskipError(f"shard splits a Linear, packed or not, and this is a {type(module).__name__}.")
-    if reason := why_unpackable(module):
+    base = next(each for each in type(module).__mro__ if each is nn.Linear or each.__name__ == "Conv1D")
+    has_own_code = type(module).forward is not vars(base)["forward"]
+    if (
+        reason := f"{type(module).__name__} has a forward of its own"
+        if has_own_code
+        else why_unpackable(module)
+    ):
         raise ZeroskipError(f"this layer cannot be split: {reason}.")
     if dim not in (0, 1):
         raise ZeroskipError(
@@ -70,7 +76,8 @@ def shard(module: nn.Module, group: Any, dim: int, gather: bool) -> nn.Module:
     if rank < 0:
         raise ZeroskipError("this process is not in the group. Call shard only on the group's own ranks.")
     layer = Layer("", module, kind)
-    packed = module._smallest_form() if isinstance(module, PackedLayer) else make_form("sparse", layer.weight)
+    own = packed_weight(module)
+    packed = in_form(layer.weight, "sparse") if own is None else own.stored
     weight, bias = packed.to_dense(), layer.bias
     if dim == 0 and gather and packed.pattern.kind == "shuffled":
         return _split_by_vectors(weight, bias, packed.parts["rows"].long(), group)
@@ -104,8 +111,8 @@ def _linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
     local = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     if bias is not None:
         local.bias = nn.Parameter(bias.clone(), requires_grad=False)
-    packed = make_form("sparse", weight)
-    return pack_layer(local, {"sparse" if is_sparse(packed) else "dense": packed})
+    pack_layer(local, in_form(weight, "sparse"))
+    return local
 
 
 def _without_gradient(x: Tensor) -> Tensor:

@@ -1,16 +1,48 @@
-"""Describes a model's arguments by their shapes, and makes stand-ins for them from the description."""
+"""What `accelerate` was asked for, as a file keeps it. An example is described by its shapes alone."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import Arguments
 
 MOST_ELEMENTS = 2**30
 """In all the tensors of one example."""
+_MOST_TOKENS = 2**20
+_MOST_SIZES = 64
+
+
+class Request(NamedTuple):
+    goal: str
+    cuda_graph: bool | None
+    compile: bool
+    example: Any = None
+    tune_for: Sequence[Any] = ()
+
+    @classmethod
+    def from_manifest(cls, saved: Any) -> "Request":
+        if saved["goal"] not in ("speed", "memory"):
+            raise ValueError("an unknown goal")
+        cuda_graph = None if saved["cuda_graph"] is None else bool(saved["cuda_graph"])
+        sizes = list(saved["tune_for"])[:_MOST_SIZES]
+        return cls(saved["goal"], cuda_graph, bool(saved.get("compile", True)), saved["example"], sizes)
+
+    def stand_ins(self, device: torch.device, dtype: torch.dtype | None) -> tuple[Arguments, list[Any]]:
+        """For the example and the further sizes. They steer the timing, and never the results."""
+        if self.example is None or device.type == "meta":
+            raise ZeroskipError("there is no example to run.")
+        try:
+            return _make_example(self.example, device, dtype), [
+                size if type(size) is int else _make_example(size, device, dtype)
+                for size in self.tune_for
+                if size is not None and (type(size) is not int or 0 < size <= _MOST_TOKENS)
+            ]
+        except (ValueError, TypeError, LookupError, RuntimeError, ArithmeticError) as error:
+            raise ZeroskipError(f"the saved example could not be made: {error}.") from error
 
 
 class _UndescribableError(Exception):
@@ -67,7 +99,7 @@ def _describe(value: Any) -> dict[str, Any]:
     raise _UndescribableError
 
 
-def make_example(description: Any, device: torch.device, dtype: torch.dtype | None) -> Arguments:
+def _make_example(description: Any, device: torch.device, dtype: torch.dtype | None) -> Arguments:
     """Raises ValueError, TypeError, KeyError or RuntimeError for a description that makes no sense."""
     room = MOST_ELEMENTS
     generator = torch.Generator(device).manual_seed(0)

@@ -1,0 +1,289 @@
+"""The packed weight as a tensor. It stands where the dense one stood, and PyTorch's ops dispatch on it."""
+
+import json
+import weakref
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zeroskip._errors import ZeroskipError
+from zeroskip._formats.base import StoredWeight
+from zeroskip._formats.packing import FORMATS, Form, from_parts, store
+from zeroskip._formats.patterns import parse_pattern
+from zeroskip._formats.unpacked import Unpacked, refuse_change
+from zeroskip._runtime import subclass
+from zeroskip._runtime.subclass import never_traced, tree_map_only, without_overrides
+
+aten = torch.ops.aten
+
+HANDLERS: dict[Any, Callable[..., Any]] = {}
+"""The functions and ops that run on a packed weight. A handler may return NotImplemented."""
+
+
+class Choice(NamedTuple):
+    """A kernel, and the form that it wants the weight in if that is not the stored one."""
+
+    kernel: str | None = None
+    form: Form | None = None
+    up_to: int | None = None
+    """The most elements of input that it is meant for."""
+
+
+class Tuning(NamedTuple):
+    """What was measured to be fastest for a layer. Any kernel gives the same result, so it is only advice."""
+
+    device_type: str = ""
+    itemsize: int = 0
+    choices: tuple[Choice, ...] = ()
+    layout: str | None = None
+    """Of the activations between this layer and its neighbours."""
+    stack_kernel: str | None = None
+    """Runs one token for all the layers that read it."""
+
+    def holds_for(self, device: torch.device, dtype: torch.dtype) -> bool:
+        return (self.device_type, self.itemsize) == (device.type, dtype.itemsize)
+
+
+UNTUNED = Tuning()
+
+
+class Description(NamedTuple):
+    """All of a packed weight but its tensors. Guards, ops and exported files hold it as text."""
+
+    format: str
+    pattern: str
+    shape: tuple[int, ...]
+    saves_memory: bool
+    tuning: Tuning
+
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def parse(text: str) -> "Description":
+        name, pattern, shape, saves_memory, (device_type, itemsize, choices, *rest), _ = json.loads(text)
+        tuning = Tuning(device_type, itemsize, tuple(Choice(*each) for each in choices), *rest)
+        return Description(name, pattern, tuple(shape), saves_memory, tuning)
+
+
+class PackedWeight(Tensor):
+    """A Linear or Conv2d weight without its zeros, as `pack` returns it. It never changes.
+
+    `F.linear`, `F.conv2d` and a product with its transpose run it packed. Any other use unpacks it.
+    """
+
+    stored: StoredWeight
+    description: str
+    is_transposed: bool
+    """Whether it is [in, out], as GPT-2 keeps it."""
+    inner_names: Sequence[str] = ()
+    recent: Any
+    """The last call of `F.linear`, for its handler."""
+
+    @staticmethod
+    def __new__(
+        cls,
+        source: "StoredWeight | Tensor",
+        requires_grad: bool = False,
+        *,
+        description: str | None = None,
+        is_transposed: bool = False,
+        strides: Sequence[int] | None = None,
+    ) -> Any:
+        if isinstance(source, Tensor):  # Offloading libraries rebuild a parameter by calling its class.
+            return nn.Parameter(source.packed if isinstance(source, Unpacked) else source, requires_grad)
+        shape = source.shape[::-1] if is_transposed else source.shape
+        with torch.inference_mode(False):  # It may be a view of a weight that was made outside that mode.
+            weight: Any = subclass.make_wrapper(cls, shape, strides, dtype=source.dtype, device=source.device)
+        weight.stored, weight.is_transposed, weight.recent = source, is_transposed, None
+        weight.description = description or describe(source)
+        weight.inner_names = [f"inner_{name}" for name in source.part_names]
+        vars(weight).update({f"inner_{name}": part for name, part in source.parts.items()})
+        _wrapped.setdefault(id(source.parts["values"]), source)
+        return weight
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @property
+    def pattern(self) -> str:
+        return str(self.stored.pattern)
+
+    @property
+    def sparsity(self) -> float:
+        """The share of the dense weight that is zero."""
+        return self.stored.sparsity
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """Bytes of values and indices."""
+        return self.stored.nbytes
+
+    @property
+    def tuning(self) -> Tuning:
+        return Description.parse(self.description).tuning
+
+    def to_dense(self) -> Tensor:  # type: ignore[override]
+        dense = self.stored.to_dense()
+        dense = dense.t() if self.is_transposed else dense
+        if dense.stride() == self.stride():
+            return dense
+        return dense.new_empty_strided(dense.shape, self.stride()).copy_(dense)
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        moved = super().to(*args, **kwargs)
+        if not moved.is_floating_point():
+            raise ZeroskipError(f"a packed weight must stay floating point, so it cannot be {moved.dtype}.")
+        return moved
+
+    def like(self, stored: StoredWeight | None = None, **changes: Any) -> "PackedWeight":
+        """Another tensor like this one, perhaps around other values."""
+        description = self.description if stored is None else describe(stored, self.tuning)
+        own = {"description": description, "is_transposed": self.is_transposed, "strides": self.stride()}
+        return PackedWeight(stored or self.stored, **own | changes)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"PackedWeight({self.pattern}, shape={tuple(self.shape)}, {self.dtype}, {self.device})"
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return nn.Parameter(self, False) if isinstance(self, nn.Parameter) else self.like()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        names, context = self.__tensor_flatten__()
+        # Pickle would write the whole of a stack for each layer that is a view of it.
+        parts = {name: getattr(self, name) for name in names}
+        parts = {k: v.clone() if v.untyped_storage().nbytes() > v.nbytes else v for k, v in parts.items()}
+        return _unpickle, (parts, context, self.stride(), isinstance(self, nn.Parameter))
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, bool]]:
+        return list(self.inner_names), (self.description, self.is_transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, strides: Any) -> Any:
+        description, is_transposed = context
+        name, pattern, shape, saves_memory, _ = Description.parse(description)
+        parts = {key.removeprefix("inner_"): part for key, part in inner.items()}
+        stored = FORMATS[name](shape, parse_pattern(pattern), parts, saves_memory)
+        return PackedWeight(stored, description=description, is_transposed=is_transposed, strides=strides)
+
+    @classmethod
+    @never_traced
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (handler := HANDLERS.get(func)) is not None:
+            result = handler(*args, **kwargs) if kwargs else handler(*args)
+            if result is not NotImplemented:
+                return result
+        with without_overrides():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    @never_traced
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        handler = HANDLERS.get(op) or _OWN_OPS.get(op) or op.decompose
+        if (result := handler(*args, **kwargs)) is not NotImplemented:
+            return result
+        if any(isinstance(each, cls) for each in subclass.written_arguments(op, args, kwargs)):
+            refuse_change()
+        if not (op.is_view and isinstance(args[0], cls)):
+            return op(*tree_map_only(cls, cls.to_dense, args), **tree_map_only(cls, cls.to_dense, kwargs))
+        with torch.inference_mode(False), torch.no_grad():
+            views = op(args[0].to_dense(), *args[1:], **kwargs)
+            return tree_map_only(Tensor, lambda v: Unpacked.of(v) if type(v) is Tensor else v, views)
+
+
+def pack(weight: Tensor, pattern: str | None = None) -> PackedWeight:
+    """Stores a Linear or Conv2d weight without its zeros. Nothing is pruned and nothing is lost.
+
+    With no `pattern`, finds the structure of the zeros and takes the pattern with the fastest kernels.
+    A vector pattern holds any weight: it stores the zeros that lie inside a kept vector. "2:4" and
+    "V:2:M" raise where the weight does not follow them.
+    """
+    with torch.inference_mode(False):
+        return PackedWeight(store(weight.to_dense() if isinstance(weight, PackedWeight) else weight, pattern))
+
+
+def describe(stored: StoredWeight, tuning: Tuning = UNTUNED) -> str:
+    sizes = [int(stored.parts[name].numel()) for name in stored.part_names]  # For guards to compare.
+    return json.dumps([stored.format, str(stored.pattern), stored.shape, stored.saves_memory, tuning, sizes])
+
+
+def stored_from(parts: Sequence[Tensor], description: Description) -> StoredWeight:
+    """The weight that an op was given in pieces. Its plans and arrangements last as long as the pieces do."""
+    names = FORMATS[description.format].part_names
+    values = parts[names.index("values")]
+    own = _wrapped.get(id(values))
+    if own is not None and all(own.parts.get(name) is part for name, part in zip(names, parts, strict=True)):
+        return own
+    state = description, [(part.data_ptr(), subclass.version_of(part)) for part in parts]
+    if id(values) not in _rebuilt:
+        weakref.finalize(values, _rebuilt.pop, id(values), None)
+    if _rebuilt.get(id(values), (None,))[0] != state:
+        aliases = {name: part.detach() for name, part in zip(names, parts, strict=True)}
+        stored = from_parts(description.format, description.shape, description.pattern, aliases)
+        stored.saves_memory = description.saves_memory
+        _rebuilt[id(values)] = state, stored
+    return _rebuilt[id(values)][1]
+
+
+# Both are caches, by the identity of `values`: of the weights in a tensor, and of those made from copies.
+_wrapped = weakref.WeakValueDictionary[int, StoredWeight]()
+_rebuilt: dict[int, tuple[Any, StoredWeight]] = {}
+
+
+def _unpickle(parts: dict[str, Tensor], context: Any, strides: Any, is_parameter: bool) -> Tensor:
+    weight = PackedWeight.__tensor_unflatten__(parts, context, None, strides)
+    return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
+
+
+def _moved(weight: PackedWeight, **options: Any) -> Any:
+    dtype, order = options.get("dtype") or weight.dtype, options.get("memory_format")
+    if not dtype.is_floating_point:
+        return NotImplemented
+    keeps_order = order in (None, torch.preserve_format)
+    strides = (
+        weight if keeps_order else torch.empty(weight.shape, device="meta", memory_format=order)
+    ).stride()
+    return weight.like(weight.stored.to(options.get("device") or weight.device, dtype), strides=strides)
+
+
+def _transposed(weight: PackedWeight, *axes: Any) -> Any:
+    if weight.ndim != 2 or [axis % 2 for axis in subclass.tree_leaves(axes)] in ([0, 0], [1, 1]):
+        return NotImplemented
+    return weight.like(is_transposed=not weight.is_transposed, strides=weight.stride()[::-1])
+
+
+def _copy(target: Tensor, source: Tensor, *_: Any) -> Any:
+    """Loading a state dict ends by copying the new packed weight onto itself."""
+    return target if target is source else NotImplemented
+
+
+def set_data(weight: Tensor, data: Tensor) -> None:
+    """Libraries move and cast a parameter so."""
+    if not (isinstance(weight, PackedWeight) and isinstance(data, PackedWeight)):
+        refuse_change()
+    with without_overrides():
+        weight.data = data
+    vars(weight).update(vars(data))
+
+
+def _on_values(method: Any) -> Callable[..., Any]:
+    return lambda weight, *args, **kwargs: method(Unpacked.of(weight.to_dense()), *args, **kwargs)
+
+
+_OWN_OPS: dict[Any, Callable[..., Any]] = {
+    aten.detach.default: PackedWeight.like,
+    aten.alias.default: PackedWeight.like,
+    aten._to_copy.default: _moved,
+    aten.t.default: _transposed,
+    aten.transpose.int: _transposed,
+    aten.permute.default: lambda w, axes: _transposed(w) if axes[0] % 2 else NotImplemented,
+    aten.copy_.default: _copy,
+}
+HANDLERS[Tensor.data.__set__] = set_data  # type: ignore[attr-defined]
+HANDLERS[Tensor.__setitem__] = lambda target, *_: (
+    refuse_change() if isinstance(target, PackedWeight) else NotImplemented
+)
+HANDLERS.update({method: _on_values(method) for method in (Tensor.numpy, Tensor.tolist, Tensor.__array__)})
+torch.serialization.add_safe_globals([_unpickle])

@@ -1,0 +1,178 @@
+"""Runs a model on its example, and notes each layer's calls and the graphs that Dynamo finds."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, GraphModule
+from torch.overrides import TorchFunctionMode
+
+from zeroskip._errors import ZeroskipError
+from zeroskip._formats import PackedWeight
+from zeroskip._graph.simplification import is_rewritable, simplified
+from zeroskip._graph.specs import Spec
+from zeroskip._graph.steps import Step, find_steps, geometry_of
+from zeroskip._model.agreement import repeatable
+from zeroskip._model.batches import Arguments, copied
+from zeroskip._model.layers import Layer, copy_model, find_layers
+from zeroskip._runtime.dynamo import guarded_caller
+
+MANY_ZEROS = 0.25
+"""Of an input's values, the share of zeros from which a kernel that skips them is worth timing."""
+_MOST_KEPT_VALUES = 2**22
+
+Feed = Callable[[nn.Module], Any]
+"""Runs a model on an example, and leaves the example as it was."""
+
+
+@dataclass
+class LayerCall:
+    """A layer's first call on the example."""
+
+    step: Step
+    zeros: float = 0.0
+    """The share of its input that is zero."""
+    values: Tensor | None = None
+    """The input itself, on the CPU, where a kernel that skips its zeros may be timed on it."""
+    is_direct: bool = True
+    """Whether the product takes the layer's weight itself, and not something computed from it."""
+    count: int = 1
+
+
+class Subgraph(NamedTuple):
+    graph: Graph
+    steps: list[Step]
+    """Each has its layer's name."""
+
+
+def feeding(example: Arguments) -> Feed:
+    def feed(model: nn.Module) -> Any:
+        args, kwargs = copied(example)
+        return model(*args, **kwargs)
+
+    return feed
+
+
+def run_example(model: nn.Module, feed: Feed) -> Any:
+    with torch.no_grad(), repeatable():
+        return feed(model)
+
+
+def avoid_fast_paths(model: nn.Module) -> None:
+    """PyTorch's fused transformer reads its layers' weights, and never calls them."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.register_forward_pre_hook(no_fast_path)
+
+
+def no_fast_path(*_: Any) -> None:
+    """A TransformerEncoderLayer that has a hook calls its own layers."""
+
+
+def observe_calls(model: nn.Module, feed: Feed) -> tuple[dict[str, LayerCall], Any]:
+    """With the output. A copy of the model runs."""
+    twin = copy_model(model, share_weights=True)
+    with ExitStack() as hooks, _Watcher(find_layers(twin), hooks) as watcher:
+        try:
+            return watcher.calls, run_example(twin, feed)
+        except Exception as error:
+            raise ZeroskipError(
+                f"{type(model).__name__} failed on the example: {error}. The example must be what the model "
+                "is called with, on its device and in its dtype."
+            ) from error
+
+
+def observe_graphs(model: nn.Module, feed: Feed) -> list[Subgraph]:
+    """A graph that alike blocks share is listed once for each. A copy of the model runs."""
+    twin, found = copy_model(model, share_weights=True), dict[Hashable, Subgraph]()
+    names = {
+        (id(layer.module._parameters.get("weight")), layer.is_transposed): layer.name
+        for layer in find_layers(twin)
+    }
+
+    def backend(module: GraphModule, _: Any) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            if (key := (module, *(id(each) for each in args if isinstance(each, nn.Parameter)))) not in found:
+                graph = simplified(module.graph) if is_rewritable(module.graph) else Graph()
+                given = dict(zip(graph.find_nodes(op="placeholder"), map(id, args), strict=False))
+                named = [
+                    (step, names.get((given[step.weight[0]], step.weight[1]))) for step in find_steps(graph)
+                ]
+                for step, name in named:
+                    step.name = name or ""
+                found[key] = Subgraph(graph, [step for step, name in named if name is not None])
+            return module(*args)
+
+        return run
+
+    avoid_fast_paths(twin)
+    caller, forward = guarded_caller(backend, static_shapes=True), twin.forward
+    vars(twin)["forward"] = lambda *args, **kwargs: caller(forward, args, kwargs)
+    run_example(twin, feed)
+    del vars(twin)["forward"]
+    graphs = list(found.values())
+    found.clear()  # Dynamo keeps its backends for good.
+    return graphs
+
+
+def _identity(weight: Tensor) -> Hashable:
+    """Equal for a weight and for its transpose's transpose."""
+    if isinstance(weight, PackedWeight):
+        return weight.stored.serial, weight.is_transposed
+    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
+    return (weight.data_ptr(), weight.shape, weight.stride()) if is_plain else id(weight)
+
+
+class _Watcher(TorchFunctionMode):
+    """Knows a layer by its weight, since a model may use that without calling the module."""
+
+    def __init__(self, layers: Sequence[Layer], hooks: ExitStack) -> None:
+        super().__init__()
+        self.calls: dict[str, LayerCall] = {}
+        self._names = {_identity(layer.weight): layer.name for layer in layers if layer.is_plain}
+        self._running: str | None = None
+        for layer in layers:
+            hooks.enter_context(layer.module.register_forward_pre_hook(self._entering(layer.name)))
+            hooks.enter_context(layer.module.register_forward_hook(self._entering(None)))
+
+    def _entering(self, name: str | None) -> Callable[..., None]:
+        return lambda *_: setattr(self, "_running", name)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        y, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        if name in ("linear", "conv2d"):
+            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            self._note(given.get("input"), given.get("weight"), given.get("bias"), y, (args, kwargs))
+        elif name in ("matmul", "mm", "addmm") and len(args) == 2 + (name == "addmm") and args[-1].ndim == 2:
+            self._note(args[-2], args[-1].t(), args[0] if name == "addmm" else None, y)
+        elif name == "multi_head_attention_forward" and len(args) > 12:
+            flat = y[0].flatten(0, -2)  # Its output projection is square, so this stands for the input too.
+            self._note(flat, args[11], args[12], flat)
+        return y
+
+    def _note(self, x: Any, weight: Any, bias: Any, y: Any, arguments: Any = None) -> None:
+        if not all(isinstance(each, Tensor) for each in (x, weight, y)) or x.is_nested or x.is_sparse:
+            return
+        own = self._names.get(_identity(weight))
+        name = (
+            own
+            if self._running is None or (own is not None and own != self._running and own not in self.calls)
+            else self._running
+        )
+        if name in self.calls:
+            self.calls[name].count += 1
+        elif name is not None and y.numel() and x.numel():
+            convolution = geometry_of(weight.shape[2:], *arguments) if weight.ndim == 4 else None
+            if weight.ndim == 2 or (convolution and x.ndim == 4):
+                step = Step(
+                    Spec.of(x), Spec.of(y), convolution, None if bias is None else Spec.of(bias), name
+                )
+                zeros = 1 - int(x.count_nonzero()) / x.numel()
+                is_kept = x.is_cuda and zeros >= MANY_ZEROS and x.numel() <= _MOST_KEPT_VALUES
+                self.calls[name] = LayerCall(step, zeros, x.cpu() if is_kept else None, own is not None)

@@ -1,0 +1,82 @@
+"""What an accelerated model remembers of its planning, and how to take acceleration off again."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from zeroskip._formats.parameters import packed_weight, unpack_layer
+from zeroskip._graph.capture import CapturedForward
+from zeroskip._graph.observation import no_fast_path
+from zeroskip._graph.specs import CallSpec
+from zeroskip._io.request import Request
+from zeroskip._model.layers import Model, copy_model, resolve_masks
+
+RECORD = "_zeroskip_record"
+"""The attribute of the model."""
+DECISION = "_zeroskip_decision"
+"""The attribute of each layer, packed or not."""
+
+
+@dataclass
+class Record:
+    request: Request
+    frozen: list[str]
+    """The parameters that needed no gradient before acceleration froze them all."""
+    microseconds: float | None = None
+    dense_microseconds: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+class Decision(NamedTuple):
+    pattern: str
+    kernel: str
+    reason: str
+    fused: tuple[str, ...] = ()
+    layout: str | None = None
+    microseconds: float | None = None
+    dense_microseconds: float | None = None
+    input_zeros: float | None = None
+    call: CallSpec | None = None
+    state: Any = None
+    """It holds for as long as `state_of` the layer is this."""
+
+
+def state_of(layer: nn.Module) -> Any:
+    weight, packed = layer._parameters.get("weight"), packed_weight(layer)
+    return weight is not None and (
+        weight.device.type,
+        weight.dtype,
+        packed is not None and packed.description,
+    )
+
+
+def record_of(model: nn.Module) -> Record | None:
+    return vars(model).get(RECORD)
+
+
+def is_accelerated(model: nn.Module) -> bool:
+    return any(packed_weight(module) is not None or DECISION in vars(module) for module in model.modules())
+
+
+def make_plain(model: nn.Module) -> None:
+    """In place: no packed weight, no captured code and no live mask is left."""
+    resolve_masks(model)
+    for module in model.modules():
+        unpack_layer(module)
+        vars(module).pop(DECISION, None)
+        for key in [key for key, hook in module._forward_pre_hooks.items() if hook is no_fast_path]:
+            del module._forward_pre_hooks[key]
+        if isinstance(forward := vars(module).get("forward"), CapturedForward):
+            forward.remove()
+    for module in model.modules():
+        if record := vars(module).pop(RECORD, None):
+            for name, parameter in module.named_parameters():
+                parameter.requires_grad_(parameter.is_floating_point() and name not in record.frozen)
+
+
+def plain_twin(model: Model) -> Model:
+    """It shares the memory of the weights that were dense already."""
+    twin = copy_model(model, share_weights=True)
+    make_plain(twin)
+    return twin

@@ -1,0 +1,103 @@
+"""What PyTorch's own functions do with a packed weight. Any call that is not handled here unpacks it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from zeroskip._errors import ZeroskipError
+from zeroskip._formats.tensor import HANDLERS, PackedWeight
+from zeroskip._kernels.problem import Epilogue
+from zeroskip._ops.dispatch import plan_for
+from zeroskip._ops.functional import convolve
+from zeroskip._ops.library import run
+from zeroskip._ops.operation import Operation
+from zeroskip._runtime.subclass import (
+    is_any_autocast_enabled,
+    is_jit_tracing,
+    is_traced,
+    likeness_check,
+    without_overrides,
+)
+
+aten = torch.ops.aten
+
+_LINEAR = Operation(layout="standard")
+_new_tuple = tuple.__new__
+
+
+def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
+    """A call like the last one takes its plan. A small layer is bound by the host, so each step counts."""
+    if (recent := getattr(weight, "recent", None)) is not None and not is_compiling():
+        is_alike, plan, had_bias = recent
+        if had_bias == (bias is not None) and (is_alike(input, bias) if had_bias else is_alike(input)):
+            learns = bias is not None and bias.requires_grad and torch.is_grad_enabled()
+            if not (learns or input.data_ptr() & 15):
+                return plan(input, _new_tuple(Epilogue, (None, bias, None)))
+    if not _runs_packed(input, weight, bias, is_transposed=False) or len(weight.stored.shape) != 2:
+        return NotImplemented
+    y = _product(input, weight, bias)
+    if _may_repeat(input):
+        plan = plan_for(_LINEAR, input, weight.stored, Epilogue(bias=bias), weight.description)
+        weight.recent = likeness_check(*(t for t in (input, bias) if t is not None)), plan, bias is not None
+    return y
+
+
+def _may_repeat(x: Tensor) -> bool:
+    """Whether the plan depends on nothing that the check of likeness leaves out."""
+    is_plain = not (is_traced(x) or x.requires_grad or is_any_autocast_enabled() or x.data_ptr() & 15)
+    return is_plain and not (x.is_cuda and x.dtype == torch.float32)  # TF32 may be switched at any time.
+
+
+def _matmul(input: Tensor, other: Any, **options: Any) -> Any:
+    is_ours = not options and _runs_packed(input, other, None, is_transposed=True)
+    return _product(input, other, None) if is_ours else NotImplemented
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Any, **options: Any) -> Any:
+    if options or not _runs_packed(mat1, mat2, input, is_transposed=True) or mat1.ndim != 2:
+        return NotImplemented
+    return _product(mat1, mat2, input)
+
+
+def _conv2d(input: Tensor, weight: Any, bias: Tensor | None = None, *geometry: Any, **named: Any) -> Any:
+    if not _runs_packed(input, weight, bias, is_transposed=False) or input.ndim not in (3, 4):
+        return NotImplemented
+    with without_overrides():  # PyTorch's rule: the output is channels-last if either operand is.
+        is_last = any(each.stride(-3) == 1 and not each.is_contiguous() for each in (input, weight))
+    x, bias, casts = _autocast(input, bias)
+    operation = Operation(layout="channels_last" if is_last else "standard", casts_weight=casts)
+    return convolve(operation, x, weight, Epilogue(bias=bias), *geometry, **named)
+
+
+def _product(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    x, bias, casts = _autocast(x, bias)
+    return run(_LINEAR._replace(casts_weight=True) if casts else _LINEAR, x, weight, Epilogue(bias=bias))
+
+
+def _runs_packed(x: Any, weight: Any, bias: Any, *, is_transposed: bool) -> bool:
+    if not isinstance(weight, PackedWeight) or weight.is_transposed != is_transposed:
+        return False
+    if isinstance(x, PackedWeight) or not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
+        return False
+    if is_traced(x) and torch.onnx.is_in_onnx_export():  # ONNX has no such op, and gets those that unpack.
+        if is_jit_tracing():
+            raise ZeroskipError("this exporter cannot read a packed weight. Export zeroskip.to_dense(model).")
+        return False
+    return bias is None or bias.shape == weight.stored.shape[:1]
+
+
+def _autocast(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None, bool]:
+    kind = x.device.type if is_any_autocast_enabled() else "meta"
+    if kind == "meta" or not torch.is_autocast_enabled(kind) or x.dtype == torch.float64:
+        return x, bias, False
+    x = x.to(torch.get_autocast_dtype(kind))
+    return x, bias if bias is None or bias.dtype == x.dtype else bias.float(), True
+
+
+HANDLERS.update(dict.fromkeys((F.linear, aten.linear.default), _linear))
+HANDLERS.update(dict.fromkeys((F.conv2d, aten.conv2d.default, aten.conv2d.padding), _conv2d))
+HANDLERS.update(dict.fromkeys((torch.addmm, aten.addmm.default), _addmm))
+HANDLERS.update(dict.fromkeys((torch.matmul, Tensor.matmul, aten.matmul.default, aten.mm.default), _matmul))
