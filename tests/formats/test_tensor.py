@@ -76,6 +76,13 @@ def test_a_change_in_place_raises(pair, mode):
     assert_same(*pair, torch.randn(3, 48))
 
 
+def test_a_weight_that_is_asked_to_learn_refuses_in_the_backward_pass(pair):
+    weight, x = pair[0][0].weight, torch.randn(3, 48)
+    F.linear(x, weight)
+    with pytest.raises(zs.ZeroskipError, match="no backward pass"):
+        F.linear(x, weight.requires_grad_()).sum().backward()
+
+
 def test_a_state_dict_is_plain_once_written_and_passes_edits_on(pair):
     fast, model = pair
     file = io.BytesIO()

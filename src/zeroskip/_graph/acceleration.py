@@ -96,7 +96,7 @@ class _Search:
         self._is_on_gpu = model_device(source).type == "cuda"
         self._plans: list[GroupPlan] = []
         self._keep_dense = self._compiles = False
-        self._capture = self._new_capture()
+        self._capture, self._dense_capture = self._new_capture(), self._new_capture()
         self._way: Way = Mode(replays=self._capture.replays_any_shape)
         if request.cuda_graph and not self._is_on_gpu:
             self.note("It runs without a CUDA graph, since it is not on a GPU.")
@@ -118,7 +118,7 @@ class _Search:
 
     def _plan(self, example: Arguments, sizes: Sequence[Any], may_unpack: bool) -> None:
         calls, self._expected = observe_calls(self._source, feeding(example))
-        graphs = observe_graphs(self._source, feeding(example))
+        graphs = observe_graphs(self._source, feeding(example), self._dense_capture)
         self._has_graphs = any(len(each.graph.nodes) for each in graphs)
         self._compiles = self._request.compile and any(
             gains_by_compiling(graph, {node for step in steps for node in step.nodes})
@@ -213,7 +213,7 @@ class _Search:
     def _runner(self, way: Way, *, dense: bool = False) -> Callable[[Arguments], Callable[[], Any]]:
         model, capture = (
             copy_model(self._source, share_weights=True),
-            self._new_capture() if dense else self._capture,
+            self._dense_capture if dense else self._capture,
         )
         if not dense:
             self._install(model, way)

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, map_arg
 
 from zeroskip._graph.program import Mode, Program
 from zeroskip._graph.rewriting import rewritten
+from zeroskip._graph.simplification import drop_idle_grad_modes
 from zeroskip._graph.specs import Spec
 from zeroskip._runtime.dynamo import guarded_caller, is_module_state, preprocess_enclosing_graph, value_of
 from zeroskip._runtime.subclass import is_watched, never_traced, run_while_tracing
@@ -70,6 +71,8 @@ class Capture:
         self.tuned, self.mode, self.replays_any_shape = set(tuned) - {None}, mode, replays_any_shape
         self.notes: list[str] = []
         self.programs: dict[Hashable, Program] = {}
+        self.listener: Callable[[GraphModule, Sequence[Any]], None] | None = None
+        """Sees each graph that is traced meanwhile, as Dynamo gave it, whenever it runs."""
         self.has_new_graph = False
         self._methods = _Methods()
         self._callers: dict[Hashable, Callable[..., Any]] = {}
@@ -119,13 +122,18 @@ def _forget_graphs(programs: dict[Hashable, Program]) -> None:
 
 def _backend(owner: Callable[[], Any], is_tuned: bool, module: GraphModule, _: Any) -> Callable[..., Any]:
     # Another grad mode, or another way to pass the arguments, is traced anew and gives the same graph.
+    drop_idle_grad_modes(module)
     programs, key = owner().programs, _fingerprint(module) if is_tuned else object()
     if key not in programs:
         programs[key] = Program(module, owner().notes)
     program, owner().has_new_graph = programs[key], True
 
+    traced = module if owner().listener else None
+
     def run(*args: Any) -> Any:
         capture = owner()
+        if traced is not None and capture and capture.listener:
+            capture.listener(traced, args)
         mode = (
             capture.mode
             if capture and is_tuned

@@ -40,10 +40,12 @@ class Estimator:
     """`model` must be plain and in eval mode. It is never run or changed."""
 
     def __init__(self, model: nn.Module, feed: Feed) -> None:
-        self._model, self._feed = model, feed
-        self._calls, _ = observe_calls(model, feed)
+        self._model, self._feed = copy_model(model, share_weights=True).requires_grad_(False), feed
+        self._calls, _ = observe_calls(model := self._model, feed)
+        self._capture = Capture((), Mode(), replays_any_shape=model_device(model).type == "cuda")
+        graphs = observe_graphs(model, feed, self._capture)
         self.weights = layer_weights(model)
-        self._groups = groups_to_plan(observe_graphs(model, feed), self._calls, self.weights)
+        self._groups = groups_to_plan(graphs, self._calls, self.weights)
         self._stand_in = lru_cache(maxsize=32)(_stand_in)
         self._dense_weights = self.imagined(_DENSE, 0.0, ())
         self._dense_plan = self.plan(self._dense_weights)
@@ -88,11 +90,13 @@ class Estimator:
     @cached_property
     def dense_microseconds(self) -> float:
         """The whole dense model at its best here: fused or not, and on a GPU replayed as a graph."""
-        fused, plain = (copy_model(self._model, share_weights=True).requires_grad_(False) for _ in range(2))
+        fused, plain = (copy_model(self._model, share_weights=True) for _ in range(2))
         install(fused, self._dense_plan, self._dense_weights, "speed")
         device = model_device(plain)
         for model in (fused, plain) if device.type == "cuda" else (fused,):
-            CapturedForward(model, Capture((), Mode(), replays_any_shape=device.type == "cuda"))
+            CapturedForward(
+                model, Capture((), Mode(), device.type == "cuda") if model is fused else self._capture
+            )
         with repeatable(), torch.no_grad():
             return min(race([lambda: self._feed(fused), lambda: self._feed(plain)], device))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,13 @@ from torch.overrides import TorchFunctionMode
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight
+from zeroskip._graph.capture import Capture, CapturedForward
 from zeroskip._graph.simplification import is_rewritable, simplified
 from zeroskip._graph.specs import Spec
 from zeroskip._graph.steps import Step, find_steps, geometry_of
 from zeroskip._model.agreement import repeatable
 from zeroskip._model.batches import Arguments, copied
 from zeroskip._model.layers import Layer, copy_model, find_layers
-from zeroskip._runtime.dynamo import guarded_caller
 
 MANY_ZEROS = 0.25
 """Of an input's values, the share of zeros from which a kernel that skips them is worth timing."""
@@ -87,40 +87,30 @@ def observe_calls(model: nn.Module, feed: Feed) -> tuple[dict[str, LayerCall], A
             ) from error
 
 
-def observe_graphs(model: nn.Module, feed: Feed) -> list[Subgraph]:
-    """A graph that alike blocks share is listed once for each. A copy of the model runs."""
+def observe_graphs(model: nn.Module, feed: Feed, capture: Capture) -> list[Subgraph]:
+    """A graph that alike blocks share is listed once for each. A copy of the model runs, in `capture`."""
     twin, found = copy_model(model, share_weights=True), dict[Hashable, Subgraph]()
-    names = {
-        (id(layer.module._parameters.get("weight")), layer.is_transposed): layer.name
-        for layer in find_layers(twin)
-    }
+    layers = [layer for layer in find_layers(twin) if layer.is_plain]
+    names = {(id(layer.module.weight), layer.is_transposed): layer.name for layer in layers}
 
-    def backend(module: GraphModule, _: Any) -> Callable[..., Any]:
-        def run(*args: Any) -> Any:
-            if (key := (module, *(id(each) for each in args if isinstance(each, nn.Parameter)))) not in found:
-                graph = simplified(module.graph) if is_rewritable(module.graph) else Graph()
-                given = dict(zip(graph.find_nodes(op="placeholder"), map(id, args), strict=False))
-                named = [
-                    (step, names.get((given[step.weight[0]], step.weight[1]))) for step in find_steps(graph)
-                ]
-                for step, name in named:
-                    step.name = name or ""
-                found[key] = Subgraph(graph, [step for step, name in named if name is not None])
-            return module(*args)
-
-        return run
+    def listener(module: GraphModule, args: Sequence[Any]) -> None:
+        if (key := (module, *(id(each) for each in args if isinstance(each, nn.Parameter)))) not in found:
+            graph = simplified(module.graph) if is_rewritable(module.graph) else Graph()
+            given = dict(zip(graph.find_nodes(op="placeholder"), map(id, args), strict=False))
+            found[key] = Subgraph(graph, [])
+            for step in find_steps(graph):
+                if (name := names.get((given[step.weight[0]], step.weight[1]))) is not None:
+                    found[key].steps.append(replace(step, name=name))
 
     avoid_fast_paths(twin)
-    caller, forward = guarded_caller(backend, static_shapes=True), twin.forward
-    vars(twin)["forward"] = lambda *args, **kwargs: caller(forward, args, kwargs)
+    CapturedForward(twin, capture)
+    capture.listener = listener
     run_example(twin, feed)
-    del vars(twin)["forward"]
-    graphs = list(found.values())
-    found.clear()  # Dynamo keeps its backends for good.
-    return graphs
+    capture.listener = None
+    return list(found.values())
 
 
-def _identity(weight: Tensor) -> Hashable:
+def _identity(weight: Any) -> Hashable:
     """Equal for a weight and for its transpose's transpose."""
     if isinstance(weight, PackedWeight):
         return weight.stored.serial, weight.is_transposed
@@ -134,7 +124,8 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, layers: Sequence[Layer], hooks: ExitStack) -> None:
         super().__init__()
         self.calls: dict[str, LayerCall] = {}
-        self._names = {_identity(layer.weight): layer.name for layer in layers if layer.is_plain}
+        self._weights = {layer.name: layer.weight for layer in layers}
+        self._names = {_identity(self._weights[layer.name]): layer.name for layer in layers if layer.is_plain}
         self._running: str | None = None
         for layer in layers:
             hooks.enter_context(layer.module.register_forward_pre_hook(self._entering(layer.name)))
@@ -159,12 +150,15 @@ class _Watcher(TorchFunctionMode):
     def _note(self, x: Any, weight: Any, bias: Any, y: Any, arguments: Any = None) -> None:
         if not all(isinstance(each, Tensor) for each in (x, weight, y)) or x.is_nested or x.is_sparse:
             return
-        own = self._names.get(_identity(weight))
-        name = (
-            own
-            if self._running is None or (own is not None and own != self._running and own not in self.calls)
-            else self._running
-        )
+        own = name = self._names.get(_identity(weight))
+        running = None if self._running is None else self._weights[self._running]
+        # A tied weight has several names, and one that is computed has none.
+        if (
+            running is not None
+            and running.shape == weight.shape
+            and own in (None, self._names.get(_identity(running)))
+        ):
+            name = self._running
         if name in self.calls:
             self.calls[name].count += 1
         elif name is not None and y.numel() and x.numel():

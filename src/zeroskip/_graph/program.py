@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from zeroskip._graph import vocabulary
 from zeroskip._graph.replay import Replay
 from zeroskip._graph.rewriting import packed_steps, rewrite
-from zeroskip._graph.simplification import is_rewritable, simplified
+from zeroskip._graph.simplification import is_rewritable, simplified, switches_grad_mode
 from zeroskip._graph.vocabulary import name_of, spec_of
 from zeroskip._progress import track
 from zeroskip._runtime.dynamo import compile_with_inductor, is_module_state, memory_of, value_of
@@ -142,6 +142,7 @@ def _why_no_replay(graph: Graph) -> str | None:
         is_custom = str(getattr(node.target, "__module__", "")).startswith("torch._ops.") and not name_of(
             node
         )
-        if (is_custom and "zeroskip" not in str(node.target)) or name_of(node) == "as_strided":
+        is_foreign = is_custom and "zeroskip" not in str(node.target)
+        if is_foreign or name_of(node) == "as_strided" or switches_grad_mode(node):
             return f"it calls {node.target}"
     return None

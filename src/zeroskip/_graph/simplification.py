@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from zeroskip._graph import vocabulary
 from zeroskip._graph.specs import Spec
@@ -41,6 +41,20 @@ def simplified(graph: Graph) -> Graph:
                 break
     _mark_changed(graph)
     return graph
+
+
+def drop_idle_grad_modes(module: GraphModule) -> None:
+    """A block under `no_grad` does nothing where no gradient flows. In place."""
+    switches = [node for node in module.graph.nodes if switches_grad_mode(node)]
+    learns = any(getattr(value_of(node), "requires_grad", False) for node in module.graph.nodes)
+    if switches and not learns and switches[-1].args == (torch.is_grad_enabled(),):
+        for node in switches:
+            module.graph.erase_node(node)
+        module.recompile()
+
+
+def switches_grad_mode(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") == "_set_grad_enabled"
 
 
 def is_rewritable(graph: Graph) -> bool:

@@ -39,7 +39,7 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     if not _runs_packed(input, weight, bias, is_transposed=False) or len(weight.stored.shape) != 2:
         return NotImplemented
     y = _product(input, weight, bias)
-    if _may_repeat(input):
+    if _may_repeat(input) and not _learns(weight):
         plan = plan_for(_LINEAR, input, weight.stored, Epilogue(bias=bias), weight.description)
         weight.recent = likeness_check(*(t for t in (input, bias) if t is not None)), plan, bias is not None
     return y
@@ -67,13 +67,13 @@ def _conv2d(input: Tensor, weight: Any, bias: Tensor | None = None, *geometry: A
         return NotImplemented
     with without_overrides():  # PyTorch's rule: the output is channels-last if either operand is.
         is_last = any(each.stride(-3) == 1 and not each.is_contiguous() for each in (input, weight))
-    x, bias, casts = _autocast(input, bias)
+    x, bias, casts = _operands(input, weight, bias)
     operation = Operation(layout="channels_last" if is_last else "standard", casts_weight=casts)
     return convolve(operation, x, weight, Epilogue(bias=bias), *geometry, **named)
 
 
 def _product(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    x, bias, casts = _autocast(x, bias)
+    x, bias, casts = _operands(x, weight, bias)
     return run(_LINEAR._replace(casts_weight=True) if casts else _LINEAR, x, weight, Epilogue(bias=bias))
 
 
@@ -89,7 +89,20 @@ def _runs_packed(x: Any, weight: Any, bias: Any, *, is_transposed: bool) -> bool
     return bias is None or bias.shape == weight.stored.shape[:1]
 
 
-def _autocast(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None, bool]:
+def _learns(weight: PackedWeight) -> bool:
+    with without_overrides():
+        return weight.requires_grad
+
+
+def _forget_recent(weight: PackedWeight, *_: Any, **__: Any) -> Any:
+    weight.recent = None
+    return NotImplemented
+
+
+def _operands(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> tuple[Tensor, Tensor | None, bool]:
+    """As autocast would have them, and whether it would cast the weight."""
+    if torch.is_grad_enabled() and not x.requires_grad and _learns(weight):
+        x = x.detach().requires_grad_()  # So that a backward pass reaches the layer, and raises.
     kind = x.device.type if is_any_autocast_enabled() else "meta"
     if kind == "meta" or not torch.is_autocast_enabled(kind) or x.dtype == torch.float64:
         return x, bias, False
@@ -101,3 +114,4 @@ HANDLERS.update(dict.fromkeys((F.linear, aten.linear.default), _linear))
 HANDLERS.update(dict.fromkeys((F.conv2d, aten.conv2d.default, aten.conv2d.padding), _conv2d))
 HANDLERS.update(dict.fromkeys((torch.addmm, aten.addmm.default), _addmm))
 HANDLERS.update(dict.fromkeys((torch.matmul, Tensor.matmul, aten.matmul.default, aten.mm.default), _matmul))
+HANDLERS.update(dict.fromkeys((Tensor.requires_grad_, Tensor.requires_grad.__set__), _forget_recent))  # type: ignore[attr-defined]
