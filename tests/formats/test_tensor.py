@@ -28,6 +28,9 @@ def test_products_run_packed(pair, no_unpacking, mode):
     for product in (
         lambda w: F.linear(x, w),
         lambda w: F.linear(x, w),
+        lambda w: F.linear(x, w, bias),
+        lambda w: F.linear(x + 1, w, bias + 1),
+        lambda w: F.linear(x, w, None),
         lambda w: F.linear(x + 1, w, bias=bias),
         lambda w: F.linear(x.T.contiguous().T, w, bias),
         lambda w: F.linear(torch.complex(x, x).conj().imag, w, bias),

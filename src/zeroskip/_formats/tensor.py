@@ -17,7 +17,7 @@ from zeroskip._formats.unpacked import Unpacked, refuse_change
 from zeroskip._runtime import subclass
 from zeroskip._runtime.subclass import never_traced, tree_map_only, without_overrides
 
-aten = torch.ops.aten
+aten, _linear = torch.ops.aten, torch.nn.functional.linear
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 """The functions and ops that run on a packed weight. A handler may return NotImplemented."""
@@ -79,7 +79,7 @@ class PackedWeight(Tensor):
     """Whether it is [in, out], as GPT-2 keeps it."""
     inner_names: Sequence[str] = ()
     recent: Any
-    """The last call of `F.linear`, for its handler."""
+    """Repeats the last call of `F.linear` for less, or gives None if its arguments are not alike."""
 
     @staticmethod
     def __new__(
@@ -170,8 +170,11 @@ class PackedWeight(Tensor):
     @classmethod
     @never_traced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recent = func is _linear and not kwargs and getattr(args[1], "recent", None)
+        if recent and (result := recent(*args)) is not None:
+            return result
         if (handler := HANDLERS.get(func)) is not None:
-            result = handler(*args, **kwargs) if kwargs else handler(*args)
+            result = handler(*args, **kwargs or {})
             if result is not NotImplemented:
                 return result
         with without_overrides():

@@ -1,16 +1,16 @@
 """What PyTorch's own functions do with a packed weight. Any call that is not handled here unpacks it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.tensor import HANDLERS, PackedWeight
-from zeroskip._kernels.problem import Epilogue
-from zeroskip._ops.dispatch import plan_for
+from zeroskip._kernels.problem import NO_EPILOGUE, Epilogue
+from zeroskip._ops.dispatch import Plan, plan_for
 from zeroskip._ops.functional import convolve
 from zeroskip._ops.library import run
 from zeroskip._ops.operation import Operation
@@ -25,29 +25,37 @@ from zeroskip._runtime.subclass import (
 aten = torch.ops.aten
 
 _LINEAR = Operation(layout="standard")
-_new_tuple = tuple.__new__
 
 
 def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
-    """A call like the last one takes its plan. A small layer is bound by the host, so each step counts."""
-    if (recent := getattr(weight, "recent", None)) is not None and not is_compiling():
-        is_alike, plan, had_bias = recent
-        if had_bias == (bias is not None) and (is_alike(input, bias) if had_bias else is_alike(input)):
-            learns = bias is not None and bias.requires_grad and torch.is_grad_enabled()
-            if not (learns or input.data_ptr() & 15):
-                return plan(input, _new_tuple(Epilogue, (None, bias, None)))
     if not _runs_packed(input, weight, bias, is_transposed=False) or len(weight.stored.shape) != 2:
         return NotImplemented
     y = _product(input, weight, bias)
-    if _may_repeat(input) and not _learns(weight):
-        plan = plan_for(_LINEAR, input, weight.stored, Epilogue(bias=bias), weight.description)
-        weight.recent = likeness_check(*(t for t in (input, bias) if t is not None)), plan, bias is not None
+    if _may_repeat(input, bias) and not _learns(weight):
+        weight.recent = _repeater(
+            plan_for(_LINEAR, input, weight.stored, Epilogue(bias=bias), weight.description), input, bias
+        )
     return y
 
 
-def _may_repeat(x: Tensor) -> bool:
+def _repeater(plan: Plan, x: Tensor, bias: Tensor | None) -> Callable[..., Tensor | None]:
+    """Runs a call that is like this one. A small layer is bound by the host, so each step counts."""
+    is_alike, new_tuple = likeness_check(x) if bias is None else likeness_check(x, bias), tuple.__new__
+
+    def without_bias(x: Tensor, _: Any, bias: Any = None) -> Tensor | None:
+        return plan(x, NO_EPILOGUE) if bias is None and is_alike(x) and not x.data_ptr() & 15 else None
+
+    def with_bias(x: Tensor, _: Any, bias: Any = None) -> Tensor | None:
+        is_same = is_alike(x, bias) and not x.data_ptr() & 15
+        return plan(x, new_tuple(Epilogue, (None, bias, None))) if is_same else None
+
+    return without_bias if bias is None else with_bias
+
+
+def _may_repeat(x: Tensor, bias: Tensor | None) -> bool:
     """Whether the plan depends on nothing that the check of likeness leaves out."""
-    is_plain = not (is_traced(x) or x.requires_grad or is_any_autocast_enabled() or x.data_ptr() & 15)
+    learns = x.requires_grad or (bias is not None and bias.requires_grad)
+    is_plain = not (is_traced(x) or learns or is_any_autocast_enabled() or x.data_ptr() & 15)
     return is_plain and not (x.is_cuda and x.dtype == torch.float32)  # TF32 may be switched at any time.
 
 
