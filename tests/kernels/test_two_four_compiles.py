@@ -17,7 +17,7 @@ def problem(dtype=torch.float16, activation="relu"):
 @pytest.mark.parametrize("config", WARPGROUP_CONFIGS, ids=str)
 def test_warpgroup(config):
     assert config.stages >= 3
-    variant = config.variant(problem(), feature_major_y=config.input == "gathered")
+    variant = config.variant(problem(), FEATURE_MAJOR_Y=config.input == "gathered")
     assert_compiles_cleanly(variant, "sm_90a", "HGMMA.SP")
 
 
@@ -31,5 +31,5 @@ def test_warp(config, architecture):
 @pytest.mark.parametrize("activation", ACTIVATIONS[2:])
 def test_bfloat16_and_smooth_activations(activation):
     smooth = problem(torch.bfloat16, activation)
-    assert_compiles_cleanly(WARPGROUP_CONFIGS[0].variant(smooth, feature_major_y=True), "sm_90a", "F32.BF16")
+    assert_compiles_cleanly(WARPGROUP_CONFIGS[0].variant(smooth, FEATURE_MAJOR_Y=True), "sm_90a", "F32.BF16")
     assert_compiles_cleanly(WARP_CONFIGS[0].variant(smooth), "sm_89", "F32.BF16")

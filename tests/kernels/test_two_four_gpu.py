@@ -48,15 +48,20 @@ LARGE_CASES = [
 
 
 @pytest.fixture(autouse=True)
-def _nothing_remembered(monkeypatch):
-    """A remembered choice would hide what the fixtures below change."""
-    monkeypatch.setattr(choice, "_able", choice._able.__wrapped__)
-    monkeypatch.setattr(choice, "_ranked", choice._ranked.__wrapped__)
+def _nothing_remembered():
+    """A remembered choice would hide what the fixtures below change, and outlast them."""
+    caches = (choice.able_configs, choice.ranked_configs)
+    for each in caches:
+        each.cache_clear()
+    yield
+    for each in caches:
+        each.cache_clear()
 
 
 @pytest.fixture
 def every_config(monkeypatch):
-    monkeypatch.setattr(choice, "_shortlist", lambda ranked: [config for _, config in ranked])
+    monkeypatch.setattr(choice, "_MOST_CONFIGS", None)
+    monkeypatch.setattr(choice, "_MOST_SLOWDOWN", torch.inf)
 
 
 @pytest.fixture

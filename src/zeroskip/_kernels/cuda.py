@@ -1,18 +1,20 @@
 """The host's half of the structs in include/, and a step that launches a CUDA kernel."""
 
 import ctypes
+import inspect
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zeroskip._kernels.problem import ACTIVATIONS, Epilogue, Problem, Step
 from zeroskip._runtime import nvrtc
-from zeroskip._runtime.arguments import Long, lay_out
+from zeroskip._runtime.arguments import Field, Long, lay_out
 from zeroskip._runtime.launch import Launch
 from zeroskip._runtime.nvrtc import Variant
 from zeroskip._runtime.streams import current_stream
@@ -60,10 +62,6 @@ def variant_for(source: Path, dtype: torch.dtype, activation: str | None, **cons
     )
 
 
-def layer_variant(source: Path, problem: Problem, **constants: int) -> Variant:
-    return variant_for(source, problem.dtype, problem.activation, **constants)
-
-
 def divisor_bytes(*values: int) -> bytes:
     """A `Divisor` of common.cuh for each, by Granlund and Montgomery's method."""
     fields = []
@@ -83,16 +81,10 @@ def layer_bytes(problem: Problem, *, batch_first: bool = False) -> bytes:
     batch, _, out_height, out_width = y.shape
     batch_runs_fastest = batch_first or x.strides[0] == 1
     fastest = batch if batch_runs_fastest else out_height * out_width
-    residual_strides = problem.residual.strides if problem.residual else (0, 0, 0, 0)
+    sizes = (batch, *x.shape[2:], *y.shape[2:], y.positions, problem.group_channels, *problem.filter)
     return lay_out(
-        *map(Long, (*x.strides, *residual_strides, *y.strides)),
-        batch,
-        *x.shape[2:],
-        out_height,
-        out_width,
-        y.positions,
-        problem.group_channels,
-        *problem.filter,
+        *map(Long, (*x.strides, *problem.residual_strides, *y.strides)),
+        *sizes,
         *convolution.stride,
         *convolution.padding,
         *convolution.dilation,
@@ -108,38 +100,48 @@ def persistent_blocks(problem: Problem, tiles: int, resident: int) -> int:
     return math.ceil(tiles / math.ceil(tiles / (resident * problem.target.multiprocessors)))
 
 
+class Grid(NamedTuple):
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+
+
 def cuda_step(
     variant: Variant,
     device: torch.device,
-    *,
-    blocks: int,
-    threads: int,
-    fixed: bytes,
-    tensors: Sequence[Tensor | None] = (),
-    shared_bytes: int = 0,
+    grid: Grid,
+    *fields: Field,
     entry: str = "kernel",
-    cluster: int = 1,
     x_map: TensorMap | None = None,
 ) -> Step:
-    """Launches a kernel whose one argument holds `Operands`, the addresses of `tensors`, then `fixed`.
-
-    With `x_map`, the descriptor of x comes first.
-    """
-    launch = Launch(
-        variant,
-        device,
-        blocks=blocks,
-        threads=threads,
-        pointers=5,
-        fixed=lay_out(*tensors, fixed),
-        shared_bytes=shared_bytes,
-        entry=entry,
-        cluster=cluster,
-        tensor_maps=x_map is not None,
-    )
+    """Launches a kernel whose one argument holds the descriptor of x if any, `Operands`, then `fields`."""
+    fixed, maps = lay_out(*fields), x_map is not None
+    launch = Launch(variant, device, pointers=5, fixed=fixed, entry=entry, tensor_maps=maps, **grid._asdict())
     if x_map is None:
-        return CudaStep(launch.on_five_pointers(), device.index, tensors, launch)
-    return CudaStep(lambda stream, x, *others: launch.on(stream, x_map(x), x, *others), device.index, tensors)
+        return CudaStep(launch.on_five_pointers(), device.index, fields, launch)
+    return CudaStep(lambda stream, x, *others: launch.on(stream, x_map(x), x, *others), device.index, fields)
+
+
+class KernelConfig:
+    """A configuration of the .cu file that is named like its subclass's module."""
+
+    constants: ClassVar[tuple[str, ...]] = ()
+    """The source's compile-time constants that are attributes here, in lower case."""
+    _source: ClassVar[Path]
+
+    def __init_subclass__(cls) -> None:
+        cls._source = Path(inspect.getfile(cls)).with_suffix(".cu")
+
+    def other_constants(self, problem: Problem) -> dict[str, int]:
+        return {}
+
+    def variant(self, problem: Problem, **chosen: int) -> Variant:
+        own = {name: getattr(self, name.lower()) for name in self.constants} | self.other_constants(problem)
+        return variant_for(self._source, problem.dtype, problem.activation, **own, **chosen)
+
+    def step(self, problem: Problem, grid: Grid, *fields: Field, x_map: TensorMap | None = None) -> Step:
+        return cuda_step(self.variant(problem), problem.device, grid, *fields, x_map=x_map)
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,8 +151,8 @@ class CudaStep:
     launch: Callable[..., None]
     """Takes a stream and the addresses of the five operands."""
     device_index: int
-    tensors: Sequence[Tensor | None]
-    """Kept alive as long as the step."""
+    fields: Sequence[Field]
+    """Their tensors are kept alive as long as the step."""
     kernel: Launch | None = None
     """What `launch` starts, unless it needs a tensor map too."""
 

@@ -49,6 +49,12 @@ class Strided(NamedTuple):
             return None
         return Strided.of((self.positions, self.shape[1], 1, 1), (1, self.strides[1], 0, 0), self.aligned)
 
+    def in_one_row(self, axes: Sequence[int]) -> "Strided | None":
+        """The same memory with these axes, slowest first, as the width."""
+        stride, length = self.stride_along(axes), math.prod(self.shape[axis] for axis in axes)
+        shape = (1 if 0 in axes else self.shape[0], self.shape[1], 1, length)
+        return None if stride is None else Strided.of(shape, (*self.strides[:2], 0, stride), self.aligned)
+
     def view(self, tensor: Tensor) -> Tensor:
         """`tensor`, which this describes, as four-dimensional."""
         return tensor.as_strided(self.shape, self.strides)

@@ -1,26 +1,20 @@
 """The host's half of output_tile.cuh, which the families that skip zero activations share."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
-from torch import Tensor
-
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, why_not_cuda
-from zeroskip._kernels.layout import Strided
-from zeroskip._kernels.problem import Pool, Problem, Step
+from zeroskip._kernels.cuda import Grid, divisor_bytes, layer_bytes, why_not_cuda
+from zeroskip._kernels.problem import NO_POOL, Problem, Step
 from zeroskip._kernels.staging import Staging, inner_problem, pool_staging, prepare_staged
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.gpu import Gpu
-from zeroskip._runtime.nvrtc import Variant
 
 SUMS_PADDING = 8
 CLOCKS = 1750
 """In a microsecond."""
 
-_NO_POOL = Pool(1, 1, 0)
 # A larger window leaves too few outputs in a tile, so a pass of its own pools it.
 _LARGEST_FUSED_POOL = 4
 # A cluster stays inside one group of multiprocessors, which leaves some idle. As an H200 reports them.
@@ -28,6 +22,8 @@ _USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120
 _MOST_ELEMENTS = 2**31 - 2**16
 # With fewer positions, many rows of a weight meet only zeros and need never be read.
 _POSITIONS_TO_PREFETCH = 16
+# A pointwise layer tiles best with as many of its positions as merge in one row.
+_ROW_ORDERS = ((0, 2, 3), (2, 3, 0), (2, 3))
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,7 @@ class Tiling:
     @property
     def pooled(self) -> tuple[int, int]:
         """The outputs whose whole window lies in one tile. Not positive if the tile is too small."""
-        size, stride, _ = self.problem.pool or _NO_POOL
+        size, stride, _ = self.problem.pool or NO_POOL
         return (self.rows - size) // stride + 1, (self.columns - size) // stride + 1
 
     @property
@@ -51,12 +47,8 @@ class Tiling:
         """Tiles across, down, in the batch, and in a group's filters."""
         batch, _, height, width = self.problem.y.shape
         rows, columns = self.pooled
-        return (
-            -(-width // columns),
-            -(-height // rows),
-            batch,
-            -(-self.problem.group_filters // self.filters),
-        )
+        filter_tiles = -(-self.problem.group_filters // self.filters)
+        return -(-width // columns), -(-height // rows), batch, filter_tiles
 
     @property
     def blocks(self) -> int:
@@ -67,38 +59,19 @@ class Tiling:
         """The most blocks on one multiprocessor."""
         return -(-self.blocks // usable_multiprocessors(self.problem.target, self.cluster))
 
-    def step(
-        self, variant: Variant, tensors: Sequence[Tensor], fields: bytes, warps: int, shared_bytes: int
-    ) -> Step:
-        """Launches a kernel that takes the addresses of `tensors`, `Layer`, `Tiling` and then `fields`."""
-        return cuda_step(
-            variant,
-            self.problem.device,
-            blocks=self.blocks,
-            threads=32 * warps,
-            fixed=self._to_bytes() + fields,
-            tensors=tensors,
-            shared_bytes=shared_bytes,
-            cluster=self.cluster,
-        )
+    def grid(self, warps: int, shared_bytes: int) -> Grid:
+        return Grid(self.blocks, 32 * warps, shared_bytes, self.cluster)
 
-    def _to_bytes(self) -> bytes:
+    def to_bytes(self) -> bytes:
+        """`Layer` and `Tiling`."""
         problem, y = self.problem, self.problem.y
         filters, (batch_stride, channel_stride, *others) = problem.group_filters, y.strides
         is_in_quads = all(each % 4 == 0 for each in (filters, batch_stride, *others))
-        fields = (self.rows, self.columns, *self.pooled, *(problem.pool or _NO_POOL), *y.shape[2:], filters)
+        fields = (self.rows, self.columns, *self.pooled, *(problem.pool or NO_POOL), *y.shape[2:], filters)
         divisors = (self.cluster, *self.counts, self.columns, self.pooled[1], math.prod(self.pooled))
         layer = layer_bytes(replace(problem, y=y._replace(shape=problem.unpooled_shape), pool=None))
         stores_quads = y.aligned and channel_stride == 1 and is_in_quads
         return lay_out(layer, *fields, stores_quads, divisor_bytes(*divisors))
-
-
-@lru_cache(maxsize=1024)
-def fewest_tiles(problem: Problem, pixels: int) -> tuple[int, int] | None:
-    """The rows and columns, of at most `pixels` together, that cover the output in the fewest tiles."""
-    shapes = [Tiling(problem, rows, pixels // rows, 8) for rows in range(1, pixels + 1)]
-    best = min((each for each in shapes if min(each.pooled) > 0), key=lambda each: each.blocks, default=None)
-    return None if best is None else (best.rows, best.columns)
 
 
 def cluster_sizes(gpu: Gpu) -> tuple[int, ...]:
@@ -131,30 +104,12 @@ def why_not_tiled(problem: Problem, weight_elements: int) -> str | None:
 
 def tiled_problem(problem: Problem) -> Problem:
     """What the kernel is given."""
-    return _in_one_row(inner_problem(problem, _staging(problem)))
+    return inner_problem(problem, _staging(problem)).in_one_row(*_ROW_ORDERS)
 
 
 def prepare_tiled(problem: Problem, prepare: Callable[[Problem], Step]) -> Step:
-    return prepare_staged(problem, _staging(problem), lambda inner: prepare(_in_one_row(inner)))
+    return prepare_staged(problem, _staging(problem), lambda inner: prepare(inner.in_one_row(*_ROW_ORDERS)))
 
 
 def _staging(problem: Problem) -> Staging:
     return pool_staging(problem) if problem.pool and problem.pool.size > _LARGEST_FUSED_POOL else Staging()
-
-
-def _in_one_row(problem: Problem) -> Problem:
-    """A pointwise layer with as many of its positions as merge laid out as one row, which tiles best."""
-    if not problem.is_pointwise or problem.pool is not None:
-        return problem
-    for axes in ((0, 2, 3), (2, 3, 0), (2, 3)):
-        x, y = _merged(problem.x, axes), _merged(problem.y, axes)
-        residual = problem.residual and _merged(problem.residual, axes)
-        if x and y and (residual or problem.residual is None):
-            return replace(problem, x=x, y=y, residual=residual)
-    return problem
-
-
-def _merged(place: Strided, axes: tuple[int, ...]) -> Strided | None:
-    stride, length = place.stride_along(axes), math.prod(place.shape[axis] for axis in axes)
-    shape = (1 if 0 in axes else place.shape[0], place.shape[1], 1, length)
-    return None if stride is None else Strided.of(shape, (*place.strides[:2], 0, stride), place.aligned)

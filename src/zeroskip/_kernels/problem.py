@@ -4,13 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zeroskip._formats import StoredWeight
-from zeroskip._kernels.layout import Strided
+from zeroskip._kernels.layout import Quad, Strided
 from zeroskip._runtime.gpu import Gpu, gpu_of
 
 Pair = tuple[int, int]
@@ -37,6 +38,9 @@ class Pool(NamedTuple):
 
     def output_size(self, size: int) -> int:
         return (size + 2 * self.padding - self.size) // self.stride + 1
+
+
+NO_POOL = Pool(1, 1, 0)
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,10 @@ class Problem:
         return [self.y] if self.residual is None else [self.y, self.residual]
 
     @property
+    def residual_strides(self) -> Quad:
+        return self.residual.strides if self.residual else (0, 0, 0, 0)
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether it is a plain matrix product at each position."""
         return self.filter == (1, 1) and self.convolution[:2] == ((1, 1), (0, 0))
@@ -94,7 +102,7 @@ class Problem:
         return any((self.has_scale, self.bias_dtype, self.residual, self.activation, self.pool))
 
     @property
-    def unpooled_shape(self) -> tuple[int, int, int, int]:
+    def unpooled_shape(self) -> Quad:
         height, width = convolved_size(self.x.shape[2:], self.filter, self.convolution)
         return self.y.shape[0], self.y.shape[1], height, width
 
@@ -113,10 +121,18 @@ class Problem:
 
     def flattened(self) -> "Problem":
         """A pointwise feature-major convolution as a linear layer, whose batch size no longer matters."""
-        x, y, residual = self.x.as_tokens(), self.y.as_tokens(), self.residual and self.residual.as_tokens()
+        return self._viewed(Strided.as_tokens) or self
+
+    def in_one_row(self, *orders: tuple[int, ...]) -> "Problem":
+        """A pointwise layer with its positions in one row, along the first of these axes that merge."""
+        views = (self._viewed(partial(Strided.in_one_row, axes=axes)) for axes in orders)
+        return next(filter(None, views), self)
+
+    def _viewed(self, view: Callable[[Strided], Strided | None]) -> "Problem | None":
+        x, y, residual = view(self.x), view(self.y), self.residual and view(self.residual)
         if self.is_pointwise and self.pool is None and x and y and (residual or self.residual is None):
             return replace(self, x=x, y=y, residual=residual)
-        return self
+        return None
 
 
 def convolved_size(image: Sequence[int], filter: Sequence[int], convolution: Convolution) -> Pair:

@@ -65,9 +65,8 @@ def token_staging(problem: Problem) -> Staging:
     if _writes_rows_of_runs(problem):
         return Staging()
     batch, _, height, width = shape = problem.unpooled_shape
-    return Staging(
-        y=Strided.of(shape, (1, round_up(height * width * batch, ALIGNMENT), width * batch, batch))
-    )
+    pitch = round_up(height * width * batch, ALIGNMENT)
+    return Staging(y=Strided.of(shape, (1, pitch, width * batch, batch)))
 
 
 def _writes_rows_of_runs(problem: Problem) -> bool:
@@ -126,14 +125,10 @@ def _copy_in(problem: Problem, place: Strided) -> Step:
 
 @lru_cache(maxsize=256)
 def _copy_out(problem: Problem, place: Strided) -> Step:
+    copy = Problem(
+        Strided.of(problem.unpooled_shape, place.strides), problem.y, problem.dtype, problem.device
+    )
+    activation = None if problem.residual is None else problem.activation
     return prepare_epilogue(
-        Problem(
-            Strided.of(problem.unpooled_shape, place.strides),
-            problem.y,
-            problem.dtype,
-            problem.device,
-            residual=problem.residual,
-            activation=None if problem.residual is None else problem.activation,
-            pool=problem.pool,
-        )
+        replace(copy, residual=problem.residual, activation=activation, pool=problem.pool)
     )

@@ -4,6 +4,8 @@ import struct
 
 from torch import Tensor
 
+Field = float | Tensor | bytes | None
+
 _KPARAM_INFO, _SIZED_VALUE = 0x17, 4
 
 
@@ -11,7 +13,7 @@ class Long(int):
     """A field of 64 bits."""
 
 
-def lay_out(*fields: float | Tensor | bytes | None) -> bytes:
+def lay_out(*fields: Field) -> bytes:
     """Fields in the order of their C struct: int, float, `Long`, a tensor's address, or None for no tensor.
 
     Bytes are fields laid out before. They are not aligned, so they must bring their own padding.

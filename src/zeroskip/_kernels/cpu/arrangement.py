@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import StoredWeight
-from zeroskip._kernels.cpu.slices import Slicing, kinds_of_entries, padded_to, slice_rows
+from zeroskip._kernels.cpu.slices import Slicing, kinds_of_entries, slice_rows
 
 
 class Blocking(NamedTuple):
@@ -35,15 +35,15 @@ class Arrangement(NamedTuple):
     values: Tensor
 
 
-def arranged(weight: StoredWeight, blocking: Blocking) -> Arrangement:
-    return weight.derive(("cpu tiles", blocking), lambda: _arrange(weight, blocking))
-
-
-def _arrange(weight: StoredWeight, blocking: Blocking) -> Arrangement:
+def arrange(weight: StoredWeight, blocking: Blocking) -> Arrangement:
     groups, slicing, chunk_rows, block_channels, channel_pitch, tap_places = blocking
     matrix, channels, taps, share = weight.to_matrix(), weight.shape[1], len(tap_places), slicing.share
     chunk_slices, blocks = chunk_rows // share, -(-channels // block_channels)
-    rows = padded_to(chunk_slices, slice_rows(weight, groups, share)).view(groups, -1, chunk_slices, share)
+    rows = slice_rows(weight, groups, share)
+    rows = F.pad(
+        rows, (0, 0, 0, -rows.shape[1] % chunk_slices), value=-1
+    )  # Empty slices fill the last chunk.
+    rows = rows.view(groups, -1, chunk_slices, share)
 
     kinds = kinds_of_entries(matrix != 0, rows, slicing).view(-1, taps, channels)
     kinds = F.pad(kinds, (0, blocks * block_channels - channels))

@@ -12,13 +12,7 @@ from zeroskip._formats import StoredWeight
 from zeroskip._kernels.cpu.one_token import OneToken
 from zeroskip._kernels.cpu.pooling import without_pool
 from zeroskip._kernels.cpu.slices import Slicing, census
-from zeroskip._kernels.cpu.tiling import (
-    MOST_PLACES,
-    MOST_VECTORS,
-    Tiling,
-    samples_run_fastest,
-    with_long_rows,
-)
+from zeroskip._kernels.cpu.tiling import MOST_PLACES, MOST_VECTORS, Tiling, samples_run_fastest
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime.native import instruction_set
 
@@ -64,7 +58,7 @@ def ranked_configs(problem: Problem, weight: StoredWeight) -> list[Config]:
     problem = without_pool(problem)
     if OneToken.fits(problem):
         return [OneToken()]
-    problem = with_long_rows(problem)
+    problem = problem.in_one_row((2, 3))
     times = {
         tiling: sum(map(operator.mul, _NANOSECONDS, _work(problem, tiling, entries)))
         for slicing, entries in census(weight, problem.convolution.groups).items()
@@ -104,25 +98,23 @@ def _work(problem: Problem, tiling: Tiling, entries: list[int]) -> Work:
         tiles, vectors = across * math.ceil(height / tiling.rows), across * tiling.vectors * height
     parts = tiles * math.ceil(vectors / tiles / slicing.reach)
     part, block_channels = vectors / parts, tiling.block_channels(problem, panel)
-    runs = filters / slicing.share * math.ceil(channels // problem.convolution.groups / block_channels)
+    runs = filters / slicing.share * math.ceil(problem.group_channels / block_channels)
 
     channel_vectors = len(panel.copy_shifts) * len(panel.row_shifts) * vectors / tiles / tiling.rows
     spilled = max(0, 1 - _l1_bytes() / (block_channels * channel_vectors * lanes * 4))
     copied, run = tiles * channels * channel_vectors, _adjacent_inputs(problem)
     is_gathered = run == 1 and problem.x.strides[1] != 1
+    loops = sum(min(runs * math.comb(slicing.share, n), count) for n, count in enumerate(entries, 1))
+    placed = (tiles if across > 1 else 1) * len(panel.copy_shifts) * tiling.vectors
     return Work(
         slots=parts * sum(count * _slots(rows, part) for rows, count in enumerate(entries, 1)),
         missed=vectors * sum(entries) * spilled,
-        loops=parts
-        * sum(min(runs * math.comb(slicing.share, n), count) for n, count in enumerate(entries, 1)),
+        loops=parts * loops,
         kept=vectors * runs * slicing.share,
         copied=copied,
         gathered=copied if is_gathered else 0,
         stretches=tiles * tiling.rows * (channels + filters),
-        placed=(tiles if across > 1 else 1)
-        * len(panel.copy_shifts)
-        * tiling.vectors
-        * min(1, lanes / run + 0.1),
+        placed=placed * min(1, lanes / run + 0.1),
         scattered=vectors * filters if _is_ragged(problem, tiling) else 0,
     )
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from zeroskip._formats import StoredWeight
 from zeroskip._formats.grouping import kept_columns
 from zeroskip._kernels.cpu import library
-from zeroskip._kernels.cpu.slices import slice_rows, stored_values
+from zeroskip._kernels.cpu.slices import slice_rows
 from zeroskip._kernels.problem import ACTIVATIONS, Problem, Step
 from zeroskip._runtime.native import instruction_set
 
@@ -77,7 +77,7 @@ def _arrange(weight: StoredWeight, lanes: int) -> Bands:
 
     options = [slice_rows(weight, 1, share)[0] for share in (1, 4, lanes)]
     # Gathering one input costs about as much as streaming two values.
-    costs = [stored_values(mask, rows) * (1 + 2 / rows.shape[1]) for rows in options]
+    costs = [int(kept_columns(mask, rows).count_nonzero()) * (rows.shape[1] + 2) for rows in options]
     paired = 2 * paired_values < min(costs)
     rows = options[0 if paired else costs.index(min(costs))]
     return _in_bands(matrix, rows.where(rows >= 0, rows[:, :1]), lanes, widest_gap if paired else 0)

@@ -4,11 +4,10 @@ from functools import reduce
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import StoredWeight, VectorWeight
-from zeroskip._formats.grouping import kept_columns, rows_by_group
+from zeroskip._formats.grouping import rows_by_group
 from zeroskip._runtime.native import instruction_set
 
 
@@ -53,10 +52,6 @@ def census(weight: StoredWeight, groups: int) -> dict[Slicing, list[int]]:
     return weight.derive(("cpu census", groups, slicings()), count_all)
 
 
-def stored_values(mask: Tensor, rows: Tensor) -> int:
-    return int(kept_columns(mask, rows.flatten(0, -2)).count_nonzero()) * rows.shape[-1]
-
-
 def slice_rows(weight: StoredWeight, groups: int, share: int) -> Tensor:
     """int64 [groups, slices, share], with -1 in unused slots. No slice spans two groups of a convolution."""
     height = weight.shape[0]
@@ -77,11 +72,6 @@ def slice_rows(weight: StoredWeight, groups: int, share: int) -> Tensor:
     slots = rows.new_full((groups, int(within_group.max()) + 1, share), -1)
     slots[group, within_group, _rank_among_equals(index)] = order
     return slots
-
-
-def padded_to(multiple: int, rows: Tensor) -> Tensor:
-    """With empty slices added, so that their number is a multiple."""
-    return F.pad(rows, (0, 0, 0, -rows.shape[-2] % multiple), value=-1)
 
 
 def _rank_among_equals(ascending: Tensor) -> Tensor:

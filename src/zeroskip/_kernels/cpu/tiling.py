@@ -19,16 +19,16 @@ taps in one column of the filter share a copy:
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from zeroskip._formats import StoredWeight
 from zeroskip._kernels.cpu import library
-from zeroskip._kernels.cpu.arrangement import Blocking, arranged
+from zeroskip._kernels.cpu.arrangement import Blocking, arrange
 from zeroskip._kernels.cpu.slices import Slicing
-from zeroskip._kernels.layout import Strided, merged_stride, round_up
+from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.problem import ACTIVATIONS, Pair, Problem, Step
 from zeroskip._runtime.native import instruction_set
 
@@ -72,7 +72,7 @@ class Tiling:
         return Panel([(0, right) for right in rights], rows, taps)
 
     def block_channels(self, problem: Problem, panel: Panel) -> int:
-        lanes, channels = instruction_set().lanes, problem.x.shape[1] // problem.convolution.groups
+        lanes, channels = instruction_set().lanes, problem.group_channels
         channel_bytes = len(panel.copy_shifts) * len(panel.row_shifts) * self.vectors * lanes * 4
         # Adjacent channels are copied in squares.
         unit = lanes if problem.x.strides[1] == 1 and channel_bytes * lanes <= 4 * self.panel_bytes else 1
@@ -82,24 +82,18 @@ class Tiling:
         return min(channels, round_up(math.ceil(channels / blocks), unit))
 
     def prepare(self, problem: Problem, weight: StoredWeight) -> Step:
-        problem = with_long_rows(problem)
+        problem = problem.in_one_row((2, 3))  # So that fewer vectors break.
         groups, (batch, filters, height, width) = problem.convolution.groups, problem.y.shape
         panel = self.panel(problem)
-        block_channels, channel_pitch = (
-            self.block_channels(problem, panel),
-            len(panel.row_shifts) * self.vectors,
-        )
+        block_channels = self.block_channels(problem, panel)
+        channel_pitch = len(panel.row_shifts) * self.vectors
         chunk_rows = min(self.chunk_rows, round_up(filters // groups, _FEWEST_CHUNK_ROWS))
         places = (copy * block_channels * channel_pitch + row * self.vectors for copy, row in panel.taps)
-        arrangement = arranged(
-            weight, Blocking(groups, self.slicing, chunk_rows, block_channels, channel_pitch, tuple(places))
-        )
+        blocking = Blocking(groups, self.slicing, chunk_rows, block_channels, channel_pitch, tuple(places))
+        arrangement = weight.derive(("cpu tiles", blocking), lambda: arrange(weight, blocking))
 
-        lanes, size, chunks = (
-            instruction_set().lanes,
-            self.rows * self.vectors,
-            arrangement.output_rows.shape[1],
-        )
+        lanes, size = instruction_set().lanes, self.rows * self.vectors
+        chunks = arrangement.output_rows.shape[1]
         line_height, rows = (height, 1) if self.rows == 1 else (1, height)
         turns = math.ceil(chunks / max(1, self.sums_bytes // (chunk_rows * size * lanes * 4)))
         work = size * (len(arrangement.values) + 4 * filters) / (groups * chunks)
@@ -132,30 +126,13 @@ class Tiling:
             channels=weight.shape[1],
             block_channels=block_channels,
             blocks=math.ceil(weight.shape[1] / block_channels),
-            share=self.slicing.share,
-            kinds=self.slicing.kinds,
-            reach=self.slicing.reach,
             chunk_slices=chunk_rows // self.slicing.share,
             chunks=chunks,
             chunks_at_once=math.ceil(chunks / turns),
             grain=math.ceil(library.LEAST_WORK / work),
+            **self.slicing._asdict(),
             **arrangement._asdict(),
         )
-
-
-def with_long_rows(problem: Problem) -> Problem:
-    """A pointwise layer with each image as one row, where the strides allow, so that fewer vectors break."""
-
-    def merged(place: Strided) -> Strided | None:
-        (batch, channels, *image), (sample, channel, *strides) = place.shape, place.strides
-        step = merged_stride(image, strides)
-        shape = (batch, channels, 1, math.prod(image))
-        return None if step is None else Strided.of(shape, (sample, channel, 0, step), place.aligned)
-
-    x, y, residual = merged(problem.x), merged(problem.y), problem.residual and merged(problem.residual)
-    if problem.is_pointwise and x and y and (residual or problem.residual is None):
-        return replace(problem, x=x, y=y, residual=residual)
-    return problem
 
 
 def samples_run_fastest(problem: Problem) -> bool:

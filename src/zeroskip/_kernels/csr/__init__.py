@@ -9,11 +9,11 @@ The rest goes to `unstructured`: on a 1 x 1 image, its tiled kernel is a product
 
 from collections.abc import Iterator
 
-from zeroskip._formats import BitmaskWeight, StoredWeight
+from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.csr.decode import decode_configs
 from zeroskip._kernels.csr.gaps import gaps_configs, gaps_shapes
 from zeroskip._kernels.csr.token_major import TokenMajor, suits_token_major
-from zeroskip._kernels.cuda import HALF_DTYPES
+from zeroskip._kernels.cuda import HALF_DTYPES, KernelConfig
 from zeroskip._kernels.problem import Problem
 from zeroskip._kernels.unstructured.family import Guess, UnstructuredFamily
 from zeroskip._kernels.unstructured.work import Work
@@ -22,14 +22,7 @@ from zeroskip._runtime.nvrtc import Variant
 
 class CsrFamily(UnstructuredFamily):
     name = "csr"
-
-    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
-        if isinstance(weight, BitmaskWeight) and len(weight.shape) != 2:
-            return "it runs linear layers, and 'tetris' runs convolutions"
-        return super().own_refusal(problem, weight)
-
-    def is_meant_for(self, weight: StoredWeight) -> bool:
-        return weight.device.type == "cuda" and isinstance(weight, BitmaskWeight) and len(weight.shape) == 2
+    is_linear = True
 
     def guesses(self, work: Work) -> Iterator[Guess]:
         problem = work.problem
@@ -43,10 +36,7 @@ class CsrFamily(UnstructuredFamily):
         yield from super().guesses(work)
 
     def variants(self, problem: Problem, weight: BitmaskWeight) -> list[Variant]:
-        token_major = [TokenMajor()] if problem.dtype in HALF_DTYPES and not weight.saves_memory else []
-        return [
-            *(config.variant(problem) for config in decode_configs(problem)),
-            *(config.variant(problem) for config in token_major),
-            *(config.variant(problem) for config in gaps_shapes(problem) if not weight.saves_memory),
-            *super().variants(problem, weight),
-        ]
+        configs: list[KernelConfig] = [*decode_configs(problem)]
+        if not weight.saves_memory:
+            configs += [*gaps_shapes(problem), *([TokenMajor()] if problem.dtype in HALF_DTYPES else [])]
+        return [*(config.variant(problem) for config in configs), *super().variants(problem, weight)]

@@ -3,28 +3,15 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import HALF_DTYPES, cuda_step, layer_bytes, layer_variant
+from zeroskip._kernels.cuda import HALF_DTYPES, Grid, layer_bytes
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.ranking import overlapped
-from zeroskip._kernels.staging import Staging, buffer, prepare_staged
-from zeroskip._kernels.unstructured.bitmask import (
-    SEGMENT,
-    TILE_ROWS,
-    bitmask_bytes,
-    bitmask_tensors,
-    longest_run,
-    segment_count,
-)
-from zeroskip._kernels.unstructured.work import Work
-from zeroskip._runtime.arguments import lay_out
-from zeroskip._runtime.nvrtc import Variant
-
-_SOURCE = Path(__file__).with_suffix(".cu")
+from zeroskip._kernels.staging import Staging, buffer
+from zeroskip._kernels.unstructured.bitmask import SEGMENT, TILE_ROWS, bitmask_fields, longest_run
+from zeroskip._kernels.unstructured.work import UnstructuredConfig, Work
 
 _SUM_PITCH = 20
 _MOST_BULK_COLUMNS = 2**15
@@ -33,7 +20,7 @@ _MOST_TILES = 16
 
 
 @dataclass(frozen=True)
-class Decode:
+class Decode(UnstructuredConfig):
     tokens: int
     """In a block. From 8 they go to the tensor cores."""
     words: int
@@ -45,24 +32,16 @@ class Decode:
     bulk: bool = False
     """Whether Hopper's TMA loads the weight."""
 
+    constants = ("TOKENS", "WORDS", "STAGES", "BULK")
+
     def staging(self, problem: Problem) -> Staging:
         x, run = problem.x, 16 // problem.dtype.itemsize
         is_in_runs = x.aligned and x.strides[1] == 1 and x.strides[0] % run == 0
-        return Staging(
-            x=buffer(x.shape, "standard") if _has_whole_words(problem) and not is_in_runs else None
-        )
+        needs_copy = _has_whole_words(problem) and not is_in_runs
+        return Staging(x=buffer(x.shape, "standard") if needs_copy else None)
 
-    def variant(self, problem: Problem) -> Variant:
-        return layer_variant(
-            _SOURCE,
-            problem,
-            TOKENS=self.tokens,
-            WORDS=self.words,
-            STAGES=self.stages,
-            TENSOR_CORES=self.tokens >= 8,
-            BULK=self.bulk,
-            ALIGNED=_has_whole_words(problem),
-        )
+    def other_constants(self, problem: Problem) -> dict[str, int]:
+        return {"TENSOR_CORES": self.tokens >= 8, "ALIGNED": _has_whole_words(problem)}
 
     def guess_microseconds(self, work: Work) -> float:
         """A launch and x's load, then decoding beside streaming the weight. From timings on an H100.
@@ -81,22 +60,17 @@ class Decode:
         inputs = in_turn * min(self.tokens, work.positions) * work.columns / 3e4
         return 2.5 + inputs + overlapped(busy, memory)
 
-    def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
-        return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))
-
     def _grid(self, problem: Problem) -> tuple[int, int, int]:
         """Blocks along the tokens and along the rows, and the most tiles of rows in one."""
-        token_blocks, tiles = (
-            math.ceil(problem.x.shape[0] / self.tokens),
-            math.ceil(problem.y.shape[1] / TILE_ROWS),
-        )
+        token_blocks = math.ceil(problem.x.shape[0] / self.tokens)
+        tiles = math.ceil(problem.y.shape[1] / TILE_ROWS)
         room = max(1, problem.target.multiprocessors * self.resident // token_blocks)
         each = min(_MOST_TILES, math.ceil(tiles / room))
         return token_blocks, min(tiles, max(room, math.ceil(tiles / each))), each
 
-    def _prepare(self, weight: BitmaskWeight, problem: Problem) -> Step:
+    def kernel_step(self, problem: Problem, weight: BitmaskWeight) -> Step:
         token_blocks, row_blocks, tiles = self._grid(problem)
-        itemsize, shares = problem.dtype.itemsize, math.ceil(segment_count(weight) / self.words)
+        itemsize, shares = problem.dtype.itemsize, math.ceil(weight.shape[1] / (SEGMENT * self.words))
         tokens = min(self.tokens, problem.x.shape[0])
         for most in range(self.warps, 0, -1):
             chunks = math.ceil(shares / most)
@@ -110,16 +84,9 @@ class Decode:
             shared_bytes = self.stages * stage_bytes + sums + bounds
             if self.resident * (shared_bytes + 1024) <= problem.target.shared_bytes + 1024:
                 break
-        ring = lay_out(row_blocks, chunks, pitch // itemsize, stage_bytes)
-        return cuda_step(
-            self.variant(problem),
-            problem.device,
-            blocks=token_blocks * row_blocks,
-            threads=32 * warps,
-            fixed=bitmask_bytes(weight) + layer_bytes(problem) + ring,
-            tensors=bitmask_tensors(weight),
-            shared_bytes=shared_bytes,
-        )
+        grid = Grid(token_blocks * row_blocks, 32 * warps, shared_bytes)
+        ring = (row_blocks, chunks, pitch // itemsize, stage_bytes)
+        return self.step(problem, grid, *bitmask_fields(weight), layer_bytes(problem), *ring)
 
 
 def decode_configs(problem: Problem) -> Iterator[Decode]:

@@ -3,21 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import cuda_step, layer_bytes, layer_variant
+from zeroskip._kernels.cuda import Grid, layer_bytes
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.unstructured.work import Work
-from zeroskip._runtime.arguments import lay_out
-from zeroskip._runtime.nvrtc import Variant
-
-_SOURCE = Path(__file__).with_suffix(".cu")
+from zeroskip._kernels.unstructured.work import UnstructuredConfig, Work
 
 _MOST_WARPS = 16
 # From this density on, few gaps are too long for 4 bits.
@@ -25,14 +20,14 @@ _SHORT_GAPS = 0.13
 
 
 @dataclass(frozen=True)
-class Gaps:
+class Gaps(UnstructuredConfig):
     bits: int
     steps: int
     resident: int
     """Blocks on one multiprocessor."""
 
-    def variant(self, problem: Problem) -> Variant:
-        return layer_variant(_SOURCE, problem, GAP_BITS=self.bits, STEPS=self.steps)
+    def other_constants(self, problem: Problem) -> dict[str, int]:
+        return {"GAP_BITS": self.bits, "STEPS": self.steps}
 
     def guess_microseconds(self, work: Work) -> float:
         """A launch, then streaming beside each warp's chain of loads. From timings on an H100.
@@ -45,22 +40,16 @@ class Gaps:
         latency = 0.9 * turns * math.ceil(nonzeros * 1.05 / (256 * self.steps))
         return 2 + math.hypot(memory, latency)
 
-    def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
+    def kernel_step(self, problem: Problem, weight: BitmaskWeight) -> Step:
         (rows, columns), x = weight.shape, problem.x
         room = problem.target.multiprocessors * self.resident
         # Equally many rows for each warp, which has a lane for each.
         all_warps = math.ceil(rows / min(32, math.ceil(rows / (room * _MOST_WARPS))))
         warps = max(4, min(_MOST_WARPS, math.ceil(all_warps / room)))
         is_in_runs = x.aligned and x.strides[1] == 1 and columns * problem.dtype.itemsize % 16 == 0
-        return cuda_step(
-            self.variant(problem),
-            problem.device,
-            blocks=math.ceil(all_warps / warps),
-            threads=32 * warps,
-            fixed=layer_bytes(problem) + lay_out(rows, _depth(columns), is_in_runs),
-            tensors=weight.derive(("gaps", self.bits), lambda: pack_gaps(weight, self.bits)),
-            shared_bytes=128 * _depth(columns),
-        )
+        grid = Grid(math.ceil(all_warps / warps), 32 * warps, 128 * _depth(columns))
+        tensors = weight.derive(("gaps", self.bits), lambda: pack_gaps(weight, self.bits))
+        return self.step(problem, grid, *tensors, layer_bytes(problem), rows, _depth(columns), is_in_runs)
 
 
 def gaps_shapes(problem: Problem) -> list[Gaps]:

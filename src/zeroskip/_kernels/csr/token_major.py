@@ -2,22 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import HALF_DTYPES, cuda_step, layer_bytes, layer_variant
+from zeroskip._kernels.cuda import HALF_DTYPES, Grid, layer_bytes
 from zeroskip._kernels.layout import Strided
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.unstructured.lists import encoded
-from zeroskip._kernels.unstructured.work import Work
-from zeroskip._runtime.arguments import lay_out
-from zeroskip._runtime.nvrtc import Variant
-
-_SOURCE = Path(__file__).with_suffix(".cu")
+from zeroskip._kernels.unstructured.work import UnstructuredConfig, Work
 
 _TOKENS, _CELL_BYTES, _SET_ROWS = 8, 16, 64
 _THREADS = 512
@@ -25,10 +20,7 @@ _MOST_ROWS = _THREADS * _SET_ROWS
 
 
 @dataclass(frozen=True)
-class TokenMajor:
-    def variant(self, problem: Problem) -> Variant:
-        return layer_variant(_SOURCE, problem)
-
+class TokenMajor(UnstructuredConfig):
     def guess_microseconds(self, work: Work) -> float:
         """A launch, then each block loads x and walks every row. From timings on an H100.
 
@@ -39,16 +31,10 @@ class TokenMajor:
         longest = mean + 2.4 * math.sqrt(mean) + 1
         return 4 + in_turn * (work.columns / 2500 + work.rows * (longest + 4) / 10000)
 
-    def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
-        return cuda_step(
-            self.variant(problem),
-            problem.device,
-            blocks=math.ceil(problem.x.shape[0] / _TOKENS),
-            threads=_THREADS,
-            fixed=layer_bytes(problem) + lay_out(weight.shape[0]),
-            tensors=weight.derive("token major", lambda: _steps_and_starts(weight)),
-            shared_bytes=_CELL_BYTES * weight.shape[1],
-        )
+    def kernel_step(self, problem: Problem, weight: BitmaskWeight) -> Step:
+        grid = Grid(math.ceil(problem.x.shape[0] / _TOKENS), _THREADS, _CELL_BYTES * weight.shape[1])
+        tensors = weight.derive("token major", lambda: _steps_and_starts(weight))
+        return self.step(problem, grid, *tensors, layer_bytes(problem), weight.shape[0])
 
 
 def suits_token_major(problem: Problem) -> bool:

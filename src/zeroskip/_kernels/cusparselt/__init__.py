@@ -42,9 +42,8 @@ class CusparseltFamily(Family):
         if not problem.is_pointwise or problem.convolution.groups > 1:
             return "it has no convolution but 1 x 1 at stride 1, without padding or groups"
         if any(size % _FEATURE_MULTIPLE for size in weight.shape[:2]):
-            return (
-                f"it needs multiples of {_FEATURE_MULTIPLE} features, and the weight is {list(weight.shape)}"
-            )
+            shape = list(weight.shape)
+            return f"it needs multiples of {_FEATURE_MULTIPLE} features, and the weight is {shape}"
         if max(problem.x.span, problem.y.span, weight.shape.numel()) > _MOST_ELEMENTS:
             return "it takes fewer than 2^31 elements in a tensor"
         if problem.gpu is None or problem.gpu.capability < (8, 0):
@@ -87,9 +86,8 @@ def _matrix(place: Strided) -> Matrix | None:
 def _staging(problem: Problem) -> Staging:
     batch = problem.x.shape[0]
     batch = round_up(batch, ALIGNMENT) if problem.x.positions % ALIGNMENT else batch
-    x, y = (
-        buffer((batch, *shape[1:]), "channels_last") for shape in (problem.x.shape, problem.unpooled_shape)
-    )
+    x = buffer((batch, *problem.x.shape[1:]), "channels_last")
+    y = buffer((batch, *problem.unpooled_shape[1:]), "channels_last")
     return Staging(None if _matrix(problem.x) else x, None if _matrix(problem.y) and not problem.pool else y)
 
 

@@ -4,25 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from functools import lru_cache
 
 from torch import Tensor
 
-from zeroskip._kernels.cuda import divisor_bytes, layer_variant
+from zeroskip._kernels.cuda import KernelConfig, divisor_bytes
 from zeroskip._kernels.layout import round_up
-from zeroskip._kernels.output_tile import (
-    CLOCKS,
-    SUMS_PADDING,
-    Tiling,
-    cluster_sizes,
-    fewest_tiles,
-    prefetched_bytes,
-)
+from zeroskip._kernels.output_tile import CLOCKS, SUMS_PADDING, Tiling, cluster_sizes, prefetched_bytes
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._runtime.arguments import lay_out
-from zeroskip._runtime.nvrtc import Variant
-
-_SOURCE = Path(__file__).with_suffix(".cu")
 
 SHAPES = tuple(itertools.product((1, 2, 4, 8), (8, 16, 32)))
 """Pixels and lanes."""
@@ -31,7 +20,7 @@ _WARP_VALUES = 512
 
 
 @dataclass(frozen=True)
-class Listed:
+class Listed(KernelConfig):
     pixels: int
     """That share a list."""
     lanes: int
@@ -43,13 +32,15 @@ class Listed:
     cluster: int
     """Blocks that do."""
 
+    constants = ("PIXELS", "LANES")
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.pixels, self.lanes
 
-    def tiling(self, problem: Problem) -> Tiling | None:
-        tile = fewest_tiles(problem, self.pixels * self.teams)
-        return None if tile is None else Tiling(problem, *tile, self._filters(problem), self.cluster)
+    def tiling(self, problem: Problem) -> Tiling:
+        tile = _fewest_tiles(problem, self.pixels * self.teams)
+        return Tiling(problem, *tile, self._filters(problem), self.cluster)
 
     def shared_bytes(self, problem: Problem) -> int:
         warps = self.teams * self.splits
@@ -63,13 +54,11 @@ class Listed:
         The last line's constants are microseconds, and the others clocks for one of what they multiply.
         """
         tiling, gpu = self.tiling(problem), problem.target
-        assert tiling is not None
         blocks, columns = tiling.busiest, self._block_columns(problem)
         sums = self.pixels * tiling.filters // self.lanes
         warps, pixels = self.teams * self.splits, self.pixels * self.teams
-        resident = min(
-            (32 if sums <= 8 else 16) // warps, max(1, gpu.shared_bytes // self.shared_bytes(problem))
-        )
+        by_registers = (32 if sums <= 8 else 16) // warps
+        resident = min(by_registers, max(1, gpu.shared_bytes // self.shared_bytes(problem)))
 
         def kept(pixels: int) -> float:
             return columns * (1 - (1 - density) ** pixels**0.13)  # Neighbouring pixels share their zeros.
@@ -82,26 +71,13 @@ class Listed:
         cycles = blocks * (gathering + product + epilogue) + waiting * math.ceil(blocks / resident)
         return 0.58 + 0.85 * (self.cluster > 1) + cycles / CLOCKS
 
-    def variant(self, problem: Problem) -> Variant:
-        return layer_variant(_SOURCE, problem, PIXELS=self.pixels, LANES=self.lanes)
-
     def prepare(self, problem: Problem, weight: Tensor) -> Step:
-        tiling = self.tiling(problem)
-        assert tiling is not None
-        _, channels, taps, pitch = weight.shape
-        fields = lay_out(
-            pitch,
-            prefetched_bytes(problem, weight.nbytes),
-            self.teams.bit_length() - 1,
-            self.splits,
-            channels * taps,
-            self._block_columns(problem),
-            self._warp_columns(problem),
-            *self._sizes(problem),
-            divisor_bytes(taps),
-        )
-        warps = self.teams * self.splits
-        return tiling.step(self.variant(problem), [weight], fields, warps, self.shared_bytes(problem))
+        tiling, (_, channels, taps, pitch) = self.tiling(problem), weight.shape
+        grid = tiling.grid(self.teams * self.splits, self.shared_bytes(problem))
+        fields = (pitch, prefetched_bytes(problem, weight.nbytes), self.teams.bit_length() - 1, self.splits)
+        columns = (channels * taps, self._block_columns(problem), self._warp_columns(problem))
+        sizes = (*columns, *self._sizes(problem))
+        return self.step(problem, grid, weight, tiling.to_bytes(), *fields, *sizes, divisor_bytes(taps))
 
     def _filters(self, problem: Problem) -> int:
         return self.lanes * 16 // problem.dtype.itemsize
@@ -118,6 +94,14 @@ class Listed:
         """Words of a team's windows, padded so that the teams start on different banks, and of a list."""
         columns = self._warp_columns(problem)
         return round_up(self.splits * columns * self.pixels, 32) + 4 * self.pixels, round_up(columns, 32)
+
+
+@lru_cache(maxsize=1024)
+def _fewest_tiles(problem: Problem, pixels: int) -> tuple[int, int]:
+    """The rows and columns, of at most `pixels` together, that cover the output in the fewest tiles."""
+    shapes = [Tiling(problem, rows, pixels // rows, 8) for rows in range(1, pixels + 1)]
+    best = min((each for each in shapes if min(each.pooled) > 0), key=lambda each: each.blocks)
+    return best.rows, best.columns
 
 
 def listed_configs(problem: Problem) -> Iterator[Listed]:

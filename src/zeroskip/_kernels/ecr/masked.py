@@ -4,18 +4,13 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
-from zeroskip._kernels.cuda import divisor_bytes, layer_variant
+from zeroskip._kernels.cuda import KernelConfig, divisor_bytes
 from zeroskip._kernels.output_tile import CLOCKS, SUMS_PADDING, Tiling, cluster_sizes, prefetched_bytes
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._runtime.arguments import lay_out
-from zeroskip._runtime.nvrtc import Variant
-
-_SOURCE = Path(__file__).with_suffix(".cu")
 
 
 class Patch(NamedTuple):
@@ -50,7 +45,7 @@ SHAPES = (
 
 
 @dataclass(frozen=True)
-class Masked:
+class Masked(KernelConfig):
     shape: Patch
     teams: tuple[int, int]
     """Patches down and across a block."""
@@ -86,15 +81,15 @@ class Masked:
         cycles = blocks * (steps * step * self._warps / 4 + epilogue) + waves * (11 * steps * values + 400)
         return 0.93 + 0.63 * (self.cluster > 1) + cycles / CLOCKS
 
-    def variant(self, problem: Problem) -> Variant:
-        constants = {name.upper(): value for name, value in self.shape._asdict().items()}
-        return layer_variant(_SOURCE, problem, **constants)
+    def other_constants(self, problem: Problem) -> dict[str, int]:
+        return {name.upper(): value for name, value in self.shape._asdict().items()}
 
     def prepare(self, problem: Problem, weight: Tensor) -> Step:
         tiling = self.tiling(problem)
         divisors = divisor_bytes(math.prod(self.teams), self.teams[1])
-        fields = lay_out(weight.shape[-1], prefetched_bytes(problem, weight.nbytes), self.splits, divisors)
-        return tiling.step(self.variant(problem), [weight], fields, self._warps, self.shared_bytes(problem))
+        fields = (weight.shape[-1], prefetched_bytes(problem, weight.nbytes), self.splits, divisors)
+        grid = tiling.grid(self._warps, self.shared_bytes(problem))
+        return self.step(problem, grid, weight, tiling.to_bytes(), *fields)
 
 
 def _suits(shape: Patch, problem: Problem) -> bool:
@@ -112,9 +107,8 @@ def masked_configs(problem: Problem) -> Iterator[Masked]:
     for shape, teams in itertools.product(shapes, ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4))):
         if min(Masked(shape, teams, 1, 1).tiling(problem).pooled) < 1:
             continue
-        for warps, cluster in itertools.product(
-            sorted({4, shape.warps // 2, shape.warps}), cluster_sizes(gpu)
-        ):
+        warp_counts = sorted({4, shape.warps // 2, shape.warps})
+        for warps, cluster in itertools.product(warp_counts, cluster_sizes(gpu)):
             splits, spare = divmod(warps, math.prod(teams))
             config = Masked(shape, teams, splits, cluster)
             has_work = splits * cluster * shape.channels <= problem.group_channels

@@ -4,25 +4,20 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from torch import Tensor
 
-from zeroskip._kernels.cuda import layer_variant
+from zeroskip._kernels.cuda import KernelConfig
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.output_tile import CLOCKS, SUMS_PADDING, Tiling, cluster_sizes, usable_multiprocessors
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._runtime.arguments import lay_out
-from zeroskip._runtime.nvrtc import Variant
-
-_SOURCE = Path(__file__).with_suffix(".cu")
 
 SHAPES = (1, 2, 4)
 _CHUNK, _STEP, _MOST_FILTERS = 256, 8, 128
 
 
 @dataclass(frozen=True)
-class Resident:
+class Resident(KernelConfig):
     shape: int
     """Runs of 128 bytes in a block's row of weights."""
     pixels: int
@@ -55,16 +50,16 @@ class Resident:
         waiting = 6 * math.ceil(items / self.warps) * channels / self.splits
         # Without room beside the kernel before it, the copy of the weights is not hidden.
         waiting += 0.62 * weights * (2 * blocks > resident)
-        return (
-            1.94 + 0.1 * (self.cluster > 1) + (blocks * busy + waves * waiting + 1730 * (waves - 1)) / CLOCKS
-        )
+        cycles = blocks * busy + waves * waiting + 1730 * (waves - 1)
+        return 1.94 + 0.1 * (self.cluster > 1) + cycles / CLOCKS
 
-    def variant(self, problem: Problem) -> Variant:
-        return layer_variant(_SOURCE, problem, RUNS=self.shape)
+    def other_constants(self, problem: Problem) -> dict[str, int]:
+        return {"RUNS": self.shape}
 
     def prepare(self, problem: Problem, weight: Tensor) -> Step:
-        tiling, fields = self.tiling(problem), lay_out(weight.shape[-1], self.splits, *self._sizes(problem))
-        return tiling.step(self.variant(problem), [weight], fields, self.warps, self.shared_bytes(problem))
+        tiling, fields = self.tiling(problem), (weight.shape[-1], self.splits, *self._sizes(problem))
+        grid = tiling.grid(self.warps, self.shared_bytes(problem))
+        return self.step(problem, grid, weight, tiling.to_bytes(), *fields)
 
     def _sizes(self, problem: Problem) -> tuple[int, int, int, int]:
         """Channels of a block and of a split, words of a pixel's inputs, and entries of a list."""

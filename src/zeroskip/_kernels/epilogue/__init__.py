@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, has_cuda_kernels, layer_variant
-from zeroskip._kernels.problem import ACTIVATIONS, Epilogue, Pool, Problem, Step
+from zeroskip._kernels.cuda import Grid, cuda_step, divisor_bytes, has_cuda_kernels, variant_for
+from zeroskip._kernels.problem import ACTIVATIONS, NO_POOL, Epilogue, Problem, Step
 from zeroskip._runtime import nvrtc
-from zeroskip._runtime.arguments import Long, lay_out
+from zeroskip._runtime.arguments import Long
 
 _SOURCE = Path(__file__).with_name("epilogue.cu")
 
@@ -49,29 +49,17 @@ def prepare_epilogue(problem: Problem) -> Step:
     steps = [math.ceil(size / step) for size, step in zip(sizes, (*reach, 1, 1), strict=True)]
     if max(math.prod(steps), *sizes) >= 2**31 - _THREADS:
         return partial(_epilogue_in_torch, problem)
-    channel_axis, row_axis, column_axis = (
-        roles.index(role) if role in roles else -1 for role in (_CHANNEL, _ROW, _COLUMN)
-    )
-    fixed = lay_out(
-        *map(Long, (*x_strides, *residual_strides, *y_strides)),
-        *sizes,
-        channel_axis,
-        ACTIVATIONS.index(problem.activation),
-        problem.bias_dtype == torch.float32,
-        reach[0],
-        *(problem.pool or Pool(1, 1, 0)),
-        row_axis,
-        column_axis,
-        *problem.x.shape[2:],
-        divisor_bytes(*steps[:3]),
-    )
-    variant = epilogue_variant(problem)
-    blocks = math.ceil(math.prod(steps) * (32 if entry == "transpose" else 1) / _THREADS)
-    return cuda_step(variant, problem.device, blocks=blocks, threads=_THREADS, fixed=fixed, entry=entry)
+    channel, row, column = (roles.index(role) if role in roles else -1 for role in (_CHANNEL, _ROW, _COLUMN))
+    strides = map(Long, (*x_strides, *residual_strides, *y_strides))
+    epilogue = (channel, ACTIVATIONS.index(problem.activation), problem.bias_dtype == torch.float32)
+    pooling = (*(problem.pool or NO_POOL), row, column, *problem.x.shape[2:])
+    fields = (*strides, *sizes, *epilogue, reach[0], *pooling, divisor_bytes(*steps[:3]))
+    grid = Grid(math.ceil(math.prod(steps) * (32 if entry == "transpose" else 1) / _THREADS), _THREADS)
+    return cuda_step(epilogue_variant(problem), problem.device, grid, *fields, entry=entry)
 
 
 def epilogue_variant(problem: Problem) -> nvrtc.Variant:
-    return layer_variant(_SOURCE, problem)
+    return variant_for(_SOURCE, problem.dtype, problem.activation)
 
 
 def _arrange(problem: Problem) -> tuple[str, list[_Axis], tuple[int, int]]:
@@ -92,8 +80,7 @@ def _merged_axes(problem: Problem) -> list[_Axis]:
     """Four axes, y's fastest first. Neighbours that nothing tells apart merge into longer runs."""
     has_affine = problem.has_scale or problem.bias_dtype is not None
     roles = [None, _CHANNEL if has_affine else None, *((_ROW, _COLUMN) if problem.pool else (None, None))]
-    residual_strides = problem.residual.strides if problem.residual else (0, 0, 0, 0)
-    given = map(_Axis, problem.y.shape, problem.x.strides, residual_strides, problem.y.strides, roles)
+    given = map(_Axis, problem.y.shape, problem.x.strides, problem.residual_strides, problem.y.strides, roles)
     axes: list[_Axis] = []
     for axis in sorted(given, key=lambda axis: (axis.size == 1, axis.y_stride)):
         last = axes[-1] if axes else None

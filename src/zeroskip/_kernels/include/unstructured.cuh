@@ -11,7 +11,7 @@
 
 constexpr int SEGMENT = 128;  // columns
 
-// Written by `bitmask_bytes` in _kernels/unstructured/bitmask.py.
+// Written by `bitmask_fields` in _kernels/unstructured/bitmask.py.
 struct Bitmask {
   const unsigned char* bits;  // [rows, pitch]
   const Element* values;      // [count]

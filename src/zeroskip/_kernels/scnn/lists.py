@@ -38,21 +38,18 @@ class Lists(NamedTuple):
 
 def phases(problem: Problem) -> Pair:
     """Along each axis, the phases up to the last that a tap falls in."""
-    stride, _, dilation, _ = problem.convolution
-    rows, columns = (
-        1 + max(tap * gap % step for tap in range(taps))
-        for taps, step, gap in zip(problem.filter, stride, dilation, strict=True)
-    )
+    rows, columns = (1 + max(tap * gap % step for tap in range(taps)) for taps, step, gap in _axes(problem))
     return rows, columns
 
 
 def reach(problem: Problem) -> Pair:
     """How many more rows and columns of a plane a tile reads than it writes."""
-    stride, _, dilation, _ = problem.convolution
-    rows, columns = (
-        (taps - 1) * gap // step for taps, step, gap in zip(problem.filter, stride, dilation, strict=True)
-    )
+    rows, columns = ((taps - 1) * gap // step for taps, step, gap in _axes(problem))
     return rows, columns
+
+
+def _axes(problem: Problem) -> Iterator[tuple[int, int, int]]:
+    return zip(problem.filter, problem.convolution.stride, problem.convolution.dilation, strict=True)
 
 
 def lists_of(problem: Problem, weight: BitmaskWeight, filters: int) -> Lists:
@@ -86,19 +83,16 @@ def _lists_of_slab(
     problem: Problem, mask: Tensor, values: Tensor, slots: Tensor, filters: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The parts of `Lists`, with the lists' rounds in place of their starts."""
-    stride, _, dilation, groups = problem.convolution
-    channels, (phase_rows, phase_columns) = problem.x.shape[1] // groups, phases(problem)
+    stride, _, dilation, _ = problem.convolution
+    channels, (phase_rows, phase_columns) = problem.group_channels, phases(problem)
     planes, strips = channels * phase_rows * phase_columns, int(slots[-1]) // filters + 1
     row, column = mask.nonzero(as_tuple=True)
     slot, tap = slots[row], column // channels
     down, across = tap // problem.filter[1] * dilation[0], tap % problem.filter[1] * dilation[1]
     plane = (column % channels * phase_rows + down % stride[0]) * phase_columns + across % stride[1]
     reach_rows, reach_columns = reach(problem)
-    codes = (
-        (reach_rows - down // stride[0]) * 4096
-        + (reach_columns - across // stride[1]) * filters
-        + slot % filters
-    )
+    rows_left, columns_left = reach_rows - down // stride[0], reach_columns - across // stride[1]
+    codes = rows_left * 4096 + columns_left * filters + slot % filters
     units = values.new_ones(strips * filters, dtype=torch.float32)
     units[slots], suitable = _units(values, row, plane, (len(mask), planes))
     rounds, places = _deal(slot // filters * planes + plane, slot % _BANKS, strips * planes)
@@ -130,9 +124,8 @@ def _units(values: Tensor, row: Tensor, plane: Tensor, shape: Pair) -> tuple[Ten
     top = torch.frexp(magnitudes.new_zeros(rows).scatter_reduce_(0, row, magnitudes, "amax")).exponent
     # Integers make the sums, and so the units, the same on every run.
     shares = (magnitudes * torch.exp2(24.0 - top.double())[row]).ceil().long()
-    running = (
-        shares.new_zeros(rows * planes).index_add_(0, row * planes + plane, shares).view(shape).cumsum(1)
-    )
+    in_planes = shares.new_zeros(rows * planes).index_add_(0, row * planes + plane, shares)
+    running = in_planes.view(shape).cumsum(1)
     in_chunks = running - F.pad(running, (MOST_PLANES, 0))[:, :planes]
     exponents = (torch.frexp(in_chunks.amax(1) * 1.01).exponent - 24).clamp_min(1) + top
     below_top = (top[row] - torch.frexp(magnitudes).exponent - _WIDEST_SPREAD).long() * (magnitudes != 0)

@@ -5,19 +5,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import divisor_bytes, layer_variant
+from zeroskip._kernels.cuda import KernelConfig, divisor_bytes
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.output_tile import CLOCKS, SUMS_PADDING, Tiling, cluster_sizes, prefetched_bytes
-from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.problem import NO_POOL, Problem, Step
 from zeroskip._kernels.scnn.lists import MOST_PLANES, lists_of, phases, reach
-from zeroskip._runtime.arguments import lay_out
-from zeroskip._runtime.nvrtc import Variant
-
-_SOURCE = Path(__file__).with_suffix(".cu")
 
 # The sizes of patch that are compiled, in units of 32 pixels.
 _WORDS = (1, 2, 3, 5)
@@ -40,7 +35,7 @@ class _Plan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scatter:
+class Scatter(KernelConfig):
     rows: int
     columns: int
     filters: int
@@ -60,9 +55,8 @@ class Scatter:
         room = min(MOST_PLANES, (problem.target.shared_bytes - fixed) // (8 * list_size + 8))
         planes = -(-_planes(problem) // self.cluster)
         chunk = -(-planes // -(-planes // room)) if room > 0 else 0
-        return _Plan(
-            patch, planes, chunk, list_size, sums_row, sums_size, fixed + chunk * (8 * list_size + 8)
-        )
+        shared_bytes = fixed + chunk * (8 * list_size + 8)
+        return _Plan(patch, planes, chunk, list_size, sums_row, sums_size, shared_bytes)
 
     def shared_bytes(self, problem: Problem) -> int:
         return self.plan(problem).shared_bytes
@@ -89,32 +83,25 @@ class Scatter:
         waiting = chunks * (2000 + plan.chunk / self.warps * 150)
         return 2 + 0.7 * (self.cluster > 1) + blocks * (busy + epilogue + waiting / resident) / CLOCKS
 
-    def variant(self, problem: Problem) -> Variant:
+    def other_constants(self, problem: Problem) -> dict[str, int]:
         pixels = math.prod(_patch(problem, self.rows, self.columns))
-        words = next(each for each in _WORDS if 32 * each >= pixels)
-        return layer_variant(_SOURCE, problem, WORDS=words)
+        return {"WORDS": next(each for each in _WORDS if 32 * each >= pixels)}
 
     def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
         lists, tiling = lists_of(problem, weight, self.filters), self.tiling(problem)
-        plan = self.plan(problem)
-        stride, padding, _, _ = problem.convolution
-        fields = lay_out(
+        plan, (stride, padding, _, _) = self.plan(problem), problem.convolution
+        work = (
             self.filters.bit_length() - 1,
             _planes(problem),
             plan.block_planes,
             plan.chunk,
             plan.list_size,
-            lists.suits_fixed_point,
-            prefetched_bytes(problem, lists.values.nbytes) // 4,
-            math.prod(plan.patch),
-            padding[0] // stride[0],
-            padding[1] // stride[1],
-            *reach(problem),
-            plan.sums_row,
-            plan.sums_size,
-            divisor_bytes(plan.patch[1], math.prod(phases(problem)), phases(problem)[1]),
         )
-        return tiling.step(self.variant(problem), lists[:4], fields, self.warps, plan.shared_bytes)
+        weights = (lists.suits_fixed_point, prefetched_bytes(problem, lists.values.nbytes) // 4)
+        patch = (math.prod(plan.patch), padding[0] // stride[0], padding[1] // stride[1], *reach(problem))
+        divisors = divisor_bytes(plan.patch[1], math.prod(phases(problem)), phases(problem)[1])
+        fields = (tiling.to_bytes(), *work, *weights, *patch, plan.sums_row, plan.sums_size, divisors)
+        return self.step(problem, tiling.grid(self.warps, plan.shared_bytes), *lists[:4], *fields)
 
 
 def is_within_reach(problem: Problem) -> bool:
@@ -126,7 +113,7 @@ def is_within_reach(problem: Problem) -> bool:
 
 def scatter_configs(problem: Problem, weight_density: float) -> Iterator[Scatter]:
     _, _, height, width = problem.unpooled_shape
-    size, stride, _ = problem.pool or (1, 1, 0)
+    size, stride, _ = problem.pool or NO_POOL
 
     def sides(length: int, longest: tuple[int, ...]) -> list[int]:
         """Before pooling, of tiles that split `length` evenly."""
@@ -162,17 +149,15 @@ def _entries(problem: Problem, filters: int, weight_density: float) -> float:
 def _patch(problem: Problem, rows: int, columns: int) -> tuple[int, int]:
     """The most rows and columns of a plane that one tile reads inside the image."""
     tiling, (stride, padding, _, _) = Tiling(problem, rows, columns, 32), problem.convolution
-    _, pool_stride, pool_padding = problem.pool or (1, 1, 0)
+    _, pool_stride, pool_padding = problem.pool or NO_POOL
 
     def most(axis: int) -> int:
         first = padding[axis] // stride[axis]
         end = -(-(problem.x.shape[2 + axis] + padding[axis]) // stride[axis])
         side, step = (rows, columns)[axis] + reach(problem)[axis], tiling.pooled[axis] * pool_stride
         # Past the first tile that starts inside the image, none reads more of it.
-        starts = [
-            index * step - pool_padding
-            for index in range(min(tiling.counts[1 - axis], (first + pool_padding) // step + 2))
-        ]
+        count = min(tiling.counts[1 - axis], (first + pool_padding) // step + 2)
+        starts = [index * step - pool_padding for index in range(count)]
         return max(1, *(min(start + side, end) - max(start, first) for start in starts))
 
     return most(0), most(1)

@@ -98,6 +98,5 @@ def _problems(problem: Problem) -> tuple[Problem, Problem]:
     if problem.pool is not None:
         layout: Layout = "channels_last" if problem.y.strides[1] == 1 else "feature_major"
         place = buffer(problem.unpooled_shape, layout)
-    return replace(problem, y=place, bias_dtype=None, activation=None, pool=None), replace(
-        problem, residual=place
-    )
+    first = replace(problem, y=place, bias_dtype=None, activation=None, pool=None)
+    return first, replace(problem, residual=place)

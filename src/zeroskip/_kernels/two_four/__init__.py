@@ -10,6 +10,7 @@ from zeroskip._kernels.layout import ALIGNMENT, round_up
 from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Family, Problem, Step
 from zeroskip._kernels.two_four.choice import Config, able_configs, ranked_configs
+from zeroskip._kernels.two_four.weight import meta_weight
 from zeroskip._runtime import nvrtc
 
 
@@ -32,10 +33,10 @@ class TwoFourFamily(Family):
         return weight.device.type == "cuda" and isinstance(weight, TwoFourWeight)
 
     def configs(self, problem: Problem, weight: TwoFourWeight) -> list[Config]:
-        return ranked_configs(problem.flattened(), weight)
+        return list(ranked_configs(problem.flattened(), meta_weight(weight)))
 
     def prepare(self, problem: Problem, weight: TwoFourWeight, config: Config) -> Step:
         problem = problem.flattened()
-        able = able_configs(problem, weight)
+        able = able_configs(problem, meta_weight(weight))
         compile_for_every_size(problem, able, lambda form: [v for each in able for v in each.variants(form)])
         return config.prepare(problem, weight)

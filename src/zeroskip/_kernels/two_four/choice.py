@@ -1,4 +1,4 @@
-"""Which 2:4 configurations can run a problem, and which is likely the fastest."""
+"""Which 2:4 configurations can run a problem, and which is likely the fastest, for a `meta_weight`."""
 
 import math
 from dataclasses import replace
@@ -11,7 +11,7 @@ from zeroskip._kernels.ranking import shortlist
 from zeroskip._kernels.two_four.estimate import Config, microseconds
 from zeroskip._kernels.two_four.warp import Warp
 from zeroskip._kernels.two_four.warpgroup import Warpgroup
-from zeroskip._kernels.two_four.weight import has_column_choice, meta_weight, tile_rows
+from zeroskip._kernels.two_four.weight import has_column_choice, tile_rows
 
 _MOST_CONFIGS = 5
 _MOST_SLOWDOWN = 1.5
@@ -47,16 +47,8 @@ WARP_CONFIGS = [
 ]
 
 
-def able_configs(problem: Problem, weight: TwoFourWeight) -> tuple[Config, ...]:
-    return _able(problem, meta_weight(weight))
-
-
-def ranked_configs(problem: Problem, weight: TwoFourWeight) -> list[Config]:
-    return list(_ranked(problem, meta_weight(weight)))
-
-
 @lru_cache(maxsize=1024)  # A model's layers are much alike, and all meet each new number of tokens.
-def _able(problem: Problem, weight: TwoFourWeight) -> tuple[Config, ...]:
+def able_configs(problem: Problem, weight: TwoFourWeight) -> tuple[Config, ...]:
     configs: list[Config] = [config for config in WARP_CONFIGS if _warp_can_run(config, problem, weight)]
     if problem.target.is_hopper:
         configs += [config for config in WARPGROUP_CONFIGS if _warpgroup_can_run(config, problem, weight)]
@@ -64,8 +56,8 @@ def _able(problem: Problem, weight: TwoFourWeight) -> tuple[Config, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _ranked(problem: Problem, weight: TwoFourWeight) -> list[Config]:
-    estimates = [(microseconds(config, problem, weight), config) for config in _able(problem, weight)]
+def ranked_configs(problem: Problem, weight: TwoFourWeight) -> list[Config]:
+    estimates = [(microseconds(config, problem, weight), config) for config in able_configs(problem, weight)]
     return [config for _, config in shortlist(estimates, _MOST_CONFIGS, _MOST_SLOWDOWN)]
 
 
@@ -82,16 +74,10 @@ def _warpgroup_can_run(config: Warpgroup, problem: Problem, weight: TwoFourWeigh
         return is_addressable and (rows == config.rows or (config.rows == 64 and rows >= 16))
     stride, padding, dilation, _ = problem.convolution
     reach = max(*padding, *((taps - 1) * step for taps, step in zip(problem.filter, dilation, strict=True)))
-    return (
-        rows == config.rows
-        and _has_whole_chunks(problem, weight, 64)
-        and max(stride) <= _LARGEST_STRIDE
-        and reach <= _LARGEST_REACH
-        and (
-            config.input != "sliding"
-            or (problem.filter[1], stride[1], padding[1], dilation[1]) == (3, 1, 1, 1)
-        )
-    )
+    if config.input == "sliding" and (problem.filter[1], stride[1], padding[1], dilation[1]) != (3, 1, 1, 1):
+        return False
+    fits_windows = max(stride) <= _LARGEST_STRIDE and reach <= _LARGEST_REACH
+    return rows == config.rows and _has_whole_chunks(problem, weight, 64) and fits_windows
 
 
 def _has_whole_chunks(problem: Problem, weight: TwoFourWeight, channels: int) -> bool:

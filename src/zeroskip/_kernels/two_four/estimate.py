@@ -57,17 +57,15 @@ def _warpgroup_microseconds(config: Warpgroup, problem: Problem, weight: TwoFour
 
 def _warp_microseconds(config: Warp, problem: Problem, weight: TwoFourWeight) -> float:
     positions = problem.y.positions
-    tiles = math.ceil(weight.shape[0] / tile_rows(problem, weight, config.rows)) * math.ceil(
-        positions / config.width
-    )
+    row_tiles = math.ceil(weight.shape[0] / tile_rows(problem, weight, config.rows))
+    tiles = row_tiles * math.ceil(positions / config.width)
     in_turn = math.ceil(tiles / problem.target.multiprocessors)
     resident = min(in_turn, max(1, problem.target.shared_bytes // config.shared_bytes), 512 // config.threads)
     x_bytes, weight_bytes = 128 * config.width, 72 * config.rows
     read = x_bytes * (1 + config.row_warps) + weight_bytes * (1 + config.column_warps)
     loaded = 128 * min(config.width, positions) + weight_bytes
-    step = overlapped(
-        read / _WARP_SHARED_RATE, loaded / _L2_RATE, _WARP_TURN_LATENCY / config.splits / resident
-    )
+    latency = _WARP_TURN_LATENCY / config.splits / resident
+    step = overlapped(read / _WARP_SHARED_RATE, loaded / _L2_RATE, latency)
     steps = math.ceil(step_count(weight) / config.splits) * config.splits
     output = 2 * config.rows * config.width * config.splits / _WARP_OUTPUT_RATE
     busy = steps * step * (_GATHER_PENALTY if config.gathers else 1)

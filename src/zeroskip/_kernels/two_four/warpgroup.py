@@ -3,25 +3,22 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Literal, get_args
 
 from torch import Tensor
 
 from zeroskip._formats import TwoFourWeight
-from zeroskip._kernels.cuda import divisor_bytes, layer_bytes, layer_variant
+from zeroskip._kernels.cuda import KernelConfig, divisor_bytes, layer_bytes
 from zeroskip._kernels.layout import ALIGNMENT, Strided, round_up
 from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_staging, prepare_staged
 from zeroskip._kernels.two_four.channels_last import channels_last_staging, matrix_pitch
-from zeroskip._kernels.two_four.weight import tile_rows, weight_bytes, weight_tensors
+from zeroskip._kernels.two_four.weight import tile_rows, weight_fields
 from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.gpu import hopper_shared_bytes
 from zeroskip._runtime.launch import Launch
 from zeroskip._runtime.nvrtc import Variant
 from zeroskip._runtime.tensor_map import NO_TENSOR, Extent, TensorMap, box_map, window_map
-
-_SOURCE = Path(__file__).with_suffix(".cu")
 
 _MOST_STAGES = 16
 
@@ -29,7 +26,7 @@ Input = Literal["boxes", "sliding", "gathered"]
 
 
 @dataclass(frozen=True)
-class Warpgroup:
+class Warpgroup(KernelConfig):
     """warpgroup.cu explains the fields."""
 
     rows: int
@@ -41,13 +38,15 @@ class Warpgroup:
     pair: int = 1
     """Blocks that share each load of the weights."""
 
+    constants = ("TEAMS", "STACK", "WIDTH", "PAIR", "STAGES", "BLOCKS", "PANEL_WIDTH")
+
     @property
     def teams(self) -> int:
         return 1 if self.rows == 64 else 2
 
     @property
     def threads(self) -> int:
-        has_producer_warpgroup = self.input == "gathered" or self._stack * self.width > 256
+        has_producer_warpgroup = self.input == "gathered" or self.stack * self.width > 256
         return 128 * self.teams + (128 if has_producer_warpgroup else 32)
 
     @cached_property
@@ -57,22 +56,22 @@ class Warpgroup:
 
     @property
     def _output_orders(self) -> tuple[bool, ...]:
-        """The values that `feature_major_y` can take."""
+        """The values that FEATURE_MAJOR_Y can take."""
         return (False, True) if self.width % 64 == 0 and self.input != "sliding" else (False,)
 
     @property
-    def _stack(self) -> int:
+    def stack(self) -> int:
         return self.rows // self.teams // 64
 
     @property
-    def _panel_width(self) -> int:
+    def panel_width(self) -> int:
         if self.input == "sliding":
             return self.width
         return {256: 128, 192: 64}.get(self.width, self.width)
 
     def _shared_bytes(self, stages: int) -> int:
         x_rows = (stages + 4) // 3 * (self.width + 8) if self.input == "sliding" else stages * self.width
-        panel_rows = self.teams * round_up(self._panel_width, 16)
+        panel_rows = self.teams * round_up(self.panel_width, 16)
         return 128 * (x_rows + panel_rows) + stages * (72 * self.rows + 16) + 8 * self.teams
 
     def tile_positions(self, problem: Problem) -> int:
@@ -90,9 +89,8 @@ class Warpgroup:
 
     def staging(self, problem: Problem, weight: TwoFourWeight) -> Staging:
         by_layout = channels_last_staging(problem), aligned_staging(problem, allow_short_run=True)
-        return Staging(
-            by_layout[self.input == "gathered"].x, by_layout[self._writes_feature_major(problem, weight)].y
-        )
+        x = by_layout[self.input == "gathered"].x
+        return Staging(x, by_layout[self._writes_feature_major(problem, weight)].y)
 
     def _writes_feature_major(self, problem: Problem, weight: TwoFourWeight) -> bool:
         """Positions leave in the order of x. Only tokens have the same order in both layouts."""
@@ -103,43 +101,30 @@ class Warpgroup:
             return True
         return True in self._output_orders and aligned_staging(problem, allow_short_run=True).y is None
 
-    def variant(self, problem: Problem, *, feature_major_y: bool) -> Variant:
-        return layer_variant(
-            _SOURCE,
-            problem,
-            TEAMS=self.teams,
-            STACK=self._stack,
-            WIDTH=self.width,
-            INPUT=get_args(Input).index(self.input),
-            PAIR=self.pair,
-            STAGES=self.stages,
-            BLOCKS=self.blocks,
-            FEATURE_MAJOR_Y=feature_major_y,
-            PANEL_WIDTH=self._panel_width,
-        )
+    def other_constants(self, problem: Problem) -> dict[str, int]:
+        return {"INPUT": get_args(Input).index(self.input)}
 
     def variants(self, problem: Problem) -> list[Variant]:
-        return [self.variant(problem, feature_major_y=order) for order in self._output_orders]
+        return [self.variant(problem, FEATURE_MAJOR_Y=order) for order in self._output_orders]
 
     def prepare(self, problem: Problem, weight: TwoFourWeight) -> Step:
         prepare = partial(self._prepare, weight, self._writes_feature_major(problem, weight))
         return prepare_staged(problem, self.staging(problem, weight), prepare)
 
     def _prepare(self, weight: TwoFourWeight, feature_major_y: bool, problem: Problem) -> Step:
-        tensors = weight_tensors(weight, gathers=self.input == "gathered")
+        fields = weight_fields(problem, weight, gathers=self.input == "gathered")
         rows, units = tile_rows(problem, weight, self.rows), math.prod(self.units(problem, weight))
-        tiling = self._tiling(problem, weight)
         launch = Launch(
-            self.variant(problem, feature_major_y=feature_major_y),
+            self.variant(problem, FEATURE_MAJOR_Y=feature_major_y),
             problem.device,
             blocks=self.pair * min(units, self.blocks * problem.target.multiprocessors // self.pair),
             threads=self.threads,
             tensor_maps=5,
             pointers=5,
-            fixed=lay_out(*tensors, weight_bytes(problem, weight), layer_bytes(problem), tiling),
+            fixed=lay_out(*fields, layer_bytes(problem), *self._tiling(problem, weight)),
             shared_bytes=self._shared_bytes(self.stages),
         )
-        values_map, codes_map = self._weight_maps(tensors[0], tensors[1])
+        values_map, codes_map = self._weight_maps(weight.parts["values"], weight.parts["codes"])
         x_map = self._x_map(problem)
         y_map, residual_map = (
             self._output_map(problem, place, rows, feature_major_y)
@@ -161,29 +146,23 @@ class Warpgroup:
                 residual_address,
                 0,
             )
-            return tensors  # Naming them here keeps their memory alive as long as the step.
+            return fields  # Naming them here keeps their tensors alive as long as the step.
 
         return step
 
-    def _tiling(self, problem: Problem, weight: TwoFourWeight) -> bytes:
+    def _tiling(self, problem: Problem, weight: TwoFourWeight) -> tuple[int | bytes, ...]:
         """The end of `Arguments` in warpgroup_plan.cuh."""
         row_units, position_units = self.units(problem, weight)
         band = math.ceil(row_units / math.ceil(weight.nbytes / (0.4 * problem.target.l2_bytes)))
-        return lay_out(
-            tile_rows(problem, weight, self.rows),
-            self.tile_positions(problem),
-            _x_is_matrix(problem),
-            row_units * position_units,
-            row_units // band,
-            divisor_bytes(band * position_units, band, row_units % band or 1, problem.x.shape[3] + 1),
-        )
+        tile = (tile_rows(problem, weight, self.rows), self.tile_positions(problem))
+        divisors = divisor_bytes(band * position_units, band, row_units % band or 1, problem.x.shape[3] + 1)
+        return *tile, _x_is_matrix(problem), row_units * position_units, row_units // band, divisors
 
     def _weight_maps(self, values: Tensor, codes: Tensor) -> tuple[bytes, bytes]:
         (rows, pitch), (steps, code_rows, _) = values.shape, codes.shape
         values_map = box_map(values.device, Extent((pitch, rows), (pitch,)), (32, self.rows), swizzle=64)
-        codes_map = box_map(
-            codes.device, Extent((code_rows, steps), (code_rows,), 8), (self.rows, 1), swizzle=0
-        )
+        codes_extent = Extent((code_rows, steps), (code_rows,), 8)
+        codes_map = box_map(codes.device, codes_extent, (self.rows, 1), swizzle=0)
         return values_map(values.data_ptr()), codes_map(codes.data_ptr())
 
     def _x_map(self, problem: Problem) -> TensorMap:
@@ -210,7 +189,7 @@ class Warpgroup:
             pitch = place.strides[1] or round_up(place.positions, ALIGNMENT)
             extent = Extent((place.positions, place.shape[1]), (pitch,))
             return box_map(problem.device, extent, (64, min(rows, 64)), swizzle=128)
-        positions = self.tile_positions(problem) if self.input == "sliding" else self._panel_width
+        positions = self.tile_positions(problem) if self.input == "sliding" else self.panel_width
         return box_map(problem.device, _matrix_extent(place), (64, positions), swizzle=128)
 
 

@@ -4,7 +4,7 @@
 #include "layer.cuh"
 #include "warp.cuh"
 
-// Written by `weight_bytes` in weight.py.
+// Written by `weight_fields` in weight.py.
 struct Weight {
   const Element* values;  // [rows, pitch]
   const u64* codes;       // [steps, rows rounded up to even]

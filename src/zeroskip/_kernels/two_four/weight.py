@@ -5,13 +5,12 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from zeroskip._formats import TwoFourWeight
 from zeroskip._formats.patterns import Pattern
 from zeroskip._formats.two_four import run_columns
 from zeroskip._kernels.problem import Problem
-from zeroskip._runtime.arguments import lay_out
+from zeroskip._runtime.arguments import Field
 
 
 def meta_weight(weight: TwoFourWeight) -> TwoFourWeight:
@@ -42,24 +41,14 @@ def tile_rows(problem: Problem, weight: TwoFourWeight, most: int) -> int:
     return math.gcd(most, *(share for share in shares if share < rows))
 
 
-def weight_tensors(weight: TwoFourWeight, *, gathers: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The values, the codes and, for a kernel that gathers, the table of columns."""
-    parts = weight.parts
-    if not gathers:
-        return parts["values"], parts["codes"], None
-    if has_column_choice(weight):
-        return parts["values"], parts["codes"], parts["columns"]
-    columns = weight.derive("all columns", lambda: run_columns(weight.shape, 4, weight.device).view(1, -1))
-    return parts["values"], parts["codes"], columns
-
-
-def weight_bytes(problem: Problem, weight: TwoFourWeight) -> bytes:
-    """`Weight` of weight.cuh, after its addresses."""
-    rows = weight.shape[0]
-    return lay_out(
-        *weight.parts["values"].shape,
-        step_count(weight),
-        4 * weight.quads,
-        weight.pattern.rows if has_column_choice(weight) else rows,
-        rows // problem.convolution.groups,
-    )
+def weight_fields(problem: Problem, weight: TwoFourWeight, *, gathers: bool) -> tuple[Field, ...]:
+    """`Weight` of weight.cuh. Only a kernel that gathers gets a table of columns."""
+    parts, rows = weight.parts, weight.shape[0]
+    columns = parts.get("columns") if gathers else None
+    if gathers and columns is None:
+        columns = weight.derive(
+            "all columns", lambda: run_columns(weight.shape, 4, weight.device).view(1, -1)
+        )
+    sizes = (*parts["values"].shape, step_count(weight), 4 * weight.quads)
+    vector_rows = weight.pattern.rows if has_column_choice(weight) else rows
+    return parts["values"], parts["codes"], columns, *sizes, vector_rows, rows // problem.convolution.groups

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._runtime.arguments import lay_out
+from zeroskip._runtime.arguments import Field
 
 SEGMENT = 128
 """Columns between two entries of the table of starts."""
@@ -26,10 +26,10 @@ def bitmask_tensors(weight: BitmaskWeight) -> Sequence[Tensor]:
     return weight.parts["bitmask"], weight.parts["values"], starts
 
 
-def bitmask_bytes(weight: BitmaskWeight) -> bytes:
-    """What follows the addresses of `bitmask_tensors`, padded to their alignment."""
+def bitmask_fields(weight: BitmaskWeight) -> Sequence[Field]:
+    """The last pads the struct to the alignment of its addresses."""
     pitch, count = weight.parts["bitmask"].shape[1], weight.parts["values"].numel()
-    return lay_out(*weight.matrix_shape, pitch, segment_count(weight), count, 0)
+    return *bitmask_tensors(weight), *weight.matrix_shape, pitch, segment_count(weight), count, 0
 
 
 def longest_run(weight: BitmaskWeight, segments: int) -> int:
@@ -52,8 +52,7 @@ def _starts(weight: BitmaskWeight) -> Tensor:
     counts = (bits & 15) + (bits >> 4)
     # The empty segment after each row makes its start the end of the row.
     padding = (segment_count(weight) + 1) * SEGMENT // 8 - pitch
-    counts = (
-        F.pad(counts, (0, padding, 0, -rows % TILE_ROWS)).view(-1, SEGMENT // 8).sum(1, dtype=torch.int32)
-    )
+    counts = F.pad(counts, (0, padding, 0, -rows % TILE_ROWS))
+    counts = counts.view(-1, SEGMENT // 8).sum(1, dtype=torch.int32)
     starts = counts.cumsum(0, dtype=torch.int32) - counts
     return starts.view(-1, 2, 8, segment_count(weight) + 1).permute(0, 3, 2, 1).contiguous()

@@ -3,25 +3,20 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import LARGEST_FILTER, cuda_step, divisor_bytes, layer_bytes, layer_variant
+from zeroskip._kernels.cuda import LARGEST_FILTER, Grid, divisor_bytes, layer_bytes
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.staging import Staging, prepare_staged
-from zeroskip._kernels.unstructured.bitmask import SEGMENT, bitmask_bytes, bitmask_tensors
-from zeroskip._kernels.unstructured.work import Work, staged_input, staged_output
-from zeroskip._runtime.nvrtc import Variant
-
-_SOURCE = Path(__file__).with_suffix(".cu")
+from zeroskip._kernels.staging import Staging
+from zeroskip._kernels.unstructured.bitmask import SEGMENT, bitmask_fields
+from zeroskip._kernels.unstructured.work import UnstructuredConfig, Work, lane_staging
 
 LOADS = (1, 2, 4)
 _MOST_WARPS = 32
 
 
 @dataclass(frozen=True)
-class Direct:
+class Direct(UnstructuredConfig):
     loads: int
     """Positions in one lane."""
     filters: int
@@ -29,15 +24,14 @@ class Direct:
     splits: int
     """Warps that share out a filter's columns."""
 
+    constants = ("LOADS",)
+
     def blocks(self, problem: Problem) -> int:
         tiles = math.ceil(math.prod(problem.unpooled_shape) / problem.y.shape[1] / (32 * self.loads))
         return math.ceil(problem.y.shape[1] / self.filters) * tiles
 
     def staging(self, problem: Problem) -> Staging:
-        return Staging(staged_input(problem), staged_output(problem))
-
-    def variant(self, problem: Problem) -> Variant:
-        return layer_variant(_SOURCE, problem, LOADS=self.loads)
+        return lane_staging(problem)
 
     def guess_microseconds(self, work: Work) -> float:
         """A launch, then issue slots beside each wave's latency. From timings on an H100.
@@ -49,26 +43,15 @@ class Direct:
         segments = math.ceil(work.columns / SEGMENT / self.splits)
         nonzeros = min(segments * SEGMENT, work.columns) * work.density
         issue = in_turn * warps * (0.05 + (nonzeros + 8) * (0.0008 + 0.0014 * self.loads))
-        latency = math.ceil(in_turn / (_MOST_WARPS // warps)) * (
-            1.2 + nonzeros * 0.03 * max(1, self.loads / 2)
-        )
+        waves = math.ceil(in_turn / (_MOST_WARPS // warps))
+        latency = waves * (1.2 + nonzeros * 0.03 * max(1, self.loads / 2))
         return 1.2 + math.hypot(issue, latency) * (1 if work.problem.is_pointwise else 1.2)
 
-    def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
-        return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))
-
-    def _prepare(self, weight: BitmaskWeight, problem: Problem) -> Step:
+    def kernel_step(self, problem: Problem, weight: BitmaskWeight) -> Step:
         rows, warps = weight.shape[0], self.filters * self.splits
-        divisors = (self.splits, math.ceil(rows / self.filters), problem.group_filters)
-        return cuda_step(
-            self.variant(problem),
-            problem.device,
-            blocks=self.blocks(problem),
-            threads=32 * warps,
-            fixed=bitmask_bytes(weight) + layer_bytes(problem) + divisor_bytes(*divisors),
-            tensors=bitmask_tensors(weight),
-            shared_bytes=512 * warps,
-        )
+        divisors = divisor_bytes(self.splits, math.ceil(rows / self.filters), problem.group_filters)
+        grid = Grid(self.blocks(problem), 32 * warps, 512 * warps)
+        return self.step(problem, grid, *bitmask_fields(weight), layer_bytes(problem), divisors)
 
 
 def direct_configs(work: Work) -> Iterator[Direct]:

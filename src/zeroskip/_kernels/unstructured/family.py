@@ -1,9 +1,8 @@
 """Ranks the configurations of the kernels for unstructured weights, and holds what their families share."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Protocol
 
 import torch
 
@@ -15,9 +14,9 @@ from zeroskip._kernels.ranking import shortlist
 from zeroskip._kernels.unstructured.bitmask import MOST_WEIGHTS
 from zeroskip._kernels.unstructured.direct import LOADS, Direct, direct_configs
 from zeroskip._kernels.unstructured.search import guess_microseconds, mappings, tiled_configs
-from zeroskip._kernels.unstructured.tiled import held_configs
+from zeroskip._kernels.unstructured.tiled import Tiled, held_configs
 from zeroskip._kernels.unstructured.unpack import unpack_variant
-from zeroskip._kernels.unstructured.work import Work
+from zeroskip._kernels.unstructured.work import UnstructuredConfig, Work
 from zeroskip._runtime import nvrtc
 
 # A configuration is timed if its guessed time is within this factor of the best guess.
@@ -27,18 +26,15 @@ _MOST_CONFIGS = 10
 _MOST_PACKINGS = 3
 
 
-class Config(Hashable, Protocol):
-    def variant(self, problem: Problem) -> nvrtc.Variant: ...
-
-    def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step: ...
-
-
-Guess = tuple[float, Config]
+Guess = tuple[float, UnstructuredConfig]
 """Microseconds on an H100, copies included."""
 
 
 class UnstructuredFamily(Family):
     """The kernels that run any layer. A family may add its own."""
+
+    is_linear: bool
+    """Whether it is the family for linear layers, or the one for convolutions."""
 
     def guesses(self, work: Work) -> Iterator[Guess]:
         for direct in direct_configs(work):
@@ -50,15 +46,18 @@ class UnstructuredFamily(Family):
 
     def variants(self, problem: Problem, weight: BitmaskWeight) -> list[nvrtc.Variant]:
         """All that another number of tokens could need."""
-        tiled = (
-            [] if weight.saves_memory else [mapping.variant(problem) for mapping in mappings(problem.dtype)]
-        )
+        usable = [] if weight.saves_memory else mappings(problem.dtype)
+        tiled = [Tiled(mapping, (1, 1, 1), 1, 1, 1).variant(problem) for mapping in usable]
         direct = [Direct(loads, 1, 1).variant(problem) for loads in LOADS]
         return [*direct, *tiled, epilogue_variant(problem), unpack_variant(problem.dtype)]
 
     def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, BitmaskWeight):
             return f"it needs the pattern unstructured, and the pattern is {weight.pattern}"
+        if self.is_linear and len(weight.shape) != 2:
+            return "it runs linear layers, and 'tetris' runs convolutions"
+        if not self.is_linear and len(weight.shape) == 2:
+            return "it runs convolutions, and 'csr' runs linear layers"
         if reason := why_not_cuda(problem):
             return reason
         if weight.shape.numel() > MOST_WEIGHTS:
@@ -69,6 +68,10 @@ class UnstructuredFamily(Family):
             return "the filter is too large for it" + (" to save memory" if weight.saves_memory else "")
         return nvrtc.why_unavailable()
 
+    def is_meant_for(self, weight: StoredWeight) -> bool:
+        is_own = isinstance(weight, BitmaskWeight) and (len(weight.shape) == 2) == self.is_linear
+        return is_own and weight.device.type == "cuda"
+
     def ranked(self, problem: Problem, weight: BitmaskWeight) -> Sequence[Guess]:
         work, held = Work.of(problem, weight), held_configs(weight, problem)
         if len(held) < _MOST_PACKINGS:
@@ -78,13 +81,13 @@ class UnstructuredFamily(Family):
         ]
         return sorted([*tiled, *_shortlist(self, replace(work, in_place=True))], key=lambda guess: guess[0])
 
-    def configs(self, problem: Problem, weight: BitmaskWeight) -> list[Config]:
+    def configs(self, problem: Problem, weight: BitmaskWeight) -> list[UnstructuredConfig]:
         return [config for _, config in self.ranked(problem, weight)]
 
     def is_promising(self, problem: Problem, weight: BitmaskWeight) -> bool:
         return self.ranked(problem, weight)[0][0] < unpacking_microseconds(problem, weight)
 
-    def prepare(self, problem: Problem, weight: BitmaskWeight, config: Config) -> Step:
+    def prepare(self, problem: Problem, weight: BitmaskWeight, config: UnstructuredConfig) -> Step:
         if len(weight.shape) == 2:
             # A copy out takes the activation over where it also adds the residual.
             forms = [problem, replace(problem, activation=None)] if problem.residual else [problem]
@@ -103,9 +106,8 @@ def unpacking_microseconds(problem: Problem, weight: BitmaskWeight) -> float:
 
 @lru_cache(maxsize=1024)
 def _shortlist(family: UnstructuredFamily, work: Work) -> Sequence[Guess]:
-    return shortlist(
-        family.guesses(work), _MOST_CONFIGS, _WORTH_TIMING, lambda each: each.variant(work.problem)
-    )
+    guesses = family.guesses(work)
+    return shortlist(guesses, _MOST_CONFIGS, _WORTH_TIMING, lambda each: each.variant(work.problem))
 
 
 @lru_cache(maxsize=256)

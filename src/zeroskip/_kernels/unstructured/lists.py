@@ -100,10 +100,8 @@ def pack_lists(weight: BitmaskWeight, packing: Packing) -> Lists:
     height, group_channels = weight.shape[:2]
     row, column = weight.bits().nonzero().unbind(1)
     channel = column % group_channels + row // (height // packing.groups) % packing.merged * group_channels
-    stage, stages = (
-        channel // packing.stage_channels,
-        math.ceil(packing.merged * group_channels / packing.stage_channels),
-    )
+    stage = channel // packing.stage_channels
+    stages = math.ceil(packing.merged * group_channels / packing.stage_channels)
     tap_offsets = torch.tensor(packing.tap_offsets, device=device)
     cell = channel % packing.stage_channels * packing.plane + tap_offsets[column // group_channels]
 
@@ -115,11 +113,8 @@ def pack_lists(weight: BitmaskWeight, packing: Packing) -> Lists:
     number, place = seat_of * packing.splits + rank % packing.splits, rank // packing.splits
     in_warp, walk = number % packing.lists, number // packing.lists
     sets_in_chunk, chunks = packing.warps * packing.passes, len(rows) * stages
-    set_ = (
-        (block_of * stages + stage) * sets_in_chunk
-        + walk % packing.warps * packing.passes
-        + walk // packing.warps
-    )
+    in_chunk = walk % packing.warps * packing.passes + walk // packing.warps
+    set_ = (block_of * stages + stage) * sets_in_chunk + in_chunk
     list_ = set_ * packing.lists + in_warp
 
     in_unit = 8 // values.element_size()
@@ -136,9 +131,8 @@ def pack_lists(weight: BitmaskWeight, packing: Packing) -> Lists:
     words = torch.zeros(4 * total, dtype=torch.int32, device=device)
     words[4 * starts[:-1, None] + torch.arange(sets_in_chunk + 1, device=device)] = headers.int()
     unit = (starts[:-1, None] + headers[:, :-1]).flatten()[set_] + place // in_unit * packing.lists + in_warp
-    words.view(total * in_unit, -1)[unit * in_unit + place % in_unit] = encoded(
-        cell, values, packing.cell_bytes
-    )
+    nonzeros = encoded(cell, values, packing.cell_bytes)
+    words.view(total * in_unit, -1)[unit * in_unit + place % in_unit] = nonzeros
     return Lists(words.view(-1, 4), starts.int(), torch.from_numpy(rows).to(device), longest)
 
 

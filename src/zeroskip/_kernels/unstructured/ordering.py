@@ -52,9 +52,8 @@ def order_by_bank(lists: Tensor, banks: Tensor, lengths: Tensor, width: int) -> 
     chosen = torch.empty(sets, width, int(lengths.max()), dtype=torch.int8, device=device)
     for place in range(chosen.shape[2]):
         left = counts.sum(2)
-        appeal = torch.where(
-            counts > 0, (counts.sum(1, keepdim=True, dtype=torch.int32) + counts) * 4 + taste, 0
-        )
+        fullness = counts.sum(1, keepdim=True, dtype=torch.int32) + counts
+        appeal = torch.where(counts > 0, fullness * 4 + taste, 0)
         priority = left * width + lanes + 1
         must_go = left >= (lengths[:, None] - place).clamp(min=1)
         bank = torch.full_like(left, width)

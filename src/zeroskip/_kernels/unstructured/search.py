@@ -94,9 +94,8 @@ def _shape_of(work: Work, mapping: Mapping, tile: Triple) -> Shape:
     depth = tile[0] // mapping.wide(work.problem.dtype)
     padding = MOST_ROW_PADDING if tile[1] > 1 else 0
     tiles = math.prod(tile_counts(work.problem, tile))
-    return Shape(
-        tiles, depth * rows * columns, tile, depth * rows * (columns + padding) + (mapping.lanes == 1)
-    )
+    plane = depth * rows * (columns + padding) + (mapping.lanes == 1)
+    return Shape(tiles, depth * rows * columns, tile, plane)
 
 
 def _best_shapes(work: Work, mapping: Mapping) -> list[Shape]:
@@ -167,16 +166,12 @@ def guess_microseconds(config: Tiled, work: Work) -> float:
     copies *= 0.4 if config.loads_boxes(problem) else 1
     reads = steps * (mapping.loads * mapping.cell_bytes / 4 * conflicts + rates.step) * rates.read
     instructions = mapping.loads * (2 + wide * (2 if wide == 8 else 1)) + 8
-    latency = (
-        mapping.passes * length * stages * (rates.step_latency + rates.instruction_latency * instructions)
-    )
+    step_latency = rates.step_latency + rates.instruction_latency * instructions
+    latency = mapping.passes * length * stages * step_latency
     memory = list_bytes * filter_blocks / in_turn * rates.memory_byte
     busy = overlapped(reads, steps * instructions * rates.issue, latency / resident, memory, power=3)
-    meeting = (
-        stages
-        * (rates.stage + rates.tail * math.sqrt(length) * instructions)
-        * (1 if config.buffers == 2 else 0.5)
-    )
+    meeting = stages * (rates.stage + rates.tail * math.sqrt(length) * instructions)
+    meeting *= 1 if config.buffers == 2 else 0.5
     outputs = math.prod(config.tile) * config.filters * (rates.output + rates.split * config.splits)
     alone = (meeting + rates.block + rates.first_byte * stage_bytes) / resident
     return rates.launch + in_turn * (busy + copies + list_bytes * rates.list_byte + outputs + alone) / _CLOCKS

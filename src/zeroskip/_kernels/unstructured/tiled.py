@@ -3,24 +3,19 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, layer_variant
+from zeroskip._kernels.cuda import Grid, divisor_bytes, layer_bytes
 from zeroskip._kernels.layout import Strided, round_up
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.staging import Staging, aligned_buffer, prepare_staged
+from zeroskip._kernels.staging import Staging, aligned_buffer
 from zeroskip._kernels.unstructured.lists import Packing, lists_of
 from zeroskip._kernels.unstructured.tiles import Axis, Tables, Tiling, Triple, axis_of, tables_of
-from zeroskip._kernels.unstructured.work import staged_input, staged_output
-from zeroskip._runtime.arguments import lay_out
-from zeroskip._runtime.nvrtc import Variant
+from zeroskip._kernels.unstructured.work import UnstructuredConfig, lane_staging
 from zeroskip._runtime.tensor_map import NO_TENSOR, Extent, TensorMap, box_map
-
-_SOURCE = Path(__file__).with_suffix(".cu")
 
 _LONGEST_BOX = 256
 
@@ -46,23 +41,15 @@ class Mapping(NamedTuple):
         return 16 // dtype.itemsize if self.vector else 1
 
     def staging(self, problem: Problem) -> Staging:
-        x = problem.x
+        x, staging = problem.x, lane_staging(problem)
         if not self.vector:
-            return Staging(staged_input(problem), staged_output(problem))
-        staged = (
-            None
-            if _is_in_cells(x, self.wide(problem.dtype))
-            else Strided.of(x.shape, aligned_buffer(x.shape).strides)
-        )
-        return Staging(staged, staged_output(problem))
-
-    def variant(self, problem: Problem) -> Variant:
-        constants = {name.upper(): value for name, value in self._asdict().items()}
-        return layer_variant(_SOURCE, problem, **constants)
+            return staging
+        fits = _is_in_cells(x, self.wide(problem.dtype))
+        return Staging(None if fits else Strided.of(x.shape, aligned_buffer(x.shape).strides), staging.y)
 
 
 @dataclass(frozen=True)
-class Tiled:
+class Tiled(UnstructuredConfig):
     mapping: Mapping
     tile: Triple
     warps: int
@@ -80,21 +67,20 @@ class Tiled:
     def staging(self, problem: Problem) -> Staging:
         return self.mapping.staging(problem)
 
-    def variant(self, problem: Problem) -> Variant:
-        return self.mapping.variant(problem)
+    def other_constants(self, problem: Problem) -> dict[str, int]:
+        return {name.upper(): value for name, value in self.mapping._asdict().items()}
 
     def loads_boxes(self, problem: Problem) -> bool:
         """Whether Hopper's TMA fetches a stage's planes, in place of the threads."""
         axes = [axis.inputs for axis in tile_axes(problem, self.tile)]
+        x = problem.x
         return (
             problem.target.is_hopper
             and self.mapping.vector
             and self.mapping.lanes > 1
             and max(self.tile[0], self.stage_channels, *map(len, axes)) <= _LONGEST_BOX
             and all(inputs == tuple(range(len(inputs))) for inputs in axes)
-            and all(
-                stride or size == 1 for size, stride in zip(problem.x.shape, problem.x.strides, strict=True)
-            )
+            and all(stride or size == 1 for size, stride in zip(x.shape, x.strides, strict=True))
         )
 
     def shared_bytes(self, dtype: torch.dtype, stage_bytes: int, places: int, stages: int) -> int:
@@ -105,10 +91,7 @@ class Tiled:
         buffers = min(self.buffers, stages) * round_up(stage_bytes, 128)
         return tables + max(buffers, 4 * pitch * self.filters * self.splits)
 
-    def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
-        return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))
-
-    def _prepare(self, weight: BitmaskWeight, problem: Problem) -> Step:
+    def kernel_step(self, problem: Problem, weight: BitmaskWeight) -> Step:
         tiling = self._tiling(problem)
         tables = tables_of(tiling)
         packing = self._packing(problem, tables)
@@ -123,20 +106,13 @@ class Tiled:
         tiles, cells, outputs = tile_counts(problem, self.tile), len(tables.cells), len(tables.outputs)
         sizes = (channels, stage_channels, stages, tables.plane, stage_bytes, self.buffers)
         teams = (_teams(cells, threads, stage_channels), _teams(outputs, threads, self.filters))
-        divisors = (filter_blocks, filter_blocks // parts, tiles[0], tiles[2], cells, outputs)
-        fields = lay_out(
-            *self.tile, *sizes, self.splits, self.loads_boxes(problem), tiling.stores_cells, *teams
-        )
-        return cuda_step(
-            self.variant(problem),
-            problem.device,
-            blocks=filter_blocks * math.prod(tiles),
-            threads=threads,
-            fixed=layer_bytes(problem) + fields + divisor_bytes(*divisors),
-            tensors=(*lists, *weight.derive(tiling, partial(_on_device, tables, problem.device))),
-            shared_bytes=self.shared_bytes(problem.dtype, stage_bytes, places, stages),
-            x_map=self._x_map(problem, stage_channels),
-        )
+        divisors = divisor_bytes(filter_blocks, filter_blocks // parts, tiles[0], tiles[2], cells, outputs)
+        fields = (*self.tile, *sizes, self.splits, self.loads_boxes(problem), tiling.stores_cells, *teams)
+        tensors = (*lists, *weight.derive(tiling, partial(_on_device, tables, problem.device)))
+        shared_bytes = self.shared_bytes(problem.dtype, stage_bytes, places, stages)
+        grid = Grid(filter_blocks * math.prod(tiles), threads, shared_bytes)
+        x_map = self._x_map(problem, stage_channels)
+        return self.step(problem, grid, *tensors, layer_bytes(problem), *fields, divisors, x_map=x_map)
 
     def _x_map(self, problem: Problem, stage_channels: int) -> TensorMap | None:
         if not self.loads_boxes(problem):
@@ -151,7 +127,8 @@ class Tiled:
         mapping = self.mapping
         y_strides = [problem.y.strides[axis] for axis in (0, 2, 3)]
         slowest, middle, fastest = sorted(range(3), key=lambda axis: -y_strides[axis])
-        wide, written = mapping.wide(problem.dtype), problem.outputs
+        wide = mapping.wide(problem.dtype)
+        is_in_cells = problem.y.shape[0] % wide == 0 and all(_is_in_cells(y, wide) for y in problem.outputs)
         return Tiling(
             self.tile,
             *tile_axes(problem, self.tile),
@@ -160,9 +137,7 @@ class Tiled:
             mapping.loads,
             samples_run_fastest=mapping.vector or problem.x.strides[0] == 1,
             output_order=(slowest, middle, fastest),
-            stores_cells=wide > 1
-            and problem.y.shape[0] % wide == 0
-            and all(_is_in_cells(each, wide) for each in written),
+            stores_cells=wide > 1 and is_in_cells,
             may_pad=not self.loads_boxes(problem),
         )
 
@@ -189,13 +164,9 @@ class Tiled:
         while True:
             units, starts, rows, longest_chunk = lists_of(weight, packing)
             planes = round_up(packing.stage_channels * packing.plane * packing.cell_bytes, 16)
-            stage_bytes, stages = (
-                round_up(planes + 16 * (longest_chunk + packing.lists), 128),
-                (len(starts) - 1) // len(rows),
-            )
-            excess = (
-                self.shared_bytes(problem.dtype, stage_bytes, places, stages) / problem.target.shared_bytes
-            )
+            stage_bytes = round_up(planes + 16 * (longest_chunk + packing.lists), 128)
+            needed = self.shared_bytes(problem.dtype, stage_bytes, places, (len(starts) - 1) // len(rows))
+            excess = needed / problem.target.shared_bytes
             if excess <= 1:
                 return units, starts, rows, packing.stage_channels, stage_bytes
             assert packing.stage_channels > 1, "a configuration must fit one fully dense channel"

@@ -60,9 +60,9 @@ class Tiling:
     """The rows of a plane, against bank conflicts."""
 
     @property
-    def banks(self) -> int:
-        """Cells that shared memory reads at once."""
-        return 32 if self.wide == 1 else 8
+    def phase_lanes(self) -> int:
+        """The lanes whose cells shared memory reads at once."""
+        return min(self.lanes, 32 if self.wide == 1 else 8)
 
 
 class Tables(NamedTuple):
@@ -93,25 +93,21 @@ def tables_of(tiling: Tiling) -> Tables:
         return conflicts, padding, phases
 
     _, padding, phases = min(map(dealt, range(MOST_ROW_PADDING + 1 if height > 1 and tiling.may_pad else 1)))
-    pitch, size = pitches(padding), min(tiling.lanes, tiling.banks)
+    pitch, size = pitches(padding), tiling.phase_lanes
     # A spare lane repeats its neighbour's cell, which costs nothing.
     slots = [cell for phase in phases for cell in (phase + phase[:1] * size + [0] * size)[:size]]
     slot_of = {cell: size * number + i for number, phase in enumerate(phases) for i, cell in enumerate(phase)}
-    cells = sorted(
-        (
-            (u * tiling.wide, tiling.rows.inputs[r], tiling.columns.inputs[c], _dot((u, r, c), pitch))
-            for u, r, c in itertools.product(*map(range, sizes))
-        ),
-        key=lambda cell: cell[3],
-    )
-    places = sorted(
-        (
-            (u * tiling.wide + i, r, c, slot_of[_dot((u, r, c), pitch)] * tiling.wide + i)
-            for u, r, c in outputs
-            for i in range(1 if tiling.stores_cells else tiling.wide)
-        ),
-        key=lambda place: [place[axis] for axis in tiling.output_order],
-    )
+    cells = [
+        (u * tiling.wide, tiling.rows.inputs[r], tiling.columns.inputs[c], _dot((u, r, c), pitch))
+        for u, r, c in itertools.product(*map(range, sizes))
+    ]
+    cells.sort(key=lambda cell: cell[3])
+    places = [
+        (u * tiling.wide + i, r, c, slot_of[_dot((u, r, c), pitch)] * tiling.wide + i)
+        for u, r, c in outputs
+        for i in range(1 if tiling.stores_cells else tiling.wide)
+    ]
+    places.sort(key=lambda place: [place[axis] for axis in tiling.output_order])
     taps = [_dot((0, r, c), pitch) for r in tiling.rows.taps for c in tiling.columns.taps]
     # Where each lane has a list of its own, an odd plane spreads the channels over the banks.
     plane = (cells[-1][3] + 1) | (tiling.lanes == 1)
@@ -124,7 +120,7 @@ def _dot(place: Triple, pitch: Triple) -> int:
 
 def _deal(cells: list[int], tiling: Tiling) -> tuple[int, list[list[int]]]:
     """Shares out the outputs' cells among the sets of lanes that load at once, and counts the conflicts."""
-    size = min(tiling.lanes, tiling.banks)
+    size = tiling.phase_lanes
     phases: list[list[int]] = [[] for _ in range(tiling.lanes * tiling.loads // size)]
     taken, left_over = [0] * size, []
     for cell in sorted(cells):

@@ -9,15 +9,9 @@ import torch
 from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, has_cuda_kernels, variant_for
+from zeroskip._kernels.cuda import Grid, cuda_step, divisor_bytes, has_cuda_kernels, variant_for
 from zeroskip._kernels.problem import NO_EPILOGUE, Problem
-from zeroskip._kernels.unstructured.bitmask import (
-    MOST_WEIGHTS,
-    SEGMENT,
-    bitmask_bytes,
-    bitmask_tensors,
-    segment_count,
-)
+from zeroskip._kernels.unstructured.bitmask import MOST_WEIGHTS, SEGMENT, bitmask_fields, segment_count
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.memory import tensor_maker
 
@@ -39,14 +33,9 @@ def prepare_unpacking(weight: BitmaskWeight) -> Callable[[], Tensor]:
     """Each call gives a new [rows, columns] matrix."""
     (rows, columns), segments = weight.matrix_shape, segment_count(weight)
     new_matrix = tensor_maker((rows, columns), (columns, 1), weight.dtype, weight.device)
-    step = cuda_step(
-        unpack_variant(weight.dtype),
-        weight.device,
-        blocks=math.ceil(rows * segments * (SEGMENT // 8) / _THREADS),
-        threads=_THREADS,
-        fixed=bitmask_bytes(weight) + divisor_bytes(segments),
-        tensors=bitmask_tensors(weight),
-    )
+    grid = Grid(math.ceil(rows * segments * (SEGMENT // 8) / _THREADS), _THREADS)
+    fields = (*bitmask_fields(weight), divisor_bytes(segments))
+    step = cuda_step(unpack_variant(weight.dtype), weight.device, grid, *fields)
 
     def unpack() -> Tensor:
         matrix = new_matrix()

@@ -1,13 +1,14 @@
-"""What choosing a configuration needs to know about a layer, and the layouts that these kernels want."""
+"""What these kernels' configurations share: what they know of a layer, and the layouts that they want."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from zeroskip._formats import BitmaskWeight
+from zeroskip._kernels.cuda import KernelConfig
 from zeroskip._kernels.layout import Strided
-from zeroskip._kernels.problem import Problem
-from zeroskip._kernels.staging import buffer
+from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.staging import Staging, buffer, pool_staging, prepare_staged
 from zeroskip._runtime.gpu import Gpu
 
 # Below these sizes, scattered accesses cost less than a pass that avoids them.
@@ -45,16 +46,23 @@ class Work:
         return math.prod(self.problem.unpooled_shape) // self.rows
 
 
-def staged_input(problem: Problem) -> Strided | None:
-    """Lanes lie along positions, so channels must not be the fastest axis of x."""
-    return _transposed(problem.x) if math.prod(problem.x.shape) > _FEW_INPUTS else None
+class UnstructuredConfig(KernelConfig):
+    def staging(self, problem: Problem) -> Staging:
+        return Staging()
+
+    def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
+        return prepare_staged(problem, self.staging(problem), lambda inner: self.kernel_step(inner, weight))
+
+    def kernel_step(self, problem: Problem, weight: BitmaskWeight) -> Step:
+        raise NotImplementedError
 
 
-def staged_output(problem: Problem) -> Strided | None:
-    if problem.pool is not None:
-        return buffer(problem.unpooled_shape, "feature_major")
-    return _transposed(problem.y) if math.prod(problem.y.shape) > _FEW_OUTPUTS else None
+def lane_staging(problem: Problem) -> Staging:
+    """Lanes lie along positions, so channels must not be the fastest axis of x or y."""
+    x, y = _transposed(problem.x, _FEW_INPUTS), _transposed(problem.y, _FEW_OUTPUTS)
+    return Staging(x, pool_staging(problem).y or y)
 
 
-def _transposed(place: Strided) -> Strided | None:
-    return buffer(place.shape, "feature_major") if place.strides[1] == 1 and place.positions > 1 else None
+def _transposed(place: Strided, few: int) -> Strided | None:
+    is_scattered = place.strides[1] == 1 and place.positions > 1 and math.prod(place.shape) > few
+    return buffer(place.shape, "feature_major") if is_scattered else None

@@ -21,7 +21,7 @@ from zeroskip._kernels.cuda import why_not_cuda
 from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Family, Problem, Step
 from zeroskip._kernels.staging import prepare_staged
-from zeroskip._kernels.vector.choice import Config, can_run, cuda_configs, ranked_configs, staging_for
+from zeroskip._kernels.vector.choice import Config, cuda_configs, has_triton, ranked_configs, staging_for
 from zeroskip._kernels.vector.pipelined import pooling_configs
 from zeroskip._kernels.vector.portable import Portable
 from zeroskip._kernels.vector.unfolded import unfold_variant
@@ -39,7 +39,8 @@ class VectorFamily(Family):
             return f"it needs vectors of {shortest} to {longest} rows, and the pattern is {weight.pattern}"
         if not _is_interpreted(problem) and (reason := why_not_cuda(problem, tensor_cores=True)):
             return reason
-        return None if can_run(problem, weight) else "this layer needs Triton, which is not installed"
+        can_run = has_triton() or ranked_configs(problem, weight)
+        return None if can_run else "this layer needs Triton, which is not installed"
 
     def gains_on_unpruned(self, problem: Problem) -> bool:
         """Long vectors fill the tensor cores, and use a layout that PyTorch's convolution would copy."""
@@ -56,9 +57,8 @@ class VectorFamily(Family):
 
     def prepare(self, problem: Problem, weight: VectorWeight, config: Config) -> Step:
         if not isinstance(config, Portable):
-            compile_for_every_size(
-                problem, ("vector", weight.length, problem.pool), partial(_variants, weight.length)
-            )
+            kind = ("vector", weight.length, problem.pool)
+            compile_for_every_size(problem, kind, partial(_variants, weight.length))
         problem = problem.flattened()
         return prepare_staged(problem, staging_for(problem, config), partial(config.prepare, weight=weight))
 

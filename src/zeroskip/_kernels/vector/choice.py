@@ -10,14 +10,7 @@ from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS
 from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.problem import Pool, Problem
 from zeroskip._kernels.ranking import shortlist
-from zeroskip._kernels.staging import (
-    Staging,
-    aligned_staging,
-    buffer,
-    inner_problem,
-    pool_staging,
-    token_staging,
-)
+from zeroskip._kernels.staging import Staging, aligned_staging, inner_problem, pool_staging, token_staging
 from zeroskip._kernels.vector.direct import Direct, StagedDirect, direct_configs
 from zeroskip._kernels.vector.groups import Load, WeightSizes
 from zeroskip._kernels.vector.pipelined import Pipelined, pipelined_configs, pooling_configs
@@ -39,19 +32,12 @@ _MOST_UNFOLDED_ELEMENTS = 2**27
 _SMALL_TENSOR = 2**30
 
 
-def can_run(problem: Problem, weight: VectorWeight) -> bool:
-    """False only if the problem needs Triton and there is none."""
-    return _has_triton() or bool(ranked_configs(problem, weight))
-
-
 def ranked_configs(problem: Problem, weight: VectorWeight) -> list[Config]:
-    """Likeliest first."""
     return list(_ranked(problem.flattened(), WeightSizes.of(weight)))
 
 
 @lru_cache(maxsize=1024)  # A model's layers are much alike, and all meet each new number of tokens.
 def _ranked(problem: Problem, weight: WeightSizes) -> list[Config]:
-
     @cache
     def load_with(staging: Staging) -> Load:
         return Load.of(inner_problem(problem, staging), weight)
@@ -73,8 +59,7 @@ def staging_for(problem: Problem, config: Config) -> Staging:
         case Direct() | Portable(run=1):
             return pool_staging(problem)
         case StagedDirect():
-            x, y = (buffer(shape, "feature_major") for shape in (problem.x.shape, problem.unpooled_shape))
-            return Staging(x if config.transposes_input else None, y)
+            return config.staging(problem)
         case Pipelined(pools=True):
             return aligned_staging(replace(problem, pool=None), allow_short_run=False)
         case Unfolded():
@@ -104,13 +89,9 @@ def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
             configs += pooling_configs(weight.length)
         if problem.y.strides[1] == 1 and problem.y.positions >= ALIGNMENT:
             direct = [config for config in configs if isinstance(config, Direct)]
-            configs += [
-                StagedDirect(config, transposes_input)
-                for config in direct
-                for transposes_input in (False, True)
-            ]
+            configs += [StagedDirect(each, transposes) for each in direct for transposes in (False, True)]
     # Triton is slower to compile and to launch, so it waits until no CUDA kernel takes many positions.
-    if _has_triton() and not any(isinstance(config, Pipelined | Transposed) for config in configs):
+    if has_triton() and not any(isinstance(config, Pipelined | Transposed) for config in configs):
         configs += portable_configs(weight.length, problem.dtype.itemsize)
     return configs
 
@@ -156,5 +137,5 @@ def _is_worth_unfolding(problem: Problem) -> bool:
 
 
 @cache
-def _has_triton() -> bool:
+def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None

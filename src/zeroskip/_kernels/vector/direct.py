@@ -2,19 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import layer_variant
+from zeroskip._kernels.cuda import Grid, KernelConfig
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.vector.groups import Load, group_step, groups_of
-from zeroskip._runtime.nvrtc import Variant
-
-_SOURCE = Path(__file__).with_suffix(".cu")
+from zeroskip._kernels.staging import Staging, buffer
+from zeroskip._kernels.vector.groups import Load, groups_of
 
 
 @dataclass(frozen=True)
-class Direct:
+class Direct(KernelConfig):
     length: int
     """V."""
     rows: int
@@ -25,6 +22,8 @@ class Direct:
     """Warps that share out the kept columns."""
     teams: int
     """Such sets of warps side by side."""
+
+    constants = ("LENGTH", "ROWS", "TILES", "SPLITS", "TEAMS")
 
     @property
     def tile(self) -> int:
@@ -45,27 +44,11 @@ class Direct:
         latency = 0.26 + 1.13 * math.ceil(warps / 16) + steps * (0.16 + 0.18 * self.tiles)
         return latency + warps * issue + scattered / 6e4
 
-    def variant(self, problem: Problem) -> Variant:
-        return layer_variant(
-            _SOURCE,
-            problem,
-            LENGTH=self.length,
-            ROWS=self.rows,
-            TILES=self.tiles,
-            SPLITS=self.splits,
-            TEAMS=self.teams,
-        )
-
     def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
         groups = groups_of(problem, weight)
-        return group_step(
-            self.variant(problem),
-            problem,
-            groups,
-            blocks=len(groups.rows) * self._parts * math.ceil(problem.y.positions / self.tile),
-            threads=32 * self.splits * self.teams,
-            shared_bytes=4 * self.splits * self.rows * (self.tile | 8),
-        )
+        blocks = len(groups.rows) * self._parts * math.ceil(problem.y.positions / self.tile)
+        grid = Grid(blocks, 32 * self.splits * self.teams, 4 * self.splits * self.rows * (self.tile | 8))
+        return self.step(problem, grid, *groups.fields(problem))
 
 
 @dataclass(frozen=True)
@@ -74,6 +57,10 @@ class StagedDirect:
 
     product: Direct
     transposes_input: bool
+
+    def staging(self, problem: Problem) -> Staging:
+        x, y = (buffer(shape, "feature_major") for shape in (problem.x.shape, problem.unpooled_shape))
+        return Staging(x if self.transposes_input else None, y)
 
     def guess_microseconds(self, load: Load) -> float:
         return self.product.guess_microseconds(load)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes
-from zeroskip._kernels.problem import Problem, Step
-from zeroskip._runtime.arguments import lay_out
-from zeroskip._runtime.nvrtc import Variant
+from zeroskip._kernels.cuda import divisor_bytes, layer_bytes
+from zeroskip._kernels.problem import Problem
+from zeroskip._runtime.arguments import Field
 
 
 class Groups(NamedTuple):
@@ -25,6 +24,10 @@ class Groups(NamedTuple):
     """A group's vectors are first to last - 1."""
     first_channel: Tensor | None
     """Of each group's input, in a grouped convolution."""
+
+    def fields(self, problem: Problem) -> tuple[Field, ...]:
+        count = len(self.rows)
+        return *self, layer_bytes(problem), divisor_bytes(count), count // problem.convolution.groups
 
 
 class WeightSizes(NamedTuple):
@@ -105,20 +108,4 @@ def _split(whole: Groups, shape: torch.Size, conv_groups: int) -> Groups:
         first=whole.first[group],
         last=torch.where(is_real, whole.last[group], whole.first[group]),
         first_channel=(conv_group * shape[1]).int(),
-    )
-
-
-def group_step(
-    variant: Variant, problem: Problem, groups: Groups, *, blocks: int, threads: int, shared_bytes: int
-) -> Step:
-    """Launches a CUDA kernel that takes `Arguments` of groups.cuh."""
-    count = len(groups.rows)
-    return cuda_step(
-        variant,
-        problem.device,
-        blocks=blocks,
-        threads=threads,
-        tensors=groups,
-        fixed=lay_out(layer_bytes(problem), divisor_bytes(count), count // problem.convolution.groups),
-        shared_bytes=shared_bytes,
     )

@@ -3,16 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import layer_variant, persistent_blocks
+from zeroskip._kernels.cuda import Grid, KernelConfig, persistent_blocks
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.vector.groups import Load, group_step, groups_of
+from zeroskip._kernels.vector.groups import Load, groups_of
 from zeroskip._runtime.gpu import hopper_shared_bytes
-from zeroskip._runtime.nvrtc import Variant
-
-_SOURCE = Path(__file__).with_suffix(".cu")
 
 _MOST_STAGES = 8
 
@@ -31,7 +27,7 @@ _SHAPES_FOR_128_ROWS = [(256, 1, 64, 1), (256, 1, 32, 1), (128, 1, 64, 1), (64, 
 
 
 @dataclass(frozen=True)
-class Pipelined:
+class Pipelined(KernelConfig):
     length: int
     """V."""
     width: int
@@ -45,6 +41,8 @@ class Pipelined:
     pools: bool = False
     """Whether it fuses a 2 x 2 max pool."""
 
+    constants = ("LENGTH", "WIDTH", "COLUMN_TEAMS", "DEPTH", "STAGES", "BLOCKS", "POOLS")
+
     @property
     def tile(self) -> int:
         return self.width * self.column_teams
@@ -52,10 +50,6 @@ class Pipelined:
     @property
     def _output_tile(self) -> int:
         return self.tile // 4 if self.pools else self.tile
-
-    @property
-    def threads(self) -> int:
-        return 128 + 128 * self._row_teams * self.column_teams
 
     @property
     def stages(self) -> int:
@@ -83,30 +77,13 @@ class Pipelined:
         work = steps * step + self._output_tile * self.length / 15e3
         return 0.66 + tiles * work + math.ceil(tiles / self.blocks) * latency
 
-    def variant(self, problem: Problem) -> Variant:
-        return layer_variant(
-            _SOURCE,
-            problem,
-            LENGTH=self.length,
-            WIDTH=self.width,
-            COLUMN_TEAMS=self.column_teams,
-            DEPTH=self.depth,
-            STAGES=self.stages,
-            BLOCKS=self.blocks,
-            POOLS=self.pools,
-        )
-
     def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
         groups = groups_of(problem, weight)
         tiles = len(groups.rows) * math.ceil(problem.y.positions / self._output_tile)
-        return group_step(
-            self.variant(problem),
-            problem,
-            groups,
-            blocks=persistent_blocks(problem, tiles, self.blocks),
-            threads=self.threads,
-            shared_bytes=self.stages * self._stage_bytes + self._patch_bytes,
-        )
+        threads = 128 + 128 * self._row_teams * self.column_teams
+        shared_bytes = self.stages * self._stage_bytes + self._patch_bytes
+        grid = Grid(persistent_blocks(problem, tiles, self.blocks), threads, shared_bytes)
+        return self.step(problem, grid, *groups.fields(problem))
 
 
 @cache

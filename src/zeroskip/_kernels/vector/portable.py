@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.layout import ALIGNMENT, Strided
+from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._kernels.vector.groups import Groups, Load, groups_of
 
@@ -38,7 +38,9 @@ class Portable:
         places = [problem.x, problem.residual or problem.y, problem.y]
         # The margin covers padding and the last tile.
         is_small = max(groups.values.numel(), problem.y.positions, *(each.span for each in places)) < 2**30
-        x_strides, residual_strides, y_strides = map(self._strides, places)
+        x_strides, residual_strides, y_strides = (
+            tuple(s // self.run for s in each.strides) for each in places
+        )
         return {
             **groups._asdict(),
             "groups": len(groups.rows),
@@ -48,7 +50,7 @@ class Portable:
             "x_strides": x_strides,
             "residual_strides": residual_strides,
             "y_strides": y_strides,
-            "CHANNELS": problem.x.shape[1] // problem.convolution.groups if problem.filter != (1, 1) else 0,
+            "CHANNELS": problem.group_channels if problem.filter != (1, 1) else 0,
             "FILTER": problem.filter,
             "STRIDE": problem.convolution.stride,
             "PADDING": problem.convolution.padding,
@@ -76,9 +78,6 @@ class Portable:
                 launch(x, *epilogue, y, **arguments)
 
         return step
-
-    def _strides(self, place: Strided) -> tuple[int, ...]:
-        return tuple(stride // self.run for stride in place.strides)
 
 
 def portable_configs(length: int, element_bytes: int) -> list[Portable]:

@@ -78,9 +78,8 @@ def _build(weight: VectorWeight, shape: Shape) -> Schedule:
     # wgmma reads 8 x 8 matrices.
     values = parts["values"].new_zeros(count, products, length // 8, 2, 8, BINS)
     row = (first_row % length)[:, None] + torch.arange(weight.length, device=device)
-    values[stage[:, None], product[:, None], row // 8, half[:, None], row % 8, bank[:, None]] = parts[
-        "values"
-    ]
+    places = (stage[:, None], product[:, None], row // 8, half[:, None], row % 8, bank[:, None])
+    values[places] = parts["values"]
     stages = torch.cat([values.flatten(1).view(torch.uint8), gathers.flatten(1)], 1)
     return Schedule(stages, columns, rows, starts.int())
 
@@ -99,9 +98,8 @@ class _Packing:
         self._most_columns, self._most_vectors = shape.depth // BINS, 2 * shape.products
         self._waiting = kept.copy()
         by_vectors = kept.sum(1).max(1) / (16 * shape.products)
-        self.stages = (
-            np.ceil(np.maximum(by_vectors, kept.any(2).sum(1) / shape.depth)).astype(np.int64).clip(1)
-        )
+        by_columns = kept.any(2).sum(1) / shape.depth
+        self.stages = np.ceil(np.maximum(by_vectors, by_columns)).astype(np.int64).clip(1)
         self.homes = np.zeros(kept.shape, np.int32)
         """For each band, column and group: the bin, then five bits of place and three of turn."""
         self._columns = np.zeros((len(kept), 0), np.int32)

@@ -2,26 +2,41 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, layer_variant, persistent_blocks
+from zeroskip._kernels.cuda import Grid, KernelConfig, divisor_bytes, layer_bytes, persistent_blocks
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.vector.groups import Load
 from zeroskip._kernels.vector.schedule import SHORTEST_VECTOR, Shape, schedule_of
 from zeroskip._runtime.gpu import hopper_shared_bytes
-from zeroskip._runtime.nvrtc import Variant
-
-_SOURCE = Path(__file__).with_suffix(".cu")
 
 MOST_TAPS = 31
 
 _MOST_STAGES = 8
 _PATCH_BYTES = 32 * 68 * 4
 
+_SHAPES_BY_LENGTH: dict[int, list[tuple[int, ...]]] = {
+    32: [(256, 128, 128, 2, 1), (256, 128, 64, 1, 1, 2), (128, 128, 128, 2, 1), (128, 64, 128, 2, 2)],
+    16: [
+        (256, 128, 128, 1, 1),
+        (256, 128, 128, 2, 1),
+        (256, 128, 64, 1, 1),
+        (128, 128, 128, 1, 1),
+        (128, 64, 128, 1, 2),
+        (64, 64, 128, 2, 2),
+    ],
+    8: [
+        (256, 128, 128, 1, 1),
+        (256, 128, 64, 1, 1),
+        (128, 128, 128, 1, 1),
+        (64, 64, 128, 1, 2),
+        (64, 128, 128, 1, 1),
+    ],
+}
+
 
 @dataclass(frozen=True)
-class Streamed:
+class Streamed(KernelConfig):
     length: int
     """V."""
     rows: int
@@ -37,13 +52,15 @@ class Streamed:
     producers: int = 1
     """Warpgroups that fill the stages. One cannot keep up with the shortest."""
 
+    constants = ("TEAMS", "PRODUCERS", "DEPTH", "PRODUCTS", "STAGES", "BLOCKS")
+
     @property
     def stages(self) -> int:
-        room = hopper_shared_bytes(self.blocks) - self._teams * _PATCH_BYTES
+        room = hopper_shared_bytes(self.blocks) - self.teams * _PATCH_BYTES
         return min(_MOST_STAGES, room // self._stage_bytes)
 
     @property
-    def _teams(self) -> int:
+    def teams(self) -> int:
         return self.tile // 64
 
     @property
@@ -53,9 +70,8 @@ class Streamed:
     @property
     def _stage_bytes(self) -> int:
         """With its two barriers."""
-        return (
-            2 * self.tile * (self.depth + 8) + self.products * (32 * self.rows + 16 * self._shape.groups) + 16
-        )
+        product_bytes = 32 * self.rows + 16 * self._shape.groups
+        return 2 * self.tile * (self.depth + 8) + self.products * product_bytes + 16
 
     def guess_microseconds(self, load: Load) -> float:
         """A launch, each tile's clocks of shared memory and its stores, and a wait for each stage."""
@@ -65,64 +81,25 @@ class Streamed:
 
         groups, columns = self._shape.groups, union(self.rows)
         stages = math.ceil(max(1, union(self.rows // groups) / (16 * self.products), columns / self.depth))
-        tiles = load.busiest(
-            math.ceil(load.groups * self.length / self.rows) * math.ceil(load.positions / self.tile)
-        )
-        gathers = stages * self.products * self._teams * (groups * 16 + self.rows / 4)
+        bands = math.ceil(load.groups * self.length / self.rows)
+        tiles = load.busiest(bands * math.ceil(load.positions / self.tile))
+        gathers = stages * self.products * self.teams * (groups * 16 + self.rows / 4)
         fill = (2 * columns * self.tile + 32 * stages * self.products * self.rows) / 128
         work = (gathers + fill) / 1400 + self.rows * self.tile / 2e4
         return 1.3 + tiles * work + math.ceil(tiles / self.blocks) * 0.03 * stages
 
-    def variant(self, problem: Problem) -> Variant:
-        return layer_variant(
-            _SOURCE,
-            problem,
-            LENGTH=self.rows // self._shape.groups,
-            GROUPS=self._shape.groups,
-            TEAMS=self._teams,
-            PRODUCERS=self.producers,
-            DEPTH=self.depth,
-            PRODUCTS=self.products,
-            STAGES=self.stages,
-            BLOCKS=self.blocks,
-        )
+    def other_constants(self, problem: Problem) -> dict[str, int]:
+        return {"LENGTH": self.rows // self._shape.groups, "GROUPS": self._shape.groups}
 
     def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
         schedule = schedule_of(weight, self._shape)
         bands = len(schedule.rows)
-        return cuda_step(
-            self.variant(problem),
-            problem.device,
-            blocks=persistent_blocks(
-                problem, bands * math.ceil(problem.y.positions / self.tile), self.blocks
-            ),
-            threads=128 * (self._teams + self.producers),
-            tensors=schedule,
-            fixed=layer_bytes(problem) + divisor_bytes(bands),
-            shared_bytes=self.stages * self._stage_bytes + self._teams * _PATCH_BYTES,
-        )
+        blocks = persistent_blocks(problem, bands * math.ceil(problem.y.positions / self.tile), self.blocks)
+        shared_bytes = self.stages * self._stage_bytes + self.teams * _PATCH_BYTES
+        grid = Grid(blocks, 128 * (self.teams + self.producers), shared_bytes)
+        return self.step(problem, grid, *schedule, layer_bytes(problem), divisor_bytes(bands))
 
 
 def streamed_configs(length: int) -> list[Streamed]:
-    by_length: dict[int, list[tuple[int, ...]]] = {
-        32: [(256, 128, 128, 2, 1), (256, 128, 64, 1, 1, 2), (128, 128, 128, 2, 1), (128, 64, 128, 2, 2)],
-        16: [
-            (256, 128, 128, 1, 1),
-            (256, 128, 128, 2, 1),
-            (256, 128, 64, 1, 1),
-            (128, 128, 128, 1, 1),
-            (128, 64, 128, 1, 2),
-            (64, 64, 128, 2, 2),
-        ],
-    }
-    shapes = by_length.get(
-        length,
-        [
-            (256, 128, 128, 1, 1),
-            (256, 128, 64, 1, 1),
-            (128, 128, 128, 1, 1),
-            (64, 64, 128, 1, 2),
-            (64, 128, 128, 1, 1),
-        ],
-    )
-    return [Streamed(length, *shape) for shape in shapes] if length <= 32 else []
+    shapes = _SHAPES_BY_LENGTH.get(max(length, SHORTEST_VECTOR), [])
+    return [Streamed(length, *shape) for shape in shapes]

@@ -2,21 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import layer_variant
+from zeroskip._kernels.cuda import Grid, KernelConfig
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.vector.groups import Load, group_step, groups_of
-from zeroskip._runtime.nvrtc import Variant
-
-_SOURCE = Path(__file__).with_suffix(".cu")
+from zeroskip._kernels.vector.groups import Load, groups_of
 
 _STAGES = 4
 
 
 @dataclass(frozen=True)
-class Transposed:
+class Transposed(KernelConfig):
     length: int
     """V."""
     share: int
@@ -26,6 +22,8 @@ class Transposed:
     """Positions in a block."""
     depth: int
     """Columns of the weight, kept or not, in a stage."""
+
+    constants = ("LENGTH", "SHARE", "WARPS", "DEPTH")
 
     @property
     def shared_bytes(self) -> int:
@@ -39,29 +37,15 @@ class Transposed:
         gathers = (load.kept / 16 + 1) * groups * (2.2e-4 + self.length * 7.4e-6)
         return 2.5 + blocks * self.tile * (gathers + load.columns / 21e3 + groups * self.length / 14e3)
 
-    def variant(self, problem: Problem) -> Variant:
-        return layer_variant(
-            _SOURCE,
-            problem,
-            LENGTH=self.length,
-            SHARE=self.share,
-            WARPS=self.warps,
-            PANELS=self.tile // 64,
-            DEPTH=self.depth,
-        )
+    def other_constants(self, problem: Problem) -> dict[str, int]:
+        return {"PANELS": self.tile // 64}
 
     def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
         groups = groups_of(problem, weight)
         conv_groups = problem.convolution.groups
         blocks = conv_groups * math.ceil(len(groups.rows) // conv_groups / (self.share * self.warps))
-        return group_step(
-            self.variant(problem),
-            problem,
-            groups,
-            blocks=blocks * math.ceil(problem.y.positions / self.tile),
-            threads=32 * self.warps,
-            shared_bytes=self.shared_bytes,
-        )
+        grid = Grid(blocks * math.ceil(problem.y.positions / self.tile), 32 * self.warps, self.shared_bytes)
+        return self.step(problem, grid, *groups.fields(problem))
 
 
 def transposed_configs(length: int) -> list[Transposed]:

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import cuda_step, divisor_bytes, layer_bytes, variant_for
+from zeroskip._kernels.cuda import Grid, cuda_step, divisor_bytes, layer_bytes, variant_for
 from zeroskip._kernels.layout import ALIGNMENT, Strided, round_up
 from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Epilogue, Problem, Step
 from zeroskip._kernels.vector.groups import Load
 from zeroskip._kernels.vector.pipelined import Pipelined
-from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.nvrtc import Variant
 
 _SOURCE = Path(__file__).with_name("unfold.cu")
@@ -47,19 +46,13 @@ class Unfolded:
         tokens, y = unfolded_input(problem), problem.y.as_tokens()
         assert y is not None
         residual = problem.residual and problem.residual.as_tokens()
-        pointwise = replace(
-            problem, x=tokens, y=y, residual=residual, filter=(1, 1), convolution=Convolution()
-        )
-        multiply = self.product.prepare(pointwise, weight)
+        product = replace(problem, x=tokens, y=y, residual=residual, filter=(1, 1), convolution=Convolution())
+        multiply = self.product.prepare(product, weight)
         columns, pitch = tokens.shape[1], tokens.strides[1]
         strips = math.ceil(pitch / _BLOCK_POSITIONS)
-        unfold = cuda_step(
-            unfold_variant(problem),
-            problem.device,
-            blocks=strips * math.ceil(columns / _BLOCK_COLUMNS),
-            threads=_THREADS,
-            fixed=lay_out(layer_bytes(problem, batch_first=True), divisor_bytes(strips), columns, pitch),
-        )
+        grid = Grid(strips * math.ceil(columns / _BLOCK_COLUMNS), _THREADS)
+        fields = (layer_bytes(problem, batch_first=True), divisor_bytes(strips), columns, pitch)
+        unfold = cuda_step(unfold_variant(problem), problem.device, grid, *fields)
 
         def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
             unfolded = torch.empty(columns * pitch, dtype=problem.dtype, device=problem.device)
