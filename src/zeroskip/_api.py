@@ -87,24 +87,12 @@ def prune(
             f"{type(model).__name__} is accelerated. Prune what zeroskip.to_dense gives back."
         )
     _check_dtype(dtype)
-    return _pruning.prune(
-        model,
-        pattern,
-        sparsity,
-        calibration=calibration,
-        method=method,
-        exclude=exclude,
-        include=include,
-        budget=budget,
-        speedup=speedup,
-        candidates=candidates,
-        forward=forward,
-        device=device,
-        permute=permute,
-        augment=augment,
-        time_limit=time_limit,
-        measure=partial(timings_for_pruning, forward=forward, device=device, dtype=dtype),
+    calibrated = calibration is not None
+    request = _pruning.Request(
+        pattern, sparsity, calibrated, method, budget, speedup, candidates, permute, augment, time_limit
     )
+    measure = partial(timings_for_pruning, forward=forward, device=device, dtype=dtype)
+    return _pruning.prune(model, request, measure, calibration, exclude, include, forward, device)
 
 
 def accelerate(

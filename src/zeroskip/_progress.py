@@ -29,7 +29,7 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
     if progress is None:
         yield from items
         return
-    task = progress.add_task(description, total=_length(items) if total is None else total)
+    task = progress.add_task(description, total=length_of(items) if total is None else total)
     try:
         for item in items:
             yield item
@@ -38,7 +38,7 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
         progress.remove_task(task)
 
 
-def _length(items: object) -> int | None:
+def length_of(items: object) -> int | None:
     try:
         return len(items) if isinstance(items, Sized) else None
     except TypeError:  # A DataLoader over a stream has __len__ and raises in it.

@@ -1,5 +1,4 @@
 import copy
-import inspect
 import json
 
 import pytest
@@ -7,7 +6,6 @@ import torch
 from model_cases import TinyResNet, dictate_times, images, tiny_resnet
 
 import zeroskip as zs
-from zeroskip import _pruning
 
 
 @pytest.fixture
@@ -73,11 +71,3 @@ def test_auto_prunes_until_the_measured_times_meet_the_request(options):
     report = zs.prune(model, "auto", speedup=1.2, calibration=batches, **options)
     assert 100 / (100 - 10 * sum(layer.sparsity for layer in report.layers)) == pytest.approx(1.2, abs=0.03)
     assert model.fc.weight.dtype == torch.float32
-
-
-def test_the_public_prune_passes_on_every_option():
-    public, inner = (dict(inspect.signature(each).parameters) for each in (zs.prune, _pruning.prune))
-    del public["dtype"], inner["measure"]
-    assert {name: each.default for name, each in public.items()} == {
-        name: each.default for name, each in inner.items()
-    }

@@ -9,8 +9,9 @@ from pruning_models import has_state, mlp, state
 from torch import nn
 
 import zeroskip as zs
+from zeroskip import _api
 from zeroskip._formats.patterns import parse_pattern
-from zeroskip._pruning import Timings, prune
+from zeroskip._pruning import Timings
 from zeroskip._pruning.planner import DENSE, Option, allocate
 
 
@@ -43,7 +44,7 @@ def test_a_budget_for_two_of_four_chooses_layers():
     assert [layer.pattern for layer in report.layers] == ["dense", "2:4", "dense"]
 
 
-def measure(model, batch):
+def measure(model, batch, **_):
     """Vectors speed up layer 2, 2:4 speeds up layer 4, and nothing helps layer 6."""
 
     def layer_time(name, pattern, sparsity):
@@ -56,26 +57,34 @@ def measure(model, batch):
     return Timings([parse_pattern("shuffled:16"), parse_pattern("2:4")], layer_time, rest=10.0)
 
 
+@pytest.fixture
+def _known_times(monkeypatch):
+    monkeypatch.setattr(_api, "timings_for_pruning", measure)
+
+
+@pytest.mark.usefixtures("_known_times")
 def test_auto_meets_the_speedup_with_the_patterns_that_pay():
     model = mlp(8, 256, 32, 32, 32, 4)
-    report = prune(model, "auto", speedup=1.2, calibration=torch.randn(256, 8), measure=measure)
+    report = zs.prune(model, "auto", speedup=1.2, calibration=torch.randn(256, 8))
     assert [layer.pattern for layer in report.layers] == ["dense", "shuffled:16", "2:4", "dense", "dense"]
     assert report.layers[3].reason == "no pattern is faster than dense"
     assert (model[2].weight != 0).sum(1).tolist() == [64] * 32
     assert report.speedup == pytest.approx(60 / (60 - 4 - 6.5))
 
 
+@pytest.mark.usefixtures("_known_times")
 def test_auto_chooses_only_among_the_candidates():
     model, x = mlp(8, 256, 32, 32, 32, 4), torch.randn(256, 8)
-    report = prune(model, "auto", speedup=1.05, candidates=["shuffled:8"], calibration=x, measure=measure)
+    report = zs.prune(model, "auto", speedup=1.05, candidates=["shuffled:8"], calibration=x)
     assert [layer.pattern for layer in report.layers] == ["dense", "shuffled:8", "dense", "dense", "dense"]
 
 
+@pytest.mark.usefixtures("_known_times")
 def test_auto_says_what_can_be_reached_and_changes_nothing():
     model = mlp(8, 256, 32, 32, 32, 4)
     before = state(model)
     with pytest.raises(zs.ZeroskipError, match=r"speed-up of 2 cannot be met.*reach 1\.24"):
-        prune(model, "auto", speedup=2, calibration=torch.randn(16, 8), measure=measure)
+        zs.prune(model, "auto", speedup=2, calibration=torch.randn(16, 8))
     assert has_state(model, before)
 
 

@@ -120,7 +120,7 @@ def test_modes_gradients_and_threads_are_as_before():
         ({"pattern": "auto", "speedup": 1.5, "candidates": ["dense"]}, "only sparse patterns"),
         ({"pattern": "auto", "calibration": []}, "needs a `speedup`"),
         ({"budget": True, "sparsity": 0.6, "calibration": []}, "cannot meet a budget above 0.5"),
-        ({"device": "nowhere"}, "cannot be used"),
+        ({"device": "nowhere"}, "cannot use device='nowhere'"),
         ({"calibration": []}, "is empty"),
         ({"calibration": [torch.ones(0, 3, 8, 8)]}, "is empty"),
         ({"calibration": "photos/"}, "iterable of batches"),

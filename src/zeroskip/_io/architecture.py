@@ -36,9 +36,8 @@ def _own_slots(module: nn.Module) -> Iterator[Slot]:
             yield Slot(module, name, "parameter")
     for name, buffer in module._buffers.items():
         if buffer is not None:
-            yield Slot(
-                module, name, "non_persistent" if name in module._non_persistent_buffers_set else "buffer"
-            )
+            is_persistent = name not in module._non_persistent_buffers_set
+            yield Slot(module, name, "buffer" if is_persistent else "non_persistent")
 
 
 def describe_layers(model: nn.Module) -> dict[str, dict[str, Any]]:

@@ -1,7 +1,7 @@
 """`read_checkpoint`: a plain state dict from a checkpoint that was saved, and perhaps pruned, elsewhere."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +45,7 @@ def _unwrapped(contents: Any) -> Mapping[Any, Any]:
                 f"it holds a {type(contents).__name__} and no state dict. Save model.state_dict()."
             )
         inner = [name for name in _WRAPPERS if isinstance(contents.get(name), Mapping)]
-        others = [
-            name
-            for name, value in contents.items()
-            if _holds_tensors(value) and not str(name).endswith("_extra_state")
-        ]
+        others = [x for x in contents if _holds_tensors(contents[x]) and not str(x).endswith("_extra_state")]
         if not inner and not others and _holds_tensors(contents):
             return contents
         if not inner and (len(others) != 1 or _holds_tensors(contents)):
@@ -63,17 +59,11 @@ def _unwrapped(contents: Any) -> Mapping[Any, Any]:
 
 def _holds_tensors(value: Any) -> bool:
     """A single number, such as a loss, does not count."""
-    return isinstance(value, Mapping) and any(
-        isinstance(item, Tensor) and item.ndim for item in value.values()
-    )
+    return isinstance(value, Mapping) and any(isinstance(x, Tensor) and x.ndim for x in value.values())
 
 
 def _tensors(state: Mapping[Any, Any]) -> dict[str, Tensor]:
-    return {
-        str(name): plain_tensor(str(name), value)
-        for name, value in state.items()
-        if isinstance(value, Tensor)
-    }
+    return {str(name): plain_tensor(str(name), x) for name, x in state.items() if isinstance(x, Tensor)}
 
 
 def _without_prefixes(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -86,11 +76,8 @@ def _without_prefixes(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _sparsifier_masks(contents: Mapping[Any, Any]) -> dict[str, Tensor]:
     """From the state of a torch.ao.pruning sparsifier, if one was saved beside the weights."""
-
-    def masks(state: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
-        return ((name, entry.get("mask")) for name, entry in state.items() if isinstance(entry, Mapping))
-
     for saved in contents.values():
         if isinstance(saved, Mapping) and "groups" in saved and isinstance(saved.get("state"), Mapping):
-            return _tensors(dict(masks(saved["state"])))
+            entries = saved["state"].items()
+            return _tensors({name: each.get("mask") for name, each in entries if isinstance(each, Mapping)})
     return {}

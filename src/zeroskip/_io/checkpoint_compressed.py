@@ -57,11 +57,8 @@ def _unpack(state: State, prefix: str) -> Tensor:
         raise damaged(f"has {values.numel():,} values for {int(counts.sum()):,} set bits")
     if values.ndim == 2 and (counts != values.shape[1]).any():
         raise damaged(f"does not keep {values.shape[1]} values in every row")
-    if (
-        offsets is not None
-        and len(shape) == 2
-        and offsets.flatten().tolist() != (counts.cumsum(0) - counts).tolist()
-    ):
+    starts = counts.cumsum(0) - counts
+    if offsets is not None and len(shape) == 2 and offsets.flatten().tolist() != starts.tolist():
         raise damaged("has 'row_offsets' that differ from its bitmask")
     # As integers, since the 8-bit floats have no scatter.
     raw = values.flatten().contiguous().view(_SAME_SIZE[values.itemsize])

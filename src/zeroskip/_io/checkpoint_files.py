@@ -12,18 +12,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._io.checkpoint_saved import is_saved_model, read_saved_model
+from zeroskip._io.container import Container, reading_manifest
 from zeroskip._io.matrix_entries import MOST_ELEMENTS
 
 _MOST_INFLATED_BYTES = 2**30
 _MOST_INDEX_BYTES = 2**26
 
-_USUAL_NAMES = (
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-)
+_USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
 
@@ -45,10 +40,8 @@ def plain_tensor(name: str, tensor: Tensor) -> Tensor:
     """Dense, and no part of a graph."""
     if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         raise ZeroskipError(f"{name!r} is a meta, quantized or nested tensor. Save floating-point weights.")
-    is_strided = tensor.layout == torch.strided
-    if tensor.numel() > MOST_ELEMENTS and not (
-        is_strided and tensor.nbytes <= tensor.untyped_storage().nbytes()
-    ):
+    holds_values = tensor.layout == torch.strided and tensor.nbytes <= tensor.untyped_storage().nbytes()
+    if tensor.numel() > MOST_ELEMENTS and not holds_values:
         raise ZeroskipError(
             f"{name!r} claims the shape {list(tensor.shape)} without holding its values, and the limit for "
             f"that is {MOST_ELEMENTS:,} elements."
@@ -58,8 +51,9 @@ def plain_tensor(name: str, tensor: Tensor) -> Tensor:
 
 def _main_file(folder: Path) -> Path:
     for name in _USUAL_NAMES:
-        if (folder / name).exists():
-            return folder / name
+        for path in (folder / f"{name}.index.json", folder / name):
+            if path.exists():
+                return path
     files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
     indexes = [path for path in files if path.name.endswith(".index.json")]
     found = indexes or [path for path in files if path.suffix.lower() in _SUFFIXES]
@@ -122,8 +116,9 @@ def _read_file(path: Path) -> Any:
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
     try:
         with safe_open(path, "pt") as file:
-            if is_saved_model(file.metadata()):
-                return read_saved_model(file)
+            if any(key.startswith("zeroskip.") for key in file.metadata() or {}):
+                with reading_manifest():
+                    return Container(file).state_dict()
             # Copies, since a tensor that maps its file breaks when that file is written again.
             return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except ZeroskipError:
@@ -152,16 +147,9 @@ _SKIPPED_NAMES = (
     "numpy.dtype",
     "numpy.ndarray",
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-    *(
-        f"{module}.{name}"
-        for module in ("pathlib", "pathlib._local")
-        for name in ("PosixPath", "WindowsPath")
-    ),
+    *(f"pathlib{inner}.{system}Path" for inner in ("", "._local") for system in ("Posix", "Windows")),
 )
-_STAND_INS: list[Any] = [
-    (_plain_dict, "collections.defaultdict"),
-    *((_Skipped, name) for name in _SKIPPED_NAMES),
-]
+_STAND_INS: list[Any] = [(_plain_dict, "collections.defaultdict"), *((_Skipped, x) for x in _SKIPPED_NAMES)]
 
 
 def _read_pickle(path: Path, *, is_zip: bool) -> Any:

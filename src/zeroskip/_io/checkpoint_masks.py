@@ -18,8 +18,9 @@ _PARAMETRIZED = re.compile(r"(.*\.|)parametrizations\.(\w+)\.original")
 def apply_masks(state: State, sparsifier_masks: Mapping[str, Tensor]) -> State:
     state = dict(state)
     for name in list(state):
-        if name.endswith("_orig"):
-            _resolve_hooked(state, name.removesuffix("_orig"))
+        # torch.nn.utils.prune. Spectral norm also saves an `_orig`, with no mask, and is left alone.
+        if (own := name.removesuffix("_orig")) != name and f"{own}_mask" in state:
+            state[own] = _masked(own, state.pop(name), state.pop(f"{own}_mask"))
         elif found := _PARAMETRIZED.fullmatch(name):
             _resolve_parametrized(state, name, found[1] + found[2], sparsifier_masks)
     for name in list(state):
@@ -30,12 +31,6 @@ def apply_masks(state: State, sparsifier_masks: Mapping[str, Tensor]) -> State:
         elif found := _MODELOPT.fullmatch(name):
             _mask_in_place(state, f"{found[1]}weight", name)
     return state
-
-
-def _resolve_hooked(state: State, name: str) -> None:
-    """torch.nn.utils.prune. Spectral norm also saves an `_orig`, with no mask, and is left alone."""
-    if f"{name}_mask" in state:
-        state[name] = _masked(name, state.pop(f"{name}_orig"), state.pop(f"{name}_mask"))
 
 
 def _resolve_parametrized(

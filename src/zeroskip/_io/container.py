@@ -17,6 +17,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._formats import StoredWeight, from_parts
+from zeroskip._io.matrix_entries import MOST_ELEMENTS
 from zeroskip._io.request import dtype_name
 
 VERSION = 1
@@ -74,14 +76,53 @@ class Container:
             raise damaged(f"the tensor {key!r} does not match its checksum")
         return tensor
 
+    def value(self, name: str) -> Tensor | StoredWeight:
+        """Of an entry of the manifest, as it is stored."""
+        if (packed := self.manifest["tensors"][name].get("packed")) is None:
+            return self.tensor(name)
+        parts = {part: self.tensor(f"{name}:{part}") for part in packed["parts"]}
+        try:
+            return from_parts(packed["format"], packed["shape"], packed["pattern"], parts)
+        except ZeroskipError as error:
+            raise ZeroskipError(
+                f"in the packed weight {name!r}, {error}. Upgrade zeroskip, or save it again."
+            ) from error
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Unpacked, for a reader that has no model to put it in."""
+        entries = self.manifest["tensors"]
+        values = {name: self._unpacked(name) for name in entries if "same_as" not in entries[name]}
+        kept = [name for name in entries if entries[name]["role"] != "non_persistent"]
+        return {name: values[entries[name].get("same_as", name)] for name in kept}
+
+    def _unpacked(self, name: str) -> Tensor:
+        if isinstance(value := self.value(name), Tensor):
+            return value
+        if value.shape.numel() > MOST_ELEMENTS:
+            raise ZeroskipError(
+                f"{name!r} claims the shape {list(value.shape)}, and the limit is {MOST_ELEMENTS:,} elements."
+            )
+        transposed = self.manifest["tensors"][name]["packed"]["transposed"]
+        return value.to_dense().t().contiguous() if transposed else value.to_dense()
+
+
+@contextmanager
+def reading_manifest() -> Iterator[None]:
+    """A manifest can match its checksum and still make no sense, if zeroskip did not write it."""
+    try:
+        yield
+    except ZeroskipError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, SafetensorError) as error:
+        raise damaged(f"its manifest makes no sense ({type(error).__name__}: {error})") from error
+
 
 @contextmanager
 def open_container(path: Path) -> Iterator[Container]:
     """Any ZeroskipError inside the block comes out naming the file."""
     if not path.is_file():
-        raise ZeroskipError(
-            f"cannot load {path}: {'it is a folder' if path.is_dir() else 'there is no such file'}."
-        )
+        cause = "it is a folder" if path.is_dir() else "there is no such file"
+        raise ZeroskipError(f"cannot load {path}: {cause}.")
     try:
         try:
             file = safe_open(path, "pt")
@@ -103,9 +144,8 @@ def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for key, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
         memory = tensor.untyped_storage()
-        stored[key] = (
-            tensor.clone() if memory.data_ptr() in seen or memory.nbytes() != tensor.nbytes else tensor
-        )
+        is_shared = memory.data_ptr() in seen or memory.nbytes() != tensor.nbytes
+        stored[key] = tensor.clone() if is_shared else tensor
         seen.add(memory.data_ptr())
     return stored
 

@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import StoredWeight, from_parts
+from zeroskip._formats import StoredWeight
 from zeroskip._formats.parameters import pack_layer, why_unpackable
 from zeroskip._io.architecture import Slot, describe_layers, tensor_slots
-from zeroskip._io.container import Container, damaged, open_container
+from zeroskip._io.container import Container, damaged, open_container, reading_manifest
 from zeroskip._io.request import Request
-from zeroskip._model.batches import model_device
-from zeroskip._model.layers import copy_model, layer_kind, live_masks, resolve_masks
+from zeroskip._model.batches import model_device, parse_device
+from zeroskip._model.layers import layer_kind, without_live_masks
 from zeroskip._progress import track
 
 Device = torch.device | str | int
@@ -33,35 +32,27 @@ def load_model(
     reset: Callable[[nn.Module], None],
 ) -> tuple[nn.Module, Request | None]:
     """`reset` makes the model plain once the file is checked. With a request, sparse layers come packed."""
-    devices = _devices(device)
+    given = device if isinstance(device, Mapping) else {} if device is None else {"": device}
+    devices = {prefix: parse_device(each) for prefix, each in given.items()}
     with open_container(path) as container, torch.inference_mode(False):
         model = model_or_factory if isinstance(model_or_factory, nn.Module) else _build(model_or_factory)
-        with _reading():
+        with reading_manifest():
             entries = container.manifest["tensors"]
-            slots = _checked_slots(container, _plain_view(model))
-            _check_placement(devices, model)
-            values = {
-                name: _read(container, name, entry, _device_of(name, slots.get(name), devices, model), dtype)
-                for name, entry in track(entries.items(), "Loading")
-                if "same_as" not in entry
-            }
+            slots = _checked_slots(container, without_live_masks(model))
+            if unknown := set(devices) - set(dict(model.named_modules(remove_duplicate=False))):
+                raise ZeroskipError(f"device names {min(unknown)!r}, which is not a module of the model.")
+            values = {}
+            for name, entry in track(entries.items(), "Loading"):
+                if "same_as" not in entry:
+                    value, place = container.value(name), _device_of(name, slots.get(name), devices, model)
+                    is_float = isinstance(value, StoredWeight) or value.is_floating_point()
+                    values[name] = value.to(place, dtype if is_float else None)
             saved = container.manifest["acceleration"]
             request = None if saved is None else Request.from_manifest(saved)
     with torch.inference_mode(False):
         reset(model)
         _assign(model, entries, values, keep_packed=request is not None)
     return model, request
-
-
-@contextlib.contextmanager
-def _reading() -> Iterator[None]:
-    """A manifest can match its checksum and still make no sense, if zeroskip did not write it."""
-    try:
-        yield
-    except (ZeroskipError, torch.OutOfMemoryError):
-        raise
-    except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, SafetensorError) as error:
-        raise damaged(f"its manifest makes no sense ({type(error).__name__}: {error})") from error
 
 
 def _build(factory: Callable[[], nn.Module]) -> nn.Module:
@@ -95,14 +86,6 @@ def _parameters_on_meta() -> Iterator[None]:
         yield
 
 
-def _plain_view(model: nn.Module) -> nn.Module:
-    """The model under the names that a file uses, which a live mask changes."""
-    if any(live_masks(module) for module in model.modules()):
-        model = copy_model(model, share_tensors=True)
-        resolve_masks(model)
-    return model
-
-
 def _checked_slots(container: Container, model: nn.Module) -> dict[str, Slot]:
     manifest, slots = container.manifest, tensor_slots(model)
     entries = manifest["tensors"]
@@ -118,29 +101,20 @@ def _checked_slots(container: Container, model: nn.Module) -> dict[str, Slot]:
         first = entry.get("same_as", name)
         if "same_as" in entries[first] or entry["role"] not in ("parameter", "buffer", "non_persistent"):
             raise damaged(f"the entry of {name!r} makes no sense")
-        packed = entries[first].get("packed")
-        shape = (
-            container.shape(first)
-            if packed is None
-            else packed["shape"][:: -1 if packed["transposed"] else 1]
-        )
+        packed, slot = entries[first].get("packed"), slots.get(name)
+        shape = packed["shape"][:: -1 if packed["transposed"] else 1] if packed else container.shape(first)
         # A buffer that is not persistent may be a cache, which a model makes or grows as it runs.
-        if (
-            entry["role"] == "non_persistent"
-            and packed is None
-            and (name not in slots or slots[name].role == entry["role"])
-        ):
+        if entry["role"] == "non_persistent" and not packed and (slot is None or slot.role == entry["role"]):
             continue
-        if name not in slots:
+        if slot is None:
             raise mismatch(f"the model has no {name!r}")
-        if shape != list(slots[name].tensor.shape):
-            raise mismatch(
-                f"{name!r} is {shape} in the file and {list(slots[name].tensor.shape)} in the model"
-            )
-        if owners.setdefault((id(slots[name].module), slots[name].attribute), first) != first:
+        if shape != list(slot.tensor.shape):
+            raise mismatch(f"{name!r} is {shape} in the file and {list(slot.tensor.shape)} in the model")
+        if owners.setdefault((id(slot.module), slot.attribute), first) != first:
             raise mismatch(f"{name!r} belongs to a shared module in the model, and not in the file")
-        if slots[name].tensor.is_floating_point() != ("float" in _dtype_in_file(container, first, packed)):
-            raise mismatch(f"{name!r} is {slots[name].tensor.dtype} in the model and not in the file")
+        dtype = manifest["contents"][f"{first}:values" if packed else first]["dtype"]
+        if slot.tensor.is_floating_point() != ("float" in dtype):
+            raise mismatch(f"{name!r} is {slot.tensor.dtype} in the model and not in the file")
     for name, slot in slots.items():
         if name not in entries and (slot.role != "non_persistent" or slot.tensor.is_meta):
             raise mismatch(f"the file has no {name!r}")
@@ -152,23 +126,6 @@ def _checked_slots(container: Container, model: nn.Module) -> dict[str, Slot]:
     return slots
 
 
-def _dtype_in_file(container: Container, name: str, packed: Any) -> str:
-    return container.manifest["contents"][name if packed is None else f"{name}:values"]["dtype"]
-
-
-def _devices(device: Placement) -> dict[str, torch.device]:
-    given = device if isinstance(device, Mapping) else {} if device is None else {"": device}
-    try:
-        return {prefix: torch.empty(0, device=each).device for prefix, each in given.items()}
-    except (AssertionError, RuntimeError, TypeError) as error:
-        raise ZeroskipError(f"cannot use device={device!r}: {str(error).splitlines()[0]}") from error
-
-
-def _check_placement(devices: Mapping[str, torch.device], model: nn.Module) -> None:
-    if unknown := set(devices) - set(dict(model.named_modules(remove_duplicate=False))):
-        raise ZeroskipError(f"device names {min(unknown)!r}, which is not a module of the model.")
-
-
 def _device_of(
     name: str, slot: Slot | None, devices: Mapping[str, torch.device], model: nn.Module
 ) -> torch.device:
@@ -178,21 +135,6 @@ def _device_of(
         return devices[max(prefixes, key=len)]
     own = model_device(model) if slot is None else slot.tensor.device
     return torch.device("cpu") if own.type == "meta" else own
-
-
-def _read(
-    container: Container, name: str, entry: Any, device: torch.device, dtype: torch.dtype | None
-) -> Tensor | StoredWeight:
-    if (packed := entry.get("packed")) is None:
-        tensor = container.tensor(name)
-        return tensor.to(device, dtype if tensor.is_floating_point() else None)
-    parts = {part: container.tensor(f"{name}:{part}") for part in packed["parts"]}
-    try:
-        return from_parts(packed["format"], packed["shape"], packed["pattern"], parts).to(device, dtype)
-    except ZeroskipError as error:
-        raise ZeroskipError(
-            f"in the packed weight {name!r}, {error}. Upgrade zeroskip, or save it again."
-        ) from error
 
 
 def _assign(model: nn.Module, entries: Any, values: dict[str, Any], *, keep_packed: bool) -> None:

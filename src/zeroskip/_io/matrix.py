@@ -66,10 +66,13 @@ def _first_bytes(file: IO[bytes]) -> bytes:
 def _dense(matrix: Entries | np.ndarray, dtype: torch.dtype) -> Tensor:
     if isinstance(matrix, np.ndarray):
         return _cast(matrix, dtype)
-    rows, columns, values = matrix.summed()
-    cast_values = _cast(values, dtype)
+    from scipy.sparse import coo_array  # Slow to import, and few programs read a matrix.
+
+    with np.errstate(all="ignore"):
+        summed = coo_array((matrix.values.astype(np.float64), (matrix.rows, matrix.columns)), matrix.shape)
+        summed.sum_duplicates()
     dense = torch.zeros(matrix.shape, dtype=dtype)
-    dense[torch.from_numpy(rows), torch.from_numpy(columns)] = cast_values
+    dense[torch.from_numpy(summed.row), torch.from_numpy(summed.col)] = _cast(summed.data, dtype)
     return dense
 
 

@@ -30,15 +30,6 @@ class Entries:
         check_indices(self.rows, self.shape[0], "row")
         check_indices(self.columns, self.shape[1], "column")
 
-    def summed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Rows, columns and float64 values, with each position once."""
-        from scipy.sparse import coo_array  # Slow to import, and few programs read a matrix.
-
-        with np.errstate(all="ignore"):
-            matrix = coo_array((self.values.astype(np.float64), (self.rows, self.columns)), shape=self.shape)
-            matrix.sum_duplicates()
-        return matrix.row.astype(np.int64), matrix.col.astype(np.int64), matrix.data
-
 
 def checked_shape(sizes: Sequence[int]) -> Shape:
     if len(sizes) != 2 or min(sizes) < 1:
@@ -63,12 +54,8 @@ def check_indices(indices: np.ndarray, size: int, axis: str, first: int = 0) -> 
 
 def expand_pointers(pointers: np.ndarray, size: int, entries: int) -> np.ndarray:
     """The row of each entry, from the size + 1 places where the rows start."""
-    if (
-        pointers.shape != (size + 1,)
-        or pointers[0] != 0
-        or pointers[-1] != entries
-        or (pointers[1:] < pointers[:-1]).any()
-    ):
+    spans_entries = pointers.shape == (size + 1,) and pointers[0] == 0 and pointers[-1] == entries
+    if not spans_entries or (pointers[1:] < pointers[:-1]).any():
         raise ZeroskipError(
             f"its pointers must be {size + 1} numbers that rise from 0 to {entries}. The file is damaged."
         )

@@ -3,7 +3,6 @@
 import math
 import warnings
 import zipfile
-from collections.abc import Callable
 from typing import IO
 
 import numpy as np
@@ -45,9 +44,8 @@ def _array(file: IO[bytes]) -> np.ndarray:
     """Not `numpy.load`, which allocates whatever the header claims."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            read_header = (
-                npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
-            )
+            is_old = npy.read_magic(file)[0] == 1
+            read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
             shape, column_major, dtype = read_header(file)
     except Exception as error:  # The header is parsed as a Python literal, which fails in many ways.
         raise ZeroskipError(f"its array header is cut short or damaged ({error}).") from error
@@ -163,10 +161,4 @@ def _dia(members: _Members, shape: Shape) -> Entries:
     return Entries(shape, rows[inside], columns[inside], diagonals[diagonal, columns][inside])
 
 
-_FORMATS: dict[str, Callable[[_Members, Shape], Entries]] = {
-    "csr": _csr,
-    "csc": _csc,
-    "coo": _coo,
-    "bsr": _bsr,
-    "dia": _dia,
-}
+_FORMATS = {"csr": _csr, "csc": _csc, "coo": _coo, "bsr": _bsr, "dia": _dia}

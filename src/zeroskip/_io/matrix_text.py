@@ -24,6 +24,7 @@ _MOST_HEADER_CHARACTERS = 2**20
 _MOST_CHARACTERS_A_NUMBER = 128
 _SIZE = re.compile(r"\+?[0-9]{1,30}")
 _COMMENT = re.compile(r"%.*")
+_REAL_FIELDS = ("real", "double", "integer", "unsigned-integer")
 _MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
 
 
@@ -77,7 +78,12 @@ class _Text:
     def table(self, rows: int, width: int) -> np.ndarray:
         """The body as lines of `width` numbers."""
         lines = self.body(rows * width).split("\n")
-        found = self._parse(lines, width)
+        try:
+            found = _numbers(lines) if any(map(str.strip, lines)) else np.empty((0, width))
+        except ValueError:
+            raise self._first_fault(lines, width) from None
+        if found.shape[1] != width:
+            raise self._first_fault(lines, width)
         _check_length(len(found), rows, "entries")
         return found
 
@@ -90,17 +96,6 @@ class _Text:
             return _numbers(words)[:, 0]
         except ValueError:
             raise self._first_fault(body.split("\n"), None) from None
-
-    def _parse(self, lines: list[str], width: int) -> np.ndarray:
-        if not any(map(str.strip, lines)):
-            return np.empty((0, width))
-        try:
-            found = _numbers(lines)
-        except ValueError:
-            raise self._first_fault(lines, width) from None
-        if found.shape[1] != width:
-            raise self._first_fault(lines, width)
-        return found
 
     def _first_fault(self, lines: list[str], width: int | None) -> ZeroskipError:
         for number, line in enumerate(lines, self._lines_read + 1):
@@ -181,12 +176,9 @@ def _parse_banner(banner: str) -> tuple[bool, bool, int]:
             raise ZeroskipError("its values are complex, and a weight is real. Save the real part.")
         case ["matrix", "coordinate", "pattern", symmetry] if symmetry in _MIRROR_SIGNS:
             return True, False, _MIRROR_SIGNS[symmetry]
-        case [
-            "matrix",
-            "coordinate" | "array" as form,
-            "real" | "double" | "integer" | "unsigned-integer",
-            symmetry,
-        ] if symmetry in _MIRROR_SIGNS:
+        case ["matrix", "coordinate" | "array" as form, field, symmetry] if (
+            field in _REAL_FIELDS and symmetry in _MIRROR_SIGNS
+        ):
             return form == "coordinate", True, _MIRROR_SIGNS[symmetry]
     raise ZeroskipError(
         f"its banner is {banner[:80]!r} and should be '%%MatrixMarket matrix <coordinate|array> "
@@ -210,9 +202,5 @@ def _mirrored(entries: Entries, sign: int) -> Entries:
     off, above = rows != columns, rows < columns
     if np.isin(columns[above] * size + rows[above], rows * size + columns).any():
         raise ZeroskipError("its banner says symmetric, but it lists both triangles. Write 'general'.")
-    return Entries(
-        entries.shape,
-        np.concatenate([rows, columns[off]]),
-        np.concatenate([columns, rows[off]]),
-        np.concatenate([values, sign * values[off]]),
-    )
+    rows, columns = np.append(rows, columns[off]), np.append(columns, rows[off])
+    return Entries(entries.shape, rows, columns, np.append(values, sign * values[off]))

@@ -53,13 +53,6 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def dtype_named(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"{name!r} is not a dtype")
-    return dtype
-
-
 def describe_example(example: Arguments) -> dict[str, Any] | None:
     """Plain values for JSON, with none of the example's data. None if its arguments hold other objects.
 
@@ -82,14 +75,10 @@ def _describe(value: Any) -> dict[str, Any]:
         # An attention mask of zeros would hide every token, and an index above 1 might be out of range.
         is_one = not (value.is_floating_point() or value.is_complex()) and bool((value > 0).any())
         is_padding = value.dtype == torch.bool and 2 * int(value.sum()) < value.numel()
-        return {
-            "tensor": list(value.shape),
-            "dtype": dtype_name(value.dtype),
-            "order": sorted(range(value.ndim), key=lambda axis: -value.stride()[axis])
-            if not value.is_contiguous()
-            else list(range(value.ndim)),
-            "fill": int(is_one and not is_padding),
-        }
+        fill, order = int(is_one and not is_padding), list(range(value.ndim))
+        if not value.is_contiguous():
+            order.sort(key=lambda axis: -value.stride(axis))
+        return {"tensor": list(value.shape), "dtype": dtype_name(value.dtype), "order": order, "fill": fill}
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {"dict": {key: _describe(item) for key, item in value.items()}}
     if type(value) in (tuple, list):
@@ -110,12 +99,13 @@ def _make_example(description: Any, device: torch.device, dtype: torch.dtype | N
             room -= abs(math.prod(int(size) for size in item["tensor"]))
             if room < 0:
                 raise ValueError(f"the example has more than {MOST_ELEMENTS} elements")
-            own = dtype_named(item["dtype"])
+            if not isinstance(own := vars(torch).get(item["dtype"]), torch.dtype):
+                raise ValueError(f"{item['dtype']!r} is not a dtype")
             kind = dtype if dtype is not None and own.is_floating_point else own
             tensor = torch.empty_permuted(item["tensor"], item["order"], dtype=kind, device=device)
-            return (
-                tensor.normal_(generator=generator) if own.is_floating_point else tensor.fill_(item["fill"])
-            )
+            if own.is_floating_point:
+                return tensor.normal_(generator=generator)
+            return tensor.fill_(item["fill"])
         if "dict" in item:
             return {key: make(each) for key, each in dict(item["dict"]).items()}
         if "value" in item:

@@ -11,14 +11,12 @@ from zeroskip._formats import PackedWeight, StoredWeight, in_form
 from zeroskip._io.architecture import Slot, describe_layers, tensor_slots
 from zeroskip._io.container import write_container
 from zeroskip._io.request import Request
-from zeroskip._model.layers import Layer, copy_model, layer_kind, live_masks, resolve_masks
+from zeroskip._model.layers import Layer, layer_kind, without_live_masks
 from zeroskip._progress import track
 
 
 def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
-    if any(live_masks(module) for module in model.modules()):
-        model = copy_model(model, share_tensors=True)
-        resolve_masks(model)
+    model = without_live_masks(model)
     _check_state_is_tensors(model)
     entries: dict[str, dict[str, Any]] = {}
     tensors: dict[str, Tensor] = {}
@@ -52,11 +50,8 @@ def _packed(name: str, slot: Slot) -> StoredWeight | None:
     tensor, kind = slot.tensor, layer_kind(slot.module)
     if tensor.is_meta:
         raise ZeroskipError(f"{name!r} is on the meta device and has no values to save. Load it first.")
-    if (
-        type(tensor.data) not in (Tensor, PackedWeight)
-        or tensor.layout != torch.strided
-        or tensor.is_quantized
-    ):
+    is_plain = type(tensor.data) in (Tensor, PackedWeight) and tensor.layout == torch.strided
+    if not is_plain or tensor.is_quantized:
         raise ZeroskipError(f"{name!r} is not an ordinary tensor, so it cannot be saved. Convert it first.")
     if kind is None or slot.attribute != "weight" or not tensor.is_floating_point() or not tensor.numel():
         return None

@@ -1,8 +1,7 @@
 """Tells whether two runs of a model gave the same results."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,19 +10,15 @@ from torch import Tensor
 from zeroskip._model.batches import tensors_in
 
 
-@contextmanager
-def repeatable() -> Iterator[None]:
+def repeatable() -> AbstractContextManager[None]:
     """Random numbers drawn inside do not advance the caller's generators."""
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-        yield
+    return torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])
 
 
 def relative_error(result: Any, expected: Any) -> float:
     """The largest over the floating-point tensors. Infinite if the results are of another make."""
     ours, theirs = list(tensors_in(result)), list(tensors_in(expected))
-    if [(tensor.shape, tensor.dtype) for tensor in ours] != [
-        (tensor.shape, tensor.dtype) for tensor in theirs
-    ]:
+    if [(x.shape, x.dtype) for x in ours] != [(x.shape, x.dtype) for x in theirs]:
         return math.inf
     errors = [_error(*pair) for pair in zip(ours, theirs, strict=True) if pair[1].is_floating_point()]
     return max(errors, default=0.0)

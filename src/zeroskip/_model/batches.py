@@ -46,9 +46,8 @@ def iterate_batches(batches: Any, name: str) -> Iterator[Any]:
     """The batches in an iterable. A lone tensor or mapping is one batch, not a sequence of samples."""
     if isinstance(batches, Tensor | Mapping):
         return iter([batches])
-    if isinstance(batches, str | bytes) or not (
-        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-    ):
+    is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    if isinstance(batches, str | bytes) or not is_iterable:
         raise ZeroskipError(
             f"{name} is a {type(batches).__name__}. It must be an iterable of batches, such as a list of "
             "tensors or a DataLoader."
@@ -93,6 +92,14 @@ def move(value: Any, device: torch.device | str, dtype: torch.dtype | None = Non
     return map_tensors(value, lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
 
 
+def parse_device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        cause = str(error).splitlines()[0]
+        raise ZeroskipError(f"cannot use device={device!r}: {cause}. Leave `device` out.") from None
+
+
 def model_device(model: nn.Module) -> torch.device:
     """Where the model's first tensor lies."""
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
@@ -103,13 +110,8 @@ def model_dtype(model: nn.Module) -> torch.dtype | None:
     """The dtype of the model's first weight matrix. Norms are passed over: they often stay in fp32."""
     for module in model.modules():
         weight = getattr(module, "weight", None)
-        dtype = getattr(weight, "dtype", None)
-        if (
-            isinstance(dtype, torch.dtype)
-            and dtype.is_floating_point
-            and len(getattr(weight, "shape", ())) > 1
-        ):
-            return dtype
+        if isinstance(weight, Tensor) and weight.is_floating_point() and weight.ndim > 1:
+            return weight.dtype
     return next((tensor.dtype for tensor in model.parameters() if tensor.is_floating_point()), None)
 
 

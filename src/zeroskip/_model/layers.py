@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -80,9 +80,13 @@ def check_model(model: object, name: str = "the model") -> None:
 def find_layers(model: nn.Module) -> list[Layer]:
     """The model's layers in the order of definition. One that is registered twice is listed once."""
     check_model(model)
-    return [
-        Layer(name, module, kind) for name, module in model.named_modules() if (kind := layer_kind(module))
-    ]
+    return [Layer(name, each, kind) for name, each in model.named_modules() if (kind := layer_kind(each))]
+
+
+def leading_embedding(model: nn.Module) -> nn.Embedding | None:
+    """The embedding that is defined before the model's first layer, if there is one."""
+    first = next(each for each in model.modules() if layer_kind(each) or isinstance(each, nn.Embedding))
+    return first if isinstance(first, nn.Embedding) else None
 
 
 def tied_weights(model: nn.Module) -> dict[str, str]:
@@ -93,11 +97,8 @@ def tied_weights(model: nn.Module) -> dict[str, str]:
             holders[_memory(parameter)].append((module, name))
     tied = {}
     for layer in find_layers(model):
-        own = set(layer.module.modules())
-        others = [
-            name for module, name in holders[_memory(_stored_weight(layer.module))] if module not in own
-        ]
-        if others:
+        own, memory = set(layer.module.modules()), _memory(_stored_weight(layer.module))
+        if others := [name for module, name in holders[memory] if module not in own]:
             tied[layer.name] = others[0]
     return tied
 
@@ -136,6 +137,14 @@ def resolve_masks(model: nn.Module) -> None:
             _resolve_parametrized(module, names)
 
 
+def without_live_masks(model: nn.Module) -> nn.Module:
+    """The model itself, or a copy around the same tensors in which every live mask is resolved."""
+    if any(live_masks(module) for module in model.modules()):
+        model = copy_model(model, share_tensors=True)
+        resolve_masks(model)
+    return model
+
+
 def copy_model(model: Model, *, share_tensors: bool = False, share_weights: bool = False) -> Model:
     """A deep copy that also works under torch.nn.utils.prune, where `copy.deepcopy` raises.
 
@@ -166,21 +175,13 @@ def _hooked_masks(module: nn.Module) -> dict[int, str]:
     return {key: hook._tensor_name for key, hook in hooks if isinstance(hook, BasePruningMethod)}
 
 
-def _parametrizations(module: nn.Module) -> dict[str, parametrize.ParametrizationList]:
-    children = (
-        module.get_submodule("parametrizations").named_children()
-        if parametrize.is_parametrized(module)
-        else ()
-    )
-    return {name: steps for name, steps in children if isinstance(steps, parametrize.ParametrizationList)}
+def _parametrizations(module: Any) -> Any:
+    return module.parametrizations if parametrize.is_parametrized(module) else {}
 
 
 def _parametrized_masks(module: nn.Module) -> list[str]:
-    return [
-        name
-        for name, steps in _parametrizations(module).items()
-        if any(type(step).__name__ == "FakeSparsity" for step in steps)
-    ]
+    found = _parametrizations(module)
+    return [name for name in found if any(type(step).__name__ == "FakeSparsity" for step in found[name])]
 
 
 def _resolve_parametrized(module: nn.Module, names: list[str]) -> None:
@@ -189,9 +190,8 @@ def _resolve_parametrized(module: nn.Module, names: list[str]) -> None:
     module.__class__ = type(generated.__name__, generated.__bases__, dict(vars(generated)))
     for name in names:
         steps = _parametrizations(module)[name]
-        value = nn.Parameter(
-            current_tensor(module, name).clone(), any(p.requires_grad for p in steps.parameters())
-        )
+        trains = any(parameter.requires_grad for parameter in steps.parameters())
+        value = nn.Parameter(current_tensor(module, name).clone(), trains)
         if steps.is_tensor:
             steps.original = value
         parametrize.remove_parametrizations(module, name, leave_parametrized=not steps.is_tensor)

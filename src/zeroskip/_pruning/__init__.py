@@ -5,5 +5,6 @@ from zeroskip._pruning.hold import Schedule, hold_masks
 from zeroskip._pruning.masks import mask
 from zeroskip._pruning.planner import Timings
 from zeroskip._pruning.pruner import prune
+from zeroskip._pruning.request import Request
 
-__all__ = ["Schedule", "Timings", "finetune", "hold_masks", "mask", "prune"]
+__all__ = ["Request", "Schedule", "Timings", "finetune", "hold_masks", "mask", "prune"]

@@ -105,11 +105,8 @@ class Dataflow:
             if tensor in makers:
                 makers[tensor].users.append(None)
         idle = [layer for layer in stage.layers if layer not in self.calls]
-        self._idle_widths = {
-            layer.weight.shape[1]
-            for layer in idle
-            if not layer.is_plain or not self._uses[id(layer.module.weight)]
-        }
+        unused = [x for x in idle if not x.is_plain or not self._uses[id(x.module.weight)]]
+        self._idle_widths = {layer.weight.shape[1] for layer in unused}
 
     def _record(self, node: Node) -> None:
         if node.name != "get":  # Reading an attribute, such as the device.
@@ -140,17 +137,11 @@ class Dataflow:
             norm, end, (source, user) = user.site, user, _next_step(user)
         if user and user.name in SUMS and len(user.inputs) == 2 and not user.has_options:
             other = user.inputs[user.inputs[0] is source]
-            if (
-                other
-                and other.index < start.index
-                and other.shape == source.shape
-                and self._is_unique(other.mark)
-            ):
-                return Tail(user.mark, norm, other.mark)
+            if other and other.index < start.index and other.shape == source.shape:
+                site = other.mark[0]
+                if site is None or self.runs_once(site):
+                    return Tail(user.mark, norm, other.mark)
         return Tail(end.mark, norm)
-
-    def _is_unique(self, mark: Mark) -> bool:
-        return mark[0] is None or self.runs_once(mark[0])
 
     def feeders(self, layer: Layer) -> Feeders | None:
         """None unless the layer's input is made channel by channel from other layers, for it alone."""

@@ -1,14 +1,16 @@
 """A ready training loop that holds the masks, with optional distillation."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import AdamW, Optimizer
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import (
@@ -23,7 +25,7 @@ from zeroskip._model.batches import (
 )
 from zeroskip._model.compare import is_class_scores, prediction_rows
 from zeroskip._model.layers import check_model
-from zeroskip._progress import track
+from zeroskip._progress import length_of, track
 from zeroskip._pruning.hold import Schedule, hold_masks
 from zeroskip._pruning.targets import unwrap
 from zeroskip._report import Report
@@ -55,7 +57,7 @@ def finetune(
     schedule: Schedule | None = None,
     loss: Loss | None = None,
     forward: Forward | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizer | None = None,
     autocast: torch.dtype | None = None,
 ) -> FinetuneReport:
     """Trains a pruned model in place, with its zeros held.
@@ -75,73 +77,56 @@ def finetune(
     """
     _check(model, teacher, epochs, lr)
     batches = _repeatable(batches, epochs)
-    total = epochs * _length(batches)
+    total = epochs * (length_of(batches) or 0)
     if isinstance(schedule, Schedule) and 0 < total < schedule.start + schedule.steps:
         raise ZeroskipError(
             f"the schedule takes {schedule.start + schedule.steps} steps, but training has only {total}. "
             "Shorten it, or add epochs."
         )
-    trainer = _Trainer(model, optimizer, lr, total, autocast)
-    losses = []
-    with ExitStack() as stack:
-        stack.enter_context(evaluating(model))  # For the modes that it puts back.
-        if teacher is not None:
-            stack.enter_context(evaluating(teacher))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(hold_masks(model, schedule=schedule))
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise ZeroskipError("no parameter requires a gradient. Call model.requires_grad_().")
+    sets_rate, optimizer = optimizer is None and total > 0, optimizer or AdamW(parameters, lr)
+    device, steps, losses = model_device(model).type, 0, []
+    scaler = GradScaler(device, enabled=autocast == torch.float16)
+    teaching = nullcontext() if teacher is None else evaluating(teacher)
+    # `evaluating` the model, for the modes that it puts back.
+    with evaluating(model), teaching, torch.enable_grad(), hold_masks(model, schedule=schedule):
         model.train()
         for epoch in range(epochs):
             if hasattr(sampler := getattr(batches, "sampler", None), "set_epoch"):
                 sampler.set_epoch(epoch)  # type: ignore[union-attr]
-            seen = [
-                trainer.step(lambda batch=batch: _loss(model, teacher, batch, loss, forward))  # type: ignore[misc]
-                for batch in track(batches, f"Epoch {epoch + 1} of {epochs}")
-            ]
+            seen = []
+            for batch in track(batches, f"Epoch {epoch + 1} of {epochs}"):
+                if sets_rate:
+                    optimizer.param_groups[0]["lr"] = lr * _rate((steps + 0.5) / total)
+                optimizer.zero_grad()
+                with torch.autocast(device, autocast, enabled=autocast is not None):
+                    value = _loss(model, teacher, batch, loss, forward)
+                if not math.isfinite(last := value.item()):
+                    raise ZeroskipError(
+                        f"the loss is {last} at step {steps}, which was not taken. Check the batch and lr."
+                    )
+                _step(value, parameters, optimizer, scaler)
+                seen.append(last)
+                steps += 1
             if not seen:
                 raise ZeroskipError("there are no batches to train on. Pass at least one.")
             losses.append(sum(seen) / len(seen))
-    return FinetuneReport(trainer.steps, losses)
+    return FinetuneReport(steps, losses)
 
 
-class _Trainer:
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer | None,
-        lr: float,
-        total: int,
-        autocast: torch.dtype | None,
-    ):
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if not self.parameters:
-            raise ZeroskipError("no parameter requires a gradient. Call model.requires_grad_().")
-        self.optimizer = optimizer or torch.optim.AdamW(self.parameters, lr)
-        self.peak = None if optimizer else lr
-        self.total, self.steps = total, 0
-        device = model_device(model).type
-        self.autocast = torch.autocast(device, autocast, enabled=autocast is not None)
-        self.scaler = torch.amp.GradScaler(device, enabled=autocast == torch.float16)
+def _rate(done: float) -> float:
+    return min(done / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
 
-    def step(self, compute_loss: Callable[[], Tensor]) -> float:
-        if self.peak is not None and self.total:
-            done = (self.steps + 0.5) / self.total
-            rate = self.peak * min(done / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
-            self.optimizer.param_groups[0]["lr"] = rate
-        self.optimizer.zero_grad()
-        with self.autocast:
-            loss = compute_loss()
-        if not math.isfinite(value := loss.item()):
-            raise ZeroskipError(
-                f"the loss is {value} at step {self.steps}, which was not taken. Check the batch and lr."
-            )
-        self.scaler.scale(loss).backward()
-        self.scaler.unscale_(self.optimizer)
-        nn.utils.clip_grad_norm_(self.parameters, 1.0)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        self.steps += 1
-        return value
+
+def _step(loss: Tensor, parameters: list[nn.Parameter], optimizer: Optimizer, scaler: GradScaler) -> None:
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(parameters, 1.0)
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
 
 
 def _loss(
@@ -214,16 +199,6 @@ def _check(model: nn.Module, teacher: nn.Module | None, epochs: int, lr: float) 
 def _repeatable(batches: Any, epochs: int) -> Iterable[Any]:
     if isinstance(batches, Tensor | Mapping) or (isinstance(batches, Iterator) and epochs > 1):
         return list(iterate_batches(batches, "batches"))
-    return (
-        batches
-        if isinstance(batches, Iterable) and not isinstance(batches, str)
-        else iterate_batches(batches, "batches")
-    )
-
-
-def _length(batches: Iterable[Any]) -> int:
-    """Zero where it is unknown, as for a stream."""
-    try:
-        return len(batches) if isinstance(batches, Sized) else 0
-    except TypeError:
-        return 0
+    if isinstance(batches, Iterable) and not isinstance(batches, str):
+        return batches
+    return iterate_batches(batches, "batches")

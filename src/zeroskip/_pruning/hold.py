@@ -137,12 +137,8 @@ class _Holder:
         inner = unwrap(model)
         targets = {} if schedule is None else _scheduled_targets(inner, schedule)
         # A weight that is all zero was initialised so, not pruned, and must be free to learn.
-        layers = [
-            layer
-            for layer in find_layers(inner)
-            if layer.is_plain
-            and (layer in targets or 0 < layer.weight.count_nonzero() < layer.weight.numel())
-        ]
+        plain = [layer for layer in find_layers(inner) if layer.is_plain]
+        layers = [x for x in plain if x in targets or 0 < x.weight.count_nonzero() < x.weight.numel()]
         distinct = {id(layer.module.weight): layer for layer in layers}.values()
         self.weights = [_HeldWeight(layer, targets.get(layer)) for layer in distinct]
         self.scheduled = [held for held in self.weights if held.target is not None]

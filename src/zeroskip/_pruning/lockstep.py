@@ -1,16 +1,18 @@
 """Brings every calibration batch to one layer after another. Only the activations still in use are held."""
 
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+import ctypes
+import sys
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from zeroskip._model.layers import Layer
 from zeroskip._pruning.calibration import sample_count
 from zeroskip._pruning.dataflow import Mark, Marker
-from zeroskip._pruning.memory import release_memory
 from zeroskip._pruning.samples import Sampler
 from zeroskip._pruning.stepping import Operation, Run, Site, Stage
 
@@ -80,24 +82,13 @@ def visit(
     with_dense: bool = False,
     taps: Collection[Mark] = (),
     spares: Iterable[Any] = (),
-) -> closing[Any]:
-    """A context that yields each site once, with the lanes that wait at it.
+) -> Generator[tuple[Any, list[Lane]], None, None]:
+    """Yields each site once, with the lanes that wait at it. Close it, or its runs stay open.
 
     Meanwhile `changes` may grow and `taps` may shrink. Batches from `spares` catch up with the others at a
     conv that is short of samples: by then the maps are small, so they take little memory.
     """
-    return closing(_visit(stage, batches, set(sites), changes, with_dense, taps, iter(spares)))
-
-
-def _visit(
-    stage: Stage,
-    batches: Sequence[Any],
-    ahead: set[Site],
-    changes: Mapping[int, Tensor],
-    with_dense: bool,
-    taps: Collection[Mark],
-    spares: Iterator[Any],
-) -> Generator[tuple[Site, list[Lane]], None, None]:
+    ahead, spares = set(sites), iter(spares)
     position = {module: index for index, module in enumerate(stage.model.modules())}
     with ExitStack() as runs:
 
@@ -129,9 +120,9 @@ def _visit(
             total = sum(sample_count(lane.batch) for lane in lanes)
             for lane in lanes:
                 lane.share = sample_count(lane.batch) / total
-            release_memory(stage.device)
+            _release_memory(stage.device)
             yield site, waiting[site]
-            release_memory(stage.device)
+            _release_memory(stage.device)
             ahead.remove(site)
 
 
@@ -140,3 +131,9 @@ def _missing_rows(site: Site, lanes: list[Lane]) -> int:
         return 0
     wanted = min(_CONV_ROWS, _ROWS_PER_INPUT * site.weight[0].numel())
     return wanted - sum(lane.rows for lane in lanes)
+
+
+def _release_memory(device: torch.device) -> None:
+    """glibc keeps freed activations in its heap, in gaps that the next layer's sizes do not fit."""
+    if device.type == "cpu" and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import Pattern, as_matrix, check_weight, from_matrix, parse_pattern
-from zeroskip._pruning.shuffle import group_rows, top_columns
+from zeroskip._pruning.shuffle import group_rows, row_sums, top_columns
 
 SEARCH_SECONDS = 10.0
 
@@ -89,11 +89,8 @@ def check_time_limit(seconds: object) -> None:
 
 def weight_mask(scores: Tensor, target: Target, groups: int, time_limit: float = SEARCH_SECONDS) -> Tensor:
     """The mask for scores that are shaped like a weight."""
-    matrix = as_matrix(scores).float()
-    kept = [
-        Selector(part, target, scores.shape[1], time_limit / groups).select(part)
-        for part in matrix.chunk(groups)
-    ]
+    parts = as_matrix(scores).float().chunk(groups)
+    kept = [Selector(part, target, scores.shape[1], time_limit / groups).select(part) for part in parts]
     return from_matrix(torch.cat(kept), scores.shape)
 
 
@@ -103,10 +100,8 @@ class Selector:
     It remembers which rows share a vector. `channels` is the length of one filter tap.
     """
 
-    def __init__(self, scores: Tensor, target: Target, channels: int, time_limit: float = SEARCH_SECONDS):
-        self.target = target
-        self.channels = channels
-        self.time_limit = time_limit
+    def __init__(self, scores: Tensor, target: Target, channels: int, time_limit: float):
+        self.target, self.channels, self.time_limit = target, channels, time_limit
         self.order: Tensor | None = None
         self.regroup(scores)
 
@@ -145,7 +140,7 @@ class Selector:
         return self._spread(self._group_sums(kept.float()) > 0, len(kept))
 
     def _group_sums(self, scores: Tensor) -> Tensor:
-        return _row_sums(scores if self.order is None else scores[self.order], self.target.pattern.rows)
+        return row_sums(scores if self.order is None else scores[self.order], self.target.pattern.rows)
 
     def _spread(self, by_group: Tensor, rows: int) -> Tensor:
         position = torch.arange(rows, device=by_group.device) if self.order is None else self.order.argsort()
@@ -158,10 +153,8 @@ class Selector:
         padded = runs.shape
         runs = runs.reshape(rows, -1, span)
         if span > 4:
-            shared = top_columns(
-                _row_sums(runs.flatten(1), self.target.pattern.rows).unflatten(1, (-1, span)), 4
-            )
-            runs = runs.masked_fill(~self._spread(shared, rows), -2.0)
+            sums = row_sums(runs.flatten(1), self.target.pattern.rows).unflatten(1, (-1, span))
+            runs = runs.masked_fill(~self._spread(top_columns(sums, 4), rows), -2.0)
         kept = torch.zeros_like(runs, dtype=torch.bool)
         for _ in range(2):
             kept.scatter_(-1, runs.masked_fill(kept, -3.0).max(-1, keepdim=True).indices, True)
@@ -170,12 +163,6 @@ class Selector:
 
 def kept_count(total: int, sparsity: float) -> int:
     return max(1, round(total * (1 - sparsity)))
-
-
-def _row_sums(scores: Tensor, rows: int) -> Tensor:
-    if short := -len(scores) % rows:
-        scores = F.pad(scores, (0, 0, 0, short))
-    return scores.unflatten(0, (-1, rows)).sum(1)
 
 
 def _top_overall(scores: Tensor, count: int) -> Tensor:
@@ -194,7 +181,7 @@ def _top_overall(scores: Tensor, count: int) -> Tensor:
 
 def _blocks(scores: Tensor, size: int, sparsity: float) -> Tensor:
     """Each row of blocks keeps the same number, give or take one: a narrow layer has too few to round."""
-    sums = _row_sums(_row_sums(scores, size).T, size).T
+    sums = row_sums(row_sums(scores, size).T, size).T
     each, extra = divmod(kept_count(sums.numel(), sparsity), len(sums))
     kept = top_columns(sums, each)
     if extra:

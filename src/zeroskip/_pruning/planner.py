@@ -14,6 +14,8 @@ from zeroskip._progress import track
 from zeroskip._pruning.masks import Target
 from zeroskip._pruning.sensitivity import Curves
 
+Costs = dict[Target, float]
+
 DENSE = Target(Pattern("dense"), 0.0)
 
 _MOST = 0.97
@@ -45,15 +47,22 @@ def plan_budget(
     curves: Mapping[Layer, Curves], multiplies: Mapping[Layer, int], pattern: Pattern, sparsity: float
 ) -> dict[Layer, Target]:
     """Removes the share `sparsity` of these layers' multiplies."""
-    menus = []
-    for layer, by_pattern in curves.items():
+    costs = {}
+    for layer in curves:
         shares = _sparsities(layer, pattern, step=None, most=max(_MOST, (1 + sparsity) / 2))
-        options = [
-            Option(Target(pattern, s), multiplies[layer] * (1 - s), by_pattern[pattern].at(s)) for s in shares
-        ]
-        menus.append([Option(DENSE, multiplies[layer], 0.0), *options])
-    chosen = allocate(menus, (1 - sparsity) * sum(multiplies[layer] for layer in curves))
-    return {layer: option.target for layer, option in zip(curves, chosen, strict=True)}
+        targets = [DENSE, *(Target(pattern, share) for share in shares)]
+        costs[layer] = {target: multiplies[layer] * (1 - target.sparsity) for target in targets}
+    return _least_harmful(costs, curves, (1 - sparsity) * sum(multiplies[layer] for layer in curves))
+
+
+def _least_harmful(
+    costs: Mapping[Layer, Costs], curves: Mapping[Layer, Curves], limit: float
+) -> dict[Layer, Target]:
+    def harm(layer: Layer, target: Target) -> float:
+        return 0.0 if target == DENSE else curves[layer][target.pattern].at(target.sparsity)
+
+    menus = [[Option(x, cost, harm(layer, x)) for x, cost in costs[layer].items()] for layer in costs]
+    return {layer: option.target for layer, option in zip(costs, allocate(menus, limit), strict=True)}
 
 
 class SpeedPlanner:
@@ -63,11 +72,10 @@ class SpeedPlanner:
         self.dense = {layer: timings.layer(layer.name, DENSE.pattern, 0.0) for layer in layers}
         self.all_dense = timings.rest + sum(self.dense.values())
         self.baseline = timings.baseline or self.all_dense
-        self.times = {layer: self._faster_forms(timings, layer) for layer in track(chosen, "Timing patterns")}
+        forms = {layer: self._faster_forms(timings, layer) for layer in track(chosen, "Timing patterns")}
+        self.times = {layer: times for layer, times in forms.items() if times}
         self.wanted = self.baseline / speedup
-        best = self.speedup(
-            {layer: min(times, key=times.__getitem__) for layer, times in self.times.items() if times}
-        )
+        best = self.speedup({layer: min(times, key=times.__getitem__) for layer, times in self.times.items()})
         if best < speedup:
             raise ZeroskipError(
                 f"a speed-up of {speedup:g} cannot be met: with every layer in its fastest pattern the model "
@@ -77,37 +85,22 @@ class SpeedPlanner:
 
     @property
     def patterns(self) -> dict[Layer, list[Pattern]]:
-        return {
-            layer: list(dict.fromkeys(x.pattern for x in times))
-            for layer, times in self.times.items()
-            if times
-        }
+        return {layer: list(dict.fromkeys(x.pattern for x in times)) for layer, times in self.times.items()}
 
     def plan(self, curves: Mapping[Layer, Curves]) -> dict[Layer, Target]:
-        menus = [
-            [
-                Option(DENSE, self.dense[layer], 0.0),
-                *(
-                    Option(x, time, by_pattern[x.pattern].at(x.sparsity))
-                    for x, time in self.times[layer].items()
-                ),
-            ]
-            for layer, by_pattern in curves.items()
-        ]
+        costs = {layer: {DENSE: self.dense[layer], **self.times[layer]} for layer in curves}
         fixed = self.all_dense - sum(self.dense[layer] for layer in curves)
-        chosen = allocate(menus, self.wanted - fixed)
-        return {layer: option.target for layer, option in zip(curves, chosen, strict=True)}
+        return _least_harmful(costs, curves, self.wanted - fixed)
 
     def speedup(self, targets: Mapping[Layer, Target]) -> float:
         saved = sum(self.dense[layer] - self.times[layer][x] for layer, x in targets.items() if x != DENSE)
         return self.baseline / max(self.all_dense - saved, 1e-30)
 
-    def _faster_forms(self, timings: Timings, layer: Layer) -> dict[Target, float]:
+    def _faster_forms(self, timings: Timings, layer: Layer) -> Costs:
         times = {}
+        step = 32 if layer.weight[0].numel() >= 128 else 16
         for pattern in timings.patterns:
-            shares = _sparsities(
-                layer, pattern, step=32 if layer.weight[0].numel() >= 128 else 16, most=_TIMED_LEVELS[-1]
-            )
+            shares = _sparsities(layer, pattern, step, most=_TIMED_LEVELS[-1])
             if not shares:
                 continue
             # Timing is costly and time is near linear in the kept columns, so a few points are enough.
@@ -131,9 +124,7 @@ def allocate(menus: Sequence[Sequence[Option]], limit: float) -> list[Option]:
     """
 
     def at_price(price: float) -> list[Option]:
-        return [
-            min(menu, key=lambda option: (option.harm + price * option.cost, option.cost)) for menu in menus
-        ]
+        return [min(menu, key=lambda x: (x.harm + price * x.cost, x.cost)) for menu in menus]
 
     limit *= 1 + 1e-9
     low, high = -150.0, 150.0

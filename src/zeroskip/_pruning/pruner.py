@@ -1,7 +1,7 @@
 """`prune`: all the work happens beside the model, which changes only once everything has succeeded."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -10,23 +10,22 @@ from torch import nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import parse_pattern
-from zeroskip._model.batches import Forward, evaluating, model_device
+from zeroskip._model.batches import Forward, evaluating, model_device, parse_device
 from zeroskip._model.compare import Comparison
-from zeroskip._model.layers import Layer, copy_model, live_masks, resolve_masks
+from zeroskip._model.layers import Layer, without_live_masks
 from zeroskip._progress import track
 from zeroskip._pruning.calibration import Calibration, gather
 from zeroskip._pruning.changes import Changes
 from zeroskip._pruning.dataflow import Dataflow
 from zeroskip._pruning.importance import Importance
-from zeroskip._pruning.masks import SEARCH_SECONDS, Target
+from zeroskip._pruning.masks import Target
 from zeroskip._pruning.planner import DENSE, SpeedPlanner, Timings, plan_budget
-from zeroskip._pruning.quick import prune_by_magnitude
-from zeroskip._pruning.request import Request, parse_device
+from zeroskip._pruning.request import Request
 from zeroskip._pruning.sensitivity import survey
-from zeroskip._pruning.sequential import SequentialPruner
+from zeroskip._pruning.sequential import SequentialPruner, prune_by_magnitude
 from zeroskip._pruning.stepping import Stage
 from zeroskip._pruning.summary import PrunedLayer, PruneReport, judge
-from zeroskip._pruning.targets import Names, Selection, Sparsity, select_layers, unwrap
+from zeroskip._pruning.targets import Names, Selection, select_layers, unwrap
 
 Measure = Callable[[nn.Module, Any], Timings]
 """Gets the dense model and the first calibration batch, as the user gave it."""
@@ -34,44 +33,20 @@ Measure = Callable[[nn.Module, Any], Timings]
 
 def prune(
     model: nn.Module,
-    pattern: str,
-    sparsity: Sparsity = None,
-    *,
+    request: Request,
+    measure: Measure,
     calibration: Iterable[Any] | None = None,
-    method: str | None = None,
     exclude: Names = (),
     include: Names = (),
-    budget: bool = False,
-    speedup: float | None = None,
-    candidates: Sequence[str] | None = None,
     forward: Forward | None = None,
     device: torch.device | str | None = None,
-    permute: bool = True,
-    augment: bool = True,
-    time_limit: float = SEARCH_SECONDS,
-    measure: Measure | None = None,
 ) -> PruneReport:
     """The work behind `zeroskip.prune`, which explains the arguments. `measure` times kernels for "auto"."""
-    model = unwrap(model)
-    request = Request(
-        pattern,
-        sparsity,
-        speedup,
-        candidates,
-        budget,
-        calibration is not None,
-        method,
-        permute,
-        augment,
-        time_limit,
-    )
+    model, sparsity = unwrap(model), request.sparsity
     compute = model_device(model) if device is None else parse_device(device)
     select_layers(model, sparsity, exclude, include)  # Bad names and weights fail before any data is read.
     data = None if calibration is None else gather(calibration, opaque=forward is not None)
-    twin = model
-    if any(live_masks(module) for module in model.modules()):
-        twin = copy_model(model, share_tensors=True)
-        resolve_masks(twin)
+    twin = without_live_masks(model)
     with torch.inference_mode(False), evaluating(twin), torch.autocast(compute.type, enabled=False):
         stage = Stage(twin, forward, compute)
         flow = None if data is None else _watch(stage, data)
@@ -124,7 +99,7 @@ class _Job:
             "Pass `calibration`, or train on with zs.finetune or inside zs.hold_masks."
         )
 
-    def prune_with_data(self, flow: Dataflow, data: Calibration, measure: Measure | None) -> None:
+    def prune_with_data(self, flow: Dataflow, data: Calibration, measure: Measure) -> None:
         importance = Importance(self.stage, flow, data.fit)
         if self.request.is_auto or self.request.budget:
             planner = self._speed_planner(flow, data, measure) if self.request.is_auto else None
@@ -146,11 +121,7 @@ class _Job:
         targets = self.selection.targets(self.request.pattern, self.request.sparsity)
         return {layer: target for layer, target in targets.items() if target.sparsity}
 
-    def _speed_planner(self, flow: Dataflow, data: Calibration, measure: Measure | None) -> SpeedPlanner:
-        if measure is None:
-            raise ZeroskipError(
-                "the pattern 'auto' needs the kernels' times. Call it through zeroskip.prune."
-            )
+    def _speed_planner(self, flow: Dataflow, data: Calibration, measure: Measure) -> SpeedPlanner:
         running = [layer for layer in self.selection.layers if layer in flow.calls]
         chosen = [layer for layer in self.selection.chosen if layer in flow.calls]
         timings = measure(self.stage.model, data.first)
@@ -182,9 +153,8 @@ class _Job:
 
     def report(self, flow: Dataflow | None) -> PruneReport:
         layers = self.selection.layers
-        zeros = {
-            x: 1 - int(self.changes.weight(x).count_nonzero()) / max(1, x.weight.numel()) for x in layers
-        }
+        sizes = {layer: layer.weight.numel() for layer in layers}
+        zeros = {x: 1 - int(self.changes.weight(x).count_nonzero()) / max(1, sizes[x]) for x in layers}
         rows = [
             PrunedLayer(
                 layer.name,
@@ -198,7 +168,7 @@ class _Job:
         return PruneReport(
             rows,
             self.request.method,
-            _weighted_mean(zeros, {layer: layer.weight.numel() for layer in layers}),
+            _weighted_mean(zeros, sizes),
             _weighted_mean(zeros, {layer: flow.multiplies(layer) for layer in layers}) if flow else None,
             self.speedup,
             self.comparison.agreement if self.comparison else None,

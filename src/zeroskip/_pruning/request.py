@@ -4,13 +4,10 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import parse_pattern
-from zeroskip._pruning.masks import check_sparsity, check_time_limit, parse_target
+from zeroskip._pruning.masks import SEARCH_SECONDS, check_sparsity, check_time_limit, parse_target
 from zeroskip._pruning.targets import Sparsity
 
 _METHODS = ("second-order", "activation", "magnitude")
@@ -20,14 +17,14 @@ _METHODS = ("second-order", "activation", "magnitude")
 class Request:
     pattern: str
     sparsity: Sparsity
-    speedup: float | None
-    candidates: Sequence[str] | None
-    budget: bool
     calibrated: bool
-    named_method: str | None
-    permute: bool
-    augment: bool
-    time_limit: float
+    named_method: str | None = None
+    budget: bool = False
+    speedup: float | None = None
+    candidates: Sequence[str] | None = None
+    permute: bool = True
+    augment: bool = True
+    time_limit: float = SEARCH_SECONDS
 
     @property
     def is_auto(self) -> bool:
@@ -40,7 +37,10 @@ class Request:
         return str(self.named_method).replace("_", "-")
 
     def __post_init__(self) -> None:
-        self._check_method()
+        if self.method not in _METHODS:
+            raise ZeroskipError(f"unknown method {self.method!r}. Use {', '.join(map(repr, _METHODS))}.")
+        if self.method != "magnitude" and not self.calibrated:
+            raise ZeroskipError(f"the method {self.method!r} needs data. Pass `calibration`.")
         check_time_limit(self.time_limit)
         if self.is_auto:
             self._check_auto()
@@ -56,12 +56,6 @@ class Request:
         if (self.is_auto or self.budget) and not self.calibrated:
             what = "the pattern 'auto'" if self.is_auto else "a budget"
             raise ZeroskipError(f"{what} measures each layer's sensitivity on data. Pass `calibration`.")
-
-    def _check_method(self) -> None:
-        if self.method not in _METHODS:
-            raise ZeroskipError(f"unknown method {self.method!r}. Use {', '.join(map(repr, _METHODS))}.")
-        if self.method != "magnitude" and not self.calibrated:
-            raise ZeroskipError(f"the method {self.method!r} needs data. Pass `calibration`.")
 
     def _check_auto(self) -> None:
         if self.sparsity is not None:
@@ -86,11 +80,3 @@ class Request:
             raise ZeroskipError(
                 f"the pattern {self.pattern!r} cannot meet a budget above {fixed:.4g}. Ask for less."
             )
-
-
-def parse_device(device: Any) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError) as error:
-        cause = str(error).splitlines()[0]
-        raise ZeroskipError(f"the device {device!r} cannot be used: {cause}. Leave `device` out.") from None

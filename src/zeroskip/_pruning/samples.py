@@ -28,19 +28,13 @@ class Sampler:
             rows = rows[real.cpu()]
         if len(rows) > quota:
             steps = torch.arange(quota, dtype=torch.float64)
-            rows = rows[
-                ((steps + (steps + seed) * _GOLDEN % 1) * (len(rows) / quota))
-                .long()
-                .clamp_(max=len(rows) - 1)
-            ]
+            places = (steps + (steps + seed) * _GOLDEN % 1) * (len(rows) / quota)
+            rows = rows[places.long().clamp_(max=len(rows) - 1)]
         self.total = total
         self.rows = rows.to(source.device, non_blocking=True)
         if self.is_conv:
-            self.position = (
-                self.rows // (self.height * self.width),
-                self.rows // self.width % self.height,
-                self.rows % self.width,
-            )
+            line = self.rows // self.width
+            self.position = line // self.height, line % self.height, self.rows % self.width
 
     def inputs(self) -> Tensor:
         """[rows, taps, channels] in fp32."""
@@ -50,10 +44,7 @@ class Sampler:
         maps = source.reshape(-1, *source.shape[-3:])
         maps = (F.pad(maps, self.padding) if any(self.padding) else maps).permute(0, 2, 3, 1)
         image, row, column = (index.view(-1, 1, 1) for index in self.position)
-        down, across = (
-            torch.arange(size, device=maps.device) * gap
-            for size, gap in zip(self.size, self.dilation, strict=True)
-        )
+        down, across = (torch.arange(self.size[i], device=maps.device) * self.dilation[i] for i in (0, 1))
         patches = maps[image, row * self.stride[0] + down.unsqueeze(1), column * self.stride[1] + across]
         return patches.flatten(1, 2).float()
 
@@ -70,13 +61,7 @@ class Sampler:
         self.dilation = _pair(operation.argument(5, "dilation", 1))
         reach = [gap * (size - 1) for size, gap in zip(self.size, self.dilation, strict=True)]
         padding = operation.argument(4, "padding", 0)
-        both = (
-            reach
-            if padding == "same"
-            else [0, 0]
-            if padding == "valid"
-            else [2 * side for side in _pair(padding)]
-        )
+        both = reach if padding == "same" else [2 * x for x in _pair(0 if padding == "valid" else padding)]
         self.padding = both[1] // 2, both[1] - both[1] // 2, both[0] // 2, both[0] - both[0] // 2
         self.images = source.shape[:-3].numel()
         self.height, self.width = (
@@ -88,11 +73,9 @@ class Sampler:
 def real_rows(values: Tensor, batch: Any) -> Tensor | None:
     """Which rows are not padding, if `values` has one row for each token of the batch."""
     tokens = real_tokens(batch)
-    return (
-        tokens.flatten()
-        if tokens is not None and values.shape[:-1] in (tokens.shape, (tokens.numel(),))
-        else None
-    )
+    if tokens is None or values.shape[:-1] not in (tokens.shape, (tokens.numel(),)):
+        return None
+    return tokens.flatten()
 
 
 def _pair(value: Any) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,14 +65,13 @@ def survey(
     trial = _Trial(stage, batches)
     importance.measure()
     curves = {}
-    with visit(stage, batches[: max(_FEWEST_BATCHES, len(batches) // 3)], patterns, {}) as stops:
+    with closing(visit(stage, batches[: max(_FEWEST_BATCHES, len(batches) // 3)], patterns, {})) as stops:
         for layer, lanes in track(stops, "Measuring sensitivity", len(patterns)):
             regression = Regression(layer, flow.tail(layer), lanes[1:] or lanes, Changes())
             test = lanes[0].sampler().inputs()
             if regression.count and len(test):
-                curves[layer] = _LayerSurvey(regression, test, importance.rows(layer)).curves(
-                    patterns[layer], trial
-                )
+                own = _LayerSurvey(regression, test, importance.rows(layer))
+                curves[layer] = own.curves(patterns[layer], trial)
     return curves
 
 

@@ -1,25 +1,26 @@
 """Prunes with calibration data, layer after layer, so that each layer can repair what earlier ones lost."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zeroskip._formats.patterns import from_matrix
+from zeroskip._formats.patterns import as_matrix, from_matrix
 from zeroskip._model.layers import Layer
 from zeroskip._progress import track
-from zeroskip._pruning.changes import Changes
+from zeroskip._pruning.changes import Changes, check_finite
 from zeroskip._pruning.channels import order_channels
 from zeroskip._pruning.dataflow import Dataflow, Feeders
 from zeroskip._pruning.importance import Importance
 from zeroskip._pruning.lockstep import Lane, visit
-from zeroskip._pruning.masks import Target
+from zeroskip._pruning.masks import Target, kept_count, weight_mask
 from zeroskip._pruning.norms import match_statistics
-from zeroskip._pruning.quick import prune_by_activation, prune_by_magnitude
 from zeroskip._pruning.regression import Regression
 from zeroskip._pruning.request import Request
+from zeroskip._pruning.shuffle import top_columns
 from zeroskip._pruning.solver import Problem
 from zeroskip._pruning.stepping import Norm, Site, Stage
 from zeroskip._pruning.views import further_views
@@ -48,7 +49,8 @@ class SequentialPruner:
         sites: list[Site] = [*self.targets, *norms]
         spares = further_views(batches, self._most_views) if refits and self.request.augment else ()
         with_dense = refits or bool(norms)
-        with visit(self.stage, batches, sites, self.changes.values, with_dense, taps, spares) as stops:
+        stops = visit(self.stage, batches, sites, self.changes.values, with_dense, taps, spares)
+        with closing(stops):
             for site, lanes in track(stops, "Pruning", len(sites)):
                 if isinstance(site, Norm):
                     match_statistics(site, lanes, self._shifts.pop(site, 0.0), self.changes)
@@ -79,7 +81,7 @@ class SequentialPruner:
         if refits and len(self.flow.calls.get(layer, ())) <= 1:
             self._refit(layer, lanes)
         elif target.sparsity:
-            if (weight := prune_by_activation(layer, target, lanes, self.request.time_limit)) is not None:
+            if (weight := _prune_by_activation(layer, target, lanes, self.request.time_limit)) is not None:
                 self.changes.put_weight(layer, weight)
             if refits:
                 self.remarks[layer] = "not refitted: it runs more than once"
@@ -117,8 +119,28 @@ class SequentialPruner:
         channels = layer.weight.shape[1]
         if not self.request.permute or self.targets[layer].pattern.kind != "2:4" or channels % 4:
             return None
-        feeders = self.flow.feeders(layer)
-        if feeders is None:
+        if (feeders := self.flow.feeders(layer)) is None:
             return None
         kinds = [self.targets[x].pattern.kind if x in self.targets else None for x in feeders.layers]
         return feeders if all(kind in _ANY_ROW_ORDER for kind in kinds) else None
+
+
+def prune_by_magnitude(layer: Layer, target: Target, device: torch.device, time_limit: float) -> Tensor:
+    weight = layer.weight.to(device)
+    return torch.where(weight_mask(weight.abs(), target, layer.groups, time_limit), weight, 0)
+
+
+def _prune_by_activation(layer: Layer, target: Target, lanes: list[Lane], time_limit: float) -> Tensor | None:
+    """Scores a weight by its size times the norm of its input. None if no input ever differs from zero."""
+    energy = torch.stack([lane.sampler().inputs().square().sum(0) for lane in lanes]).sum(0)
+    if not check_finite(energy, layer.name).any():
+        return None
+    weight = layer.weight.to(energy.device)
+    norms = torch.stack([part.flatten() for part in energy.sqrt().chunk(layer.groups, 1)])
+    scores = as_matrix(weight).abs().float() * norms.repeat_interleave(len(weight) // layer.groups, 0)
+    if target.pattern.kind == "unstructured":
+        # Row by row, since these scores do not compare across rows.
+        kept = from_matrix(top_columns(scores, kept_count(scores.shape[1], target.sparsity)), weight.shape)
+    else:
+        kept = weight_mask(from_matrix(scores, weight.shape), target, layer.groups, time_limit)
+    return torch.where(kept, weight, 0)

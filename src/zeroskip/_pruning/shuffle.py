@@ -32,7 +32,7 @@ def group_rows(
     deadline = time.monotonic() + time_limit
     scores = scores / scores.max().clamp_min(1e-30)
     starts = [own, _cluster(scores, size, count, deadline)] if start is None else [start]
-    starts.sort(key=lambda order: -_kept_score(scores, order, size, count))
+    starts.sort(key=lambda order: -_kept_score(scores[order], size, count))
     pools = starts[0].split(_POOL * size)
     return torch.cat([pool[_refine(scores[pool], size, count, deadline)] for pool in pools])
 
@@ -43,12 +43,15 @@ def top_columns(scores: Tensor, count: int) -> Tensor:
     return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
 
 
-def _group_sums(scores: Tensor, order: Tensor, size: int) -> Tensor:
-    return F.pad(scores[order], (0, 0, 0, -len(order) % size)).unflatten(0, (-1, size)).sum(1)
+def row_sums(scores: Tensor, size: int) -> Tensor:
+    """Of each run of `size` rows. The last may be short."""
+    if short := -len(scores) % size:
+        scores = F.pad(scores, (0, 0, 0, short))
+    return scores.unflatten(0, (-1, size)).sum(1)
 
 
-def _kept_score(scores: Tensor, order: Tensor, size: int, count: int) -> float:
-    return float(_group_sums(scores, order, size).topk(count, sorted=False).values.cpu().double().sum())
+def _kept_score(scores: Tensor, size: int, count: int) -> float:
+    return float(row_sums(scores, size).topk(count, sorted=False).values.cpu().double().sum())
 
 
 def _cluster(scores: Tensor, size: int, count: int, deadline: float) -> Tensor:

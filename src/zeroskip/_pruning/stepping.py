@@ -10,7 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
@@ -80,7 +80,6 @@ class Stage:
     model: nn.Module
     forward: Forward | None
     device: torch.device
-    layers: list[Layer] = field(init=False)
 
     def __post_init__(self) -> None:
         self.layers = find_layers(self.model)
@@ -96,10 +95,8 @@ class Stage:
     def site_of(self, operation: Operation) -> Site | None:
         """By the weight, not by the module: some models call F.linear on a layer's weight themselves."""
         if operation.name == "batch_norm":
-            site = self._sites.get(id(operation.argument(1, "running_mean")))
-            return (
-                site if operation.function is F.batch_norm and not operation.argument(5, "training") else None
-            )
+            is_eval = operation.function is F.batch_norm and not operation.argument(5, "training")
+            return self._sites.get(id(operation.argument(1, "running_mean"))) if is_eval else None
         if operation.name not in _WEIGHT_ARGUMENT:
             return None
         site = self._sites.get(id(operation.argument(*_WEIGHT_ARGUMENT[operation.name])))
@@ -128,9 +125,8 @@ class Run:
         self._reply: tuple[Any, BaseException | None] | None = None
         self._requests: SimpleQueue[Operation | BaseException | None] = SimpleQueue()
         self._replies: SimpleQueue[tuple[Any, BaseException | None] | None] = SimpleQueue()
-        self._thread = threading.Thread(
-            target=self._work, args=(_own_modules(stage.model), batch), daemon=True
-        )
+        model = _own_modules(stage.model)
+        self._thread = threading.Thread(target=self._work, args=(model, batch), daemon=True)
 
     def __enter__(self) -> "Run":
         self._thread.start()
@@ -260,7 +256,11 @@ class _Handover(TorchFunctionMode):
         self.ask, self.device_type = ask, device_type
 
     def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+        self,
+        func: Any,
+        types: Any,
+        args: Any = (),
+        kwargs: Any = None,
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
@@ -280,7 +280,6 @@ class _Handover(TorchFunctionMode):
         """nn.MultiheadAttention hides its `out_proj` inside one operation. This makes it a second one."""
         weight, bias = args[11:13]
         identity = torch.eye(len(weight), dtype=weight.dtype, device=args[0].device)
-        heads, attention = self._hand_over(
-            F.multi_head_attention_forward, (*args[:11], identity, None, *args[13:]), kwargs
-        )
+        args = (*args[:11], identity, None, *args[13:])
+        heads, attention = self._hand_over(F.multi_head_attention_forward, args, kwargs)
         return self._hand_over(F.linear, (heads, weight, bias), {}), attention

@@ -84,11 +84,8 @@ def judge(
     stage: Stage, flow: Dataflow, batches: Sequence[Any], changes: Mapping[int, Tensor]
 ) -> tuple[Comparison | None, dict[Layer, float]]:
     """Runs the dense and the pruned model side by side. An output with no scores gets no comparison."""
-    ends = {
-        flow.tail(layer).end or flow.calls[layer][0].mark: layer
-        for layer in stage.layers
-        if layer in flow.calls
-    }
+    running = [layer for layer in stage.layers if layer in flow.calls]
+    ends = {flow.tail(layer).end or flow.calls[layer][0].mark: layer for layer in running}
     errors: dict[Layer, float] = defaultdict(float)
     sizes: dict[Layer, float] = defaultdict(float)
     tally: Tally | None = Tally()

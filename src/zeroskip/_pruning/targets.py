@@ -9,7 +9,14 @@ from torch import nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import check_weight
-from zeroskip._model.layers import Layer, check_model, find_layers, live_masks, tied_weights
+from zeroskip._model.layers import (
+    Layer,
+    check_model,
+    find_layers,
+    leading_embedding,
+    live_masks,
+    tied_weights,
+)
 from zeroskip._pruning.masks import Target, check_sparsity, parse_target
 
 Names = str | Iterable[str]
@@ -69,9 +76,8 @@ def select_layers(
             left_dense[name] = defaults[name]
         else:
             _check_values(layer)
-    return Selection(
-        layers, [layer for layer in layers if layer.name not in left_dense], left_dense, sparsities
-    )
+    chosen = [layer for layer in layers if layer.name not in left_dense]
+    return Selection(layers, chosen, left_dense, sparsities)
 
 
 def _dense_by_default(model: nn.Module, layers: list[Layer], call_order: Sequence[str]) -> dict[str, str]:
@@ -81,14 +87,9 @@ def _dense_by_default(model: nn.Module, layers: list[Layer], call_order: Sequenc
     order = list(call_order) or [layer.name for layer in layers]
     if len(layers) > 1:
         reasons[order[-1]] = "last layer"
-        if not _starts_with_embedding(model, layers[0]):
+        if layers[0].kind == "conv2d" or leading_embedding(model) is None:
             reasons[order[0]] = "first layer"
     return reasons | {name: f"tied to {other}" for name, other in tied_weights(model).items()}
-
-
-def _starts_with_embedding(model: nn.Module, first: Layer) -> bool:
-    earliest = next(m for m in model.modules() if m is first.module or isinstance(m, nn.Embedding))
-    return earliest is not first.module and first.kind != "conv2d"
 
 
 def _check_values(layer: Layer) -> None:

@@ -4,6 +4,7 @@ They need no labels and need not look natural, since the dense model says what e
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def further_views(batches: Sequence[Any], most: int | None = None) -> Iterator[A
     if all(map(_is_images, batches)):
         for window in _WINDOWS[:most]:
             for batch in batches:
-                yield map_tensors(batch, lambda images, window=window: _view(images, *window))  # type: ignore[misc]
+                yield map_tensors(batch, partial(_view, *window))
 
 
 def _is_images(batch: Any) -> bool:
@@ -33,7 +34,7 @@ def _is_images(batch: Any) -> bool:
     return tensors[0].shape[1] <= _MOST_CHANNELS and min(tensors[0].shape[2:]) >= _LEAST_SIDE
 
 
-def _view(images: Tensor, width: float, height: float, x: float, y: float) -> Tensor:
+def _view(width: float, height: float, x: float, y: float, images: Tensor) -> Tensor:
     matrix = torch.tensor([[width, 0, x], [0, height, y]], dtype=torch.float32, device=images.device)
     grid = F.affine_grid(matrix.expand(len(images), 2, 3), list(images.shape), align_corners=False)
     view = F.grid_sample(images.float(), grid, "bicubic", "reflection", align_corners=False)
