@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import zeroskip as zs
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -42,12 +44,18 @@ def test_pruned_elsewhere(run, tiny_cnn, tmp_path):
 
 def test_language_model(run, tmp_path):
     transformers = pytest.importorskip("transformers")
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat"]
-    transformers.BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
-    config = transformers.GPT2Config(vocab_size=8, n_embd=32, n_layer=2, n_head=2, n_positions=128)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    (tmp_path / "text.txt").write_text("the cat sat " * 500)
+    sentence = "the quick brown fox jumps over a lazy dog "
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sentence.split()]
+    tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(words)})
+    config = transformers.GPT2Config(vocab_size=len(words), n_embd=32, n_layer=1, n_head=2, n_positions=128)
+    model = transformers.GPT2LMHeadModel(config)
+    passages = tokenizer(sentence * 16, return_tensors="pt").input_ids[0, 1:137].unfold(0, 128, 1)
+    zs.finetune(model, [{"input_ids": passages, "labels": passages}] * 60, lr=1e-2)
+    tokenizer.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_text(sentence * 200)
     output = run("language_model.py", "--model", tmp_path, "--text", "text.txt", "--passages", 8)
     assert re.search(r"mlp.c_fc +2:4 +50% .* fastest", output)
-    before, after = map(float, re.search(r"Perplexity: ([\d.]+) dense, ([\d.]+)", output).groups())
-    assert after == pytest.approx(before, rel=0.1)
+    assert sentence * 2 in output
+    # Each word follows from the one before it. Guessing among the nine would give 9.
+    assert max(map(float, re.search(r"Perplexity: ([\d.]+) dense, ([\d.]+)", output).groups())) < 1.3

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import zeroskip as zs
-from zeroskip._bench import Conv, LayerCase, Linear, measure_layer
+from zeroskip._bench.cases import Conv, LayerCase, Linear
 from zeroskip._bench.data import random_tensor, sparse_weight
+from zeroskip._bench.layers import measure_layer
 from zeroskip._bench.reference import Reference
 from zeroskip._bench.rivals import rival_microseconds
 from zeroskip._bench.timing import cold_microseconds

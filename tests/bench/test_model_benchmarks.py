@@ -5,7 +5,9 @@ import torchvision
 from command_line import CNN, report, small_mlp
 
 import zeroskip as zs
-from zeroskip._bench import ModelCase, measure_model, models, prepare_model, time_model
+from zeroskip._bench import models
+from zeroskip._bench.cases import ModelCase
+from zeroskip._bench.models import measure_model, prepare_model, time_model
 from zeroskip._bench.networks import LlamaBlocks, Network
 from zeroskip._bench.random_weights import make_sane
 from zeroskip._bench.whole import graphed

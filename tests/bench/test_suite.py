@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import zeroskip as zs
-from zeroskip._bench import Conv, LayerCase, Linear, ModelCase, suite
-from zeroskip._bench.cases import Row
+from zeroskip._bench import suite
+from zeroskip._bench.cases import Conv, LayerCase, Linear, ModelCase, Row
 from zeroskip._bench.rows import ROWS
 from zeroskip._bench.sweeps import mask_rows, paper_rows, tetris_rows
 

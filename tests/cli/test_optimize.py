@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 import torch
 from command_line import CNN, MLP, error, report, small_cnn, small_mlp, succeed
 from PIL import Image
+from safetensors import safe_open
 from torch.nn.utils import prune
 
 import zeroskip as zs
@@ -55,6 +58,13 @@ def test_poor_agreement_is_said_with_its_remedy(photos, out):
 
 def test_pruning_without_data_warns(out):
     assert "was not measured" in succeed("optimize", MLP, ON_CPU, "--pattern 2:4 -o", out)
+
+
+@pytest.mark.parametrize(("flag", "saved"), [("", None), ("--no-cuda-graph", False), ("--cuda-graph", True)])
+def test_a_file_made_on_a_cpu_rules_out_a_cuda_graph_only_on_request(out, flag, saved):
+    succeed("optimize", MLP, ON_CPU, flag, "--pattern 2:4 -o", out)
+    with safe_open(out, "pt") as file:
+        assert json.loads(file.metadata()["zeroskip.manifest"])["acceleration"]["cuda_graph"] is saved
 
 
 def test_a_checkpoint_pruned_elsewhere_keeps_its_weights(tmp_path, out):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from zeroskip._bench.networks import Network
 from zeroskip._formats import PackedWeight
+from zeroskip._io.request import dtype_name
 from zeroskip._kernels.layout import Layout
 from zeroskip._kernels.problem import Convolution, Pair, convolved_size
 from zeroskip._ops import Operation, conv2d, linear
@@ -19,13 +21,11 @@ class Linear:
     out_features: int
     in_features: int
     tokens: int
+    layouts: ClassVar[tuple[Layout, ...]] = "standard", "feature_major"
+    operation: ClassVar = Operation()
 
     def __str__(self) -> str:
         return f"Linear {self.out_features} x {self.in_features} x {self.tokens}"
-
-    @property
-    def layouts(self) -> tuple[Layout, ...]:
-        return "standard", "feature_major"
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -38,10 +38,6 @@ class Linear:
     @property
     def output_shape(self) -> tuple[int, ...]:
         return self.tokens, self.out_features
-
-    @property
-    def operation(self) -> Operation:
-        return Operation()
 
     def dense(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
@@ -60,15 +56,12 @@ class Conv:
     image: Pair
     filter: Pair = (3, 3)
     stride: int = 1
+    layouts: ClassVar[tuple[Layout, ...]] = "standard", "channels_last", "feature_major"
 
     def __str__(self) -> str:
         image, filter = ("{}x{}".format(*pair) for pair in (self.image, self.filter))
         stride = f" at stride {self.stride}" if self.stride > 1 else ""
         return f"Conv batch {self.batch}, {image}, {self.channels} to {self.filters}, {filter}{stride}"
-
-    @property
-    def layouts(self) -> tuple[Layout, ...]:
-        return "standard", "channels_last", "feature_major"
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -162,7 +155,3 @@ class Row:
 
 def percent(share: float | None) -> str | None:
     return None if share is None else f"{share * 100:.4g}%"
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -37,9 +37,8 @@ def random_weight(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devi
 
 def sparse_weight(case: LayerCase, device: torch.device) -> tuple[Tensor, StoredWeight]:
     """A pruned weight, as a plain tensor and packed."""
-    plain, packed = _pruned(
-        case.layer.weight_shape, case.pattern, case.sparsity, case.uneven, case.matrix, device
-    )
+    shape = case.layer.weight_shape
+    plain, packed = _pruned(shape, case.pattern, case.sparsity, case.uneven, case.matrix, device)
     return plain.to(case.dtype), packed.to(case.dtype, copy=True)
 
 
@@ -76,9 +75,8 @@ def _uneven_mask(weight: Tensor, pattern: str, sparsity: float | None) -> Tensor
         raise ZeroskipError("uneven groups need a vector or shuffled pattern, and a sparsity above 1/3.")
     widest = as_matrix(mask(weight, pattern, 1 - 1.5 * (1 - sparsity)))
     columns, device = widest.shape[1], weight.device
-    fingerprints, group = (
-        (widest * torch.randint(2**31, (columns,), device=device)).sum(1).unique(return_inverse=True)
-    )
+    marks = torch.randint(2**31, (columns,), device=device)
+    fingerprints, group = (widest * marks).sum(1).unique(return_inverse=True)
     lengths = torch.linspace(0.5, 1.5, len(fingerprints), device=device) * (1 - sparsity) * columns
     luck = torch.rand(len(fingerprints), columns, device=device)[group] + widest
     rank = luck.argsort(dim=1, descending=True, stable=True).argsort(dim=1)

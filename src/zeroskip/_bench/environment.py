@@ -27,7 +27,7 @@ class Environment:
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "cuda": torch.version.cuda,
-            "cudnn": _cudnn_version(device),
+            "cudnn": str(torch.backends.cudnn.version()) if device.type == "cuda" else None,
             "triton": installed_version("triton"),
         }
         return cls(device_name(device), torch.get_num_threads(), versions, _commit())
@@ -42,10 +42,6 @@ def installed_version(distribution: str) -> str | None:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return None
-
-
-def _cudnn_version(device: torch.device) -> str | None:
-    return str(torch.backends.cudnn.version()) if device.type == "cuda" else None
 
 
 def _commit() -> str | None:

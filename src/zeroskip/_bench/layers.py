@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from rich.console import RenderableType
@@ -16,14 +15,14 @@ from zeroskip._bench.data import random_input, sparse_weight
 from zeroskip._bench.dense import dense_microseconds
 from zeroskip._bench.reference import Reference
 from zeroskip._bench.rivals import rival_microseconds
-from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision
+from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision, times_table
 from zeroskip._formats import PackedWeight, StoredWeight
 from zeroskip._kernels.layout import Layout
 from zeroskip._kernels.problem import NO_EPILOGUE
 from zeroskip._ops import Operation, refusals, tune
 from zeroskip._ops.operation import describe, output_strides
 from zeroskip._ops.tuning import choose
-from zeroskip._report import Report, format_bytes, table
+from zeroskip._report import Report, format_bytes
 
 
 @dataclass(repr=False)
@@ -58,11 +57,7 @@ class LayerResult(Report):
             *((name, "its own", time) for name, time in self.rivals.items() if not isinstance(time, str)),
         ]
         yield self.case
-        yield table(
-            ("Kernel", "Layout", "Time, us", "Speed-up"),
-            [(*names, f"{time:,.1f}", f"{self.dense_microseconds / time:.2f}x") for *names, time in times],
-            right=("Time, us", "Speed-up"),
-        )
+        yield times_table(("Kernel", "Layout"), times, self.dense_microseconds)
         yield f"{self.speedup:.2f}x the speed of dense in its best layout."
         yield from (f"{name} failed: {why}" for name, why in self.rivals.items() if isinstance(why, str))
         if self.kernel == "dense":
@@ -73,12 +68,6 @@ class LayerResult(Report):
             f"Weight: {self.pattern} at {self.sparsity:.1%}, {format_bytes(self.packed_bytes)} packed and "
             f"{format_bytes(self.dense_bytes)} dense."
         )
-
-
-class _Choice(NamedTuple):
-    microseconds: float
-    kernel: str
-    layout: Layout
 
 
 @torch.no_grad()
@@ -113,12 +102,13 @@ def measure_layer(case: LayerCase, device: torch.device | str = "cuda") -> Layer
     )
 
 
-def _tuned_choices(case: LayerCase, weight: StoredWeight) -> Iterator[_Choice]:
+def _tuned_choices(case: LayerCase, weight: StoredWeight) -> Iterator[tuple[float, str, Layout]]:
+    """Microseconds, kernel and layout."""
     operation = case.layer.operation
     for layout in case.layouts:
         x = random_input(case, layout, weight.device)
         for kernel in [case.kernel] if case.kernel else _sparse_kernels(operation, x, weight):
-            yield _Choice(tune(operation._replace(kernel=kernel), x, weight), kernel, layout)
+            yield tune(operation._replace(kernel=kernel), x, weight), kernel, layout
 
 
 def _sparse_kernels(operation: Operation, x: Tensor, weight: StoredWeight) -> list[str]:
@@ -153,9 +143,8 @@ class _Run:
         layer, device = self._case.layer, self._weight.device
         nbytes = self._weight.nbytes + self._x.nbytes + math.prod(layer.output_shape) * self._x.itemsize
         data = [(self._new_input(), copy.deepcopy(self._weight)) for _ in range(copies_for(nbytes, device))]
-        tuned = cold_microseconds(
-            [partial(layer.sparse, x, PackedWeight(w), self._kernel) for x, w in data], device
-        )
+        calls = [partial(layer.sparse, x, PackedWeight(weight), self._kernel) for x, weight in data]
+        tuned = cold_microseconds(calls, device)
         if self.tuned_config == self.untuned_config:
             return tuned, tuned
         return tuned, cold_microseconds([self._untuned_call(*each) for each in data], device)

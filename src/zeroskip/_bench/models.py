@@ -3,8 +3,8 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,11 +16,11 @@ from torch import Tensor, nn
 import zeroskip as zs
 from zeroskip._bench.cases import ModelCase
 from zeroskip._bench.random_weights import make_sane
-from zeroskip._bench.timing import cudnn_search, float32_precision
+from zeroskip._bench.timing import cudnn_search, float32_precision, times_table
 from zeroskip._bench.whole import Run, call, channels_last, compiled, graphed, race_models
 from zeroskip._model.batches import example_arguments, main_output, move
 from zeroskip._model.layers import copy_model
-from zeroskip._report import Report, table
+from zeroskip._report import Report
 from zeroskip._runtime.timer import Call, race
 
 _RACE_SECONDS = 0.3
@@ -51,14 +51,7 @@ class ModelResult(Report):
     def parts(self) -> Iterator[RenderableType]:
         times = {**self.sparse_runs, "dense, torch.compile with freezing": self.dense_microseconds}
         yield self.case
-        yield table(
-            ("Model", "Time, us", "Speed-up"),
-            [
-                (name, f"{time:,.1f}", f"{self.dense_microseconds / time:.2f}x")
-                for name, time in times.items()
-            ],
-            right=("Time, us", "Speed-up"),
-        )
+        yield times_table(["Model"], times.items(), self.dense_microseconds)
         yield f"Timed by {self.timer}. Images enter the dense model channels-last, and ours as NCHW."
         yield (
             f"Called from Python, with the host's time: {self.call_microseconds:,.1f} us against "
@@ -87,16 +80,10 @@ class PreparedModel:
     pytorch_error: float
 
 
-def measure_model(
-    case: ModelCase,
-    device: torch.device | str = "cuda",
-    around_timing: Callable[[], AbstractContextManager[object]] = nullcontext,
-) -> ModelResult:
+def measure_model(case: ModelCase, device: torch.device | str = "cuda") -> ModelResult:
     """`prepare_model`, then `time_model`. It discards whatever the process has compiled before."""
     torch.compiler.reset()
-    prepared = prepare_model(case, device)
-    with around_timing():
-        return time_model(prepared)
+    return time_model(prepare_model(case, device))
 
 
 def prepare_model(case: ModelCase, device: torch.device | str = "cuda") -> PreparedModel:
@@ -104,7 +91,7 @@ def prepare_model(case: ModelCase, device: torch.device | str = "cuda") -> Prepa
     device = torch.empty(0, device=device).device
     with _settings():
         pruned = _built(case, device)
-        example, unseen = (_example(case, case.batch, device, case.dtype) for _ in range(2))
+        example, unseen = (move(case.network.example(case.batch), device, case.dtype) for _ in range(2))
         # First, since PyTorch keeps the first algorithm that cuDNN gives it for a shape, timed or not.
         dense, converted = channels_last(_built(replace(case, pattern=None), device), example)
         dense_run = compiled(dense, converted), converted
@@ -113,7 +100,7 @@ def prepare_model(case: ModelCase, device: torch.device | str = "cuda") -> Prepa
             pytorch_error = _error(call(pruned, unseen), wanted)
         start = time.perf_counter()
         # Chooses kernels as for a graph. Inside the timer's own capture it launches them one by one.
-        fast = zs.accelerate(pruned, example, cuda_graph=device.type == "cuda")
+        fast = zs.accelerate(pruned, example, cuda_graph=True if device.type == "cuda" else None)
         seconds = time.perf_counter() - start
         runs = {"accelerated": (fast, example)}
         if case.compile_sparse:
@@ -127,9 +114,8 @@ def time_model(prepared: PreparedModel) -> ModelResult:
     device, (fast, example) = prepared.device, prepared.sparse_runs["accelerated"]
     args, kwargs = example_arguments(example)
     with _settings():
-        dense, *sparse = race_models(
-            [prepared.dense_run, *prepared.sparse_runs.values()], device, device_time=True
-        )
+        runs = [prepared.dense_run, *prepared.sparse_runs.values()]
+        dense, *sparse = race_models(runs, device, device_time=True)
         ours, theirs = race([partial(fast, *args, **kwargs), prepared.dense_call], device, _RACE_SECONDS)
     return ModelResult(
         case=str(prepared.case),
@@ -162,12 +148,8 @@ def _built(case: ModelCase, device: torch.device) -> nn.Module:
     if case.pattern is not None:
         zs.prune(model, case.pattern, case.sparsity, include="*" if network.prune_ends else ())
     if network.is_random:
-        make_sane(model, lambda batch: _example(case, batch, device, torch.float32))
+        make_sane(model, lambda batch: move(network.example(batch), device, torch.float32))
     return model.to(case.dtype)
-
-
-def _example(case: ModelCase, batch: int, device: torch.device, dtype: torch.dtype) -> Any:
-    return move(case.network.example(batch), device, dtype)
 
 
 def _error(output: Any, wanted: Tensor) -> float:

@@ -60,21 +60,16 @@ def _time(case: LayerCase, weight: Tensor, rival: Rival, layout: Layout) -> floa
 
 def _csr(weight: Tensor, x: Tensor) -> Callable[[], Product]:
     csr = weight.to_sparse_csr()
-
-    def new_product() -> Product:
-        parts = csr.crow_indices().int(), csr.col_indices().int(), csr.values().clone()
-        own = torch.sparse_csr_tensor(*parts, csr.shape)
-        return lambda x: torch.mm(own, x.t()).t()
-
-    return new_product
+    csr = torch.sparse_csr_tensor(csr.crow_indices().int(), csr.col_indices().int(), csr.values(), csr.shape)
+    return lambda: partial(_weight_first, torch.mm, csr.clone())
 
 
 def _bsr(size: int, weight: Tensor, x: Tensor) -> Callable[[], Product]:
-    def new_product() -> Product:
-        own = weight.to_sparse_bsr((size, size))
-        return lambda x: triton_bsr_product(own, x.t()).t()
+    return lambda: partial(_weight_first, triton_bsr_product, weight.to_sparse_bsr((size, size)))
 
-    return new_product
+
+def _weight_first(multiply: Callable[[Tensor, Tensor], Tensor], weight: Tensor, x: Tensor) -> Tensor:
+    return multiply(weight, x.t()).t()
 
 
 def _cusparselt(weight: Tensor, x: Tensor) -> Callable[[], Product]:

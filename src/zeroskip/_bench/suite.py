@@ -45,10 +45,8 @@ class SuiteReport(Report):
     rows: list[Outcome]
 
     def parts(self) -> Iterator[RenderableType]:
-        versions = ", ".join(
-            f"{name} {version}" for name, version in self.environment.versions.items() if version
-        )
-        yield f"{self.environment.device}; {versions}"
+        versions = (f"{name} {version}" for name, version in self.environment.versions.items() if version)
+        yield f"{self.environment.device}; {', '.join(versions)}"
         figures = ("Sparse, us", "Dense, us", "Speed-up", "Untuned", "Rival", "Own call")
         yield table(("Row", *figures, "Note"), map(_cells, self.rows), right=figures)
         for row in self.rows:
@@ -92,14 +90,16 @@ def run_suite(
     finished: Callable[[Outcome], object] = lambda outcome: None,
 ) -> SuiteReport:
     """Rewrites `output` after every row. With `resume`, the rows that it holds results for are kept."""
-    environment = Environment.of(device)
+    environment, draft = Environment.of(device), output.with_name(f".{output.name}.partial")
     outcomes = _read_outcomes(output, environment) if resume and output.exists() else {}
     waiting = [row for row in rows if row.name not in outcomes or outcomes[row.name].result is None]
     for row in track(waiting, "Benchmarking"):
         outcome = _run(row, device) if _still_works(device) else _run_in_new_process(row, device)
         outcome.commit = environment.commit
         outcomes[row.name] = outcome
-        _write(SuiteReport(environment, list(outcomes.values())), output)
+        report = SuiteReport(environment, list(outcomes.values()))
+        draft.write_text(json.dumps(report.to_dict(), indent=2) + "\n", encoding="utf-8")
+        draft.replace(output)
         finished(outcome)
     return SuiteReport(environment, [outcomes[row.name] for row in rows])
 
@@ -148,9 +148,8 @@ def _read_outcomes(path: Path, environment: Environment) -> dict[str, Outcome]:
         stored = json.loads(path.read_text(encoding="utf-8"))
         device = stored["environment"]["device"]
         known = [field.name for field in fields(Outcome)]  # Older files hold further keys.
-        outcomes = {
-            row["name"]: Outcome(**{key: row[key] for key in known if key in row}) for row in stored["rows"]
-        }
+        rows = [Outcome(**{key: row[key] for key in known if key in row}) for row in stored["rows"]]
+        outcomes = {row.name: row for row in rows}
     except (ValueError, KeyError, TypeError) as error:
         raise ZeroskipError(
             f"{path} does not hold results of this suite ({error}). Choose another --output."
@@ -160,9 +159,3 @@ def _read_outcomes(path: Path, environment: Environment) -> dict[str, Outcome]:
             f"{path} was measured on {device}, and this is {environment.device}. Choose another --output."
         )
     return outcomes
-
-
-def _write(report: SuiteReport, path: Path) -> None:
-    draft = path.with_name(f".{path.name}.partial")
-    draft.write_text(json.dumps(report.to_dict(), indent=2) + "\n", encoding="utf-8")
-    draft.replace(path)

@@ -38,10 +38,7 @@ def paper_rows() -> list[Row]:
     """Shfl-BW's products and ResNet-50 convs, and speed against sparsity for each family."""
     layers: list[Layer] = [Linear(out, width, tokens) for out, tokens, width in _PRODUCTS]
     layers += [conv for batch in (16, 64) for conv in _resnet_convs(batch)]
-    rows = [
-        Row(f"shfl-bw/{_short_name(layer)}", LayerCase(layer, "shuffled:64", 0.75, "vector"))
-        for layer in layers
-    ]
+    rows = [Row(f"shfl-bw/{_short_name(x)}", LayerCase(x, "shuffled:64", 0.75, "vector")) for x in layers]
     return rows + [Row(f"curve/{case.kernel}/{line}/{share}", case) for line, share, case in _curves()]
 
 
@@ -71,14 +68,7 @@ def mask_rows(folder: Path) -> list[Row]:
     paths = sorted(path for path in folder.rglob("*") if path.name.lower().endswith(_MATRIX_SUFFIXES))
     if not paths:
         raise ZeroskipError(f"{folder} is not a folder with {', '.join(_MATRIX_SUFFIXES)} files in it.")
-    layers = ((path, _layer_of(path)) for path in paths)
-    return [
-        Row(
-            f"masks/{path.relative_to(folder).as_posix()}",
-            LayerCase(layer, None, layouts=layer.layouts, matrix=path),
-        )
-        for path, layer in layers
-    ]
+    return [Row(f"masks/{path.relative_to(folder).as_posix()}", _case_of(path)) for path in paths]
 
 
 def tetris_rows(folder: Path) -> Iterator[Row]:
@@ -91,13 +81,10 @@ def tetris_rows(folder: Path) -> Iterator[Row]:
             for batch in (1, 32):
                 layer = Conv(batch, channels, channels, (side, side))
                 exact = LayerCase(layer, "unstructured", None, "tetris", dtype=torch.float32, matrix=matrix)
-                cases = {
-                    "fp32": exact,
-                    "tf32": replace(exact, tf32=True),
-                    "fp16": replace(exact, dtype=torch.float16),
-                }
-                for precision, case in cases.items():
-                    yield Row(f"tetris/{percent}-group{stage}-batch-{batch}-{precision}", case)
+                name = f"tetris/{percent}-group{stage}-batch-{batch}"
+                yield Row(f"{name}-fp32", exact)
+                yield Row(f"{name}-tf32", replace(exact, tf32=True))
+                yield Row(f"{name}-fp16", replace(exact, dtype=torch.float16))
 
 
 def _resnet_convs(batch: int) -> Iterator[Conv]:
@@ -125,11 +112,12 @@ def _short_name(layer: Layer) -> str:
     return "b{}-h{}-c{}-f{}-r{}-s{}".format(*sizes)
 
 
-def _layer_of(path: Path) -> Layer:
+def _case_of(path: Path) -> LayerCase:
     rows, columns = mask_in(path).shape
     found = re.match(r"bottleneck_([123])_block_group([1-4])_", path.name)
     taps = 3 if found and found[1] == "2" else 1
-    if not found or columns % taps**2:
-        return Linear(rows, columns, _MASK_TOKENS)
-    side = _STAGES[int(found[2]) - 1][0]
-    return Conv(1, columns // taps**2, rows, (side, side), (taps, taps))
+    layer: Layer = Linear(rows, columns, _MASK_TOKENS)
+    if found and columns % taps**2 == 0:
+        side = _STAGES[int(found[2]) - 1][0]
+        layer = Conv(1, columns // taps**2, rows, (side, side), (taps, taps))
+    return LayerCase(layer, None, layouts=layer.layouts, matrix=path)

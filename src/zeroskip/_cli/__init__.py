@@ -1,27 +1,25 @@
 """The command line: parse, call the library, show."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
-import torch
 import typer
+from torch import OutOfMemoryError
 
 import zeroskip as zs
-from zeroskip._cli import bench_layers, bench_model, bench_suite, demo, doctor, inspect, optimize
+from zeroskip._cli import bench_layers, bench_whole, demo, doctor, inspect, optimize
+from zeroskip._cli.options import grouped
 from zeroskip._cli.output import show_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(demo.demo)
-app.command()(optimize.optimize)
-app.command()(inspect.inspect)
-app.command()(doctor.doctor)
+command: Callable[..., None]
+for command in (demo.demo, optimize.optimize, inspect.inspect, doctor.doctor):
+    app.command()(grouped(command))
 
 bench = typer.Typer(help="Time sparse against dense, with a check of each result.", no_args_is_help=True)
-bench.command()(bench_layers.linear)
-bench.command()(bench_layers.conv)
-bench.command()(bench_model.model)
-bench.command()(bench_suite.suite)
+for command in (bench_layers.linear, bench_layers.conv, bench_whole.model, bench_whole.suite):
+    bench.command()(grouped(command))
 app.add_typer(bench, name="bench")
 
 
@@ -47,12 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         show_error(str(error))
         sys.exit(1)
     except (RuntimeError, MemoryError) as error:
-        if not _is_out_of_memory(error):
+        # On a CPU, PyTorch raises a plain RuntimeError.
+        if not (isinstance(error, MemoryError | OutOfMemoryError) or "can't allocate memory" in str(error)):
             raise
         show_error(f"out of memory. Use smaller sizes, such as a lower --batch. ({str(error)[:200]})")
         sys.exit(1)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # On a CPU, PyTorch raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

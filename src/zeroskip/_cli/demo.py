@@ -98,15 +98,8 @@ def _build_model(width: int) -> nn.Module:
         return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
 
     wide = 2 * width
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(wide, 10)]
-    return nn.Sequential(
-        *block(1, width),
-        *block(width, width),
-        nn.MaxPool2d(2),
-        *block(width, wide),
-        *block(wide, wide),
-        *head,
-    )
+    body = [*block(1, width), *block(width, width), nn.MaxPool2d(2), *block(width, wide), *block(wide, wide)]
+    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(wide, 10))
 
 
 def _run(device: torch.device, folder: Path) -> Demo:
@@ -134,7 +127,7 @@ def _run(device: torch.device, folder: Path) -> Demo:
         zs.finetune(model, training, epochs=_EPOCHS, lr=_LEARNING_RATE)
         tuned = accuracy(model, images)
     with stage("Accelerating, saving and reloading"):
-        as_graph = device.type == "cuda"
+        as_graph = True if device.type == "cuda" else None
         fused = zs.accelerate(dense, example, cuda_graph=as_graph)
         zs.save(zs.accelerate(model.to(dtype), example, cuda_graph=as_graph), folder / "sparse.safetensors")
         fast = zs.load(folder / "sparse.safetensors", build, device=device)
@@ -159,18 +152,14 @@ def _digits(device: torch.device) -> tuple[list[tuple[Tensor, Tensor]], Tensor, 
     order = torch.randperm(len(digits.target))
     images = (torch.from_numpy(digits.images).float()[order, None] / 8 - 1).to(device)
     labels = torch.from_numpy(digits.target).long()[order].to(device)
-    training = list(
-        zip(images[_TEST_IMAGES:].split(_BATCH), labels[_TEST_IMAGES:].split(_BATCH), strict=True)
-    )
-    return training, images[:_TEST_IMAGES], labels[:_TEST_IMAGES]
+    batches = zip(images[_TEST_IMAGES:].split(_BATCH), labels[_TEST_IMAGES:].split(_BATCH), strict=True)
+    return list(batches), images[:_TEST_IMAGES], labels[:_TEST_IMAGES]
 
 
 def _train(model: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> None:
-    optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, _LEARNING_RATE, total_steps=_EPOCHS * len(batches)
-    )
-    for images, labels in track(batches * _EPOCHS, "Steps"):
+    optimizer, steps = torch.optim.AdamW(model.parameters()), batches * _EPOCHS
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _LEARNING_RATE, total_steps=len(steps))
+    for images, labels in track(steps, "Steps"):
         optimizer.zero_grad()
         F.cross_entropy(model(images), labels).backward()
         optimizer.step()

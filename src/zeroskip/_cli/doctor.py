@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 import typer
@@ -66,9 +66,7 @@ class Diagnosis(Report):
         ]
         yield table(("Part", "Found"), facts)
         yield f"\nOn {self.environment.device}, with small layers checked against PyTorch:"
-        yield table(
-            ("Kernel", "Status", "Detail"), [(row.kernel, row.status, row.detail) for row in self.kernels]
-        )
+        yield table(("Kernel", "Status", "Detail"), map(astuple, self.kernels))
 
 
 def doctor(device: options.Device = None, as_json: options.Json = False) -> None:

@@ -11,9 +11,9 @@ from torch import nn
 import zeroskip as zs
 from zeroskip._cli import options
 from zeroskip._cli.mask_plot import check_plot_path, mask_panels, plot_masks
-from zeroskip._cli.output import progress_bars, say, show
+from zeroskip._cli.output import progress_bars, show
 from zeroskip._cli.page import check_page_path, write_page
-from zeroskip._cli.sources import ModelRequest, cast_model, names_checkpoint, open_model
+from zeroskip._cli.sources import cast_model, names_checkpoint, open_model
 from zeroskip._graph.inspection import DEFAULT_PATTERNS
 from zeroskip._model.batches import move
 
@@ -32,11 +32,8 @@ def inspect(
         Path | None, typer.Option(help="Draw the masks into this .png, .svg or .pdf file.")
     ] = None,
     page: options.Page = None,
-    batch: options.Batch = 32,
-    tokens: options.Tokens = 128,
-    input_shape: options.InputShape = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
+    *,
+    workload: options.Workload,
     as_json: options.Json = False,
 ) -> None:
     """Show each layer's zeros and structure, where the time goes, and what each pattern would gain."""
@@ -47,26 +44,21 @@ def inspect(
         check_plot_path(plot)
     if page is not None:
         check_page_path(page)
-    place = options.choose_device(device)
-    precision = options.choose_dtype(dtype, place)
+    place, precision = workload.place, workload.precision
     with progress_bars():
         if names_checkpoint(model) and weights is None:
             module, example = _layers_in(model), None
         else:
-            source = open_model(
-                ModelRequest(model, weights, False, precision, options.parse_shape(input_shape), tokens)
-            )
+            source = open_model(workload.request(model, weights))
             module = cast_model(source.model.to(place), precision)
-            example = move(source.inputs.random(batch), place, precision)
+            example = move(source.inputs.random(workload.batch), place, precision)
             source.check(example)
         report = zs.inspect(module, example, patterns=patterns)
     show(report, as_json)
     if plot is not None:
         plot_masks(mask_panels(module, report.layers), plot)
-        say(f"Drew the masks into {plot}.")
     if page is not None:
         write_page(page, model, [], {"Layers": [report]}, mask_panels(module, report.layers))
-        say(f"Wrote {page}.")
 
 
 def _layers_in(path: str) -> nn.Module:

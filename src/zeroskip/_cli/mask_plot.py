@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from zeroskip._cli.options import check_output
+from zeroskip._cli.output import say
 from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
 from zeroskip._formats import store
@@ -59,6 +60,7 @@ def plot_masks(panels: Sequence[Panel], path: Path) -> None:
         axes.set_title(f"{panel.name}\n{panel.caption}", fontsize=8, parse_math=False)
         axes.tick_params(labelsize=7)
     figure.savefig(path, dpi=130)
+    say(f"Drew the masks into {path}.")
 
 
 def _panel(layer: Layer, pattern: str, sparsity: float) -> Panel:

@@ -8,18 +8,18 @@ import typer
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._bench.race import race_dense
 from zeroskip._bench.timing import cudnn_search
+from zeroskip._bench.whole import race_dense
 from zeroskip._cli import options
 from zeroskip._cli.inputs import Inputs
 from zeroskip._cli.mask_plot import mask_panels
 from zeroskip._cli.optimize_report import Optimization
 from zeroskip._cli.output import progress_bars, say, show, stage
 from zeroskip._cli.page import check_page_path, write_page
-from zeroskip._cli.sources import ModelRequest, cast_model, open_model
+from zeroskip._cli.sources import cast_model, open_model
+from zeroskip._io.request import dtype_name
 from zeroskip._model.batches import move
 from zeroskip._model.layers import copy_model, find_layers
-from zeroskip._pruning.masks import SEARCH_SECONDS
 from zeroskip._pruning.request import Request
 
 # Trained weights hold a few zeros of their own, more so in half precision.
@@ -57,13 +57,14 @@ def optimize(
     ] = None,
     exclude: Annotated[list[str] | None, typer.Option(help="A layer to leave dense. Wildcards work.")] = None,
     weights: options.Weights = None,
-    batch: options.Batch = 32,
-    tokens: options.Tokens = 128,
-    input_shape: options.InputShape = None,
+    *,
+    workload: options.Workload,
     goal: Annotated[
         Goal, typer.Option(help="memory keeps a layer packed even where dense is faster.")
     ] = Goal.speed,
-    cuda_graph: Annotated[bool, typer.Option(help="On a GPU, run the model as a CUDA graph.")] = True,
+    cuda_graph: Annotated[
+        bool | None, typer.Option(help="Run the model as a CUDA graph.", show_default="on a GPU")
+    ] = None,
     with_compiler: Annotated[
         bool | None,
         typer.Option(
@@ -72,16 +73,13 @@ def optimize(
             show_default="on a GPU",
         ),
     ] = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
     page: options.Page = None,
     as_json: options.Json = False,
 ) -> None:
     """Prune, accelerate and save a model, and report its speed, size and agreement with the dense one."""
     if pattern is not None:
         # It raises now what `prune` would raise only after the model has loaded.
-        calibrated = calibration is not None
-        Request(pattern, sparsity, speedup, None, budget, calibrated, method, True, True, SEARCH_SECONDS)
+        Request(pattern, sparsity, calibration is not None, method, budget, speedup)
     elif budget or exclude or any(value is not None for value in (sparsity, speedup, method)):
         raise zs.ZeroskipError("pruning needs a --pattern, such as 2:4 or shuffled:64.")
     _check_paths(output, Path(model), weights, calibration)
@@ -89,9 +87,10 @@ def optimize(
         check_page_path(page)
         if page.resolve() == output.resolve():
             raise zs.ZeroskipError(f"--report and --output both name {page}. Give each its own file.")
-    place = options.choose_device(device)
-    precision, on_gpu = options.choose_dtype(dtype, place), place.type == "cuda"
-    request = ModelRequest(model, weights, False, precision, options.parse_shape(input_shape), tokens)
+    place, precision, batch = workload.place, workload.precision, workload.batch
+    request, on_gpu = workload.request(model, weights), place.type == "cuda"
+    if cuda_graph is None and on_gpu:
+        cuda_graph = True
 
     with progress_bars():
         with stage(f"Loading {model}"):
@@ -118,26 +117,20 @@ def optimize(
                     dtype=precision,
                 )
         with stage("Choosing kernels"), cudnn_search(True):  # The dense model in the race gets these too.
-            fast = zs.accelerate(
-                cast_model(pruned, precision),
-                example,
-                goal=goal.value,
-                cuda_graph=cuda_graph and on_gpu,
-                inplace=True,
-            )
+            pruned = cast_model(pruned, precision)
+            fast = zs.accelerate(pruned, example, goal=goal.value, cuda_graph=cuda_graph, inplace=True)
         with stage(f"Saving {output}"):
             zs.save(fast, output)
         comparison = zs.compare(dense, fast, data.held_out) if data.held_out else None
         with stage("Timing the whole model"):
             with_compiler = on_gpu if with_compiler is None else with_compiler
-            speed = race_dense(
-                dense, fast, example, as_graphs=cuda_graph and on_gpu, with_compiler=with_compiler
-            )
+            as_graphs = on_gpu and bool(cuda_graph)
+            speed = race_dense(dense, fast, example, as_graphs=as_graphs, with_compiler=with_compiler)
     report = Optimization(
         model=model,
         output=str(output),
         batch=batch,
-        dtype=str(precision).removeprefix("torch."),
+        dtype=dtype_name(precision),
         pruning=pruning,
         explanation=zs.explain(fast),
         speed=speed,
@@ -149,7 +142,6 @@ def optimize(
     if page is not None:
         panels = mask_panels(fast, report.explanation.layers)
         write_page(page, report.title, report.headlines(), report.sections(), panels)
-        say(f"Wrote {page}.")
 
 
 class _Data(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from zeroskip._bench.race import Race
+from zeroskip._bench.whole import Race
 from zeroskip._cli.page import Headline
 from zeroskip._graph.explanation import Explanation
 from zeroskip._model.compare import Comparison

@@ -1,13 +1,18 @@
 """The options that several commands share."""
 
+import inspect
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
 from enum import StrEnum
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
+from zeroskip._cli.sources import ModelRequest
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import parse_pattern
 from zeroskip._pruning.masks import parse_target
@@ -41,11 +46,44 @@ Rivals = Annotated[
 Weights = Annotated[
     Path | None, typer.Option(help="A checkpoint to load, so that no weights are downloaded.")
 ]
-Batch = Annotated[int, typer.Option(min=1, help="The batch size to tune for and to time.")]
-Tokens = Annotated[int, typer.Option(min=1, help="Tokens in one sample of a text model.")]
-InputShape = Annotated[
-    str | None, typer.Option(help="Of one sample, as in 3,224,224.", show_default="the model's own")
-]
+
+
+@dataclass
+class Workload:
+    """What a model is run on, and where."""
+
+    batch: Annotated[int, typer.Option(min=1, help="The batch size to tune for and to time.")] = 32
+    tokens: Annotated[int, typer.Option(min=1, help="Tokens in one sample of a text model.")] = 128
+    input_shape: Annotated[
+        str | None, typer.Option(help="Of one sample, as in 3,224,224.", show_default="the model's own")
+    ] = None
+    dtype: Dtype = None
+    device: Device = None
+
+    def __post_init__(self) -> None:
+        self.place = choose_device(self.device)
+        self.precision = choose_dtype(self.dtype, self.place)
+
+    def request(self, model: str, weights: Path | None) -> ModelRequest:
+        return ModelRequest(model, weights, False, self.precision, _shape(self.input_shape), self.tokens)
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer has no groups of options, so this shows it a dataclass parameter as that class's fields."""
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    flat: list[inspect.Parameter] = []
+    for each in own:
+        flat += inspect.signature(each.annotation).parameters.values() if each.name in groups else [each]
+    vars(run)["__signature__"] = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
+    return run
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -81,7 +119,7 @@ def check_output(path: Path) -> None:
         ) from error
 
 
-def parse_shape(text: str | None) -> tuple[int, ...] | None:
+def _shape(text: str | None) -> tuple[int, ...] | None:
     if text is None:
         return None
     sizes = text.lower().replace("x", ",").replace(" ", "").split(",")

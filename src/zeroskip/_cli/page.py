@@ -14,6 +14,7 @@ from torch import Tensor
 
 from zeroskip._cli.mask_plot import Panel, describe_panels
 from zeroskip._cli.options import check_output
+from zeroskip._cli.output import say
 from zeroskip._errors import ZeroskipError
 from zeroskip._html import STYLE, render
 from zeroskip._report import flattened, printable
@@ -71,6 +72,7 @@ def write_page(
         f'<div class="masks">{"".join(map(_picture, panels))}</div></body></html>',
     ]
     path.write_text("\n".join(lines), encoding="utf-8")
+    say(f"Wrote {path}.")
 
 
 def _text(text: str) -> str:

@@ -77,7 +77,7 @@ def _describe(value: Any) -> dict[str, Any]:
         is_padding = value.dtype == torch.bool and 2 * int(value.sum()) < value.numel()
         fill, order = int(is_one and not is_padding), list(range(value.ndim))
         if not value.is_contiguous():
-            order.sort(key=lambda axis: -value.stride(axis))
+            order.sort(key=lambda axis: -value.stride()[axis])
         return {"tensor": list(value.shape), "dtype": dtype_name(value.dtype), "order": order, "fill": fill}
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {"dict": {key: _describe(item) for key, item in value.items()}}

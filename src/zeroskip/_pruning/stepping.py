@@ -255,13 +255,7 @@ class _Handover(TorchFunctionMode):
         super().__init__()
         self.ask, self.device_type = ask, device_type
 
-    def __torch_function__(
-        self,
-        func: Any,
-        types: Any,
-        args: Any = (),
-        kwargs: Any = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         asks_metadata = (getattr(func.__self__, "__name__", "") if name == "__get__" else name) in _METADATA

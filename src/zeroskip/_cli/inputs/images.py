@@ -1,6 +1,7 @@
 """Images from a folder as people keep one: nested, of every colour mode, among other files."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,27 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zeroskip._cli.inputs.arrays import Arrays
-from zeroskip._cli.inputs.samples import Samples, shuffled
+from zeroskip._cli.inputs.samples import Arrays, Samples, shuffled
 from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
 from zeroskip._progress import track
 
-_SUFFIXES = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpe",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
+_SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe|jpe?g|pgm|png|ppm|tiff?|webp)", re.IGNORECASE)
 
 
 class Images(NamedTuple):
@@ -62,17 +48,13 @@ class Images(NamedTuple):
             raise ZeroskipError(
                 f"{path} holds no image that can be read, at any depth. JPEG and PNG will do."
             )
-        notes = (
-            [f"Skipped {len(damaged)} images that cannot be read, such as {damaged[0]}."] if damaged else []
-        )
+        notes = [f"Skipped {len(damaged)} images that cannot be read, such as {x}." for x in damaged[:1]]
         return Samples(self._normalised(torch.stack(images)), "images", notes)
 
     def _decode(self, files: list[Path], most: int, damaged: list[Path]) -> Iterator[Tensor]:
         pil, operations = require("PIL.Image"), require("PIL.ImageOps")
         # Named, since Pillow would hand a PostScript file of any suffix to another program.
-        formats = sorted(
-            {kind for suffix, kind in pil.registered_extensions().items() if suffix in _SUFFIXES}
-        )
+        formats = sorted({kind for x, kind in pil.registered_extensions().items() if _SUFFIX.fullmatch(x)})
         for count, file in enumerate(files):
             if count - len(damaged) == most:
                 return
@@ -113,4 +95,4 @@ def _image_files(root: Path) -> Iterator[Path]:
         if real not in seen:
             seen.add(real)
             paths = (Path(folder, name) for name in names if not name.startswith("."))
-            yield from (path for path in paths if path.suffix.lower() in _SUFFIXES and path.is_file())
+            yield from (path for path in paths if _SUFFIX.fullmatch(path.suffix) and path.is_file())

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zeroskip._cli.inputs.samples import Samples, shuffled
 from zeroskip._errors import ZeroskipError
+from zeroskip._io.matrix import encoding_of
 
 _MOST_BYTES = 2**24
 # More than any tokenizer needs, so that enough text is tokenized and not the whole file.
@@ -55,9 +56,7 @@ def _read_text(path: Path) -> str:
         raise ZeroskipError(f"{path} is a folder, and this model takes text. Name a text file.")
     with path.open("rb") as file:
         data = file.read(_MOST_BYTES)
-    text = data.decode(
-        "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", errors="replace"
-    )
+    text = data.decode(encoding_of(data), errors="replace")
     if "\0" in text or not text.strip():
         raise ZeroskipError(f"{path} is empty or is not text. Name a plain text file in UTF-8.")
     return text.replace("\r\n", "\n")

@@ -45,7 +45,8 @@ def _open(request: ModelRequest) -> Source:
         return open_factory(request)
     if name.startswith("timm/"):
         return open_timm(request, name.removeprefix("timm/"))
-    if name.startswith("torchvision/") or (find_spec("torchvision") and name in torchvision_names()):
+    classifiers = torchvision_names() if find_spec("torchvision") else []
+    if name.startswith("torchvision/") or name in classifiers:
         return open_torchvision(request, name.removeprefix("torchvision/"))
     if "/" not in name and find_spec("timm") and require("timm").is_model(name):
         return open_timm(request, name)
@@ -54,9 +55,7 @@ def _open(request: ModelRequest) -> Source:
     try:
         return open_transformers(request, name)
     except ZeroskipError as error:
-        close = difflib.get_close_matches(
-            name, torchvision_names() if find_spec("torchvision") else [], 1, 0.8
-        )
+        close = difflib.get_close_matches(name, classifiers, 1, 0.8)
         raise ZeroskipError(f"{error} Did you mean {close[0]}?" if close else str(error)) from error
 
 

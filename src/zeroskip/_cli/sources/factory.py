@@ -10,7 +10,7 @@ from zeroskip._cli.inputs import Arrays, Images, Inputs
 from zeroskip._cli.sources.source import ModelRequest, Source, explained
 from zeroskip._cli.sources.weights import load_weights
 from zeroskip._errors import ZeroskipError
-from zeroskip._model.layers import find_layers
+from zeroskip._model.layers import find_layers, leading_embedding
 
 _USUAL_IMAGE = (224, 224)
 
@@ -40,7 +40,6 @@ def _guess_inputs(model: nn.Module, request: ModelRequest) -> Inputs:
     first = layers[0]
     channels = first.weight.shape[1] * first.groups
     shape = request.input_shape or ((channels, *_USUAL_IMAGE) if first.kind == "conv2d" else (channels,))
-    embedding = next(m for m in model.modules() if m is first.module or isinstance(m, nn.Embedding))
-    if isinstance(embedding, nn.Embedding):
+    if (embedding := leading_embedding(model)) is not None:
         return Arrays(request.input_shape or (request.tokens,), embedding.num_embeddings)
     return Images(shape) if len(shape) == 3 and shape[0] in (1, 3) else Arrays(shape)

@@ -33,7 +33,8 @@ def _load(transformers: Any, config: Any, request: ModelRequest, location: str) 
     name = next(iter(config.architectures or ()), "")
     kind = getattr(transformers, name, None) or transformers.MODEL_MAPPING[type(config)]
     weights = request.weights
-    if _is_compressed(config):
+    quantization = getattr(config, "quantization_config", None)
+    if isinstance(quantization, dict) and "sparsity_config" in quantization:
         # read_checkpoint unpacks it, so the compressed-tensors package is not needed.
         del config.quantization_config
         if request.downloads_weights:
@@ -44,11 +45,6 @@ def _load(transformers: Any, config: Any, request: ModelRequest, location: str) 
     if request.random:
         return kind(config)
     return kind.from_pretrained(location, config=config, dtype=request.dtype)
-
-
-def _is_compressed(config: Any) -> bool:
-    settings = getattr(config, "quantization_config", None)
-    return isinstance(settings, dict) and "sparsity_config" in settings
 
 
 def _with_weights(kind: Any, config: Any, request: ModelRequest, path: Path) -> nn.Module:

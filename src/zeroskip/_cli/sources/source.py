@@ -35,10 +35,8 @@ class Source(NamedTuple):
     def check(self, example: Any) -> None:
         """Runs the model once, so that a wrong shape or dtype shows before the slow work."""
         shapes = " and ".join(str(list(tensor.shape)) for tensor in tensors_in(example))
-        with (
-            explained(f"run the model on a batch of shape {shapes}", "Check --input-shape and the data."),
-            torch.no_grad(),
-        ):
+        action = f"run the model on a batch of shape {shapes}"
+        with explained(action, "Check --input-shape and the data."), torch.no_grad():
             output = main_output(run_batch(self.model, example))
         if output.isnan().any():
             raise ZeroskipError(

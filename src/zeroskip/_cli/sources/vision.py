@@ -19,14 +19,9 @@ def open_timm(request: ModelRequest, name: str) -> Source:
     with explained(f"open {request.name}", _OFFLINE):
         model = _with_weights(request, partial(timm.create_model, name, pretrained=request.downloads_weights))
         settings = timm.data.resolve_model_data_config(model)
-    images = Images(
-        request.input_shape or tuple(settings["input_size"]),
-        tuple(settings["mean"]),
-        tuple(settings["std"]),
-        settings["crop_pct"],
-        settings["interpolation"] == "bicubic",
-    )
-    return Source(model, images)
+    shape, mean, std = (tuple(settings[key]) for key in ("input_size", "mean", "std"))
+    bicubic = settings["interpolation"] == "bicubic"
+    return Source(model, Images(request.input_shape or shape, mean, std, settings["crop_pct"], bicubic))
 
 
 def torchvision_names() -> list[str]:
@@ -46,15 +41,9 @@ def open_torchvision(request: ModelRequest, name: str) -> Source:
         build = partial(models.get_model, name, weights=published if request.downloads_weights else None)
         model = _with_weights(request, build)
     settings = published.transforms()
-    size = settings.crop_size[0]
-    images = Images(
-        request.input_shape or (3, size, size),
-        tuple(settings.mean),
-        tuple(settings.std),
-        size / settings.resize_size[0],
-        settings.interpolation.value == "bicubic",
-    )
-    return Source(model, images)
+    size, bicubic = settings.crop_size[0], settings.interpolation.value == "bicubic"
+    shape, crop = request.input_shape or (3, size, size), size / settings.resize_size[0]
+    return Source(model, Images(shape, tuple(settings.mean), tuple(settings.std), crop, bicubic))
 
 
 def _with_weights(request: ModelRequest, build: Callable[..., nn.Module]) -> nn.Module:

@@ -30,15 +30,8 @@ def load_weights(model: nn.Module, path: Path) -> None:
 def mismatch(
     path: Path, missing: Collection[str], unexpected: Collection[str], reshaped: Collection[str]
 ) -> ZeroskipError:
-    faults = [
-        f"{len(names)} {what}, such as {min(names)}"
-        for what, names in (
-            ("tensors are missing", missing),
-            ("are not the model's", unexpected),
-            ("have another shape", reshaped),
-        )
-        if names
-    ]
+    sets = {"tensors are missing": missing, "are not the model's": unexpected, "have another shape": reshaped}
+    faults = [f"{len(names)} {what}, such as {min(names)}" for what, names in sets.items() if names]
     return ZeroskipError(
         f"{path} does not fit this model: {'; '.join(faults)}. Name the architecture that it was saved from."
     )
@@ -55,14 +48,10 @@ def _without_wrapper(state: dict[str, Tensor], model: nn.Module) -> dict[str, Te
 
 
 def _load(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
-    own = {
-        name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)
-    }
+    own = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     # A file may hold a tied weight under only one of its names.
     filled = {id(own[name]) for name in state if name in own}
-    missing = [
-        name for name in own if id(own[name]) not in filled and not name.endswith("num_batches_tracked")
-    ]
+    missing = [x for x in own if id(own[x]) not in filled and not x.endswith("num_batches_tracked")]
     unexpected = [name for name in state if name not in own]
     reshaped = [
         f"{name}, {list(state[name].shape)} for {list(own[name].shape)}"

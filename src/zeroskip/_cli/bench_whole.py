@@ -1,18 +1,53 @@
-"""`zeroskip bench suite`."""
+"""`zeroskip bench model` and `suite`."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
-from zeroskip._bench.cases import LayerCase, Row
+from zeroskip._bench.cases import LayerCase, ModelCase, Row
+from zeroskip._bench.models import measure_model
+from zeroskip._bench.networks import Network
 from zeroskip._bench.rows import ROWS
 from zeroskip._bench.suite import run_suite, select
 from zeroskip._bench.sweeps import mask_rows, paper_rows, tetris_rows
 from zeroskip._cli import options
 from zeroskip._cli.output import progress_bars, say, show
+from zeroskip._cli.sources import open_model
 from zeroskip._errors import ZeroskipError
+from zeroskip._model.layers import copy_model
+
+
+def model(
+    model: options.Model,
+    workload: options.Workload,
+    pattern: Annotated[
+        str | None,
+        typer.Option(
+            help=options.PATTERN_HELP, show_default=f"{options.DEFAULT_PATTERN}, or the zeros of --weights"
+        ),
+    ] = None,
+    sparsity: options.Sparsity = None,
+    weights: Annotated[Path | None, typer.Option(help="A checkpoint.", show_default="random weights")] = None,
+    compile_sparse: Annotated[
+        bool, typer.Option("--compile-sparse", help="Also run the accelerated model under torch.compile.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Time a whole accelerated model against the dense one under torch.compile with freezing."""
+    if weights is None or pattern is not None or sparsity is not None:
+        pattern, sparsity = options.mask_or_default(pattern, sparsity)
+    source = open_model(workload.request(model, weights)._replace(random=True, dtype=torch.float32))
+    source.check(source.inputs.random(1))
+    build = partial(copy_model, source.model)
+    network = Network(model, build, source.inputs.random, is_random=weights is None)
+    case = ModelCase(network, pattern, sparsity, workload.batch, workload.precision, compile_sparse)
+    with progress_bars():
+        result = measure_model(case, workload.place)
+    show(result, as_json)
 
 
 def suite(
@@ -34,11 +69,8 @@ def suite(
     as_json: options.Json = False,
 ) -> None:
     """Rerun the published speed figures on one GPU. Exits with 1 if a row fails."""
-    known = [
-        *ROWS,
-        *(paper_rows() if papers else ()),
-        *((*mask_rows(masks), *tetris_rows(masks)) if masks else ()),
-    ]
+    known = ROWS + (paper_rows() if papers else [])
+    known += [*mask_rows(masks), *tetris_rows(masks)] if masks else []
     rows = select(known, [name.strip() for names in only or [] for name in names.split(",")])
     if list_rows:
         width = max(len(row.name) for row in rows)
