@@ -44,11 +44,7 @@ def in_notebook(parts: Iterable[Any]) -> str:
 
 
 def render(parts: Iterable[Table | Text]) -> str:
-    return "\n".join(_table(part) if isinstance(part, Table) else _paragraph(part) for part in parts if part)
-
-
-def _paragraph(text: Text) -> str:
-    return f"<p{_attributes(text)}>{escape(text.plain)}</p>"
+    return "\n".join(_table(part) if isinstance(part, Table) else _tag("p", part) for part in parts if part)
 
 
 def _table(table: Table) -> str:
@@ -56,10 +52,7 @@ def _table(table: Table) -> str:
     sides = [["right"] if column.justify == "right" else [] for column in columns]
 
     def row(tag: str, cells: Iterable[Text]) -> str:
-        return "".join(
-            f"<{tag}{_attributes(cell, *side, *_kind(cell))}>{escape(cell.plain)}</{tag}>"
-            for cell, side in zip(cells, sides, strict=True)
-        )
+        return "".join(_tag(tag, cell, *side, *_kind(cell)) for cell, side in zip(cells, sides, strict=True))
 
     head = row("th", [column.header for column in columns])
     rows = zip(*(column.cells for column in columns), strict=True)
@@ -73,7 +66,8 @@ def _kind(cell: Text) -> list[str]:
     return ["prose"] if len(cell) > _LONGEST_UNBROKEN_CELL and " " in cell.plain else []
 
 
-def _attributes(text: Text, *classes: str) -> str:
+def _tag(tag: str, text: Text, *classes: str) -> str:
     names = [*classes, *(name for name in str(text.style).split() if name in _CLASSES)]
     share = f' style="--share: {text.share:.0%}"' if isinstance(text, Bar) else ""
-    return f' class="{" ".join(names)}"{share}' if names else ""
+    attributes = f' class="{" ".join(names)}"{share}' if names else ""
+    return f"<{tag}{attributes}>{escape(text.plain)}</{tag}>"

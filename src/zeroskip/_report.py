@@ -34,13 +34,10 @@ class Report:
     def __rich__(self) -> Group:
         return Group(*flattened(self.parts()))
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         console = Console(file=io.StringIO(), width=TEXT_WIDTH, record=True, force_jupyter=False)
         console.print(self)
         return "\n".join(line.rstrip() for line in console.export_text().splitlines())
-
-    def __repr__(self) -> str:
-        return str(self)
 
     def _repr_html_(self) -> str:
         return in_notebook(flattened(self.parts()))

@@ -31,6 +31,8 @@ _OPTIONAL = {
     "matplotlib": "--plot",
     "scikit-learn": "the demo",
 }
+_NO_CUDA = "this build of PyTorch has no CUDA"
+_NO_DRIVER = "PyTorch finds no NVIDIA GPU with a working driver"
 _MASKS = (("shuffled:64", 0.75), ("vector:8", 0.9), ("2:4", None), ("unstructured", 0.9), ("dense", None))
 _LAYERS = (Linear(128, 256, 64), Conv(8, 64, 128, (8, 8)))
 
@@ -60,7 +62,7 @@ class Diagnosis(Report):
         facts = [
             *((name, version) for name, version in self.environment.versions.items() if version),
             *packages,
-            ("GPUs", "\n".join(self.gpus) or f"none: {_why_no_gpu()}"),
+            ("GPUs", "\n".join(self.gpus) or f"none: {_NO_DRIVER if torch.version.cuda else _NO_CUDA}"),
             ("CUDA compiler", self.compiler),
             ("cache", self.cache),
         ]
@@ -123,12 +125,6 @@ def _describe_gpu(index: int) -> str:
     properties = torch.cuda.get_device_properties(index)
     name, memory = device_name(torch.device("cuda", index)), format_bytes(properties.total_memory)
     return f"cuda:{index} {name}, sm_{properties.major}{properties.minor}, {memory}"
-
-
-def _why_no_gpu() -> str:
-    if torch.version.cuda is None:
-        return "this build of PyTorch has no CUDA"
-    return "PyTorch finds no NVIDIA GPU with a working driver"
 
 
 def _describe_cache() -> str:

@@ -12,7 +12,7 @@ import zeroskip as zs
 from zeroskip._cli import options
 from zeroskip._cli.mask_plot import check_plot_path, mask_panels, plot_masks
 from zeroskip._cli.output import progress_bars, show
-from zeroskip._cli.page import check_page_path, write_page
+from zeroskip._cli.page import PAGE_SUFFIXES, write_page
 from zeroskip._cli.sources import cast_model, names_checkpoint, open_model
 from zeroskip._graph.inspection import DEFAULT_PATTERNS
 from zeroskip._model.batches import move
@@ -43,7 +43,7 @@ def inspect(
     if plot is not None:
         check_plot_path(plot)
     if page is not None:
-        check_page_path(page)
+        options.check_output(page, PAGE_SUFFIXES)
     place, precision = workload.place, workload.precision
     with progress_bars():
         if names_checkpoint(model) and weights is None:

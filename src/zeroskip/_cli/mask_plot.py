@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from zeroskip._cli.options import check_output
 from zeroskip._cli.output import say
-from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
 from zeroskip._formats import store
 from zeroskip._formats.patterns import as_matrix
@@ -43,9 +42,7 @@ def describe_panels(panels: Sequence[Panel]) -> str:
 
 
 def check_plot_path(path: Path) -> None:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise ZeroskipError(f"cannot draw into {path}. Its name must end in {', '.join(_SUFFIXES)}.")
-    check_output(path)
+    check_output(path, _SUFFIXES)
     require("matplotlib.figure")
 
 

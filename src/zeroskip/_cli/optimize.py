@@ -15,7 +15,7 @@ from zeroskip._cli.inputs import Inputs
 from zeroskip._cli.mask_plot import mask_panels
 from zeroskip._cli.optimize_report import Optimization
 from zeroskip._cli.output import progress_bars, say, show, stage
-from zeroskip._cli.page import check_page_path, write_page
+from zeroskip._cli.page import PAGE_SUFFIXES, write_page
 from zeroskip._cli.sources import cast_model, open_model
 from zeroskip._io.request import dtype_name
 from zeroskip._model.batches import move
@@ -84,7 +84,7 @@ def optimize(
         raise zs.ZeroskipError("pruning needs a --pattern, such as 2:4 or shuffled:64.")
     _check_paths(output, Path(model), weights, calibration)
     if page is not None:
-        check_page_path(page)
+        options.check_output(page, PAGE_SUFFIXES)
         if page.resolve() == output.resolve():
             raise zs.ZeroskipError(f"--report and --output both name {page}. Give each its own file.")
     place, precision, batch = workload.place, workload.precision, workload.batch

@@ -2,7 +2,7 @@
 
 import inspect
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from enum import StrEnum
 from functools import wraps
@@ -106,8 +106,10 @@ def choose_dtype(precision: Precision | None, device: torch.device) -> torch.dty
     return getattr(torch, precision.value)
 
 
-def check_output(path: Path) -> None:
+def check_output(path: Path, suffixes: Sequence[str] = ()) -> None:
     """Raises now, and not after the slow work, if the file cannot be written."""
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise ZeroskipError(f"cannot write {path}. Its name must end in {', '.join(suffixes)}.")
     if path.is_dir():
         raise ZeroskipError(f"cannot write {path}: it is a folder. Name a file.")
     try:

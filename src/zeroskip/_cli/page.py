@@ -13,12 +13,11 @@ from rich.console import RenderableType
 from torch import Tensor
 
 from zeroskip._cli.mask_plot import Panel, describe_panels
-from zeroskip._cli.options import check_output
 from zeroskip._cli.output import say
-from zeroskip._errors import ZeroskipError
 from zeroskip._html import STYLE, render
 from zeroskip._report import flattened, printable
 
+PAGE_SUFFIXES = (".html", ".htm")
 _PAGE_STYLE = """
 :root { color-scheme: light dark; }
 body { max-width: 1180px; margin: 2em auto; padding: 0 1em; }
@@ -40,12 +39,6 @@ class Headline(NamedTuple):
     label: str
     figure: str
     detail: str
-
-
-def check_page_path(path: Path) -> None:
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise ZeroskipError(f"cannot write a report to {path}. Its name must end in .html.")
-    check_output(path)
 
 
 def write_page(

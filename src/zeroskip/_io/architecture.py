@@ -1,6 +1,5 @@
 """What a file says of a model's structure, so that it is never loaded into another."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -23,21 +22,18 @@ class Slot(NamedTuple):
 
 def tensor_slots(model: nn.Module) -> dict[str, Slot]:
     """Under every name: a shared module or tensor is listed once for each."""
-    return {
-        f"{prefix}.{slot.attribute}" if prefix else slot.attribute: slot
-        for prefix, module in model.named_modules(remove_duplicate=False)
-        for slot in _own_slots(module)
-    }
+    slots = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                slots[f"{prefix}.{name}" if prefix else name] = Slot(module, name, _role(module, name))
+    return slots
 
 
-def _own_slots(module: nn.Module) -> Iterator[Slot]:
-    for name, parameter in module._parameters.items():
-        if parameter is not None:
-            yield Slot(module, name, "parameter")
-    for name, buffer in module._buffers.items():
-        if buffer is not None:
-            is_persistent = name not in module._non_persistent_buffers_set
-            yield Slot(module, name, "buffer" if is_persistent else "non_persistent")
+def _role(module: nn.Module, name: str) -> str:
+    if name in module._parameters:
+        return "parameter"
+    return "non_persistent" if name in module._non_persistent_buffers_set else "buffer"
 
 
 def describe_layers(model: nn.Module) -> dict[str, dict[str, Any]]:

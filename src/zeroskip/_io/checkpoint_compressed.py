@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-
-State = dict[str, Tensor]
+from zeroskip._io.checkpoint_masks import State
 
 _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _QUANTIZED = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)

@@ -31,9 +31,15 @@ def read_npy(file: IO[bytes]) -> np.ndarray:
 def read_npz(file: IO[bytes]) -> Entries | np.ndarray:
     try:
         with zipfile.ZipFile(file) as archive:
-            if "format.npy" in archive.namelist():
+            if "format.npy" in (names := archive.namelist()):
                 return _sparse(_Members(archive))
-            return _only_array(archive)
+            if len(names) != 1 or not names[0].endswith(".npy"):
+                raise ZeroskipError(
+                    f"it holds {names[:6]}, and not one matrix. Write it with scipy.sparse.save_npz or "
+                    "numpy.save, or read a model's weights with read_checkpoint."
+                )
+            with archive.open(names[0]) as member:
+                return read_npy(member)
     except ZeroskipError:
         raise
     except (RuntimeError, ValueError) as error:  # An encrypted member, an unknown compression, a bad name.
@@ -66,17 +72,6 @@ def _real(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise ZeroskipError(f"its values are {array.dtype}, and a weight is real. Save real numbers.")
     return array
-
-
-def _only_array(archive: zipfile.ZipFile) -> np.ndarray:
-    names = archive.namelist()
-    if len(names) != 1 or not names[0].endswith(".npy"):
-        raise ZeroskipError(
-            f"it holds {names[:6]}, and not one matrix. Write it with scipy.sparse.save_npz or numpy.save, "
-            "or read a model's weights with read_checkpoint."
-        )
-    with archive.open(names[0]) as member:
-        return read_npy(member)
 
 
 class _Members:

@@ -77,15 +77,12 @@ def compare(
     tally = Tally()
     with evaluating(reference), evaluating(model):
         for batch in track(iterate_batches(batches, "batches"), "Comparing"):
-            tally.add(batch, _output(reference, batch, forward), _output(model, batch, forward))
+            try:
+                outputs = [run_batch(each, batch, forward) for each in (reference, model)]
+            except (RuntimeError, TypeError, IndexError) as error:
+                raise_batch_error(error)
+            tally.add(batch, *outputs)
     return tally.result()
-
-
-def _output(model: nn.Module, batch: Any, forward: Forward | None) -> Any:
-    try:
-        return run_batch(model, batch, forward)
-    except (RuntimeError, TypeError, IndexError) as error:
-        raise_batch_error(error)
 
 
 def prediction_rows(output: Any, batch: Any) -> Tensor:

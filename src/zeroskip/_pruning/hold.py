@@ -177,10 +177,9 @@ def _scheduled_targets(model: nn.Module, schedule: Schedule) -> dict[Layer, Targ
         raise ZeroskipError(
             f"the schedule would prune no layer: {selection.left_dense}. Name some in `include`."
         )
-    for layer in selection.chosen:
-        if not layer.is_plain:
-            raise ZeroskipError(
-                f"layer {layer.name!r} has a live mask from PyTorch's own pruning. Make it permanent first, "
-                "with torch.nn.utils.prune.remove or squash_mask."
-            )
+    if masked := [layer.name for layer in selection.chosen if not layer.is_plain]:
+        raise ZeroskipError(
+            f"layer {masked[0]!r} has a live mask from PyTorch's own pruning. Make it permanent first, "
+            "with torch.nn.utils.prune.remove or squash_mask."
+        )
     return selection.targets(schedule.pattern, schedule.sparsity)

@@ -30,6 +30,8 @@ from zeroskip._pruning.targets import Names, Selection, select_layers, unwrap
 Measure = Callable[[nn.Module, Any], Timings]
 """Gets the dense model and the first calibration batch, as the user gave it."""
 
+_NOTHING_PRUNED = "No layer was pruned: each has a reason to stay dense. Name those to prune in `include`."
+
 
 def prune(
     model: nn.Module,
@@ -49,8 +51,13 @@ def prune(
     twin = without_live_masks(model)
     with torch.inference_mode(False), evaluating(twin), torch.autocast(compute.type, enabled=False):
         stage = Stage(twin, forward, compute)
-        flow = None if data is None else _watch(stage, data)
+        flow = None if data is None else Dataflow(stage, data.fit[0])
         order = [site.name for site in flow.calls if isinstance(site, Layer)] if flow else []
+        if flow and not order:
+            raise ZeroskipError(
+                "the calibration data reaches none of the model's Linear or Conv2d layers. A `forward` must "
+                "call the model that it is given."
+            )
         job = _Job(stage, request, select_layers(twin, sparsity, exclude, include, order))
         if data is None or flow is None:
             job.prune_without_data()
@@ -61,19 +68,6 @@ def prune(
         warnings.warn(_NOTHING_PRUNED, stacklevel=2)
     job.changes.apply(model, twin)
     return report
-
-
-_NOTHING_PRUNED = "No layer was pruned: each has a reason to stay dense. Name those to prune in `include`."
-
-
-def _watch(stage: Stage, data: Calibration) -> Dataflow:
-    flow = Dataflow(stage, data.fit[0])
-    if not any(isinstance(site, Layer) for site in flow.calls):
-        raise ZeroskipError(
-            "the calibration data reaches none of the model's Linear or Conv2d layers. A `forward` must call "
-            "the model that it is given."
-        )
-    return flow
 
 
 @dataclass
