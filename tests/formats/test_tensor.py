@@ -67,6 +67,7 @@ def test_a_change_in_place_raises(pair, mode):
         weight.data.zero_,
         lambda: weight.__setitem__(0, 1),
         lambda: weight[:4].zero_(),
+        lambda: weight.view(torch.int32).zero_(),
         lambda: weight.view(-1)[3:].data.mul_(2),
         lambda: weight.T.copy_(torch.ones(48, 32)),
         lambda: torch.add(weight, 1, out=weight),

@@ -61,6 +61,18 @@ def growing(m, x):
     return total + torch.cat(maps, 1).mean((2, 3)).sum(1)
 
 
+def changed_while_growing(m, x):
+    a, b = m.a(x), m.b(x)
+    c = m.c(x) * torch.cat([a, b], 1).mean((2, 3)).sum()
+    a.clamp_(min=0)
+    return torch.cat([a, b, c], 1).mean((2, 3))
+
+
+def changed_by_an_op(m, x):
+    torch.ops.aten.mul_.Tensor(y := m.a(x), x)
+    return m.b(y)
+
+
 def stores(m, x):
     m.last = m.a(x)
     return m.b(m.last.relu())
@@ -84,6 +96,8 @@ BODIES = {
         body.__name__: body
         for body in (aliased_add, changed_slice, changed_input, read_after_change, growing, stores)
     },
+    "changed while growing": changed_while_growing,
+    "changed by an op": changed_by_an_op,
 }
 
 

@@ -184,6 +184,23 @@ def test_global_hooks_and_patched_classes(monkeypatch):
     assert_alike(fast, model, "cpu")
 
 
+def test_a_method_replaced_on_a_class_that_is_no_module():
+    class Post:
+        def apply(self, y):
+            return 2 * y
+
+    class Posted(nn.Sequential):
+        def forward(self, x):
+            return self.post.apply(super().forward(x))
+
+    model, x = pruned(Posted(nn.Linear(32, 32), nn.ReLU())), torch.randn(3, 32)
+    model.post = Post()
+    fast = tuned_for(model, None)
+    fast(x)
+    Post.apply = lambda self, y: 3 * y
+    torch.testing.assert_close(fast(x), model(x))
+
+
 def test_a_parameter_that_is_cast_behind_an_integer_input():
     model = pruned(nn.Sequential(nn.Embedding(8, 32), nn.Linear(32, 32), nn.ReLU()))
     fast, ids = tuned_for(model, None), torch.arange(8)

@@ -96,14 +96,14 @@ def test_a_replay_keeps_what_shares_memory():
     class Views(GatedMlp):
         def forward(self, x, row):
             y = super().forward(x.mul_(2)) + row
-            return y[:, 1], y[2:], x[3:, 5:], self.norm.bias[:4]
+            return y[:, 1], y[2:], x[3:, 5:], self.norm.bias[:4], (2 * y)[:, :1].expand_as(y)
 
     model = pruned(Views()).cuda().half()
     fast = tuned_for(model, None, replays=True)
     for _ in range(4):
         x, row = torch.randn(2, 16, 32).cuda().half(), torch.randn(32).cuda().half().expand(16, 32)
         results = [(*call(each, (given := x.clone()[1], row)), given) for each in (fast, model)]
-        for column, rows, corner, _, _ in results:
+        for column, rows, corner, *_ in results:
             column.add_(1), rows.mul_(2), corner.zero_()
         torch.testing.assert_close(*results, rtol=HALF, atol=HALF, check_stride=True)
     assert fast.forward.capture.is_replayed

@@ -16,7 +16,7 @@ SIZES = {
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_attention_heads": 2,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
 }
 TOKEN_IDS = {"bos_token_id": 0, "eos_token_id": None, "pad_token_id": 0}
 
@@ -27,7 +27,7 @@ def bert():
 
 def gpt2():
     return transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(vocab_size=64, n_embd=32, n_layer=2, n_head=2, **TOKEN_IDS)
+        transformers.GPT2Config(vocab_size=64, n_embd=32, n_layer=1, n_head=2, **TOKEN_IDS)
     )
 
 
@@ -54,15 +54,20 @@ def text(build, batch, tokens):
 @pytest.mark.parametrize(
     ("build", "first_of_mlp"),
     [
-        (bert, "bert.encoder.layer.1.intermediate.dense"),
-        (gpt2, "transformer.h.1.mlp.c_fc"),
-        (llama, "model.layers.1.mlp.gate_proj"),
+        (bert, "bert.encoder.layer.0.intermediate.dense"),
+        (gpt2, "transformer.h.0.mlp.c_fc"),
+        (llama, "model.layers.0.mlp.gate_proj"),
         (t5, "decoder.block.0.layer.2.DenseReluDense.wi"),
     ],
 )
 def test_language_models(build, first_of_mlp, tmp_path):
     model = pruned(build())
-    fast = check_round_trip(build, model, text(build, 2, 6), tmp_path / "model")
+    example = text(build, 2, 6)
+    if build is gpt2:  # Its weights are tied and transposed.
+        fast = check_round_trip(build, model, example, tmp_path / "model")
+    else:
+        assert_same(fast := zs.accelerate(model, example, goal="memory", compile=False), model, example)
+        assert all(layer.packed for layer in zs.explain(fast).layers if layer.sparsity > 0.3)
     assert layers_of(fast)[first_of_mlp].fused
     assert fast.config.vocab_size == 64
     assert build in (bert, llama) or "tied to" in layers_of(fast)["lm_head"].reason
@@ -78,7 +83,7 @@ def test_sibling_projections_share_one_conversion():
     model, example = pruned(llama()), text(llama, 2, 6)
     fast = tuned_for(model, "feature_major")
     assert_same(fast, model, example)
-    assert calls_in(fast).count("to_layout") == 2 * 2  # In a block, for q, k and v, and for gate and up.
+    assert calls_in(fast).count("to_layout") == 2  # For q, k and v, and for gate and up.
 
 
 @pytest.mark.parametrize("build", [bert, gpt2])

@@ -22,6 +22,7 @@ from model_cases import (
 )
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 
 import zeroskip as zs
 
@@ -151,6 +152,19 @@ def test_a_backward_pass_raises(pair):
         y.sum().backward()
 
 
+def test_a_forward_derivative_raises(pair):
+    x, layer = torch.randn(2, 32), pruned(nn.Linear(32, 32))
+    for fast, given in ((pair[0], images()), (zs.accelerate(layer, x, goal="memory"), x)):
+        fast(given)
+        with forward_ad.dual_level(), pytest.raises(zs.ZeroskipError, match="no backward pass"):
+            fast(forward_ad.make_dual(given, given))
+
+
+def test_shared_memory(pair):
+    assert all(parameter.is_shared() for parameter in pair[0].share_memory().parameters())
+    assert_same(*pair, images())
+
+
 def test_threads():
     model, inputs = pruned(GatedMlp()), [torch.randn(tokens, 32) for tokens in range(1, 33)]
     fast = zs.accelerate(model, inputs[4], goal="memory")
@@ -187,7 +201,8 @@ def test_tracers_and_other_kinds_of_tensor(pair):
 
     fast, model = pair
     x = images()
-    torch.testing.assert_close(torch.jit.trace(fast, images())(x), call(model, x))
+    with pytest.raises(zs.ZeroskipError, match="to_dense"):
+        torch.jit.trace(fast, x)
     torch.testing.assert_close(fast(x.as_subclass(Tagged)).as_subclass(torch.Tensor), call(model, x))
     with FakeTensorMode(allow_non_fake_inputs=True):
         assert fast(images()).shape == (2, 10)

@@ -70,7 +70,7 @@ class _FreshApply:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
-        if (weight := packed_weight(module)) is not None:
+        if (weight := packed_weight(module)) is not None and weakref.getweakrefs(weight):
             module.weight = nn.Parameter(weight, requires_grad=False)
         return type(module)._apply(module, *args, **kwargs)
 

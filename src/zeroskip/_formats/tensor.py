@@ -1,5 +1,6 @@
 """The packed weight as a tensor. It stands where the dense one stood, and PyTorch's ops dispatch on it."""
 
+import copy
 import json
 import weakref
 from collections.abc import Callable, Sequence
@@ -173,6 +174,8 @@ class PackedWeight(Tensor):
         recent = func is _linear and not kwargs and getattr(args[1], "recent", None)
         if recent and (result := recent(*args)) is not None:
             return result
+        if subclass.is_jit_tracing():  # Saving its result would read memory that this tensor lacks.
+            raise ZeroskipError("TorchScript cannot hold a packed weight. Trace zeroskip.to_dense(model).")
         if (handler := HANDLERS.get(func)) is not None:
             result = handler(*args, **kwargs or {})
             if result is not NotImplemented:
@@ -271,6 +274,22 @@ def set_data(weight: Tensor, data: Tensor) -> None:
     vars(weight).update(vars(data))
 
 
+def _share_memory(weight: PackedWeight) -> Tensor:
+    stored = copy.copy(weight.stored)  # The old one's plans hold its addresses.
+    stored.parts = {name: part.clone().share_memory_() for name, part in stored.parts.items()}
+    set_data(weight, weight.like(stored))
+    return weight
+
+
+def _view(weight: PackedWeight, *args: Any, **kwargs: Any) -> Any:
+    """A view in another dtype would come back from dispatch as a plain tensor, and lose an edit."""
+    is_cast = any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values()))
+    if not is_cast or subclass.is_traced(weight.stored.parts["values"]):
+        return NotImplemented
+    with torch.inference_mode(False):
+        return Unpacked.of(weight.to_dense()).view(*args, **kwargs)
+
+
 def _on_values(method: Any) -> Callable[..., Any]:
     return lambda weight, *args, **kwargs: method(Unpacked.of(weight.to_dense()), *args, **kwargs)
 
@@ -288,5 +307,7 @@ HANDLERS[Tensor.data.__set__] = set_data  # type: ignore[attr-defined]
 HANDLERS[Tensor.__setitem__] = lambda target, *_: (
     refuse_change() if isinstance(target, PackedWeight) else NotImplemented
 )
+HANDLERS.update({Tensor.share_memory_: _share_memory, Tensor.view: _view})
+HANDLERS[Tensor.is_shared] = lambda weight: weight.stored.parts["values"].is_shared()
 HANDLERS.update({method: _on_values(method) for method in (Tensor.numpy, Tensor.tolist, Tensor.__array__)})
 torch.serialization.add_safe_globals([_unpickle])

@@ -20,6 +20,7 @@ from zeroskip._graph.specs import Spec
 from zeroskip._runtime.dynamo import guarded_caller, is_module_state, preprocess_enclosing_graph, value_of
 from zeroskip._runtime.subclass import is_watched, never_traced, run_while_tracing
 
+_FIXED_MODULES = ("builtins", "collections", "torch", "typing")
 _CONSTANTS = (type(None), bool, int, float, str)
 
 
@@ -43,8 +44,9 @@ class _Methods:
         self._known: dict[type, dict[str, Any]] = {}
         self._live: list[Any] = []
 
-    def watch(self, model: nn.Module) -> None:
-        classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__[:-1]}
+    def watch(self, classes: set[type]) -> None:
+        own = (kind for kind in classes if not issubclass(kind, Tensor))
+        classes = {base for kind in own for base in kind.__mro__ if base.__module__ not in _FIXED_MODULES}
         self._known = {kind: dict(vars(kind)) for kind in classes} | self._known
         self._live = list(map(vars, self._known))
 
@@ -73,7 +75,6 @@ class Capture:
         self.programs: dict[Hashable, Program] = {}
         self.listener: Callable[[GraphModule, Sequence[Any]], None] | None = None
         """Sees each graph that is traced meanwhile, as Dynamo gave it, whenever it runs."""
-        self.has_new_graph = False
         self._methods = _Methods()
         self._callers: dict[Hashable, Callable[..., Any]] = {}
         # Dynamo may keep a program for as long as the model's class lives.
@@ -86,20 +87,17 @@ class Capture:
         return self
 
     @never_traced
-    def __call__(self, model: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._methods.were_replaced():
             self._callers.clear()
         shapes = shapes_of(args, kwargs)
         shapes = shapes if shapes in self.tuned else None
         if (caller := self._callers.get(shapes)) is None:
             backend = partial(_backend, weakref.ref(self), shapes is not None)
-            caller = self._callers[shapes] = guarded_caller(backend, static_shapes=shapes is not None)
-        try:
-            return caller(function, args, kwargs)
-        finally:
-            if self.has_new_graph:
-                self.has_new_graph = False
-                self._methods.watch(model)
+            caller = self._callers[shapes] = guarded_caller(
+                backend, self._methods.watch, static_shapes=shapes is not None
+            )
+        return caller(function, args, kwargs)
 
     @property
     def is_compiled(self) -> bool:
@@ -126,7 +124,7 @@ def _backend(owner: Callable[[], Any], is_tuned: bool, module: GraphModule, _: A
     programs, key = owner().programs, _fingerprint(module) if is_tuned else object()
     if key not in programs:
         programs[key] = Program(module, owner().notes)
-    program, owner().has_new_graph = programs[key], True
+    program = programs[key]
 
     traced = module if owner().listener else None
 
@@ -177,7 +175,7 @@ class CapturedForward:
         if is_dynamo_compiling():
             _fuse_in_enclosing_graph()
         elif not is_watched():
-            return self.capture(model, self.previous or MethodType(type(model).forward, model), args, kwargs)
+            return self.capture(self.previous or MethodType(type(model).forward, model), args, kwargs)
         if self.previous is not None:
             return self.previous(*args, **kwargs)
         return type(model).forward(model, *args, **kwargs)

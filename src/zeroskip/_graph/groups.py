@@ -51,12 +51,12 @@ def growing_concatenations(group: LayoutGroup) -> list[list[Node]]:
     open_series: list[list[Node]] = []
     leaving = dict(group.exits)
     for node in sorted(filter(vocabulary.is_channel_concatenation, group.passing)):
-        # The results of a series share memory, so nothing may change one.
-        is_sized = isinstance(value_of(node).shape[1], int)
-        if node in leaving or any(map(vocabulary.is_in_place, node.users)) or not is_sized:
+        # A series copies each map once and its results share memory, so nothing may change either.
+        maps = list(vocabulary.input_of(node))
+        may_change = any(map(vocabulary.is_changed, maps)) or any(map(vocabulary.is_in_place, node.users))
+        if may_change or node in leaving or not isinstance(value_of(node).shape[1], int):
             series.append([node])
             continue
-        maps = list(vocabulary.input_of(node))
         for candidate in open_series:
             earlier = list(vocabulary.input_of(candidate[-1]))
             if maps[: len(earlier)] == earlier:

@@ -135,6 +135,8 @@ def _why_no_replay(graph: Graph) -> str | None:
     ]
     if len({each.device for each in values}) != 1 or not values[0].is_cuda:
         return "its tensors are not all on one GPU"
+    if not any(map(spec_of, graph.find_nodes(op="placeholder"))):
+        return "it reads no tensor"
     if any(each.layout != torch.strided or each.is_nested for each in values):
         return "it has sparse or nested tensors"
     # A custom op may run Python, and `as_strided` may read beyond the copy of an input.

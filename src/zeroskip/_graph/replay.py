@@ -16,6 +16,8 @@ from zeroskip._runtime.timer import capture_stream
 # Each graph keeps its own inputs and outputs. Alike blocks of a model may share one function.
 _MOST_SHAPES, _MOST_SHAPES_SEEN, _MOST_WEIGHT_SETS = 8, 64, 128
 
+_ROUND_TO_TF32: Any = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+
 _capturing_alone = threading.Lock()
 
 
@@ -43,6 +45,7 @@ class Replay:
 
     def __call__(self, args: Sequence[Any]) -> Any:
         weights = (
+            *[each.fp32_precision for each in _ROUND_TO_TF32],
             *[args[place].data_ptr() for place in self._plain],
             *[args[p].stored.serial for p in self._packed],
         )
@@ -127,6 +130,7 @@ class _Outputs:
             for index, memory in enumerate(memories)
             if memory
             and memories.count(memory) == 1
+            and 0 not in results[index].stride()
             and results[index].nbytes == results[index].untyped_storage().nbytes()
         }
 

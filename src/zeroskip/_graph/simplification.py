@@ -70,7 +70,8 @@ def is_rewritable(graph: Graph) -> bool:
 
 def transposed_input(node: Any) -> Node | None:
     """The matrix among the graph's inputs that this node transposes."""
-    if name_of(node) not in ("t", "T", "mT", "transpose", "permute", "numpy_T", "getattr"):
+    name = node.args[1] if name_of(node) == "getattr" else name_of(node)
+    if name not in ("t", "T", "mT", "transpose", "permute", "numpy_T"):
         return None
     source = input_of(node)
     before, after = spec_of(source), spec_of(node)

@@ -38,7 +38,7 @@ def _spelling(node: Node) -> str:
     if node.op == "call_method":
         return str(node.target)
     is_known = node.op == "call_function" and getattr(node.target, "__module__", None) in _KNOWN_MODULES
-    return getattr(node.target, "__name__", "") if is_known else ""
+    return getattr(node.target, "__name__", "").partition(".")[0] if is_known else ""
 
 
 def name_of(node: Any) -> str:

@@ -22,6 +22,7 @@ from zeroskip._ops.operation import (
 )
 from zeroskip._ops.tuning import choose
 from zeroskip._runtime.memory import tensor_maker
+from zeroskip._runtime.subclass import is_forward_ad
 
 Plan = Callable[[Tensor, Epilogue], Tensor]
 
@@ -38,7 +39,8 @@ def run_eagerly(
     operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue, description: str
 ) -> Tensor:
     plan = plan_for(operation, x, weight, epilogue, description)
-    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, *epilogue)):
+    learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *epilogue))
+    if learns or is_forward_ad():
         return _WithoutBackward.apply(plan, x, *epilogue)
     return plan(x, epilogue)
 
@@ -122,3 +124,5 @@ class _WithoutBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> None:
         raise ZeroskipError(NO_BACKWARD)
+
+    jvp = backward

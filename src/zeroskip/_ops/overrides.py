@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._errors import ZeroskipError
 from zeroskip._formats.tensor import HANDLERS, PackedWeight
 from zeroskip._kernels.problem import NO_EPILOGUE, Epilogue
 from zeroskip._ops.dispatch import Plan, plan_for
@@ -16,7 +15,7 @@ from zeroskip._ops.library import run
 from zeroskip._ops.operation import Operation
 from zeroskip._runtime.subclass import (
     is_any_autocast_enabled,
-    is_jit_tracing,
+    is_forward_ad,
     is_traced,
     likeness_check,
     without_overrides,
@@ -43,11 +42,12 @@ def _repeater(plan: Plan, x: Tensor, bias: Tensor | None) -> Callable[..., Tenso
     is_alike, new_tuple = likeness_check(x) if bias is None else likeness_check(x, bias), tuple.__new__
 
     def without_bias(x: Tensor, _: Any, bias: Any = None) -> Tensor | None:
-        return plan(x, NO_EPILOGUE) if bias is None and is_alike(x) and not x.data_ptr() & 15 else None
+        is_same = bias is None and is_alike(x) and not x.data_ptr() & 15
+        return plan(x, NO_EPILOGUE) if is_same and not is_forward_ad() else None
 
     def with_bias(x: Tensor, _: Any, bias: Any = None) -> Tensor | None:
         is_same = is_alike(x, bias) and not x.data_ptr() & 15
-        return plan(x, new_tuple(Epilogue, (None, bias, None))) if is_same else None
+        return plan(x, new_tuple(Epilogue, (None, bias, None))) if is_same and not is_forward_ad() else None
 
     return without_bias if bias is None else with_bias
 
@@ -91,8 +91,6 @@ def _runs_packed(x: Any, weight: Any, bias: Any, *, is_transposed: bool) -> bool
     if isinstance(x, PackedWeight) or not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
         return False
     if is_traced(x) and torch.onnx.is_in_onnx_export():  # ONNX has no such op, and gets those that unpack.
-        if is_jit_tracing():
-            raise ZeroskipError("this exporter cannot read a packed weight. Export zeroskip.to_dense(model).")
         return False
     return bias is None or bias.shape == weight.stored.shape[:1]
 

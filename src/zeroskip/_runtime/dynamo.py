@@ -8,6 +8,7 @@ import logging
 import types
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,22 +47,24 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     return function(*args, **kwargs)
 
 
-def _needed_guards(guards: Sequence[Any]) -> list[bool]:
+def _needed_guards(on_classes: Callable[[set[type]], None], guards: Sequence[Any]) -> list[bool]:
     """A subclass with `inner_names` describes those tensors in its metadata, which has a guard of its own."""
+    on_classes({guard.value if isinstance(guard.value, type) else type(guard.value) for guard in guards})
     owners = {guard.name for guard in guards if hasattr(type(guard.value), "inner_names")}
-    return [
-        not any(guard.name.rpartition(mark)[0] in owners for mark in (".inner_", ".__tensor_flatten__"))
-        for guard in guards
-    ]
+    marks = (".inner_", ".__tensor_flatten__")
+    return [not any(guard.name.rpartition(mark)[0] in owners for mark in marks) for guard in guards]
 
 
-def guarded_caller(backend: Backend, *, static_shapes: bool) -> Callable[..., Any]:
+def guarded_caller(
+    backend: Backend, on_classes: Callable[[set[type]], None], *, static_shapes: bool
+) -> Callable[..., Any]:
     """Gives `caller(function, args, kwargs)`, which runs the function's tensor ops as `backend`'s graphs.
 
     Each graph has guards, and is traced again where one fails. Whatever cannot be traced runs as Python.
+    `on_classes` gets the classes of all that each trace looked at.
     """
     dynamo, traces = _private("dynamo"), Counter[types.CodeType]()
-    context = dynamo.optimize(backend, guard_filter_fn=_needed_guards)
+    context = dynamo.optimize(backend, guard_filter_fn=partial(_needed_guards, on_classes))
     trace = getattr(context, "callback", None)  # Absent where the environment turns the compiler off.
     frames = _private("dynamo.types")
     skip = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)

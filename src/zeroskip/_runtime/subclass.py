@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -24,12 +25,22 @@ def is_traced(x: Tensor) -> bool:
     return is_compiling() or type(x) is not Tensor or is_jit_tracing()
 
 
+def is_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def is_watched() -> bool:
     """Whether a tracer, a dispatch mode or a hook on all modules has to see each call that a model makes."""
     hooks = torch.nn.modules.module
     has_hooks = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
     has_hooks = has_hooks or hooks._global_backward_hooks or hooks._global_backward_pre_hooks
-    return bool(has_hooks or is_compiling() or is_jit_tracing() or _core._len_torch_dispatch_stack())
+    return bool(
+        has_hooks
+        or is_forward_ad()
+        or is_compiling()
+        or is_jit_tracing()
+        or _core._len_torch_dispatch_stack()
+    )
 
 
 def version_of(tensor: Tensor) -> int:
