@@ -11,7 +11,15 @@ from zeroskip._graph.groups import LayoutGroup, find_groups
 from zeroskip._graph.observation import LayerCall, Subgraph
 from zeroskip._graph.specs import CallSpec
 from zeroskip._graph.steps import Step
-from zeroskip._graph.timing import Size, Timing, Trial, conversion_microseconds, input_shape
+from zeroskip._graph.timing import (
+    Size,
+    Timing,
+    Trial,
+    conversion_microseconds,
+    input_shape,
+    pool_microseconds,
+)
+from zeroskip._graph.vocabulary import is_pool
 from zeroskip._graph.weights import LayerWeight
 from zeroskip._kernels import DENSE, FAMILIES
 from zeroskip._kernels.layout import Layout
@@ -132,9 +140,11 @@ class Planner:
         return trial.time_dense().microseconds
 
     def _plan_group(self, group: LayoutGroup) -> GroupPlan:
-        best = None
+        best, least = None, math.inf
         for layout in self.layouts(group):
-            best = self._plan_in(group, layout, math.inf if best is None else best.microseconds) or best
+            pools = sum(pool_microseconds(node, layout) for node in group.passing if is_pool(node))
+            if faster := self._plan_in(group, layout, least - pools):
+                best, least = faster, faster.microseconds + pools
         assert best is not None
         for plan in best.steps:
             if self._settings.times_dense and self._may_run_dense(plan.step):

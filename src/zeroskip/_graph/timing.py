@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from zeroskip._formats import Form, PackedWeight, StoredWeight
 from zeroskip._graph.observation import MANY_ZEROS, LayerCall
@@ -145,3 +146,16 @@ def conversion_microseconds(spec: Spec, layout: Layout, is_linear: bool) -> floa
     if not is_disturbed:
         _conversions[spec, layout] = time
     return time
+
+
+def pool_microseconds(pool: Node, layout: Layout | None) -> float:
+    """A CPU pools several times faster in channels-last. Zero elsewhere, or if the window is not constant."""
+    source, *rest = pool.all_input_nodes
+    spec: Spec | None = source.meta.get("spec")
+    if rest or spec is None or spec.device.type != "cpu" or not callable(call := pool.target):
+        return 0.0
+    # Feature-major maps are pooled as standard ones, with batch and channels swapped.
+    x = spec.resized(spec.shape, "standard" if layout == "feature_major" else layout, False).sample(
+        spec.dtype
+    )
+    return timed([lambda: call(x, *pool.args[1:], **pool.kwargs)], x.device, repeats=3)[0]
