@@ -26,6 +26,7 @@ from zeroskip._pruning.sequential import SequentialPruner, prune_by_magnitude
 from zeroskip._pruning.stepping import Stage
 from zeroskip._pruning.summary import PrunedLayer, PruneReport, judge
 from zeroskip._pruning.targets import Names, Selection, select_layers, unwrap
+from zeroskip._pruning.threads import stopping_helpers
 
 Measure = Callable[[nn.Module, Any], Timings]
 """Gets the dense model and the first calibration batch, as the user gave it."""
@@ -33,6 +34,7 @@ Measure = Callable[[nn.Module, Any], Timings]
 _NOTHING_PRUNED = "No layer was pruned: each has a reason to stay dense. Name those to prune in `include`."
 
 
+@stopping_helpers
 def prune(
     model: nn.Module,
     request: Request,

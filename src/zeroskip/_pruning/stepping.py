@@ -6,11 +6,11 @@ On the way, weights can be replaced, and fetched to another device only while th
 """
 
 import itertools
-import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -29,6 +29,7 @@ from zeroskip._model.batches import (
     tensors_in,
 )
 from zeroskip._model.layers import Layer, copy_model, find_layers
+from zeroskip._pruning.threads import Helper
 
 _METADATA = {"shape", "dtype", "ndim", "size", "dim", "numel", "is_nested"}
 _WEIGHT_ARGUMENT = {"linear": (1, "weight"), "conv2d": (1, "weight"), "addmm": (2, "mat2")}
@@ -125,12 +126,12 @@ class Run:
         self._reply: tuple[Any, BaseException | None] | None = None
         self._requests: SimpleQueue[Operation | BaseException | None] = SimpleQueue()
         self._replies: SimpleQueue[tuple[Any, BaseException | None] | None] = SimpleQueue()
-        model = _own_modules(stage.model)
-        self._thread = threading.Thread(target=self._work, args=(model, batch), daemon=True)
+        self._batch, self._helper = batch, Helper(self._replies)
 
     def __enter__(self) -> "Run":
-        self._thread.start()
         try:
+            work = partial(self._work, _own_modules(self.stage.model), self._batch)
+            self._helper.start(work, self._requests.put)
             self._receive()
         except BaseException as error:
             self._close(error)
@@ -190,8 +191,7 @@ class Run:
         return first if isinstance(first, Tensor) and result is args[0] else result
 
     def _close(self, error: BaseException | None) -> None:
-        self._replies.put(None)
-        self._thread.join()
+        self._helper.stop()
         # The frames that passed an error on refer to it, a cycle that would hold the activations.
         self._reply = None
         cleared: set[int] = set()
