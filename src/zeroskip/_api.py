@@ -140,7 +140,7 @@ def to_dense(model: Model) -> Model:
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a pruned or accelerated model as one safetensors file, with every sparse layer packed."""
     record = record_of(model := unwrap(model))
-    save_model(model, _as_path(path), record.request if record else None)
+    save_model(model, _as_path(path), record.request.within_limits() if record else None)
 
 
 def load(
@@ -152,9 +152,10 @@ def load(
 ) -> Model:
     """Loads what `save` wrote into a model, in place, or into the one that a factory builds.
 
-    A factory's parameters are never allocated. A model that was saved accelerated comes back accelerated,
-    tuned for its device, and one that was only pruned comes back plain. `device` may also map the names of
-    modules to devices. `dtype` defaults to the file's.
+    A model keeps its Parameters, so an optimizer made before still trains them. A factory's parameters are
+    not allocated, unless it needs their values or their device: it is then called a second time. A model
+    that was saved accelerated comes back accelerated, tuned for its device, and one that was only pruned
+    comes back plain. `device` may also map the names of modules to devices. `dtype` defaults to the file's.
     """
     _check_dtype(dtype)
     given = unwrap(model_or_factory) if isinstance(model_or_factory, nn.Module) else model_or_factory

@@ -1,7 +1,9 @@
 import copy
 import hashlib
 import json
+import os
 import random
+import types
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from torch.nn.utils import prune
 
 import zeroskip as zs
 from zeroskip._io import container
+from zeroskip._io.request import Request
 
 
 @pytest.fixture
@@ -126,10 +129,74 @@ def test_ties_shared_modules_and_hidden_buffers(path, accelerated):
     assert_same(loaded, model, ids)
 
 
-def test_a_factory_that_needs_its_parameters(path):
-    model = pruned(GatedMlp())
-    zs.save(model, path)
-    assert_equal_state(zs.load(path, lambda: GatedMlp().to("cpu")), model)
+@pytest.mark.parametrize("use", [lambda model: model.to("cpu"), lambda model: model.up.weight.data.numpy()])
+def test_a_factory_that_needs_its_parameters(path, use):
+    def build():
+        use(model := GatedMlp())
+        return model
+
+    zs.save(model := pruned(GatedMlp()), path)
+    assert_equal_state(zs.load(path, build), model)
+
+
+@pytest.mark.parametrize(
+    ("keep", "fetch"),
+    [
+        (lambda x: x, lambda kept: kept),
+        (lambda x: {"a": [types.SimpleNamespace(x=x)]}, lambda kept: kept["a"][0].x),
+        (lambda x: lambda: x, lambda kept: kept()),
+        (lambda x: x.device, lambda kept: torch.ones(4, device=kept)),
+    ],
+)
+def test_nothing_is_left_on_the_meta_device(path, keep, fetch):
+    def build():
+        model = nn.Sequential(nn.Linear(4, 4))
+        model[0].kept = keep(model[0].weight.new_ones(4))
+        return model
+
+    zs.save(build(), path)
+    assert fetch(zs.load(path, build)[0].kept).tolist() == [1, 1, 1, 1]
+    with torch.device("meta"):
+        empty = build()
+    with pytest.raises(zs.ZeroskipError, match=r"'0.kept' is on the meta device"):
+        zs.load(path, empty)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_meta_model_whose_modules_derive_their_weights(path):
+    def build():
+        normed = [norm(nn.Linear(4, 4)) for norm in (nn.utils.weight_norm, nn.utils.spectral_norm)]
+        return nn.Sequential(*normed, nn.GRU(4, 4)).eval()
+
+    zs.save(model := build(), path)
+    with torch.device("meta"):
+        empty = build()
+    zs.load(path, empty)
+    assert torch.equal(empty[0].weight, model[0].weight)
+    assert torch.equal(empty(torch.ones(2, 4))[0], model(torch.ones(2, 4))[0])
+
+
+@pytest.mark.parametrize("start", ["plain", "float64", "meta", "masked"])
+def test_an_optimizer_made_before_loading_trains_the_model(path, start):
+    saved, x = pruned(GatedMlp()), torch.randn(3, 32)
+    zs.save(saved, path)
+    model = GatedMlp().to({"float64": torch.float64, "meta": "meta"}.get(start, "cpu"))
+    if start == "masked":
+        prune.l1_unstructured(model.up, "weight", 0.5)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, saved)]
+    zs.load(path, model)
+    for each, optimizer in zip((model, saved), optimizers, strict=True):
+        each(x).square().sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize("tie", [lambda weight: weight, lambda weight: nn.Parameter(weight.data)])
+def test_a_tie_that_the_file_lacks_is_undone(path, tie):
+    saved, model = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(2))
+    model[1].weight = tie(model[0].weight)
+    zs.save(saved, path)
+    assert_equal_state(zs.load(path, model), saved)
 
 
 def test_live_masks_are_saved_applied(path):
@@ -269,6 +336,44 @@ def test_any_manifest_is_an_error_or_a_working_model(path):
                 refused += 1
         table[key] = original
     assert refused > 50
+
+
+@pytest.mark.parametrize("text", ["{", "[]", "{}", "[" * 10**5, " " * 2**24], ids=lambda text: text[:2])
+def test_a_manifest_that_is_no_manifest(path, text):
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    save_file({}, path, {"zeroskip.version": "1", "zeroskip.manifest": text, "zeroskip.sha256": digest})
+    with pytest.raises(zs.ZeroskipError, match="the limit is" if text.isspace() else "makes no sense"):
+        zs.load(path, GatedMlp)
+
+
+def test_sizes_past_the_limit_are_neither_saved_nor_loaded(path):
+    def example(*shape):
+        tensor = {"tensor": shape, "dtype": "float32", "order": list(range(len(shape))), "fill": 0}
+        return json.loads(json.dumps({"tuple": [{"tuple": [tensor]}, {"dict": {}}]}))
+
+    zs.save(GatedMlp(), path)
+    tensors, manifest = contents(path)
+    for first, sizes, kept in (
+        (example(3, 32), [2**20 - 1, 2**20, 1], [2**20 - 1, 1]),
+        (example(1, 3, 224, 224), [10**5, 8], [8]),
+        (example(3, 32), [example(2**24, 32)] * 3, [example(2**24, 32)]),
+        (example(2**40, 0), [4], []),
+    ):
+        request = Request("speed", None, True, first, sizes)
+        assert request.within_limits().tune_for == kept
+        rewrite(path, tensors, manifest | {"acceleration": request._asdict()})
+        with pytest.raises(zs.ZeroskipError, match="pass the limit"):
+            zs.load(path, pytest.fail)
+
+
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (tmp_path / "link").symlink_to(pipe)
+    (tmp_path / "loop").symlink_to("loop")
+    for name, message in (("pipe", "regular"), ("link", "regular"), ("loop", "links"), (".", "folder")):
+        with pytest.raises(zs.ZeroskipError, match=message):
+            zs.save(GatedMlp(), tmp_path / name)
+    assert pipe.is_fifo()
 
 
 def test_files_that_are_not_models(path, tmp_path):

@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,38 @@ from zeroskip._io.matrix_entries import MOST_ELEMENTS
 from zeroskip._io.request import dtype_name
 
 VERSION = 1
+_MOST_HEADER_BYTES = 2**23
+"""And a hundredth of the file, since a large model has many tensors to list."""
 
 _VERSION_KEY, _MANIFEST_KEY, _DIGEST_KEY = "zeroskip.version", "zeroskip.manifest", "zeroskip.sha256"
+_NONSENSE = (
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    ArithmeticError,
+    RecursionError,
+    SafetensorError,
+)
+
+
+def check_target(path: Path) -> None:
+    """A file is renamed into place, which would destroy a pipe or a device and ignore a write protection."""
+    try:
+        with suppress(FileNotFoundError):
+            mode = path.stat().st_mode
+            if not stat.S_ISREG(mode):
+                raise ValueError("it is a folder" if stat.S_ISDIR(mode) else "it is not a regular file")
+            if not os.access(path, os.W_OK):
+                raise ValueError("it is write-protected")
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ZeroskipError(f"cannot write {path}: {cause}. Name another file.") from error
 
 
 def write_container(path: Path, manifest: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """The file is whole and on disk before it takes the place of an old one."""
+    check_target(path)
     stored = _separate(tensors)
     text = json.dumps({**manifest, "contents": {key: _summary(each) for key, each in stored.items()}})
     metadata = {_VERSION_KEY: str(VERSION), _MANIFEST_KEY: text, _DIGEST_KEY: _digest(text)}
@@ -37,12 +64,13 @@ def write_container(path: Path, manifest: Mapping[str, Any], tensors: Mapping[st
             draft, ordinary = Path(folder) / "draft", Path(folder) / "ordinary"
             ordinary.touch()
             save_file(stored, draft, metadata)
+            _check_header(draft)
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
             shutil.copymode(target if target.is_file() else ordinary, draft)
             draft.replace(target)
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
+    except (OSError, SafetensorError, ZeroskipError) as error:
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
         raise ZeroskipError(f"cannot write {path}: {cause}. Any file that was there is unchanged.") from error
 
 
@@ -62,9 +90,18 @@ class Container:
         text = metadata.get(_MANIFEST_KEY, "")
         if metadata.get(_DIGEST_KEY) != _digest(text):
             raise damaged("its manifest does not match its checksum")
-        self.manifest: dict[str, Any] = json.loads(text)
-        if set(file.keys()) != set(self.manifest["contents"]):
-            raise damaged("it does not hold the tensors that its manifest lists")
+        with reading_manifest():
+            self.manifest: dict[str, Any] = json.loads(text)
+            if set(file.keys()) != set(self.manifest["contents"]):
+                raise damaged("it does not hold the tensors that its manifest lists")
+            if set(file.keys()) != {key for name in self.manifest["tensors"] for key in self._keys(name)}:
+                raise damaged("its manifest does not give each of its tensors a place")
+
+    def _keys(self, name: str) -> list[str]:
+        entry = self.manifest["tensors"][name]
+        if "packed" in entry:
+            return [f"{name}:{part}" for part in entry["packed"]["parts"]]
+        return [] if "same_as" in entry else [name]
 
     def shape(self, key: str) -> list[int]:
         return list(self._file.get_slice(key).get_shape())
@@ -80,7 +117,7 @@ class Container:
         """Of an entry of the manifest, as it is stored."""
         if (packed := self.manifest["tensors"][name].get("packed")) is None:
             return self.tensor(name)
-        parts = {part: self.tensor(f"{name}:{part}") for part in packed["parts"]}
+        parts = {part: self.tensor(f"{name}:{part}") for part in dict.fromkeys(packed["parts"])}
         try:
             return from_parts(packed["format"], packed["shape"], packed["pattern"], parts)
         except ZeroskipError as error:
@@ -91,12 +128,16 @@ class Container:
     def state_dict(self) -> dict[str, Tensor]:
         """Unpacked, for a reader that has no model to put it in."""
         entries = self.manifest["tensors"]
-        values = {name: self._unpacked(name) for name in entries if "same_as" not in entries[name]}
+        stored = {name: self.value(name) for name in entries if "same_as" not in entries[name]}
+        # Beyond a thousand zeros a byte, a few bytes could ask for any amount of memory.
+        if sum(each.shape.numel() - 1000 * each.nbytes for each in stored.values()) > MOST_ELEMENTS:
+            raise ZeroskipError(f"its weights claim more zeros than the limit of {MOST_ELEMENTS:,} elements.")
+        values = {name: self._unpacked(name, stored.pop(name)) for name in list(stored)}
         kept = [name for name in entries if entries[name]["role"] != "non_persistent"]
         return {name: values[entries[name].get("same_as", name)] for name in kept}
 
-    def _unpacked(self, name: str) -> Tensor:
-        if isinstance(value := self.value(name), Tensor):
+    def _unpacked(self, name: str, value: Tensor | StoredWeight) -> Tensor:
+        if isinstance(value, Tensor):
             return value
         if value.shape.numel() > MOST_ELEMENTS:
             raise ZeroskipError(
@@ -113,8 +154,8 @@ def reading_manifest() -> Iterator[None]:
         yield
     except ZeroskipError:
         raise
-    except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, SafetensorError) as error:
-        raise damaged(f"its manifest makes no sense ({type(error).__name__}: {error})") from error
+    except _NONSENSE as error:
+        raise damaged(f"its manifest makes no sense ({type(error).__name__}: {error!s:.200})") from error
 
 
 @contextmanager
@@ -124,6 +165,7 @@ def open_container(path: Path) -> Iterator[Container]:
         cause = "it is a folder" if path.is_dir() else "there is no such file"
         raise ZeroskipError(f"cannot load {path}: {cause}.")
     try:
+        _check_header(path)
         try:
             file = safe_open(path, "pt")
         except SafetensorError as error:
@@ -136,6 +178,14 @@ def open_container(path: Path) -> Iterator[Container]:
 
 def damaged(cause: str) -> ZeroskipError:
     return ZeroskipError(f"it is damaged: {cause}. Copy or save it again.")
+
+
+def _check_header(path: Path) -> None:
+    """Before it is parsed. One that is longer than its file is damage, which safetensors reports."""
+    with path.open("rb") as file:
+        length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
+    if (limit := _MOST_HEADER_BYTES + size // 100) < length <= size:
+        raise ZeroskipError(f"its manifest and header take {length:,} bytes, and the limit is {limit:,}.")
 
 
 def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,19 +1,19 @@
 """Reads a saved model into the user's own modules. Nothing is changed until all of it has been checked."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import StoredWeight
 from zeroskip._formats.parameters import pack_layer, why_unpackable
 from zeroskip._io.architecture import Slot, describe_layers, tensor_slots
+from zeroskip._io.building import model_to_fill, refresh_normed_weights
 from zeroskip._io.container import Container, damaged, open_container, reading_manifest
 from zeroskip._io.request import Request
 from zeroskip._model.batches import model_device, parse_device
@@ -22,6 +22,8 @@ from zeroskip._progress import track
 
 Device = torch.device | str | int
 Placement = Device | Mapping[str, Device] | None
+
+_UNDER_MASK = re.compile(r"(\w+)_orig$|parametrizations\.(\w+)\.original$")
 
 
 def load_model(
@@ -35,7 +37,10 @@ def load_model(
     given = device if isinstance(device, Mapping) else {} if device is None else {"": device}
     devices = {prefix: parse_device(each) for prefix, each in given.items()}
     with open_container(path) as container, torch.inference_mode(False):
-        model = model_or_factory if isinstance(model_or_factory, nn.Module) else _build(model_or_factory)
+        with reading_manifest():
+            saved = container.manifest["acceleration"]
+            request = None if saved is None else Request.from_manifest(saved)
+        model = model_to_fill(model_or_factory)
         with reading_manifest():
             entries = container.manifest["tensors"]
             slots = _checked_slots(container, without_live_masks(model))
@@ -47,43 +52,14 @@ def load_model(
                     value, place = container.value(name), _device_of(name, slots.get(name), devices, model)
                     is_float = isinstance(value, StoredWeight) or value.is_floating_point()
                     values[name] = value.to(place, dtype if is_float else None)
-            saved = container.manifest["acceleration"]
-            request = None if saved is None else Request.from_manifest(saved)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch.no_grad():
+        # An optimizer holds these. Under a live mask it trains the unmasked tensor, which has another name.
+        held: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+        held = {_UNDER_MASK.sub(r"\1\2", name): parameter for name, parameter in held.items()} | held
         reset(model)
-        _assign(model, entries, values, keep_packed=request is not None)
+        _assign(model, entries, values, held, keep_packed=request is not None)
+        refresh_normed_weights(model)
     return model, request
-
-
-def _build(factory: Callable[[], nn.Module]) -> nn.Module:
-    if not callable(factory):
-        raise ZeroskipError(
-            f"it needs a model, or a function that builds one, not a {type(factory).__name__}."
-        )
-    try:
-        with _parameters_on_meta():
-            model = factory()
-    except (NotImplementedError, RuntimeError):  # It moves or reads its parameters, and they have no values.
-        model = factory()
-    if not isinstance(model, nn.Module):
-        raise ZeroskipError(
-            f"the factory returned a {type(model).__name__}. It must return a torch.nn.Module."
-        )
-    return model
-
-
-@contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    """Buffers and other tensors stay real, since a file cannot restore those that are plain attributes."""
-    thread = threading.get_ident()
-
-    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if threading.get_ident() != thread or type(parameter) is not nn.Parameter or parameter.is_meta:
-            return None
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with register_module_parameter_registration_hook(on_meta):
-        yield
 
 
 def _checked_slots(container: Container, model: nn.Module) -> dict[str, Slot]:
@@ -137,8 +113,11 @@ def _device_of(
     return torch.device("cpu") if own.type == "meta" else own
 
 
-def _assign(model: nn.Module, entries: Any, values: dict[str, Any], *, keep_packed: bool) -> None:
+def _assign(
+    model: nn.Module, entries: Any, values: dict[str, Any], held: dict[str, Tensor], *, keep_packed: bool
+) -> None:
     slots = tensor_slots(model)
+    filled: set[int] = set()
     holders: dict[str, list[Slot]] = {name: [] for name in values}
     for name, entry in entries.items():
         prefix, _, attribute = name.rpartition(".")
@@ -156,9 +135,28 @@ def _assign(model: nn.Module, entries: Any, values: dict[str, Any], *, keep_pack
                 continue
             value = value.to_dense().t().contiguous() if transposed else value.to_dense()
         if parameters := [slot.tensor for slot in own if slot.role == "parameter"]:
-            value = nn.Parameter(value, parameters[0].requires_grad)
+            value = _refilled(held.pop(name, None), value, parameters[0].requires_grad, filled)
         for slot in own:
             if slot.role == "parameter":
                 setattr(slot.module, slot.attribute, value)
             else:
                 slot.module._buffers[slot.attribute] = value
+
+
+def _refilled(old: Tensor | None, value: Tensor, trains: bool, filled: set[int]) -> Tensor:
+    """The old Parameter with the value. `filled` has the ids and addresses in use: a file may undo a tie."""
+    new = nn.Parameter(value, trains)
+    if type(old) is not nn.Parameter or old.is_inference() or id(old) in filled:
+        return new
+    is_alike = (old.dtype, old.device, old.layout) == (value.dtype, value.device, value.layout)
+    if is_alike and 0 not in old.stride() and old.data_ptr() not in filled:
+        old.copy_(value)
+    elif old.is_meta == value.is_meta and old.layout == value.layout:
+        old.grad, old.data = None, value
+    else:
+        try:
+            torch.utils.swap_tensors(old, new)
+        except RuntimeError:  # Something has a weak reference to it, as an RNN does.
+            return new
+    filled |= {id(old), old.data_ptr()}
+    return old.requires_grad_(trains)

@@ -1,7 +1,7 @@
 """What `accelerate` was asked for, as a file keeps it. An example is described by its shapes alone."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import Arguments
 
-MOST_ELEMENTS = 2**30
-"""In all the tensors of one example."""
+# Loading times the model at every size, so these bound the work that a file can ask for, in all.
+_MOST_ELEMENTS = 2**30
 _MOST_TOKENS = 2**20
 _MOST_SIZES = 64
 
@@ -27,21 +27,57 @@ class Request(NamedTuple):
     def from_manifest(cls, saved: Any) -> "Request":
         if saved["goal"] not in ("speed", "memory"):
             raise ValueError("an unknown goal")
-        cuda_graph = None if saved["cuda_graph"] is None else bool(saved["cuda_graph"])
-        sizes = list(saved["tune_for"])[:_MOST_SIZES]
-        return cls(saved["goal"], cuda_graph, bool(saved.get("compile", True)), saved["example"], sizes)
+        cuda_graph, compiles, sizes = saved["cuda_graph"], saved.get("compile", True), saved["tune_for"]
+        if not (
+            isinstance(cuda_graph, bool | None) and isinstance(compiles, bool) and isinstance(sizes, list)
+        ):
+            raise TypeError("an argument of accelerate has the wrong type")
+        request = cls(saved["goal"], cuda_graph, compiles, saved["example"], sizes[:_MOST_SIZES])
+        if request._is_oversized():
+            raise ZeroskipError(
+                f"its example and tune_for pass the limit of {_MOST_TOKENS:,} tokens or {_MOST_ELEMENTS:,} "
+                "elements in all. Take its weights with zeroskip.read_checkpoint, and accelerate them."
+            )
+        return request
+
+    def within_limits(self) -> "Request":
+        """Without the sizes that `from_manifest` would refuse."""
+        kept = self._replace(tune_for=[])
+        if kept._is_oversized():
+            return kept._replace(example=None)
+        for size in self.tune_for[:_MOST_SIZES]:
+            more = kept._replace(tune_for=[*kept.tune_for, size])
+            kept = kept if more._is_oversized() else more
+        return kept
+
+    def _is_oversized(self) -> bool:
+        counts = [size for size in self.tune_for if type(size) is int]
+        if min(counts, default=1) < 1:
+            raise ValueError("a token count below 1")
+        shapes = _shapes(self.example)
+        # A count is a number of images for a conv, and of tokens for any other layer.
+        each = max((math.prod(shape[1:] if len(shape) > 3 else shape[-1:]) for shape in shapes), default=1)
+        shapes += [shape for size in self.tune_for if type(size) is not int for shape in _shapes(size)]
+        return sum(counts) > _MOST_TOKENS or sum(map(math.prod, shapes)) + each * sum(counts) > _MOST_ELEMENTS
 
     def stand_ins(self, device: torch.device, dtype: torch.dtype | None) -> tuple[Arguments, list[Any]]:
         """For the example and the further sizes. They steer the timing, and never the results."""
         if self.example is None or device.type == "meta":
             raise ZeroskipError("there is no example to run.")
+        generator = torch.Generator(device).manual_seed(0)
+
+        def make(item: Any) -> Tensor:
+            own = vars(torch)[item["dtype"]]
+            kind = dtype if dtype is not None and own.is_floating_point else own
+            tensor = torch.empty_permuted(item["tensor"], item["order"], dtype=kind, device=device)
+            return (
+                tensor.normal_(generator=generator) if own.is_floating_point else tensor.fill_(item["fill"])
+            )
+
         try:
-            return _make_example(self.example, device, dtype), [
-                size if type(size) is int else _make_example(size, device, dtype)
-                for size in self.tune_for
-                if size is not None and (type(size) is not int or 0 < size <= _MOST_TOKENS)
-            ]
-        except (ValueError, TypeError, LookupError, RuntimeError, ArithmeticError) as error:
+            sizes = [x if type(x) is int else _example(x, make) for x in self.tune_for if x is not None]
+            return _example(self.example, make), sizes
+        except RuntimeError as error:
             raise ZeroskipError(f"the saved example could not be made: {error}.") from error
 
 
@@ -88,29 +124,36 @@ def _describe(value: Any) -> dict[str, Any]:
     raise _UndescribableError
 
 
-def _make_example(description: Any, device: torch.device, dtype: torch.dtype | None) -> Arguments:
-    """Raises ValueError, TypeError, KeyError or RuntimeError for a description that makes no sense."""
-    room = MOST_ELEMENTS
-    generator = torch.Generator(device).manual_seed(0)
+def _shapes(description: Any) -> list[list[int]]:
+    """Of an example's tensors, with an empty axis as 1. Raises if the description makes no sense."""
+    shapes = []
 
-    def make(item: Any) -> Any:
-        nonlocal room
+    def check(item: Any) -> None:
+        shape, order = item["tensor"], item["order"]
+        if len(shape) > 64 or not all(type(x) is int and 0 <= x < 2**63 for x in shape + order):
+            raise ValueError("an example has no list of sizes for its shape")
+        is_known = isinstance(vars(torch).get(item["dtype"]), torch.dtype) and item["fill"] in (0, 1)
+        if not is_known or sorted(order) != list(range(len(shape))):
+            raise ValueError("an example has an unknown dtype, fill or order")
+        shapes.append([max(size, 1) for size in shape])
+
+    if description is not None:
+        _example(description, check)
+    return shapes
+
+
+def _example(description: Any, make_tensor: Callable[[Any], Any]) -> Arguments:
+    def make(item: Any, depth: int) -> Any:
+        if depth > 64:
+            raise ValueError("an example is nested too deeply")
         if "tensor" in item:
-            room -= abs(math.prod(int(size) for size in item["tensor"]))
-            if room < 0:
-                raise ValueError(f"the example has more than {MOST_ELEMENTS} elements")
-            if not isinstance(own := vars(torch).get(item["dtype"]), torch.dtype):
-                raise ValueError(f"{item['dtype']!r} is not a dtype")
-            kind = dtype if dtype is not None and own.is_floating_point else own
-            tensor = torch.empty_permuted(item["tensor"], item["order"], dtype=kind, device=device)
-            if own.is_floating_point:
-                return tensor.normal_(generator=generator)
-            return tensor.fill_(item["fill"])
+            return make_tensor(item)
         if "dict" in item:
-            return {key: make(each) for key, each in dict(item["dict"]).items()}
+            return {key: make(each, depth + 1) for key, each in item["dict"].items()}
         if "value" in item:
             return item["value"]
-        return tuple(map(make, item["tuple"])) if "tuple" in item else list(map(make, item["list"]))
+        kind = tuple if "tuple" in item else list
+        return kind(make(each, depth + 1) for each in item[kind.__name__])
 
-    args, kwargs = make(description)
+    args, kwargs = make(description, 0)
     return tuple(args), dict(kwargs)
