@@ -40,7 +40,7 @@ model.load_state_dict(zs.read_checkpoint(checkpoint))
 model = model.to(device, dtype).eval()
 
 # No pattern is named: it is found in the zeros, and nothing more is pruned.
-images = torch.randn(4, *model.pretrained_cfg["input_size"], device=device, dtype=dtype)
+images = torch.randn(64, *model.pretrained_cfg["input_size"], device=device, dtype=dtype)
 fast = zs.accelerate(model, images[:1], cuda_graph=device == "cuda")
 print(zs.explain(fast))
 print(zs.compare(model, fast, images.split(1)))

@@ -50,10 +50,11 @@ def test_poor_agreement_is_said_with_its_remedy(photos, out):
         "Size:",
         "Agreement: poor",
         "Do not use",
-        "--pattern 2:4",
+        "a lower --sparsity",
         "finetune",
     ):
         assert wanted in text
+    assert "2:4" not in text
 
 
 def test_pruning_without_data_warns(out):
@@ -87,6 +88,7 @@ def test_a_checkpoint_pruned_elsewhere_keeps_its_weights(tmp_path, out):
         out,
     )
     assert (found["pruning"], found["agreement"]) == (None, 1)
+    assert (found["comparison"]["samples"], found["comparison"]["verdict"]) == (3, "fair")
     torch.testing.assert_close(zs.load(out, small_mlp)(x), model(x))
     assert torch.equal(zs.read_checkpoint(out)["2.weight"], model[2].weight)
 

@@ -14,17 +14,12 @@ from zeroskip._model.compare import Comparison
 from zeroskip._pruning.summary import PruneReport
 from zeroskip._report import Report, format_bytes
 
-_REMEDIES = """\
-- With calibration data only, prune less: --pattern 2:4, or unstructured, or a lower
-  --sparsity with --budget, or --pattern auto --speedup 1.2.
+_PRUNE_LESS = "\n- Prune to fewer zeros: with a lower --sparsity or --speedup, or more layers in --exclude."
+_FINETUNE = """
 - With training data, fine-tune it, and pass its state dict as --weights with no --pattern:
     model = zs.to_dense(zs.load(FILE, build_model)).float()
-    zs.finetune(model, batches, teacher=dense)"""
-_ADVICE = {
-    "good": "",
-    "fair": f"The loss is noticeable: check the model on your own task. To win it back:\n{_REMEDIES}",
-    "poor": f"Do not use this model as it is: it often answers differently from the dense one.\n{_REMEDIES}",
-}
+    zs.finetune(model, batches, {})"""
+_ROUNDING = "Nothing was pruned, so the kernels' rounding is the cause. Try --dtype float32."
 _NOT_JUDGED = (
     "Agreement with the dense model was not measured, and pruning without data can ruin a model. Pass "
     "--calibration, which both repairs and judges it."
@@ -47,7 +42,8 @@ class Optimization(Report):
 
     def __post_init__(self) -> None:
         if self.comparison is not None:
-            self.comparison = replace(self.comparison, advice=_ADVICE[self.comparison.verdict])
+            remedies = (_PRUNE_LESS, _FINETUNE) if self.pruning else (_ROUNDING, "")
+            self.comparison = replace(self.comparison, advice=self.comparison.advise(*remedies))
 
     def to_dict(self) -> dict[str, Any]:
         agreement = self.comparison and self.comparison.agreement
@@ -88,14 +84,11 @@ class Optimization(Report):
         if comparison is None:
             return "unknown", "without --calibration"
         against = f"against {'the dense model' if self.pruning else 'the given weights'}, on {self.judged_on}"
-        if comparison.agreement is None:
-            return f"{comparison.verdict}, {comparison.relative_error:.3g}", f"relative error {against}"
-        divergence = f"KL divergence {comparison.kl_divergence:.3g}"
-        return f"{comparison.verdict}, {comparison.agreement:.1%}", f"{against}; {divergence}"
+        return comparison.verdict, f"at {comparison.figure()}, {against}"
 
     def _warnings(self) -> Iterator[RenderableType]:
         comparison = self.comparison
         if comparison is None and self.pruning is not None:
             yield Text(_NOT_JUDGED, style="bold red")
-        elif comparison is not None and comparison.advice:
-            yield Text(comparison.advice, style="bold red" if comparison.verdict == "poor" else "yellow")
+        elif comparison is not None:
+            yield from comparison.remarks()

@@ -3,36 +3,36 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-import torch
+from rich.console import RenderableType
 from rich.text import Text
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._model.agreement import repeatable
 from zeroskip._model.batches import (
     Forward,
     evaluating,
     iterate_batches,
     main_output,
+    map_tensors,
     raise_batch_error,
     real_tokens,
     run_batch,
 )
+from zeroskip._model.differences import Differences
+from zeroskip._model.intervals import CONFIDENCE, Interval
 from zeroskip._model.layers import check_model
-from zeroskip._progress import track
-from zeroskip._report import Report
+from zeroskip._model.outputs import Pairing
+from zeroskip._model.verdicts import FEWEST_SAMPLES, WORST_FIRST, OutputComparison, Verdict, judge_output
+from zeroskip._progress import length_of, track
+from zeroskip._report import Report, table
 
-Verdict = Literal["good", "fair", "poor"]
-
-_ADVICE = {
-    "good": "",
-    "fair": "The loss is noticeable: check the model on your own task. A lower sparsity, or "
-    "zs.finetune(model, batches, teacher=dense), wins it back.",
-    "poor": "Agreement is poor: do not use this model as it is. With training data, fine-tune it: "
-    "zs.finetune(model, batches, teacher=dense). With calibration data only, prune with it and prune less: "
-    "'2:4', a lower sparsity, a budget shared out between the layers, or 'auto'.",
-}
+# Another pattern may hold as many zeros under a tighter rule, so only steps that relax are advised.
+_PRUNE_LESS = (
+    "Prune the dense model again to fewer zeros: with a lower sparsity, or more layers in `exclude`."
+)
 
 
 @dataclass(repr=False)
@@ -40,29 +40,71 @@ class Comparison(Report):
     """How closely a model follows its reference."""
 
     agreement: float | None
-    """The share of predictions with the same top class. None if the output is not class scores."""
+    """The share of predictions with the same top class, in the first output that may have one."""
+    interval: Interval | None
+    """Of the agreement, with 90% confidence."""
     kl_divergence: float | None
-    """The mean of KL(reference || model), in nats. None if the output is not class scores."""
+    """The mean of KL(reference || model) in that output, in nats. None if it is not class scores."""
     relative_error: float
-    """The norm of the outputs' difference over the norm of the reference's outputs."""
+    """The norm of the difference over the norm of the reference's output. The largest among the outputs."""
+    samples: int
     predictions: int
     """How many samples, tokens or pixels were compared."""
+    outputs: list[OutputComparison]
     verdict: Verdict
+    """That of the weakest output."""
     advice: str
+    """Empty unless a loss was seen."""
 
-    def parts(self) -> Iterator[Text]:
-        figures = f"relative error {self.relative_error:.3g}, over {self.predictions:,} predictions"
-        if self.agreement is not None:
-            figures = f"{self.agreement:.1%}, KL divergence {self.kl_divergence:.3g}, {figures}"
-        yield Text(f"Agreement with the reference model is {self.verdict}: {figures}.")
+    @property
+    def weakest(self) -> OutputComparison:
+        return min(self.outputs, key=lambda output: (WORST_FIRST.index(output.verdict), output.is_unsure))
+
+    def parts(self) -> Iterator[RenderableType]:
+        weakest = self.weakest
+        if len(self.outputs) > 1:
+            rows = [(each.name, each.kind, each.verdict, each.figure()) for each in self.outputs]
+            yield table(("output", "judged as", "verdict", "agreement"), rows)
+        yield f"Agreement with the reference model is {self.verdict}: {self.figure()}."
+        scores = f", KL divergence {weakest.kl_divergence:.3g}" if weakest.kind == "class scores" else ""
+        inside = f" with {self.predictions:,} predictions" if self.predictions != self.samples else ""
+        yield (
+            f"Over {self.samples:,} samples{inside}, and with {CONFIDENCE:.0%} intervals. "
+            f"Relative error {self.relative_error:.3g}{scores}."
+        )
+        yield from self.remarks()
+
+    def figure(self) -> str:
+        return self.weakest.figure() + (f" in {self.weakest.name}" if len(self.outputs) > 1 else "")
+
+    def remarks(self) -> Iterator[Text]:
+        if self.weakest.is_unsure:
+            more = f"at least {FEWEST_SAMPLES}" if self.samples < FEWEST_SAMPLES else "more"
+            yield Text(f"It may be good, but the samples are too few to tell. Judge it on {more}.", "yellow")
         if self.advice:
             yield Text(self.advice, style="bold red" if self.verdict == "poor" else "yellow")
+
+    def advise(self, prune_less: str, finetune: str) -> str:
+        """The advice in a caller's own words. `finetune` has a place for the argument that gives the loss."""
+        if self.verdict == "good" or self.weakest.is_unsure:
+            return ""
+        if not math.isfinite(self.relative_error):
+            return "Do not use this model: it gives NaN or infinity. Check its weights, and try float32."
+        opening = (
+            "Agreement is poor. Do not use this model as it is."
+            if self.verdict == "poor"
+            else "The loss is noticeable: check the model on your own task."
+        )
+        # A teacher passes on one set of class probabilities, and lets anything else drift.
+        is_classifier = [output.kind for output in self.outputs] == ["class scores"]
+        loss = "teacher=dense" if is_classifier else "loss=your_loss"
+        return f"{opening} {prune_less} {finetune.format(loss)}"
 
 
 def compare(
     reference: nn.Module, model: nn.Module, batches: Iterable[Any], *, forward: Forward | None = None
 ) -> Comparison:
-    """Runs both models in eval mode, and reports agreement, KL divergence and relative error.
+    """Runs both models in eval mode, and judges every output as good, fair or poor.
 
     The models may differ in device and dtype. Padded tokens are left out.
 
@@ -74,14 +116,17 @@ def compare(
     """
     check_model(reference, "the reference")
     check_model(model)
-    tally = Tally()
+    tally = Tally(reference)
     with evaluating(reference), evaluating(model):
-        for batch in track(iterate_batches(batches, "batches"), "Comparing"):
+        for batch in track(iterate_batches(batches, "batches"), "Comparing", length_of(batches)):
             try:
-                outputs = [run_batch(each, batch, forward) for each in (reference, model)]
+                # Both draw the same random numbers, and either may write into its input.
+                with repeatable():
+                    wanted = run_batch(reference, map_tensors(batch, Tensor.clone), forward)
+                got = run_batch(model, map_tensors(batch, Tensor.clone), forward)
             except (RuntimeError, TypeError, IndexError) as error:
                 raise_batch_error(error)
-            tally.add(batch, *outputs)
+            tally.add(batch, wanted, got)
     return tally.result()
 
 
@@ -104,48 +149,36 @@ def is_class_scores(output: Any, rows: Tensor) -> bool:
 class Tally:
     """Sums the differences between two models' outputs, batch after batch."""
 
-    def __init__(self) -> None:
-        self.predictions = self.agreed = 0
-        self.divergence = self.squared_error = self.squared_size = 0.0
-        self.has_classes = True
+    def __init__(self, reference: nn.Module):
+        self.samples = 0
+        self.outputs: dict[str, Differences] = {}
+        self._pairing = Pairing(reference)
 
     def add(self, batch: Any, reference: Any, output: Any) -> None:
-        shapes = [tuple(main_output(value).shape) for value in (reference, output)]
-        if shapes[0] != shapes[1]:
-            raise ZeroskipError(
-                f"the outputs have shapes {shapes[0]} and {shapes[1]}. Compare two forms of the same model."
-            )
-        all_wanted, all_got = prediction_rows(reference, batch), prediction_rows(output, batch)
-        self.has_classes &= is_class_scores(reference, all_wanted)
-        self.predictions += len(all_wanted)
-        step = max(1, 2**24 // max(1, all_wanted.shape[1]))  # A language model's logits are large.
-        for wanted, got in zip(all_wanted.split(step), all_got.split(step), strict=True):
-            self._add_rows(wanted.float(), got.to(wanted.device, torch.float32))
-
-    def _add_rows(self, wanted: Tensor, got: Tensor) -> None:
-        if wanted.isnan().any():
-            raise ZeroskipError("the reference model's output holds NaN. Check the batches and its weights.")
-        self.agreed += int(((wanted.argmax(1) == got.argmax(1)) & ~got.isnan().any(1)).sum())
-        log_wanted, log_got = wanted.log_softmax(1), got.log_softmax(1)
-        # Classes that both models rule out with -inf are no difference.
-        same = log_wanted == log_got
-        self.divergence += float(torch.where(same, 0, log_wanted.exp() * (log_wanted - log_got)).sum())
-        self.squared_error += float(torch.where(wanted == got, 0, wanted - got).square().sum())
-        self.squared_size += float(wanted.nan_to_num(0, 0, 0).square().sum())
+        pairs = self._pairing.pairs(batch, reference, output)
+        for pair in pairs:
+            if len(pair.owners):
+                self.outputs.setdefault(pair.name, Differences(pair)).add(pair)
+        self.samples += max((len(pair.owners.unique()) for pair in pairs), default=0)
 
     def result(self) -> Comparison:
-        if not self.predictions:
+        if not self.outputs:
             raise ZeroskipError(
-                "there is nothing to compare: the batches are empty. Pass at least one sample."
+                "there is nothing to compare: the batches or the outputs are empty. Pass at least one sample."
             )
-        error = math.sqrt(self.squared_error / max(self.squared_size, 1e-30))
-        agreement = self.agreed / self.predictions if self.has_classes else None
-        divergence = max(self.divergence / self.predictions, 0.0) if self.has_classes else None
-        verdict = _verdict(agreement, error)
-        return Comparison(agreement, divergence, error, self.predictions, verdict, _ADVICE[verdict])
-
-
-def _verdict(agreement: float | None, error: float) -> Verdict:
-    if agreement is None:
-        return "good" if error <= 0.1 else "fair" if error <= 0.3 else "poor"
-    return "good" if agreement >= 0.95 else "fair" if agreement >= 0.85 else "poor"
+        outputs = [judge_output(sums, self.samples) for sums in self.outputs.values()]
+        main = min(outputs, key=lambda each: (each.kind != "class scores", each.agreement is None))
+        errors = [each.relative_error for each in outputs if each.kind != "labels"] or [main.relative_error]
+        comparison = Comparison(
+            agreement=main.agreement,
+            interval=main.interval,
+            kl_divergence=main.kl_divergence,
+            relative_error=math.nan if any(map(math.isnan, errors)) else max(errors),
+            samples=self.samples,
+            predictions=main.predictions,
+            outputs=outputs,
+            verdict=min((each.verdict for each in outputs), key=WORST_FIRST.index),
+            advice="",
+        )
+        comparison.advice = comparison.advise(_PRUNE_LESS, "Or train it: zs.finetune(model, batches, {}).")
+        return comparison

@@ -83,12 +83,12 @@ def _without_padding(values: Tensor, batch: Any) -> Tensor:
 def judge(
     stage: Stage, flow: Dataflow, batches: Sequence[Any], changes: Mapping[int, Tensor]
 ) -> tuple[Comparison | None, dict[Layer, float]]:
-    """Runs the dense and the pruned model side by side. An output with no scores gets no comparison."""
+    """Runs the dense and the pruned model side by side. Outputs that do not pair up get no comparison."""
     running = [layer for layer in stage.layers if layer in flow.calls]
     ends = {flow.tail(layer).end or flow.calls[layer][0].mark: layer for layer in running}
     errors: dict[Layer, float] = defaultdict(float)
     sizes: dict[Layer, float] = defaultdict(float)
-    tally: Tally | None = Tally()
+    tally: Tally | None = Tally(stage.model)
     for batch in track(batches, "Judging"):
         with Run(stage, batch, {}) as dense, Run(stage, batch, changes) as pruned:
             marker = Marker()
@@ -106,5 +106,5 @@ def judge(
                 tally.add(batch, *outputs)
         except ZeroskipError:
             tally = None
-    comparison = tally.result() if tally and tally.predictions else None
+    comparison = tally.result() if tally and tally.outputs else None
     return comparison, {layer: math.sqrt(errors[layer] / size) for layer, size in sizes.items() if size > 0}
