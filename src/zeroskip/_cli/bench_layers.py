@@ -13,7 +13,7 @@ from zeroskip._bench.cases import Conv, Layer, LayerCase, Linear
 from zeroskip._bench.data import mask_in
 from zeroskip._bench.layers import measure_layer
 from zeroskip._cli import options
-from zeroskip._cli.output import show
+from zeroskip._cli.output import progress_bars, show
 from zeroskip._errors import ZeroskipError
 from zeroskip._kernels.layout import Layout
 from zeroskip._kernels.problem import Pair
@@ -108,7 +108,9 @@ def _run(layer: Layer, flags: Flags, rivals: bool = False) -> None:
         raise ZeroskipError("--tf32 needs float32 and a GPU.")
     layouts = _layouts(layer, flags.layout, device)
     case = LayerCase(layer, *mask, flags.kernel, layouts, dtype, tf32, flags.uneven, flags.matrix, rivals)
-    show(measure_layer(case, device), flags.as_json)
+    with progress_bars():
+        result = measure_layer(case, device)
+    show(result, flags.as_json)
 
 
 def _mask(flags: Flags) -> tuple[str | None, float | None]:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from zeroskip._progress import showing, track
+from zeroskip._progress import ProgressLines, showing, track
 from zeroskip._report import TEXT_WIDTH, Report, printable
 
 _errors = Console(stderr=True, highlight=False)
@@ -37,7 +37,9 @@ def show_error(message: str) -> None:
 
 
 def progress_bars() -> AbstractContextManager[None]:
-    """Draws the library's long loops inside the block, if there is a terminal to draw on."""
+    """Draws the library's long loops inside the block, or tells of them in lines if there is no terminal."""
+    if not (_errors.is_interactive and _errors.file.isatty()):
+        return showing(ProgressLines(say))
     progress = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -47,7 +49,6 @@ def progress_bars() -> AbstractContextManager[None]:
         transient=True,
         redirect_stdout=False,
         refresh_per_second=4,
-        disable=not _errors.is_terminal,
     )
     return showing(progress)
 
