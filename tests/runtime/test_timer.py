@@ -46,6 +46,20 @@ def machine(monkeypatch):
     return fake
 
 
+@pytest.mark.parametrize(("device", "module"), [("mps", torch.mps), ("xpu", torch.accelerator)])
+def test_any_accelerator_is_waited_for(machine, monkeypatch, device, module):
+    queue, device = [], torch.device(device)
+
+    def synchronize(*_):
+        machine.work(0, stopped=sum(queue))
+        queue.clear()
+
+    monkeypatch.setattr(module, "synchronize", synchronize)
+    call = partial(queue.append, 0.002)
+    assert timer.timed([call, call], device) == (pytest.approx(2000), False)
+    assert timer.race([call], device) == pytest.approx([2000])
+
+
 @pytest.mark.parametrize("delay", ["stopped", "queued"])
 def test_steady_load_is_noticed_and_retried_only_at_first(machine, delay):
     call = partial(machine.work, 0.002, **{delay: 0.02})

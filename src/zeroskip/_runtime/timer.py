@@ -53,7 +53,7 @@ def copies_to_overflow_cache(nbytes: int, device: torch.device, most: int = 64) 
 
 
 def microseconds(calls: Sequence[Call], device: torch.device, repeats: int = 7) -> float:
-    """The time of one call: on a GPU the median of graph replays, and on a CPU the least by the clock.
+    """The time of one call: with CUDA the median of graph replays, and elsewhere the least by the clock.
 
     `calls` do the same work, each on its own copy of the data.
     """
@@ -67,9 +67,12 @@ def timed(calls: Sequence[Call], device: torch.device, repeats: int = 7) -> Timi
         for call in calls:
             call()
 
-    if device.type != "cuda":
+    if device.type == "cpu":
         each_call()
         return _least_disturbed(partial(_by_clock, each_call, repeats), len(calls))
+    if device.type != "cuda":  # The thread waits for the device, which is no sign of other work.
+        each_call()
+        return Timing(min(clock(each_call, device) for _ in range(repeats)) / len(calls), False)
     rounds = -(-_FEWEST_CALLS_IN_GRAPH // len(calls))
     with torch.cuda.device(device):
         _release_old_graphs()
@@ -112,12 +115,11 @@ def race(
 
 def clock(call: Call, device: torch.device, count: int = 1) -> float:
     """The mean microseconds of `count` calls in a row, until the device has finished them. No warm-up."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
-    wait(device)
+    _wait_for(device)
     start = time.perf_counter()
     for _ in range(count):
         call()
-    wait(device)
+    _wait_for(device)
     return 1e6 * (time.perf_counter() - start) / count
 
 
@@ -141,6 +143,15 @@ def captured(call: Call, device: torch.device, count: int = 1) -> tuple[torch.cu
             finally:
                 graph.capture_end()
     return graph, outputs[-1]
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
+    elif device.type not in ("cpu", "meta"):
+        torch.accelerator.synchronize(device)
 
 
 @cache
