@@ -29,11 +29,13 @@ from zeroskip._kernels.vector.pipelined import Pipelined
 from zeroskip._kernels.vector.streamed import Streamed
 from zeroskip._kernels.vector.transposed import Transposed
 from zeroskip._kernels.vector.unfolded import Unfolded
-from zeroskip._ops import Operation
+from zeroskip._ops import Operation, refusals
 from zeroskip._ops.operation import describe, output_shape, output_strides
+from zeroskip._ops.tuning import choose
 from zeroskip._runtime import launch, nvrtc, tensor_map
 from zeroskip._runtime.arguments import Long, lay_out, parameter_bytes
 from zeroskip._runtime.gpu import Gpu
+from zeroskip._runtime.triton_support import why_no_triton
 
 H100 = Gpu("H100", (9, 0), 132, 227 * 1024, 50 << 20)
 A100 = Gpu("A100", (8, 0), 108, 163 * 1024, 40 << 20)
@@ -177,6 +179,32 @@ def test_batch_norm_does(driver_of, monkeypatch):
     assert last[16:72] == struct.pack(
         "5Q2ifI", mean.data_ptr(), variance.data_ptr(), 0, 0, 0, 8, 512, 0.5, 10
     )
+
+
+def test_a_gpu_that_nvrtc_does_not_know_gets_no_code_meant_for_hopper(driver_of):
+    driver = driver_of(Gpu("Unknown", (9, 1), 132, 227 * 1024, 50 << 20))
+    run(*ON_ANY_GPU["unstructured/tiled.cu in cells"])
+    assert driver.launches
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [(None, "no C"), ("gone", "cannot run"), ("false", "Python.h")]
+)
+def test_without_a_c_compiler_triton_is_passed_over(driver_of, monkeypatch, request, compiler, cause):
+    pytest.importorskip("triton")
+    driver_of(A100)
+    monkeypatch.setattr(FAMILIES["cpu"], "refusal", lambda *_: "the layer is on a GPU")
+    monkeypatch.setattr("shutil.which", lambda name: None)
+    monkeypatch.setenv("CC", compiler) if compiler else monkeypatch.delenv("CC", raising=False)
+    why_no_triton.cache_clear()
+    request.addfinalizer(why_no_triton.cache_clear)
+    dense, x = torch.randn(128, 128), torch.empty(4096, 128)
+    weight = store(dense * zs.mask(dense, "vector:64", 0.75), "vector:64")
+    assert cause in refusals(Operation(), x, weight)["vector"]
+    assert choose(describe(Operation(), x, weight), weight, None)[0].name == "dense"
+    weight = weight.to(torch.half)
+    _, config = choose(describe(Operation(), x.half(), weight), weight, "vector")
+    assert type(config).__module__.endswith("direct")
 
 
 @pytest.mark.parametrize("size", [24, 36])

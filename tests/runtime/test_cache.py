@@ -1,4 +1,5 @@
 import struct
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from zeroskip._kernels.cuda import divisor_bytes
 from zeroskip._runtime import cache, nvrtc
+from zeroskip._runtime.arguments import parameter_bytes
 
 
 @pytest.fixture
@@ -99,6 +101,40 @@ def test_no_header_comes_from_the_working_folder(variant, folder, monkeypatch):
     (folder / "shared/shared.cuh").unlink()
     with pytest.raises(RuntimeError, match=r"own\.cuh includes shared\.cuh, which does not exist"):
         nvrtc.compile_variant(variant, "sm_80")
+
+
+@pytest.mark.parametrize(
+    ("known", "gpu", "target"),
+    [
+        ([80, 90, 100, 101, 120], "sm_90a", "sm_90a"),
+        ([80, 90, 100, 101, 120], "sm_121", "sm_120"),
+        ([80, 90, 100, 101, 120], "sm_103", "sm_100"),
+        ([80, 90, 100, 101, 120], "sm_130", "compute_120"),
+        ([80, 86, 87, 89], "sm_88", "sm_86"),
+        ([80, 86, 89], "sm_87", "compute_86"),
+    ],
+)
+def test_a_gpu_that_nvrtc_does_not_know_gets_the_nearest_code(variant, monkeypatch, known, gpu, target):
+    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcGetSupportedArchs", lambda: (0, known))
+    assert nvrtc.nearest_target(gpu) == target
+
+
+def test_the_nearest_code_is_machine_code_or_ptx(variant):
+    assert parameter_bytes(nvrtc.cubin(variant, "sm_91"), "kernel") == 8
+    code = nvrtc.cubin(variant, "sm_990")
+    assert b".entry kernel" in code
+    assert code.endswith(b"\0")
+    assert parameter_bytes(code, "kernel") is None
+
+
+@pytest.mark.parametrize(
+    ("cuda", "remedy"), [("12.8", 'pip install "cuda-bindings==12.*"'), (None, "a CUDA build of PyTorch")]
+)
+def test_missing_bindings_are_named(monkeypatch, cuda, remedy):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    monkeypatch.setattr(nvrtc, "_version", nvrtc._version.__wrapped__)
+    assert remedy in nvrtc.why_unavailable.__wrapped__()
 
 
 @given(st.integers(0, 2**31 - 1), st.integers(1, 2**31 - 1) | st.integers(1, 300))

@@ -22,6 +22,7 @@ from zeroskip._progress import track
 from zeroskip._report import Report, format_bytes, table
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.cache import cache_folder
+from zeroskip._runtime.triton_support import why_no_triton
 
 _OPTIONAL = {
     "timm": "timm models",
@@ -50,6 +51,7 @@ class Diagnosis(Report):
     environment: Environment
     gpus: list[str]
     compiler: str
+    triton: str
     cache: str
     packages: dict[str, str | None]
     kernels: list[KernelCheck]
@@ -64,6 +66,7 @@ class Diagnosis(Report):
             *packages,
             ("GPUs", "\n".join(self.gpus) or f"none: {_NO_DRIVER if torch.version.cuda else _NO_CUDA}"),
             ("CUDA compiler", self.compiler),
+            ("Triton kernels", self.triton),
             ("cache", self.cache),
         ]
         yield table(("Part", "Found"), facts)
@@ -80,6 +83,7 @@ def doctor(device: options.Device = None, as_json: options.Json = False) -> None
         Environment.of(chosen),
         [_describe_gpu(index) for index in range(torch.cuda.device_count())],
         nvrtc.why_unavailable() or "NVRTC, from PyTorch's wheels",
+        why_no_triton() or "can be built",
         _describe_cache(),
         {name: installed_version(name) for name in _OPTIONAL},
         kernels,

@@ -32,6 +32,8 @@ def _code(field: object) -> str:
 
 def parameter_bytes(cubin: bytes, entry: str) -> int | None:
     """The size of a kernel's parameter. None if the compiler has recorded it in a form not known here."""
+    if not cubin.startswith(b"\x7fELF"):
+        return None
     (table,), (pitch, count, names) = struct.unpack_from("Q", cubin, 40), struct.unpack_from("3H", cubin, 58)
     # Of each section of the ELF file: the place of its name, its start and its size.
     sections = [struct.unpack_from("I20x2Q", cubin, table + pitch * index) for index in range(count)]

@@ -9,10 +9,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from zeroskip._runtime import cache as disk_cache
 
 _INCLUDE_FOLDER = Path(__file__).parent / "include"
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<](.+?)[">]', re.MULTILINE)
+_TEGRA = (87, 101, 110)
+"""No other GPU runs their machine code, and they run no other's."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,13 @@ def why_unavailable() -> str | None:
     try:
         _version()
     except Exception as error:  # Missing bindings and a missing library raise unrelated types.
-        return f"NVRTC cannot be loaded through cuda.bindings ({error}); install a CUDA build of PyTorch"
+        if torch.version.cuda is None:
+            return "NVRTC is missing; install a CUDA build of PyTorch"
+        major = torch.version.cuda.partition(".")[0]
+        if isinstance(error, ImportError):  # PyTorch brings it only on Linux.
+            return f'cuda-bindings cannot be imported ({error}); run pip install "cuda-bindings=={major}.*"'
+        package = "nvidia-cuda-nvrtc-cu12" if major == "12" else f'"nvidia-cuda-nvrtc=={major}.*"'
+        return f"cuda-bindings cannot load NVRTC ({error}); run pip install {package}"
     return None
 
 
@@ -56,7 +66,7 @@ def precompile(variants: Iterable[Variant], architecture: str) -> None:
 
 
 def compile_variant(variant: Variant, architecture: str) -> tuple[bytes, str]:
-    """The machine code and the assembler's report, which gives registers and spills."""
+    """The machine code, or PTX, and the assembler's report, which gives registers and spills."""
     from cuda.bindings import nvrtc
 
     source, options, headers = variant.source, _options(variant, architecture), _headers(variant)
@@ -70,16 +80,37 @@ def compile_variant(variant: Variant, architecture: str) -> tuple[bytes, str]:
         report = log.rstrip(b"\0").decode(errors="replace")
         if status:
             raise RuntimeError(f"{source.name} {dict(variant.constants)} did not compile:\n{report}")
-        code = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
-        checked(nvrtc.nvrtcGetCUBIN(program, code))
+        if nearest_target(architecture).startswith("sm_"):
+            code = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+            checked(nvrtc.nvrtcGetCUBIN(program, code))
+        else:
+            code = bytearray(checked(nvrtc.nvrtcGetPTXSize(program)))
+            checked(nvrtc.nvrtcGetPTX(program, code))
         return bytes(code), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def nearest_target(architecture: str) -> str:
+    """What to compile for, since a GPU may be newer than NVRTC.
+
+    Machine code serves the later GPUs of its major version. Any other needs PTX, which its driver compiles.
+    """
+    from cuda.bindings import nvrtc
+
+    wanted = int(architecture.removeprefix("sm_").removesuffix("a"))
+    known = checked(nvrtc.nvrtcGetSupportedArchs())
+    older = [each for each in known if each < wanted and each not in _TEGRA]
+    if wanted in known or not older:
+        return architecture
+    is_kin = max(older) // 10 == wanted // 10 and wanted not in _TEGRA
+    return f"{'sm' if is_kin else 'compute'}_{max(older)}"
+
+
 def _options(variant: Variant, architecture: str) -> list[str]:
     return [
-        f"--gpu-architecture={architecture}",
+        f"--gpu-architecture={nearest_target(architecture)}",
+        f"-DIS_HOPPER={int(architecture == 'sm_90a')}",  # __CUDA_ARCH__ may be 900 on a later GPU too.
         "--std=c++17",
         "--device-as-default-execution-space",
         "--ptxas-options=-v",

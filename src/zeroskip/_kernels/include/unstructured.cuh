@@ -2,7 +2,7 @@
 #pragma once
 #include "copies.cuh"
 #include "layer.cuh"
-#if __CUDA_ARCH__ == 900
+#if IS_HOPPER
 #if DTYPE == 2
 #define PTX_TYPE "tf32"  // Only so that the products of hopper.cuh parse. These kernels want its barriers.
 #endif

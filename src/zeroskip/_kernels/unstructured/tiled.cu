@@ -94,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(512, HELD <= 16 ? 2 : 1) kernel(con
   }
 #pragma unroll
   for (int i = 0; i < LOADS; i++) slots[i] = shared_address(buffers) + slots[i] * CELL_BYTES;
-#if __CUDA_ARCH__ == 900
+#if IS_HOPPER
   if (threadIdx.x < 3) barrier_init(shared_address(barriers + threadIdx.x), blockDim.x * (1 + STORES_PLANES) + 1);
   publish_to_tma();
 #endif

@@ -47,7 +47,7 @@ INLINE void load_stage(const Arguments& a, const Tables& tables, int stage, int 
   uint4* const lists = (uint4*)(planes + plane_bytes(a));
   const int first = tables.list_starts[stage], count = tables.list_starts[stage + 1] - first;
   const int done = stage * a.stage_channels, channels = min(a.stage_channels, a.channels - done);
-#if __CUDA_ARCH__ == 900
+#if IS_HOPPER
   const u32 barrier = shared_address(tables.barriers + buffer);
   const bool loads_box = HAS_TMA && a.loads_boxes;
   if (threadIdx.x == 0) {
@@ -74,7 +74,7 @@ INLINE void load_stage(const Arguments& a, const Tables& tables, int stage, int 
 
 // Afterwards the next buffer is free. Of three, every thread had left it when it began to load this stage.
 INLINE void await_stage(const Arguments& a, u64* barrier, u32 parity) {
-#if __CUDA_ARCH__ == 900
+#if IS_HOPPER
   if (a.buffers == 2) __syncthreads();
   barrier_wait(shared_address(barrier), parity);
 #else

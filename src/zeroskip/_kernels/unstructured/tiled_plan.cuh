@@ -7,7 +7,7 @@ struct __align__(8) Place {
   u16 index;                // in a plane, or in a row of sums
 };
 
-#define HAS_TMA (VECTOR && __CUDA_ARCH__ == 900)
+#define HAS_TMA (VECTOR && IS_HOPPER)
 
 struct Arguments {
 #if HAS_TMA

@@ -17,15 +17,17 @@ from functools import partial
 import torch
 
 from zeroskip._formats import StoredWeight, VectorWeight
-from zeroskip._kernels.cuda import why_not_cuda
+from zeroskip._kernels.cuda import HALF_DTYPES, why_not_cuda
 from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Family, Problem, Step
 from zeroskip._kernels.staging import prepare_staged
-from zeroskip._kernels.vector.choice import Config, cuda_configs, has_triton, ranked_configs, staging_for
+from zeroskip._kernels.vector.choice import Config, cuda_configs, ranked_configs, staging_for
 from zeroskip._kernels.vector.pipelined import pooling_configs
 from zeroskip._kernels.vector.portable import Portable
 from zeroskip._kernels.vector.unfolded import unfold_variant
+from zeroskip._runtime import nvrtc
 from zeroskip._runtime.nvrtc import Variant
+from zeroskip._runtime.triton_support import why_no_triton
 
 
 @dataclass
@@ -39,8 +41,9 @@ class VectorFamily(Family):
             return f"it needs vectors of {shortest} to {longest} rows, and the pattern is {weight.pattern}"
         if not _is_interpreted(problem) and (reason := why_not_cuda(problem, tensor_cores=True)):
             return reason
-        can_run = has_triton() or ranked_configs(problem, weight)
-        return None if can_run else "this layer needs Triton, which is not installed"
+        if why_no_triton() is None or ranked_configs(problem, weight):
+            return None
+        return (problem.dtype in HALF_DTYPES and nvrtc.why_unavailable()) or why_no_triton()
 
     def gains_on_unpruned(self, problem: Problem) -> bool:
         """Long vectors fill the tensor cores, and use a layout that PyTorch's convolution would copy."""

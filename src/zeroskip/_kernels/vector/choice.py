@@ -1,6 +1,5 @@
 """Which vector kernels can run a problem, what they need staged, and which is likely the fastest."""
 
-import importlib.util
 import math
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -20,6 +19,7 @@ from zeroskip._kernels.vector.transposed import Transposed, transposed_configs
 from zeroskip._kernels.vector.unfolded import Unfolded, unfolded_input
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.gpu import Gpu
+from zeroskip._runtime.triton_support import why_no_triton
 
 CudaConfig = Pipelined | Streamed | Transposed | Direct
 Config = CudaConfig | StagedDirect | Unfolded | Portable
@@ -91,7 +91,7 @@ def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
             direct = [config for config in configs if isinstance(config, Direct)]
             configs += [StagedDirect(each, transposes) for each in direct for transposes in (False, True)]
     # Triton is slower to compile and to launch, so it waits until no CUDA kernel takes many positions.
-    if has_triton() and not any(isinstance(config, Pipelined | Transposed) for config in configs):
+    if not any(isinstance(config, Pipelined | Transposed) for config in configs) and not why_no_triton():
         configs += portable_configs(weight.length, problem.dtype.itemsize)
     return configs
 
@@ -134,8 +134,3 @@ def _is_worth_unfolding(problem: Problem) -> bool:
         and problem.convolution.groups == 1
         and unfolded_input(problem).span <= _MOST_UNFOLDED_ELEMENTS
     )
-
-
-@cache
-def has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
