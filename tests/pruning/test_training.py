@@ -131,30 +131,8 @@ def test_bad_input_names_its_cause_and_changes_nothing(arguments, message):
     assert has_state(model, before)
 
 
-RANK = """
-import sys, torch, torch.distributed as dist, zeroskip as zs
-from pruning_models import mlp
-folder, rank = sys.argv[1], int(sys.argv[2])
-dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
-torch.manual_seed(rank)
-model = torch.nn.parallel.DistributedDataParallel(mlp())
-batches = [(torch.randn(8, 12), torch.randint(6, (8,))) for _ in range(12)]
-zs.finetune(model, batches, lr=0.02, schedule=zs.Schedule("shuffled:4", {"2": 0.75, "4": 0.5}, steps=8))
-torch.save(model.module.state_dict(), f"{folder}/{rank}.pt")
-dist.destroy_process_group()
-"""
-
-
-def test_two_ranks_with_different_data_end_with_the_same_masks_and_weights(tmp_path):
+def test_two_ranks_hold_and_prune_under_ddp_and_both_kinds_of_fsdp(tmp_path):
     paths = [str(Path(zs.__file__).parents[1]), str(Path(__file__).parents[1])]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    ranks = [subprocess.Popen([sys.executable, "-c", RANK, tmp_path, rank], env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    model = mlp()
-    model.load_state_dict(torch.load(tmp_path / "0.pt"))
-    assert has_state(model, torch.load(tmp_path / "1.pt"))
-    assert (zero_share(model[2].weight), zero_share(model[4].weight)) == (0.75, 0.5)
+    command = [sys.executable, Path(__file__).with_name("training_ranks.py"), tmp_path]
+    subprocess.run(command, env=environment, timeout=300, check=True)

@@ -26,9 +26,11 @@ from zeroskip._model.batches import (
 from zeroskip._model.compare import is_class_scores, prediction_rows
 from zeroskip._model.layers import check_model
 from zeroskip._progress import length_of, track
-from zeroskip._pruning.hold import Schedule, hold_masks
+from zeroskip._pruning.hold import hold_masks
+from zeroskip._pruning.schedule import Schedule
 from zeroskip._pruning.targets import unwrap
 from zeroskip._report import Report
+from zeroskip._runtime.shards import is_fsdp1
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -63,7 +65,7 @@ def finetune(
     """Trains a pruned model in place, with its zeros held.
 
     Args:
-        model: the pruned model, or its DistributedDataParallel wrapper.
+        model: the pruned model, or its DistributedDataParallel or FSDP wrapper.
         batches: `(input, labels)` pairs, or mappings for which the model returns a loss. With a teacher,
             inputs alone will do.
         teacher: the dense model, whose outputs are distilled. It is not changed.
@@ -88,7 +90,7 @@ def finetune(
         raise ZeroskipError("no parameter requires a gradient. Call model.requires_grad_().")
     sets_rate, optimizer = optimizer is None and total > 0, optimizer or AdamW(parameters, lr)
     device, steps, losses = model_device(model).type, 0, []
-    scaler = GradScaler(device, enabled=autocast == torch.float16)
+    scaler = _scaler(model)(device, enabled=autocast == torch.float16)
     teaching = nullcontext() if teacher is None else evaluating(teacher)
     # `evaluating` the model, for the modes that it puts back.
     with evaluating(model), teaching, torch.enable_grad(), hold_masks(model, schedule=schedule):
@@ -107,7 +109,7 @@ def finetune(
                     raise ZeroskipError(
                         f"the loss is {last} at step {steps}, which was not taken. Check the batch and lr."
                     )
-                _step(value, parameters, optimizer, scaler)
+                _step(value, model, optimizer, scaler)
                 seen.append(last)
                 steps += 1
             if not seen:
@@ -120,10 +122,22 @@ def _rate(done: float) -> float:
     return min(done / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
 
 
-def _step(loss: Tensor, parameters: list[nn.Parameter], optimizer: Optimizer, scaler: GradScaler) -> None:
+def _scaler(model: nn.Module) -> type[GradScaler]:
+    if not is_fsdp1(unwrap(model)):
+        return GradScaler
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    return ShardedGradScaler
+
+
+def _step(loss: Tensor, model: nn.Module, optimizer: Optimizer, scaler: GradScaler) -> None:
     scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
-    nn.utils.clip_grad_norm_(parameters, 1.0)
+    inner: Any = unwrap(model)
+    if is_fsdp1(inner):
+        inner.clip_grad_norm_(1.0)
+    else:
+        nn.utils.clip_grad_norm_(inner.parameters(), 1.0)
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()

@@ -1,77 +1,47 @@
-"""Keeps pruned weights at zero while a model trains, and prunes it gradually."""
+"""Keeps pruned weights at zero while a model trains."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import KW_ONLY, dataclass
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from zeroskip._errors import ZeroskipError
-from zeroskip._formats.patterns import as_matrix, from_matrix
-from zeroskip._model.layers import Layer, find_layers
-from zeroskip._pruning.masks import Selector, Target
-from zeroskip._pruning.targets import Names, Sparsity, select_layers, unwrap
+from zeroskip._model.layers import check_model
+from zeroskip._pruning.held import HeldWeight
+from zeroskip._pruning.schedule import Schedule, plan_ramps, share_to_keep
+from zeroskip._pruning.zeros import remove_live_masks
+from zeroskip._runtime.shards import Shard, ShardFinder, Slot
 
-_UPDATES = 25
-_MEMORY = 0.5
-"""The share of a pruned weight's hidden value that survives each update of the masks."""
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """Gradual pruning for `hold_masks` and `finetune`: sparsity rises on a cubic curve, then the masks stay.
-
-    Args:
-        pattern, sparsity, exclude, include: as for `prune`.
-        steps: the optimizer steps that the rise takes.
-        start: the optimizer steps before it begins.
-        every: the optimizer steps between two choices of the masks. By default there are 25 choices.
-    """
-
-    pattern: str
-    sparsity: Sparsity = None
-    _: KW_ONLY
-    steps: int
-    start: int = 0
-    every: int | None = None
-    exclude: Names = ()
-    include: Names = ()
-
-    def __post_init__(self) -> None:
-        every = 1 if self.every is None else self.every
-        for name, value, least in (("steps", self.steps, 1), ("start", self.start, 0), ("every", every, 1)):
-            if not isinstance(value, int) or value < least:
-                raise ZeroskipError(
-                    f"the schedule's {name} is {value!r}. It must be an int, {least} or more."
-                )
+Pairs = list[tuple[HeldWeight, Shard]]
 
 
 @contextmanager
 def hold_masks(model: nn.Module, *, schedule: Schedule | None = None) -> Iterator[None]:
-    """Inside the block, the zeros of the model's Linear and conv weights stay exactly zero.
+    """Inside the block, the zeros of the model's sparse weight matrices stay exactly zero.
 
-    Gradients are masked, and so are the weights after every optimizer step. Nothing stays attached to the
-    model afterwards. Under DistributedDataParallel, wrap the model first and pass the wrapper.
+    Gradients are masked, and so are the weights after every optimizer step. The model may be loaded, moved
+    or sharded inside the block. Live masks of torch.nn.utils.prune become plain zeros, and nothing stays
+    attached to the model afterwards.
 
     Args:
         model: a pruned model, or any model if there is a schedule.
-        schedule: prunes gradually as the optimizer steps. Until it ends, pruned weights may grow back.
+        schedule: prunes gradually as the optimizer steps. Until it ends, what it pruned may grow back.
     """
     holder = _Holder(model, schedule)
-    with ExitStack() as hooks:
-        hooks.enter_context(register_optimizer_step_post_hook(holder.after_step))
-        for held in holder.weights:
-            if held.parameter.requires_grad:
-                hooks.enter_context(held.parameter.register_hook(held.mask_gradient))
-        try:
+    try:
+        with (
+            register_optimizer_step_pre_hook(torch.compiler.disable(holder.before_step)),
+            register_optimizer_step_post_hook(torch.compiler.disable(holder.after_step)),
+        ):
             yield
-        finally:
-            holder.apply()
+    finally:
+        holder.finish()
     if schedule is not None and holder.steps < schedule.start + schedule.steps:
         warnings.warn(
             f"training ended after {holder.steps} optimizer steps, but the schedule needs "
@@ -80,106 +50,108 @@ def hold_masks(model: nn.Module, *, schedule: Schedule | None = None) -> Iterato
         )
 
 
-class _HeldWeight:
-    """One weight and its zeros. While `hidden` exists, it collects the updates that pruned weights miss."""
-
-    def __init__(self, layer: Layer, target: Target | None = None):
-        self.layer, self.target = layer, target
-        self.parameter = layer.module.get_parameter("weight")
-        self.pruned = self.parameter.detach() == 0
-        self.hidden: Tensor | None = None
-        self.selectors: list[Selector] = []
-
-    def mask_gradient(self, gradient: Tensor) -> Tensor:
-        if self.hidden is not None:
-            return gradient
-        # Not a product: under loss scaling a gradient may be infinite.
-        return torch.where(self.pruned.to(gradient.device), 0, gradient)
-
-    def apply(self) -> None:
-        weight = self.parameter.detach()
-        self.pruned = self.pruned.to(weight.device)
-        if self.hidden is not None:
-            self.hidden = self.hidden.to(weight.device).addcmul_(weight, self.pruned)
-        weight.masked_fill_(self.pruned, 0)
-
-    def choose(self, progress: float) -> tuple[Tensor, Tensor]:
-        """The weight with its hidden values, and the zeros that it should have at this point."""
-        assert self.target is not None
-        weight = self.parameter.detach()
-        whole = weight.float() + (0 if self.hidden is None else self.hidden)
-        oriented = self.layer.oriented(whole)
-        parts = as_matrix(oriented).square().chunk(self.layer.groups)
-        if not self.selectors:
-            # With no time limit the search is deterministic, so ranks agree even without a broadcast.
-            self.selectors = [Selector(part, self.target, oriented.shape[1], torch.inf) for part in parts]
-        kept = []
-        for selector, part in zip(self.selectors, parts, strict=True):
-            selector.regroup(part)
-            kept.append(selector.select(part, progress))
-        return whole, ~self.layer.oriented(from_matrix(torch.cat(kept), oriented.shape)).contiguous()
-
-    def adopt(self, whole: Tensor, pruned: Tensor, final: bool) -> None:
-        self.pruned.copy_(pruned)
-        self.parameter.detach().copy_(whole.masked_fill(pruned, 0))
-        self.hidden = None if final else _MEMORY * whole * pruned
-
-
 class _Holder:
     def __init__(self, model: nn.Module, schedule: Schedule | None):
-        if schedule is not None and not isinstance(schedule, Schedule):
-            raise ZeroskipError(
-                f"the schedule is a {type(schedule).__name__}. Pass one like "
-                "zs.Schedule('shuffled:64', 0.75, steps=1000)."
-            )
+        check_model(model)
         self.schedule, self.steps = schedule, 0
         self.group = model.process_group if isinstance(model, nn.parallel.DistributedDataParallel) else None
-        inner = unwrap(model)
-        targets = {} if schedule is None else _scheduled_targets(inner, schedule)
-        # A weight that is all zero was initialised so, not pruned, and must be free to learn.
-        plain = [layer for layer in find_layers(inner) if layer.is_plain]
-        layers = [x for x in plain if x in targets or 0 < x.weight.count_nonzero() < x.weight.numel()]
-        distinct = {id(layer.module.weight): layer for layer in layers}.values()
-        self.weights = [_HeldWeight(layer, targets.get(layer)) for layer in distinct]
-        self.scheduled = [held for held in self.weights if held.target is not None]
-        self.clock: Optimizer | None = None
-        self.parameters = {id(parameter) for parameter in inner.parameters()}
+        self.ramps = {} if schedule is None else plan_ramps(model, schedule)
+        self.finder = ShardFinder(model)
+        self.weights: dict[Slot, HeldWeight] = {}
+        self.stepping: Optimizer | None = None
+        self.stepped: set[Slot] = set()
+        masks = remove_live_masks(self.finder.find())
+        for held, shard in self._pairs(self.finder.find(), masks):
+            held.read(shard)
 
-    def apply(self) -> None:
-        for held in self.weights:
-            held.apply()
+    def before_step(self, optimizer: Optimizer, *_: object) -> None:
+        self.stepping, shards = optimizer, self.finder.find()
+        # Only an optimizer of this model is sure to step on every rank, as collectives need.
+        pairs = self._pairs(shards) if _owned(optimizer, shards) else self._local_pairs(shards)
+        changed = _changed(pairs)
+        for held, shard in pairs:
+            if held in changed:
+                held.read(shard)
+                held.apply(shard)
+            gradient = shard.gradient
+            escaped_hook = held in changed or not shard.is_whole
+            if escaped_hook and held.zeros is not None and gradient is not None and not gradient.is_sparse:
+                gradient.detach().masked_fill_(held.zeros, 0)
 
     def after_step(self, optimizer: Optimizer, *_: object) -> None:
-        self.apply()
-        # Several optimizers may share a model, or train other models. The first one of ours keeps time.
-        owned = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
-        if self.clock is None and not self.parameters.isdisjoint(owned):
-            self.clock = optimizer
-        if optimizer is self.clock and self.schedule is not None:
-            self.steps += 1
-            self._follow(self.schedule)
-
-    def _follow(self, schedule: Schedule) -> None:
-        done = self.steps - schedule.start
-        every = schedule.every or max(1, schedule.steps // _UPDATES)
-        if not 0 < done <= schedule.steps or (done % every and done != schedule.steps):
+        shards = self.finder.find()
+        owned = _owned(optimizer, shards)
+        pairs = self._pairs(shards) if owned else self._local_pairs(shards)
+        for held, shard in pairs:
+            held.apply(shard)
+        # An optimizer may wrap another. Only the innermost counts.
+        counts, self.stepping = optimizer is self.stepping, None
+        if self.schedule is None or not (owned and counts):
             return
-        for held in self.scheduled:
-            whole, pruned = held.choose(1 - (1 - done / schedule.steps) ** 3)
-            if self.group is not None:
-                dist.broadcast(pruned.view(torch.uint8), group=self.group, group_src=0)
-            held.adopt(whole, pruned, final=done == schedule.steps)
+        # Several optimizers may share a model. A new step begins when a parameter is stepped again.
+        if self.stepped and self.stepped.isdisjoint(owned):
+            self.stepped |= owned
+            return
+        self.steps, self.stepped = self.steps + 1, owned
+        if (share := share_to_keep(self.schedule, self.steps)) is not None:
+            for held, shard in pairs:
+                if held.ramp is not None:
+                    held.advance(shard, share, self.group)
+
+    def finish(self) -> None:
+        try:
+            for held, shard in self._local_pairs(self.finder.find()):
+                if held.has_changed(shard):
+                    held.read(shard)
+                held.apply(shard)
+        finally:
+            for held in self.weights.values():
+                held.release()
+
+    def _pairs(self, shards: list[Shard], masks: dict[Slot, Tensor] | None = None) -> Pairs:
+        pairs = []
+        for shard in shards:
+            slots = [_unmasked(slot) for slot in shard.slots]
+            if (held := self.weights.get(slots[0])) is None:
+                ramp = next((self.ramps[slot] for slot in slots if slot in self.ramps), None)
+                zeros = (masks or {}).get(slots[0])
+                if ramp is None and zeros is None and not _is_trained_matrix(shard):
+                    continue
+                held = self.weights[slots[0]] = HeldWeight(shard, zeros, ramp)
+            pairs.append((held, shard))
+        return pairs
+
+    def _local_pairs(self, shards: list[Shard]) -> Pairs:
+        """Those that need no other rank."""
+        pairs = self._pairs(shards)
+        return [(held, shard) for held, shard in pairs if not (held.sharding.groups or shard.sharding.groups)]
 
 
-def _scheduled_targets(model: nn.Module, schedule: Schedule) -> dict[Layer, Target]:
-    selection = select_layers(model, schedule.sparsity, schedule.exclude, schedule.include)
-    if not selection.chosen:
-        raise ZeroskipError(
-            f"the schedule would prune no layer: {selection.left_dense}. Name some in `include`."
-        )
-    if masked := [layer.name for layer in selection.chosen if not layer.is_plain]:
-        raise ZeroskipError(
-            f"layer {masked[0]!r} has a live mask from PyTorch's own pruning. Make it permanent first, "
-            "with torch.nn.utils.prune.remove or squash_mask."
-        )
-    return selection.targets(schedule.pattern, schedule.sparsity)
+def _is_trained_matrix(shard: Shard) -> bool:
+    parameter = shard.parameter
+    is_trained = parameter.requires_grad and not parameter.is_inference()
+    return is_trained and len(shard.sharding.shape) > 1 and parameter.layout == torch.strided
+
+
+def _unmasked(slot: Slot) -> Slot:
+    """torch.nn.utils.prune renames the parameter that it masks."""
+    return slot[0], slot[1].removesuffix("_orig")
+
+
+def _owned(optimizer: Optimizer, shards: list[Shard]) -> set[Slot]:
+    owned = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return {shard.slots[0] for shard in shards if id(shard.parameter) in owned}
+
+
+def _changed(pairs: Pairs) -> set[HeldWeight]:
+    """The weights that have changed on any rank."""
+    by_groups: dict[tuple[Any, str], dict[HeldWeight, bool]] = defaultdict(dict)
+    for held, shard in pairs:
+        by_groups[shard.sharding.groups, shard.sharding.device][held] = held.has_changed(shard)
+    changed: set[HeldWeight] = set()
+    for (groups, device), weights in by_groups.items():
+        flags = torch.tensor([*weights.values()], dtype=torch.int32, device=device)
+        for group in groups:
+            dist.all_reduce(flags, group=group)
+        changed.update(held for held, flag in zip(weights, flags.tolist(), strict=True) if flag)
+    return changed
