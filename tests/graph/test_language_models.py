@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from model_cases import assert_same, call, calls_in, check_round_trip, layers_of, pruned, tuned_for
 from torch import nn
 
@@ -143,6 +144,22 @@ def test_transformer_encoder(tmp_path):
     padding = torch.arange(7) >= torch.tensor([[7], [4], [5]])
     example = {"src": torch.randn(3, 7, 32), "src_key_padding_mask": padding}
     torch.testing.assert_close(call(fast, example)[~padding], call(model, example)[~padding])
+
+
+class Attending(nn.Linear):
+    def forward(self, x):
+        q, places = super().forward(x), torch.arange(6)
+        masks = [places[:, None] >= 0, places[:, None] >= places, places[:, None] != places, x[0, :, :1] < 9]
+        return sum(F.scaled_dot_product_attention(q, x, x, mask.expand(6, 6)) for mask in masks)
+
+
+def test_masks_that_hide_nothing_or_the_future_are_dropped():
+    model, x = pruned(Attending(32, 32)), torch.randn(2, 6, 32)
+    assert_same(fast := tuned_for(model, None, x), model, x)
+    (program,) = fast.forward.capture.programs.values()
+    nodes = program.module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    masks = [(getattr(node.args[3], "target", None), node.kwargs.get("is_causal")) for node in nodes]
+    assert masks == [(None, None), (None, True), ("expand", None), ("contiguous", None)]
 
 
 @pytest.mark.parametrize("settings", [{"need_weights": False}, {"attn_mask": torch.randn(5, 5)}])
