@@ -140,7 +140,7 @@ def test_random_models_follow_random_changes(seed, device):
     model = pruned(Net(program), "vector:4").to(device).requires_grad_(False)
     layout, mask = choose.choice(["feature_major", "channels_last", None]), torch.rand(8, device=device)
     fast = tuned_for(model, layout, replays=device == "cuda")
-    repeats = range(3 if device == "cuda" else 1)  # The third call is the first that is replayed.
+    repeats = range(3)  # The third call is the first that is replayed, and that skips the guards.
     for change in (lambda m: None, CHANGES[seed], choose.choice(CHANGES)):
         change(fast), change(model)
         for _ in repeats:
@@ -182,6 +182,40 @@ def test_global_hooks_and_patched_classes(monkeypatch):
         nn.Conv2d, "_conv_forward", lambda self, x, weight, bias: F.conv2d(x, weight, padding=1)
     )
     assert_alike(fast, model, "cpu")
+
+
+class Negated(nn.ReLU):
+    def forward(self, x):
+        return -x
+
+
+class Gated(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.ReLU())
+        self.gains, self.axes, self.flips = nn.Parameter(torch.rand(4), False), [0], (0,)
+
+    def forward(self, x):
+        return super().forward(x).flip(self.axes).flip(self.flips) * len(self.gains)
+
+
+def test_changes_are_noticed_while_the_guards_are_skipped():
+    model, x = pruned(Gated(), "2:4").requires_grad_(False), torch.randn(3, 8)
+    fast = tuned_for(model, None, x)
+    for change in (
+        lambda m: setattr(m.gains, "data", m.gains.data[:2]),
+        lambda m: setattr(m[1], "__class__", Negated),
+        lambda m: m[0]._forward_hooks.update({-1: doubled}),
+        lambda m: m.axes.append(1),
+        lambda m: setattr(m, "flips", (1,)),
+        lambda m: m.append(nn.Tanh()),
+        lambda m: m[0]._forward_hooks.clear(),
+        lambda m: m.double(),
+    ):
+        for _ in range(3):
+            torch.testing.assert_close(fast(x), model(x))
+        assert fast.forward._watch.token(fast) is fast.forward._watch.token(fast) is not None
+        change(fast), change(model)
+    torch.testing.assert_close(fast(x.double()), model(x.double()))
 
 
 def test_a_method_replaced_on_a_class_that_is_no_module():

@@ -18,6 +18,7 @@ from zeroskip._graph.rewriting import rewritten
 from zeroskip._graph.simplification import drop_idle_grad_modes
 from zeroskip._graph.specs import Spec
 from zeroskip._runtime.dynamo import guarded_caller, is_module_state, preprocess_enclosing_graph, value_of
+from zeroskip._runtime.guards import Watch
 from zeroskip._runtime.subclass import is_watched, never_traced, run_while_tracing
 
 _FIXED_MODULES = ("builtins", "collections", "torch", "typing")
@@ -87,7 +88,9 @@ class Capture:
         return self
 
     @never_traced
-    def __call__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], watch: Watch | None
+    ) -> Any:
         if self._methods.were_replaced():
             self._callers.clear()
         shapes = shapes_of(args, kwargs)
@@ -97,7 +100,7 @@ class Capture:
             caller = self._callers[shapes] = guarded_caller(
                 backend, self._methods.watch, static_shapes=shapes is not None
             )
-        return caller(function, args, kwargs)
+        return caller(function, args, kwargs, watch)
 
     @property
     def is_compiled(self) -> bool:
@@ -163,6 +166,7 @@ class CapturedForward:
 
     def __init__(self, model: nn.Module, capture: Capture) -> None:
         self.model, self.capture, self.previous = model, capture, vars(model).get("forward")
+        self._watch = Watch()
         vars(model)["forward"] = self
 
     def remove(self) -> None:
@@ -175,7 +179,9 @@ class CapturedForward:
         if is_dynamo_compiling():
             _fuse_in_enclosing_graph()
         elif not is_watched():
-            return self.capture(self.previous or MethodType(type(model).forward, model), args, kwargs)
+            if self.previous is not None:
+                return self.capture(self.previous, args, kwargs, None)
+            return self.capture(MethodType(type(model).forward, model), args, kwargs, self._watch)
         if self.previous is not None:
             return self.previous(*args, **kwargs)
         return type(model).forward(model, *args, **kwargs)

@@ -4,12 +4,14 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zeroskip._formats import PackedWeight
+from zeroskip._runtime import streams
 from zeroskip._runtime.dynamo import memory_of
 from zeroskip._runtime.timer import capture_stream
 
@@ -19,6 +21,7 @@ _MOST_SHAPES, _MOST_SHAPES_SEEN, _MOST_WEIGHT_SETS = 8, 64, 128
 _ROUND_TO_TF32: Any = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
 
 _capturing_alone = threading.Lock()
+_serial_of = attrgetter("stored.serial")
 
 
 class Replay:
@@ -41,19 +44,20 @@ class Replay:
         self._written = [place for place in written if place in self._copied]
         self._device = next(each.device for each in args if isinstance(each, Tensor))
         self._graphs: dict[Hashable, dict[Hashable, _Captured | None]] = {}
-        self._lock, self._finished = threading.Lock(), torch.cuda.Event()
+        self._lock, self._stream = threading.Lock(), torch.cuda.current_stream(self._device)
 
     def __call__(self, args: Sequence[Any]) -> Any:
         weights = (
             *[each.fp32_precision for each in _ROUND_TO_TF32],
-            *[args[place].data_ptr() for place in self._plain],
-            *[args[p].stored.serial for p in self._packed],
+            *map(Tensor.data_ptr, map(args.__getitem__, self._plain)),
+            *map(_serial_of, map(args.__getitem__, self._packed)),
         )
         varying = [args[place] for place in self._varying]
         shapes = tuple(
             [(each.shape, each.stride()) if isinstance(each, Tensor) else each for each in varying]
         )
-        with self._lock, torch.cuda.device(self._device):
+        with self._lock, torch.cuda.device(self._device.index):
+            self._follow_stream()
             if (known := self._graphs.get(weights)) is None:
                 if len(self._graphs) >= _MOST_WEIGHT_SETS:
                     del self._graphs[next(iter(self._graphs))]
@@ -67,16 +71,17 @@ class Replay:
             self._graphs[weights] = (known if len(known) < _MOST_SHAPES_SEEN else graphs) | {shapes: None}
         return self._function(*args)
 
+    def _follow_stream(self) -> None:
+        """The graphs share memory, so a caller on another stream waits for the last one."""
+        if streams.current_stream(self._device.index) != self._stream.cuda_stream:
+            before, self._stream = self._stream, torch.cuda.current_stream()
+            self._stream.wait_stream(before)
+
     def _replay(self, captured: "_Captured", args: Sequence[Any]) -> Any:
-        self._finished.wait()  # The last caller may have been on another stream.
-        for place, static in captured.inputs.items():
-            _distinct(static).copy_(_distinct(args[place]))
+        _copy(self._copied, args, captured.inputs)
         captured.graph.replay()
-        for place in self._written:
-            _distinct(args[place]).copy_(_distinct(captured.inputs[place]))
-        output = captured.outputs(args)
-        self._finished.record()
-        return output
+        _copy(self._written, captured.inputs, args)
+        return captured.outputs(args)
 
     def _run_and_capture(self, args: Sequence[Any]) -> tuple[Any, "_Captured | None"]:
         """The call itself warms the capture's stream and this thread up. Capturing runs nothing."""
@@ -89,14 +94,12 @@ class Replay:
             (each.graph.pool() for known in self._graphs.values() for each in known.values() if each), None
         )
         with _capturing_alone, torch.no_grad():
-            for place, each in inputs.items():
-                _distinct(each).copy_(_distinct(args[place]))
+            _copy(self._copied, args, inputs)
             stream.wait_stream(caller)
             with torch.cuda.stream(stream):
                 result = self._function(*static)
             stream.synchronize()
-            for place in self._written:
-                _distinct(args[place]).copy_(_distinct(inputs[place]))
+            _copy(self._written, inputs, args)
             output = _Outputs(result, static)(args)
             caller.synchronize()
             graph = torch.cuda.CUDAGraph()
@@ -162,6 +165,11 @@ def _on(memory: Any, like: Tensor, offset: Any) -> Tensor:
 
 def _blank_like(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _copy(places: Sequence[int], sources: Any, targets: Any) -> None:
+    for place in places:
+        _distinct(targets[place]).copy_(_distinct(sources[place]))
 
 
 def _distinct(tensor: Tensor) -> Tensor:

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from zeroskip._runtime.guards import Watch, shorten
+
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 MOST_TRACES = 12
@@ -43,7 +45,7 @@ def _private(name: str) -> Any:
     return importlib.import_module(f"torch._{name}")
 
 
-def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(function: Callable[..., Any], args: Any, kwargs: Any, watch: Watch | None) -> Any:
     return function(*args, **kwargs)
 
 
@@ -58,10 +60,11 @@ def _needed_guards(on_classes: Callable[[set[type]], None], guards: Sequence[Any
 def guarded_caller(
     backend: Backend, on_classes: Callable[[set[type]], None], *, static_shapes: bool
 ) -> Callable[..., Any]:
-    """Gives `caller(function, args, kwargs)`, which runs the function's tensor ops as `backend`'s graphs.
+    """Gives `caller(function, args, kwargs, watch)`, which runs the function's ops as `backend`'s graphs.
 
     Each graph has guards, and is traced again where one fails. Whatever cannot be traced runs as Python.
-    `on_classes` gets the classes of all that each trace looked at.
+    `watch` is that of the module whose method the function is, or None. `on_classes` gets the classes of
+    all that each trace looked at.
     """
     dynamo, traces = _private("dynamo"), Counter[types.CodeType]()
     context = dynamo.optimize(backend, guard_filter_fn=partial(_needed_guards, on_classes))
@@ -78,6 +81,8 @@ def guarded_caller(
                 with dynamo.config.patch(settings):
                     result = trace(frame, *rest)
                 traces[code] += result.guarded_code is not None
+                if code is root and result.guarded_code is not None:
+                    shorten(result.guarded_code.guard_manager)
                 if traces[code] == MOST_TRACES:
                     _log.warning("%s keeps changing. Its further variants run unfused.", code.co_qualname)
                 return result
@@ -92,8 +97,8 @@ def guarded_caller(
     vars(on_miss)["_torchdynamo_orig_backend"] = trace
     context.callback = on_miss
     # Dynamo keeps traces on a code object, and in its globals. These go when the caller does.
-    code = _call.__code__.replace(co_name=f"forward_{next(_numbers)}", co_qualname="The model")
-    return context(types.FunctionType(code, {"__name__": __name__, "__builtins__": vars(builtins)}))
+    root = _call.__code__.replace(co_name=f"forward_{next(_numbers)}", co_qualname="The model")
+    return context(types.FunctionType(root, {"__name__": __name__, "__builtins__": vars(builtins)}))
 
 
 def preprocess_enclosing_graph(transform: Callable[[fx.GraphModule], fx.GraphModule]) -> None:
