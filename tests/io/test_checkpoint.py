@@ -106,6 +106,23 @@ def test_shards(tmp_path, state):
         zs.read_checkpoint(tmp_path)
 
 
+def test_any_shard_leads_to_all_however_they_are_named(tmp_path):
+    wanted = {name: torch.randn(2) for name in "abc"}
+    for folder, form in (
+        (tmp_path / "x", "model-{}-of-2.safetensors"),
+        (tmp_path / "y", "part{}.safetensors"),
+    ):
+        folder.mkdir()
+        places = {name: form.format(number) for number, name in enumerate(wanted)}
+        for name, file in places.items():
+            safetensors.torch.save_file({name: wanted[name]}, folder / file)
+        (folder / "any.index.json").write_text(json.dumps({"weight_map": places}))
+        for file in places.values():
+            assert_same(zs.read_checkpoint(folder / file), wanted)
+    (tmp_path / "x" / "any.index.json").unlink()
+    assert_same(zs.read_checkpoint(tmp_path / "x"), wanted)
+
+
 def test_an_index_cannot_name_a_file_elsewhere(tmp_path):
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": {"weight": "../other.safetensors"}}))
@@ -190,9 +207,8 @@ def test_compressed_tensors_across_shards(tmp_path, prefix, two_four):
     kept = zs.mask(torch.randn(6, 20), "2:4") if two_four else torch.rand(6, 20) < 0.3
     weight, norm = (torch.randn(6, 20) * kept).bfloat16(), torch.tensor([1.0, 0, 2])
     weight[0] = 0
-    write_shards(
-        tmp_path, compressed(prefix, weight, kept, two_four=two_four) | compressed("norm.", norm, norm != 0)
-    )
+    parts = compressed(prefix, weight, kept, two_four=two_four)
+    write_shards(tmp_path, parts | compressed(prefix.replace("fc", "norm"), norm, norm != 0))
     assert_same(zs.read_checkpoint(tmp_path), {"fc.weight": weight, "norm.weight": norm})
 
 
@@ -209,6 +225,72 @@ def test_quantized_values_are_scaled(read, dtype, scale_shape):
     }
     wanted = (levels.view(4, scale_shape[-1], -1) * scale[..., None]).view(4, 8).half()
     assert_same(read(safetensors.torch.save(parts)), {"fc.weight": wanted})
+
+
+def test_early_compressed_tensors_keep_every_name(read):
+    levels, scale, token = (
+        torch.randint(-9, 9, (4, 8), dtype=torch.int8),
+        torch.rand(4, 1),
+        torch.randn(1, 1, 3),
+    )
+    parts = prefixed(
+        "count.", {"compressed": torch.tensor([7]), "shape": torch.zeros(0), "bitmask": torch.ones(1)}
+    )
+    for name, tensor in {"fc.weight": levels, "fc.weight_scale": scale, "token": token}.items():
+        parts |= compressed(f"{name}.", tensor, tensor != 0)
+    assert_same(read(parts), {"fc.weight": levels * scale, "token": token, "count": torch.tensor(7)})
+
+
+def read_with_config(folder, state, quantization):
+    torch.save(state, folder / "pytorch_model.bin")
+    (folder / "config.json").write_text(json.dumps({"quantization_config": quantization}))
+    return zs.read_checkpoint(folder)
+
+
+def scheme(**weights):
+    return {"config_groups": {"group_0": {"weights": weights}}, "transform_config": {}}
+
+
+@pytest.mark.parametrize(
+    ("shape", "block", "suffix", "config"),
+    [
+        ((240, 256), (128, 128), "_scale", scheme(block_structure=[128, 128])),
+        ((6, 8), (4, 4), "_scale", scheme(block_structure="4x4")),
+        ((2, 6), (1, 4), "_scale", scheme(group_size=4)),
+        ((3, 6, 5), (4, 2), "_scale_inv", {"weight_block_size": [4, 2]}),
+        ((256, 128), (128, 128), "_scale_inv", None),
+    ],
+)
+def test_blocks_have_the_size_that_the_config_gives(tmp_path, shape, block, suffix, config):
+    levels = torch.randn(shape).to(torch.float8_e4m3fn)
+    scale = torch.rand(levels[..., :: block[0], :: block[1]].shape)
+    spread = scale.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+    state = {"fc.weight": levels, f"fc.weight{suffix}": scale, "attention.k_scale": torch.ones(())}
+    wanted = levels.float() * spread[..., : shape[-2], : shape[-1]]
+    assert_same(read_with_config(tmp_path, state, config), {"fc.weight": wanted})
+
+
+def test_bytes_packed_into_words(read):
+    parts = {
+        "weight_packed": torch.tensor([[0x7F80FF00, 0x81], [0x01020304, 0x80]], dtype=torch.int32),
+        "weight_shape": torch.tensor([2, 5]),
+        "weight_scale": torch.tensor([[2.0], [1.0]]),
+        "weight_zero_point": torch.tensor([[0x7F80]], dtype=torch.int32),
+    }
+    assert read(parts)["weight"].tolist() == [[-256, 254, 0, -2, 2], [-123, -124, -125, -126, 1]]
+
+
+def test_what_a_config_says_of_plain_weights(tmp_path):
+    state = {"fc.weight": torch.randn(2, 2)}
+    scales = {"fc.weight_scale": torch.ones(1), "fc.input_scale": torch.ones(1)}
+    assert_same(read_with_config(tmp_path, state | scales, scheme() | {"format": "dense"}), state)
+    assert_same(read_with_config(tmp_path, state | scales, None), state | scales)
+    for config, cause in (
+        ({"transform_config": {"u": 1}}, "transform_config"),
+        (scheme(group_size="a"), "no sense"),
+    ):
+        with pytest.raises(zs.ZeroskipError, match=cause):
+            read_with_config(tmp_path, state, config)
 
 
 class WritesWhenOpened:
@@ -235,6 +317,7 @@ def inflating():
 
 
 EYE = compressed("fc.", torch.eye(4), torch.eye(4) != 0)
+FP8, WORDS = torch.ones(240, 256).to(torch.float8_e4m3fn), torch.ones(2, 2, dtype=torch.int32)
 BAD_FILES = {
     "cut short": [
         pickled(EYE)[:-40],
@@ -244,7 +327,25 @@ BAD_FILES = {
     "neither a safetensors": [b"", b"<html>Not found</html>"],
     "git lfs pull": [b"version https://git-lfs.github.com/spec/v1\n"],
     "no state dict": [torch.ones(3)],
-    "not clear which": [{}, {"generator": EYE, "critic": EYE}],
+    "not clear which": [{}, {"model": EYE, "net": EYE}],
+    "'generator', 'critic'": [{"generator": EYE, "critic": EYE}],
+    "two different 'bias'": [{"bias": torch.ones(2), "_orig_mod.bias": torch.zeros(2)}],
+    "'fc.weight' twice": [EYE | {"fc.weight": torch.eye(4)}],
+    "list of tensors": [{"bias": torch.ones(2), "_packed_params": (torch.eye(2), None)}],
+    "pickle protocol 4": [
+        pickled(EYE, pickle_protocol=4, _use_new_zipfile_serialization=x) for x in (True, False)
+    ],
+    "weight_scale to bring": [
+        {"weight": FP8},
+        {"weight": WORDS.char(), "SCB": torch.ones(2)},
+        {"qweight": WORDS},
+    ],
+    "which block": [{"weight": FP8, "weight_scale": torch.ones(shape)} for shape in ((2, 2), (7, 2), (3,))],
+    "plain 8-bit": [
+        {"weight_packed": WORDS, "weight_shape": torch.tensor([2, 16])},
+        {"weight_packed": WORDS},
+    ],
+    "unsupported quantization": [{"weight": WORDS.char(), "weight_scale_inv": torch.ones(1)}],
     "limit": [inflating(), {"weight": torch.zeros(1).expand(10**6, 10**6)}],
     "its mask": [{"weight_orig": torch.ones(2, 2), "weight_mask": torch.ones(2)}],
     "meta": [{"weight": torch.ones(2, device="meta")}],

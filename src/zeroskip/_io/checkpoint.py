@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._io.checkpoint_compressed import decompress
 from zeroskip._io.checkpoint_files import plain_tensor, read_contents
+from zeroskip._io.checkpoint_folder import find_files
 from zeroskip._io.checkpoint_masks import apply_masks
+from zeroskip._io.checkpoint_quantized import dequantize, read_quantization
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net", "module")
 _DEEPEST_WRAPPING = 4
@@ -21,20 +24,28 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Tensor]:
 
     `path` is a .safetensors, .pt, .pth or .bin file, an index of shards, or a folder that holds one of them.
     It takes the masks of torch.nn.utils.prune, torch.ao.pruning, ASP and ModelOpt, the two bitmask
-    formats of compressed-tensors, and what `save` wrote. Nothing in the file is ever run.
+    formats of compressed-tensors, 8-bit weights with their scales, and what `save` wrote. Nothing in the
+    file is ever run.
     """
     if not isinstance(path, str | os.PathLike):
         raise ZeroskipError(
             f"read_checkpoint takes the path of a file or folder, not a {type(path).__name__}."
         )
     try:
-        contents = read_contents(Path(path).expanduser())
-        state = _without_prefixes(_tensors(_unwrapped(contents)))
-        return apply_masks(decompress(state), _without_prefixes(_sparsifier_masks(contents)))
+        files = find_files(Path(path).expanduser())
+        quantization = read_quantization(files.shards[0].parent / "config.json")
+        contents = read_contents(files)
+        state = decompress(_without_prefixes(_tensors(_unwrapped(contents))))
+        state = apply_masks(state, _without_prefixes(_sparsifier_masks(contents)))
+        return dequantize(state, quantization)
     except OSError as error:
         raise ZeroskipError(f"cannot read {error.filename or path}: {error.strerror or error}.") from error
     except ZeroskipError as error:
         raise ZeroskipError(f"{path}: {error}") from None
+
+
+def are_equal(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(a, b)
 
 
 def _unwrapped(contents: Any) -> Mapping[Any, Any]:
@@ -44,31 +55,48 @@ def _unwrapped(contents: Any) -> Mapping[Any, Any]:
             raise ZeroskipError(
                 f"it holds a {type(contents).__name__} and no state dict. Save model.state_dict()."
             )
-        inner = [name for name in _WRAPPERS if isinstance(contents.get(name), Mapping)]
+        inner = [name for name in _WRAPPERS if _holds_tensors(contents.get(name), _DEEPEST_WRAPPING)]
         others = [x for x in contents if _holds_tensors(contents[x]) and not str(x).endswith("_extra_state")]
         if not inner and not others and _holds_tensors(contents):
             return contents
-        if not inner and (len(others) != 1 or _holds_tensors(contents)):
+        if len(found := inner or others) != 1 or (not inner and _holds_tensors(contents)):
             break
-        contents = contents[(inner or others)[0]]
+        contents = contents[found[0]]
+    names = ", ".join(repr(name) for name in list(found or contents)[:6]) or "none"
     raise ZeroskipError(
-        "it is not clear which of its entries are the weights. Save model.state_dict(), alone or under the "
-        "key 'state_dict'."
+        f"it is not clear which of its entries ({names}) are the weights. Save model.state_dict(), alone or "
+        "under the key 'state_dict'."
     )
 
 
-def _holds_tensors(value: Any) -> bool:
+def _holds_tensors(value: Any, depth: int = 1) -> bool:
     """A single number, such as a loss, does not count."""
-    return isinstance(value, Mapping) and any(isinstance(x, Tensor) and x.ndim for x in value.values())
+    level = [value]
+    for _ in range(depth):
+        level = list(
+            {id(x): x for each in level if isinstance(each, Mapping) for x in each.values()}.values()
+        )
+        if any(isinstance(x, Tensor) and x.ndim for x in level):
+            return True
+    return False
 
 
 def _tensors(state: Mapping[Any, Any]) -> dict[str, Tensor]:
+    for name, value in state.items():
+        if isinstance(value, tuple | list) and _holds_tensors(dict(enumerate(value))):
+            raise ZeroskipError(
+                f"{name!r} is a list of tensors, as of a quantized layer. Save plain weights."
+            )
     return {str(name): plain_tensor(str(name), x) for name, x in state.items() if isinstance(x, Tensor)}
 
 
-def _without_prefixes(state: dict[str, Tensor]) -> dict[str, Tensor]:
+def _without_prefixes(saved: dict[str, Tensor]) -> dict[str, Tensor]:
     """Undoes what torch.compile and DistributedDataParallel add to every name."""
-    state = {f".{name}".replace("._orig_mod.", ".")[1:]: tensor for name, tensor in state.items()}
+    state: dict[str, Tensor] = {}
+    for name, tensor in saved.items():
+        first = state.setdefault(own := f".{name}".replace("._orig_mod.", ".")[1:], tensor)
+        if first is not tensor and not are_equal(first, tensor):
+            raise ZeroskipError(f"it holds two different {own!r}, one under '_orig_mod.'. Save one model.")
     while state and all(name.startswith("module.") for name in state):
         state = {name.removeprefix("module."): tensor for name, tensor in state.items()}
     return state

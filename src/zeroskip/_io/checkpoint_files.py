@@ -1,6 +1,5 @@
 """Opens the files of a checkpoint: safetensors, PyTorch's own format, and shards of either."""
 
-import json
 import re
 import warnings
 import zipfile
@@ -12,28 +11,23 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._io.container import Container, reading_manifest
+from zeroskip._io.checkpoint_folder import Files
+from zeroskip._io.container import Container, is_container, reading_manifest
 from zeroskip._io.matrix_entries import MOST_ELEMENTS
 
 _MOST_INFLATED_BYTES = 2**30
-_MOST_INDEX_BYTES = 2**26
-
-_USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
-_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
-_SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
 
 
-def read_contents(path: Path) -> Any:
+def read_contents(files: Files) -> Any:
     """What was saved. The tensors of shards come as one dict."""
-    if path.is_dir():
-        path = _main_file(path)
-    if path.suffix.lower() == ".json":
-        return _read_index(path)
-    if shard := _SHARD.fullmatch(path.name):
-        prefix, number, suffix, count = shard.groups()
-        names = [f"{prefix}{index:0{len(number)}}{suffix}" for index in range(1, int(count) + 1)]
-        return _read_shards(path.parent, names)
-    return _read_file(path)
+    if len(files.shards) == 1 and not files.places:
+        return _read_file(files.shards[0])
+    state = _read_shards(files.shards)
+    if missing := next((name for name in files.places if name not in state), None):
+        raise ZeroskipError(
+            f"{missing!r} is not in {files.places[missing]}, where the index puts it. Download both again."
+        )
+    return state
 
 
 def plain_tensor(name: str, tensor: Tensor) -> Tensor:
@@ -49,50 +43,17 @@ def plain_tensor(name: str, tensor: Tensor) -> Tensor:
     return tensor.detach().to_dense()
 
 
-def _main_file(folder: Path) -> Path:
-    for name in _USUAL_NAMES:
-        for path in (folder / f"{name}.index.json", folder / name):
-            if path.exists():
-                return path
-    files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
-    indexes = [path for path in files if path.name.endswith(".index.json")]
-    found = indexes or [path for path in files if path.suffix.lower() in _SUFFIXES]
-    if len({_SHARD.sub(r"\1\3", path.name) for path in found}) != 1:
-        names = ", ".join(path.name for path in found[:6]) or f"no {', '.join(_SUFFIXES)} file"
-        raise ZeroskipError(f"the folder holds {names}. Name the checkpoint's own file.")
-    return found[0]
-
-
-def _read_index(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > _MOST_INDEX_BYTES:
-        raise ZeroskipError(f"{path.name} is larger than the {_MOST_INDEX_BYTES:,} bytes an index may have.")
-    try:
-        places = json.loads(path.read_bytes())["weight_map"]
-        names = sorted(set(places.values()))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ZeroskipError(f"{path.name} is no index of shards with a 'weight_map' ({error!r}).") from error
-    for name in names:
-        if not isinstance(name, str) or Path(name).name != name or "\0" in name:
-            raise ZeroskipError(f"{path.name} names the shard {name!r}. Shards must lie beside their index.")
-    state = _read_shards(path.parent, names)
-    if missing := next((name for name in places if name not in state), None):
-        raise ZeroskipError(
-            f"{missing!r} is not in {places[missing]}, where the index puts it. Download both again."
-        )
-    return state
-
-
-def _read_shards(folder: Path, names: list[str]) -> dict[str, Any]:
-    if missing := next((name for name in names if not (folder / name).is_file()), None):
-        raise ZeroskipError(f"the shard {missing} is missing. Copy all {len(names)} into one folder.")
+def _read_shards(paths: list[Path]) -> dict[str, Any]:
+    if missing := next((path for path in paths if not path.is_file()), None):
+        raise ZeroskipError(f"the shard {missing.name} is missing. Copy all {len(paths)} into one folder.")
     state: dict[str, Any] = {}
-    for name in names:
+    for path in paths:
         try:
-            shard = _read_file(folder / name)
+            shard = _read_file(path)
         except ZeroskipError as error:
-            raise ZeroskipError(f"shard {name}: {error}") from None
+            raise ZeroskipError(f"shard {path.name}: {error}") from None
         if not isinstance(shard, dict) or state.keys() & shard.keys():
-            raise ZeroskipError(f"{name} is not a shard of the same checkpoint as the others.")
+            raise ZeroskipError(f"{path.name} is not a shard of the same checkpoint as the others.")
         state.update(shard)
     return state
 
@@ -104,7 +65,7 @@ def _read_file(path: Path) -> Any:
     if start[8:9] == b"{" and start[5:8] == b"\0\0\0":
         return _read_safetensors(path)
     if start.startswith((b"PK\x03\x04", b"\x80")):
-        return _read_pickle(path, is_zip=start.startswith(b"PK"))
+        return _read_pickle(path, start)
     if start.startswith(b"version https://git-lfs"):
         raise ZeroskipError("it is a Git LFS pointer and holds no weights. Run `git lfs pull`.")
     raise ZeroskipError(
@@ -116,7 +77,7 @@ def _read_file(path: Path) -> Any:
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
     try:
         with safe_open(path, "pt") as file:
-            if any(key.startswith("zeroskip.") for key in file.metadata() or {}):
+            if is_container(file):
                 with reading_manifest():
                     return Container(file).state_dict()
             # Copies, since a tensor that maps its file breaks when that file is written again.
@@ -152,10 +113,10 @@ _SKIPPED_NAMES = (
 _STAND_INS: list[Any] = [(_plain_dict, "collections.defaultdict"), *((_Skipped, x) for x in _SKIPPED_NAMES)]
 
 
-def _read_pickle(path: Path, *, is_zip: bool) -> Any:
+def _read_pickle(path: Path, start: bytes) -> Any:
     try:
-        if is_zip:
-            _check_archive(path)
+        if start.startswith(b"PK"):
+            start = _start_of_pickle(path)
         with (
             path.open("rb") as file,
             warnings.catch_warnings(action="ignore"),
@@ -171,13 +132,20 @@ def _read_pickle(path: Path, *, is_zip: bool) -> Any:
                 f"it holds a pickled {refused[1]}, and opening that would run code. If you trust the file, "
                 "load it yourself and save model.state_dict() alone."
             ) from None
+        if "Unsupported operand" in str(error) and not start.startswith(b"\x80\x02"):
+            protocol = start[1] if start.startswith(b"\x80") and len(start) > 1 else "0 or 1"
+            raise ZeroskipError(
+                f"it was saved with pickle protocol {protocol}, which PyTorch cannot open without running "
+                "its code. If you trust the file, load it yourself and save it with no pickle_protocol."
+            ) from None
         raise ZeroskipError(
             f"it is cut short, damaged, or no plain checkpoint ({type(error).__name__}). Copy it again, or "
             "save model.state_dict() with torch.save."
         ) from error
 
 
-def _check_archive(path: Path) -> None:
+def _start_of_pickle(path: Path) -> bytes:
+    """Of the one in an archive, which is checked first."""
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         if any(member.filename.endswith("/constants.pkl") for member in members):
@@ -187,3 +155,5 @@ def _check_archive(path: Path) -> None:
             raise ZeroskipError(
                 f"it claims {inflated:,} bytes more than it has, and the limit is {_MOST_INFLATED_BYTES:,}."
             )
+        with archive.open(next(x for x in members if x.filename.endswith("/data.pkl"))) as file:
+            return file.read(2)

@@ -74,6 +74,11 @@ def write_container(path: Path, manifest: Mapping[str, Any], tensors: Mapping[st
         raise ZeroskipError(f"cannot write {path}: {cause}. Any file that was there is unchanged.") from error
 
 
+def is_container(file: Any) -> bool:
+    """Whether `save` wrote this open safetensors file."""
+    return any(key.startswith("zeroskip.") for key in file.metadata() or {})
+
+
 class Container:
     def __init__(self, file: Any) -> None:
         self._file = file
