@@ -16,6 +16,7 @@ from zeroskip._extras import require
 from zeroskip._progress import track
 
 _SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe|jpe?g|pgm|png|ppm|tiff?|webp)", re.IGNORECASE)
+_NEARLY_BLACK = 16
 
 
 class Images(NamedTuple):
@@ -48,8 +49,10 @@ class Images(NamedTuple):
             raise ZeroskipError(
                 f"{path} holds no image that can be read, at any depth. JPEG and PNG will do."
             )
+        if (pixels := torch.stack(images)).max() < _NEARLY_BLACK:
+            raise ZeroskipError(f"every image in {path} is black, or nearly. Save them in 8 bits, up to 255.")
         notes = [f"Skipped {len(damaged)} images that cannot be read, such as {x}." for x in damaged[:1]]
-        return Samples(self._normalised(torch.stack(images)), "images", notes)
+        return Samples(self._normalised(pixels), "images", notes)
 
     def _decode(self, files: list[Path], most: int, damaged: list[Path]) -> Iterator[Tensor]:
         pil, operations = require("PIL.Image"), require("PIL.ImageOps")
@@ -61,6 +64,8 @@ class Images(NamedTuple):
             try:
                 with pil.open(file, formats=formats) as image:
                     pixels = self._pixels(pil, operations.exif_transpose(image))
+            except ZeroskipError as error:
+                raise ZeroskipError(f"{file}: {error}") from None
             except (OSError, ValueError, SyntaxError, pil.DecompressionBombError):
                 damaged.append(file)
             else:
@@ -68,10 +73,10 @@ class Images(NamedTuple):
 
     def _pixels(self, pil: Any, image: Any) -> Tensor:
         channels, height, width = self.shape
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits to white.
-            image = pil.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif image.mode == "P":
-            image = image.convert("RGBA")
+        if image.mode.startswith(("I", "F")):
+            image = pil.fromarray(_in_8_bits(np.asarray(image)))
+        elif image.has_transparency_data:
+            image = _on_ground(pil, image.convert("RGBA"))
         image = image.convert("RGB" if channels == 3 else "L")
         scale = min(image.width / width, image.height / height) * min(self.crop, 1)
         left, top = max(0, image.width - width * scale) / 2, max(0, image.height - height * scale) / 2
@@ -84,6 +89,30 @@ class Images(NamedTuple):
         if len(mean) != self.shape[0]:
             mean, std = mean.mean(), std.mean()
         return pixels.float().div_(255).sub_(mean).div_(std)
+
+
+def _in_8_bits(values: np.ndarray) -> np.ndarray:
+    """Pillow would clip them. A file seldom says what white is, so the lowest that fits is taken."""
+    low, high = float(values.min()), float(values.max())
+    if values.dtype.kind == "f":  # Resampling overshoots a little.
+        whites, slack = [1] if high < _NEARLY_BLACK else [255], 0.05
+    else:
+        whites, slack = [255, 4095, 65535], 0
+    for white in whites:
+        if -slack * white <= low and high <= (1 + slack) * white:
+            return (values * (255 / white)).clip(0, 255).round().astype(np.uint8)
+    raise ZeroskipError(
+        f"its values run from {low:g} to {high:g}, so it is not clear what is black and what is white. Save "
+        "it in 8 or 16 bits, or give the samples as a .npy file."
+    )
+
+
+def _on_ground(pil: Any, image: Any) -> Any:
+    """White, as on a page, unless the drawing is white too."""
+    on_white = pil.alpha_composite(pil.new("RGBA", image.size, "white"), image)
+    if on_white.convert("L").getextrema()[0] > 255 - _NEARLY_BLACK and image.getextrema()[3][1]:
+        return pil.alpha_composite(pil.new("RGBA", image.size, "black"), image)
+    return on_white
 
 
 def _image_files(root: Path) -> Iterator[Path]:
