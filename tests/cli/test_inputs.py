@@ -37,6 +37,66 @@ def test_an_image_is_turned_upright_cropped_and_normalised(tmp_path):
     assert image[0, 0, :, 0].tolist() == [1, 1, -1, -1]
 
 
+SHADES = np.array([[0, 0.2, 0.6, 1]] * 4)
+
+
+def drawing(ink):
+    return np.dstack([np.full((4, 4, 3), ink), abs(255 - ink - SHADES * 255).round()]).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        *((SHADES * white).astype(np.float32) for white in (1, 255)),
+        *((SHADES * white).astype(np.int32) for white in (255, 65535)),
+        *((SHADES * white).astype(np.uint16) for white in (4095, 65535)),
+        drawing(ink=0),
+        drawing(ink=255),
+        drawing(ink=0)[..., 2:],
+    ],
+)
+def test_an_image_is_read_as_it_looks(tmp_path, values):
+    Image.fromarray(values).save(tmp_path / "image.tif")
+    np.testing.assert_allclose(UNNORMALISED.read(tmp_path, 1).data[0, 0], SHADES, atol=0.005)
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        *(((SHADES * x).astype(np.float32), "image.tif: its values") for x in (-1, 3, 1000, np.nan)),
+        ((SHADES * 10**6).astype(np.int32), "image.tif: its values"),
+        (SHADES.astype(np.int32), "is black"),
+    ],
+)
+def test_an_image_of_an_unknown_range_is_refused(tmp_path, values, cause):
+    Image.fromarray(values).save(tmp_path / "image.tif")
+    with pytest.raises(zs.ZeroskipError, match=cause):
+        UNNORMALISED.read(tmp_path, 1)
+
+
+def test_text_is_decoded_rightly_or_refused(tmp_path):
+    path, text = tmp_path / "text.txt", "тест"
+    texts = Texts(lambda: lambda text: {"input_ids": list(map(ord, text))}, 4, 2**16, True, False)
+    for encoding in ("cp1251", "utf-16"):
+        path.write_text(text, encoding)
+        assert texts._replace(encoding=encoding).read(path, 1).data["input_ids"].tolist() == [
+            list(map(ord, text))
+        ]
+        with pytest.raises(zs.ZeroskipError, match="--encoding"):
+            texts.read(path, 1)
+    path.write_text(text, "utf-8-sig")
+    assert texts.read(path, 1).data["input_ids"][0, 0] == ord(text[0])
+    with pytest.raises(zs.ZeroskipError, match="ids past"):
+        texts._replace(vocabulary=9).read(path, 1)
+
+
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN"), (0.5, "token ids"), (9, "token ids")])
+def test_samples_that_a_model_cannot_take(tmp_path, value, cause):
+    np.save(tmp_path / "x.npy", [[value]])
+    with pytest.raises(zs.ZeroskipError, match=cause):
+        Arrays((1,), vocabulary=9).read(tmp_path / "x.npy", 1)
+
+
 def test_samples_come_from_all_over_sorted_data_and_batches_do_not_overlap(tmp_path):
     np.save(tmp_path / "x.npy", np.arange(100)[:, None])
     samples = Arrays((1,)).read(tmp_path / "x.npy", 30)

@@ -48,7 +48,8 @@ def test_the_page_holds_the_figures_and_the_masks(tmp_path):
 def test_names_in_a_checkpoint_stay_text(tmp_path):
     checkpoint, path = tmp_path / "<i>.pt", tmp_path / "out.html"
     torch.save({f"{NAME}.weight": torch.eye(8)}, checkpoint)
-    assert SHOWN in succeed("inspect", checkpoint, "--report", path)
+    assert SHOWN in succeed("inspect", checkpoint, "--report", path, "--plot", tmp_path / "masks.svg")
+    assert "\x1b" not in (tmp_path / "masks.svg").read_text()
     page = Parsed(path.read_text())
     assert not page.tags & {"script", "i"}
     assert {SHOWN, str(checkpoint)} <= set(page.texts)

@@ -7,7 +7,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from command_line import report
+from command_line import report, small_mlp
 
 import zeroskip as zs
 from zeroskip._cli.sources import ModelRequest, open_model
@@ -60,6 +60,25 @@ def test_a_factory_in_a_file_with_tied_weights(tmp_path, monkeypatch):
     torch.save({"0.weight": torch.ones(9, 4)}, tmp_path / "weights.pt")
     source = open_model(ModelRequest(f"{tmp_path}/tied_network.py:build", tmp_path / "weights.pt", tokens=5))
     assert source.model(source.inputs.random(2)).tolist() == torch.full((2, 5, 9), 4).tolist()
+    torch.save({"0.weight": torch.ones(9, 4), "1.weight": torch.zeros(9, 4)}, tmp_path / "weights.pt")
+    with pytest.raises(zs.ZeroskipError, match="ties them"):
+        open_model(ModelRequest(f"{tmp_path}/tied_network.py:build", tmp_path / "weights.pt"))
+
+
+@pytest.mark.parametrize(
+    ("prefixes", "extra", "cause"),
+    [
+        (("teacher.", "student."), {}, "'student.' and 'teacher.'"),
+        (("", "ema."), {}, "'' and 'ema.'"),
+        (("net.",), {"adapter.weight": torch.ones(2)}, "1 are left over, such as adapter.weight"),
+        (("",), {"0.bias": torch.ones(64, dtype=torch.int8)}, "0.bias is torch.int8"),
+    ],
+)
+def test_weights_are_used_whole_or_refused(tmp_path, prefixes, extra, cause):
+    state = {prefix + name: x for prefix in prefixes for name, x in small_mlp().state_dict().items()}
+    torch.save(state | extra, tmp_path / "weights.pt")
+    with pytest.raises(zs.ZeroskipError, match=cause):
+        open_model(ModelRequest("command_line:small_mlp", tmp_path / "weights.pt"))
 
 
 def save_with_tokenizer(model, folder):
@@ -92,7 +111,7 @@ def test_a_transformers_folder_with_text(tmp_path, build, noun):
     model, out = build(), tmp_path / "out.safetensors"
     save_with_tokenizer(model, tmp_path)
     assert_same_weights(open_model(ModelRequest(str(tmp_path))).model, model)
-    flags = "--pattern 2:4 --tokens 8 --batch 4 --device cpu"
+    flags = "--pattern 2:4 --tokens 8 --batch 4 --device cpu --encoding utf-16"
     found = report("optimize", tmp_path, flags, "--calibration", tmp_path / "text.txt", "-o", out)
     assert noun in found["judged_on"]
     assert 0.5 in {layer.sparsity for layer in zs.explain(zs.load(out, build)).layers}
@@ -117,6 +136,31 @@ def test_a_compressed_tensors_folder(tmp_path):
     assert_same_weights(open_model(ModelRequest(str(tmp_path))).model, model)
 
 
+def test_an_fp8_folder(tmp_path):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    model.config.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"architectures": ["LlamaForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    levels = (model.lm_head.weight.detach() * 64).to(torch.float8_e4m3fn)
+    model.lm_head.weight.data = levels.float() / 64
+    parts = {"lm_head.weight": levels, "lm_head.weight_scale_inv": torch.full((1, 1), 1 / 64)}
+    safetensors.torch.save_file(model.state_dict() | parts, tmp_path / "model.safetensors")
+    assert_same_weights(open_model(ModelRequest(str(tmp_path))).model, model)
+
+
+def test_a_classifier_with_no_padding_token_scores_each_line_as_if_alone(tmp_path):
+    config = transformers.GPT2Config(vocab_size=10, n_embd=16, n_layer=1, n_head=2, eos_token_id=4)
+    transformers.GPT2ForSequenceClassification(config).save_pretrained(tmp_path)
+    vocabulary = {word: index for index, word in enumerate(WORDS)}
+    transformers.BertTokenizer(vocab=vocabulary, pad_token=None).save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_text("the cat\nsat on the mat")
+    model, texts = open_model(ModelRequest(str(tmp_path), tokens=8))
+    batch = texts.read(tmp_path / "text.txt", 2).data
+    alone = [model(ids[kept.bool()][None]).logits for ids, kept in zip(*batch.values(), strict=True)]
+    torch.testing.assert_close(model(**batch).logits, torch.cat(alone))
+
+
 def test_a_vision_transformer_brings_its_preprocessing(tmp_path):
     config = transformers.ViTConfig(**SIZES, image_size=16, patch_size=8)
     transformers.ViTForImageClassification(config).save_pretrained(tmp_path)
@@ -133,6 +177,18 @@ def test_weights_of_another_transformer_are_refused(tmp_path):
     torch.save(other.state_dict(), tmp_path / "other.pt")
     with pytest.raises(zs.ZeroskipError, match="3 have another shape"):
         open_model(ModelRequest(str(tmp_path), tmp_path / "other.pt"))
+    deeper = transformers.BertModel(transformers.BertConfig(**{**SIZES, "num_hidden_layers": 2}))
+    torch.save(deeper.state_dict(), tmp_path / "other.pt")
+    with pytest.raises(zs.ZeroskipError, match=r"left over, such as encoder\.layer\.1"):
+        open_model(ModelRequest(str(tmp_path), tmp_path / "other.pt"))
+
+
+def test_a_transformer_takes_wrapped_weights_with_their_pretraining_heads(tmp_path):
+    transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)).save_pretrained(tmp_path)
+    trained = transformers.BertForPreTraining(transformers.BertConfig(**SIZES))
+    torch.save(trained.state_dict(prefix="net."), tmp_path / "last.ckpt")
+    model = open_model(ModelRequest(str(tmp_path), tmp_path / "last.ckpt")).model
+    assert_same_weights(model.bert.encoder, trained.bert.encoder)
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,10 @@ from zeroskip._bench.sweeps import mask_rows, paper_rows, tetris_rows
 from zeroskip._cli import options
 from zeroskip._cli.output import progress_bars, say, show
 from zeroskip._cli.sources import open_model
+from zeroskip._cli.targets import check_output
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.layers import copy_model
+from zeroskip._report import printable
 
 
 def model(
@@ -74,14 +76,14 @@ def suite(
     rows = select(known, [name.strip() for names in only or [] for name in names.split(",")])
     if list_rows:
         width = max(len(row.name) for row in rows)
-        print("\n".join(f"{row.name:{width}}  {row.case}" for row in rows))
+        print("\n".join(printable(f"{row.name:{width}}  {row.case}") for row in rows))
         return
     chosen = options.choose_device(device)
     if chosen.type != "cuda":
         raise ZeroskipError(
             "the suite needs an NVIDIA GPU. On a CPU use `zeroskip bench linear`, conv or model."
         )
-    options.check_output(output)
+    check_output(output, inputs=[row.case.matrix for row in known if isinstance(row.case, LayerCase)])
     rows = [_with_rivals(row) for row in rows] if rivals else rows
     with progress_bars():
         report = run_suite(rows, chosen, output, resume=resume, finished=lambda outcome: say(outcome.summary))

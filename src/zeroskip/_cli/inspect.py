@@ -14,6 +14,7 @@ from zeroskip._cli.mask_plot import check_plot_path, mask_panels, plot_masks
 from zeroskip._cli.output import progress_bars, show
 from zeroskip._cli.page import PAGE_SUFFIXES, write_page
 from zeroskip._cli.sources import cast_model, names_checkpoint, open_model
+from zeroskip._cli.targets import check_output, files_of
 from zeroskip._graph.inspection import DEFAULT_PATTERNS
 from zeroskip._model.batches import move
 
@@ -41,9 +42,9 @@ def inspect(
     if pattern is not None or sparsity is not None:
         patterns = [options.mask_or_default(pattern, sparsity)]
     if plot is not None:
-        check_plot_path(plot)
+        check_plot_path(plot, files_of(model, weights))
     if page is not None:
-        options.check_output(page, PAGE_SUFFIXES)
+        check_output(page, PAGE_SUFFIXES, files_of(model, weights))
     place, precision = workload.place, workload.precision
     with progress_bars():
         if names_checkpoint(model) and weights is None:
@@ -74,5 +75,6 @@ def _layers_in(path: str) -> nn.Module:
         parent: Any = root
         for part in outer:
             parent = parent._modules.setdefault(part, nn.Module())
+        layer._modules = parent._modules.get(own, layer)._modules  # A layer may hold others, as a LoRA does.
         parent._modules[own] = layer
     return root

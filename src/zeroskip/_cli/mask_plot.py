@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from zeroskip._cli.options import check_output
 from zeroskip._cli.output import say
+from zeroskip._cli.targets import check_output
 from zeroskip._extras import require
 from zeroskip._formats import store
 from zeroskip._formats.patterns import as_matrix
 from zeroskip._model.layers import Layer, find_layers
+from zeroskip._report import printable
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_PANELS = 60
@@ -41,8 +42,8 @@ def describe_panels(panels: Sequence[Panel]) -> str:
     )
 
 
-def check_plot_path(path: Path) -> None:
-    check_output(path, _SUFFIXES)
+def check_plot_path(path: Path, inputs: Sequence[Path]) -> None:
+    check_output(path, _SUFFIXES, inputs)
     require("matplotlib.figure")
 
 
@@ -54,7 +55,7 @@ def plot_masks(panels: Sequence[Panel], path: Path) -> None:
     for index, panel in enumerate(panels):
         axes = figure.add_subplot(rows, columns, index + 1)
         axes.imshow(panel.kept.numpy(), cmap="Blues", vmin=0, vmax=1, interpolation="none", aspect="auto")
-        axes.set_title(f"{panel.name}\n{panel.caption}", fontsize=8, parse_math=False)
+        axes.set_title(f"{printable(panel.name)}\n{panel.caption}", fontsize=8, parse_math=False)
         axes.tick_params(labelsize=7)
     figure.savefig(path, dpi=130)
     say(f"Drew the masks into {path}.")

@@ -11,12 +11,13 @@ import zeroskip as zs
 from zeroskip._bench.timing import cudnn_search
 from zeroskip._bench.whole import race_dense
 from zeroskip._cli import options
-from zeroskip._cli.inputs import Inputs
+from zeroskip._cli.inputs import UTF_8, Inputs
 from zeroskip._cli.mask_plot import mask_panels
 from zeroskip._cli.optimize_report import Optimization
 from zeroskip._cli.output import progress_bars, say, show, stage
 from zeroskip._cli.page import PAGE_SUFFIXES, write_page
 from zeroskip._cli.sources import cast_model, open_model
+from zeroskip._cli.targets import check_model_output, check_output, files_of
 from zeroskip._io.request import dtype_name
 from zeroskip._model.batches import move
 from zeroskip._model.layers import copy_model, find_layers
@@ -42,6 +43,9 @@ def optimize(
     calibration: Annotated[
         Path | None, typer.Option(help="A folder of images, a text file, or a .npy file of samples.")
     ] = None,
+    encoding: Annotated[
+        str, typer.Option(help="Of that text file, such as utf-16 or cp1251.", show_default="UTF-8")
+    ] = UTF_8,
     samples: Annotated[
         int, typer.Option(min=1, help="How many to calibrate on. Half as many more judge the result.")
     ] = 256,
@@ -82,13 +86,16 @@ def optimize(
         Request(pattern, sparsity, calibration is not None, method, budget, speedup)
     elif budget or exclude or any(value is not None for value in (sparsity, speedup, method)):
         raise zs.ZeroskipError("pruning needs a --pattern, such as 2:4 or shuffled:64.")
-    _check_paths(output, Path(model), weights, calibration)
+    check_model_output(output, model, weights, calibration)
+    for flag, path in (("--weights", weights), ("--calibration", calibration)):
+        if path is not None and not path.exists():
+            raise zs.ZeroskipError(f"{flag} names {path}, which does not exist.")
     if page is not None:
-        options.check_output(page, PAGE_SUFFIXES)
+        check_output(page, PAGE_SUFFIXES, [*files_of(model, weights), calibration])
         if page.resolve() == output.resolve():
             raise zs.ZeroskipError(f"--report and --output both name {page}. Give each its own file.")
     place, precision, batch = workload.place, workload.precision, workload.batch
-    request, on_gpu = workload.request(model, weights), place.type == "cuda"
+    request, on_gpu = workload.request(model, weights)._replace(encoding=encoding), place.type == "cuda"
     if cuda_graph is None and on_gpu:
         cuda_graph = True
 
@@ -169,17 +176,6 @@ def _read_data(inputs: Inputs, path: Path | None, count: int, batch: int) -> _Da
         samples.batches(total - held, total, batch),
         f"{held} {samples.noun} kept out of the calibration",
     )
-
-
-def _check_paths(output: Path, model: Path, weights: Path | None, calibration: Path | None) -> None:
-    options.check_output(output)
-    for flag, path in (("--weights", weights), ("--calibration", calibration)):
-        if path is not None and not path.exists():
-            raise zs.ZeroskipError(f"{flag} names {path}, which does not exist.")
-    inputs = [path for path in (weights, calibration) if path is not None]
-    inputs += [file for folder in (model, weights) if folder is not None for file in folder.glob("model*")]
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise zs.ZeroskipError(f"--output would replace {output}, which is an input. Choose another name.")
 
 
 def _check_has_zeros(model: nn.Module, name: str) -> None:

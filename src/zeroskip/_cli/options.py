@@ -1,8 +1,7 @@
 """The options that several commands share."""
 
 import inspect
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from enum import StrEnum
 from functools import wraps
@@ -104,21 +103,6 @@ def choose_dtype(precision: Precision | None, device: torch.device) -> torch.dty
     if precision is None:
         return torch.float16 if device.type == "cuda" else torch.float32
     return getattr(torch, precision.value)
-
-
-def check_output(path: Path, suffixes: Sequence[str] = ()) -> None:
-    """Raises now, and not after the slow work, if the file cannot be written."""
-    if suffixes and path.suffix.lower() not in suffixes:
-        raise ZeroskipError(f"cannot write {path}. Its name must end in {', '.join(suffixes)}.")
-    if path.is_dir():
-        raise ZeroskipError(f"cannot write {path}: it is a folder. Name a file.")
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise ZeroskipError(
-            f"cannot write {path}: {error.strerror} ({path.parent}). Name a file in a folder that exists and "
-            "can be written."
-        ) from error
 
 
 def _shape(text: str | None) -> tuple[int, ...] | None:

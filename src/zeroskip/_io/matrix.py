@@ -52,12 +52,9 @@ def _read(file: IO[bytes]) -> Entries | np.ndarray:
         return read_npz(file)
     if start.startswith(b"\x93NUMPY"):
         return read_npy(file)
-    with io.TextIOWrapper(file, encoding_of(start), errors="replace") as text:
+    # A comment may be in any encoding. Anywhere else, an error shows the byte.
+    with io.TextIOWrapper(file, "utf-8-sig", errors="backslashreplace") as text:
         return read_text(text)
-
-
-def encoding_of(start: bytes) -> str:
-    return "utf-16" if start.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
 
 
 def _first_bytes(file: IO[bytes]) -> bytes:

@@ -73,5 +73,9 @@ class Arrays(NamedTuple):
                 f"{path} holds {stored.dtype} {list(stored.shape)}. Save numbers, one sample a row."
             )
         chosen = stored[shuffled(range(len(stored)))[:most]]
+        if not np.isfinite(chosen).all():
+            raise ZeroskipError(f"{path} holds NaN or infinity. Save finite samples.")
+        if self.vocabulary is not None and not np.isin(chosen, np.arange(self.vocabulary)).all():
+            raise ZeroskipError(f"{path} must hold token ids: whole numbers from 0 to {self.vocabulary - 1}.")
         values = np.array(chosen, np.float32 if self.vocabulary is None else np.int64)
         return Samples(torch.from_numpy(values), "samples")

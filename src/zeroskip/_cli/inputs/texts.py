@@ -9,9 +9,9 @@ from torch import Tensor
 
 from zeroskip._cli.inputs.samples import Samples, shuffled
 from zeroskip._errors import ZeroskipError
-from zeroskip._io.matrix import encoding_of
 
-_MOST_BYTES = 2**24
+UTF_8 = "utf-8-sig"
+_MOST_CHARACTERS = 2**24
 # More than any tokenizer needs, so that enough text is tokenized and not the whole file.
 _CHARACTERS_A_TOKEN = 12
 
@@ -23,15 +23,19 @@ class Texts(NamedTuple):
     continuous: bool
     """Whether the text is cut into equal passages, as for a language model. If not, a line is a sample."""
     has_decoder: bool
+    encoding: str = UTF_8
 
     def random(self, batch: int) -> dict[str, Tensor]:
         return self._arguments({"input_ids": torch.randint(self.vocabulary, (batch, self.tokens))})
 
     def read(self, path: Path, most: int) -> Samples:
-        text = _read_text(path)
-        if self.continuous:
-            return Samples(self._arguments(self._passages(text, most)), "passages")
-        return Samples(self._arguments(self._lines(text, most)), "lines")
+        text = _read_text(path, self.encoding)
+        encoded = self._passages(text, most) if self.continuous else self._lines(text, most)
+        if (encoded["input_ids"] >= self.vocabulary).any():
+            raise ZeroskipError(
+                f"the tokenizer gives ids past the model's {self.vocabulary:,}. Save the right one."
+            )
+        return Samples(self._arguments(encoded), "passages" if self.continuous else "lines")
 
     def _passages(self, text: str, most: int) -> dict[str, Tensor]:
         start = text[: most * self.tokens * _CHARACTERS_A_TOKEN]
@@ -41,7 +45,7 @@ class Texts(NamedTuple):
         return {"input_ids": passages[shuffled(range(count))[:most]]}
 
     def _lines(self, text: str, most: int) -> dict[str, Tensor]:
-        lines = shuffled([line.strip() for line in text.splitlines() if line.strip()])[:most]
+        lines = shuffled([line.strip() for line in text.split("\n") if line.strip()])[:most]
         encoded = self.tokenizer()(
             lines, padding="max_length", truncation=True, max_length=self.tokens, return_tensors="pt"
         )
@@ -51,12 +55,15 @@ class Texts(NamedTuple):
         return {**encoded, "decoder_input_ids": encoded["input_ids"]} if self.has_decoder else encoded
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, encoding: str) -> str:
     if path.is_dir():
         raise ZeroskipError(f"{path} is a folder, and this model takes text. Name a text file.")
-    with path.open("rb") as file:
-        data = file.read(_MOST_BYTES)
-    text = data.decode(encoding_of(data), errors="replace")
+    remedy = "Save it as UTF-8, or name its encoding, as in --encoding utf-16 or cp1251."
+    try:
+        with path.open(encoding=encoding) as file:
+            text = file.read(_MOST_CHARACTERS)
+    except (UnicodeError, LookupError) as error:
+        raise ZeroskipError(f"cannot decode {path}: {error}. {remedy}") from error
     if "\0" in text or not text.strip():
-        raise ZeroskipError(f"{path} is empty or is not text. Name a plain text file in UTF-8.")
-    return text.replace("\r\n", "\n")
+        raise ZeroskipError(f"{path} is empty or is not text. {remedy}")
+    return text

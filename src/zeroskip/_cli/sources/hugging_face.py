@@ -1,20 +1,24 @@
 """Models of transformers, from the hub or from a folder. Code that comes with a model is never run."""
 
 import contextlib
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
 
 from zeroskip._cli.inputs import Arrays, Images, Inputs, Texts
 from zeroskip._cli.sources.source import ModelRequest, Source, explained
-from zeroskip._cli.sources.weights import mismatch
+from zeroskip._cli.sources.weights import mismatch, without_wrapper
 from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
 from zeroskip._io.checkpoint import read_checkpoint
 
 _OFFLINE = "Check the name; on a machine with no network, name a folder that holds the model."
+# Published checkpoints lack or keep what only training uses, and the constants of old releases.
+_UNUSED = re.compile(r"(num_batches_tracked|masked_spec_embed|masked_bias|token_type_ids|position_ids)$")
+_PRETRAINING_HEAD = re.compile(r"\b(pooler|cls\.predictions|cls\.seq_relationship)\.")
 
 
 def open_transformers(request: ModelRequest, location: str) -> Source:
@@ -33,33 +37,41 @@ def _load(transformers: Any, config: Any, request: ModelRequest, location: str) 
     name = next(iter(config.architectures or ()), "")
     kind = getattr(transformers, name, None) or transformers.MODEL_MAPPING[type(config)]
     weights = request.weights
-    quantization = getattr(config, "quantization_config", None)
-    if isinstance(quantization, dict) and "sparsity_config" in quantization:
-        # read_checkpoint unpacks it, so the compressed-tensors package is not needed.
+    if (quantization := getattr(config, "quantization_config", None)) is not None:
+        # read_checkpoint gives plain weights, for plain layers. No quantization package is needed.
         del config.quantization_config
         if request.downloads_weights:
+            if (method := quantization.get("quant_method")) not in (
+                "compressed-tensors",
+                "fp8",
+                "fbgemm_fp8",
+            ):
+                raise ZeroskipError(f"{location} is quantized by {method}. Name the unquantized model.")
             download = require("huggingface_hub").snapshot_download
             weights = Path(download(location, allow_patterns=["*.json", "*.safetensors"]))
-    if weights is not None:
-        return _with_weights(kind, config, request, weights)
-    if request.random:
+    if weights is None and request.random:
         return kind(config)
-    return kind.from_pretrained(location, config=config, dtype=request.dtype)
-
-
-def _with_weights(kind: Any, config: Any, request: ModelRequest, path: Path) -> nn.Module:
-    """Through transformers, which knows the old names of tensors, the base model's prefix and the ties."""
-    model, found = kind.from_pretrained(
-        None,
+    # Through transformers, which knows the old names of tensors, the base model's prefix and the ties.
+    load = partial(
+        kind.from_pretrained,
         config=config,
-        state_dict=read_checkpoint(path),
         dtype=request.dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
+    if weights is None:
+        model, found = load(location)
+    else:
+        with torch.device("meta"):
+            outline = kind(config)
+        model, found = load(None, state_dict=without_wrapper(read_checkpoint(weights), outline, weights))
     reshaped = [each if isinstance(each, str) else each[0] for each in found["mismatched_keys"]]
-    if found["missing_keys"] or reshaped:
-        raise mismatch(path, found["missing_keys"], found["unexpected_keys"], reshaped)
+    missing = [name for name in found["missing_keys"] if not _UNUSED.search(name)]
+    left_over = [
+        x for x in found["unexpected_keys"] if not _UNUSED.search(x) and not _PRETRAINING_HEAD.search(x)
+    ]
+    if missing or left_over or reshaped:
+        raise mismatch(weights or location, missing, left_over, reshaped)
     return model
 
 
@@ -69,12 +81,15 @@ def _inputs(transformers: Any, model: Any, request: ModelRequest, location: str)
         longest = getattr(config, "max_position_embeddings", None)
         if longest and request.tokens > longest:
             raise ZeroskipError(f"{request.name} takes at most {longest} tokens. Lower --tokens.")
+        text, continuous = config.get_text_config(), model.can_generate() and not config.is_encoder_decoder
+        padding = None if continuous else _padding(text)
         return Texts(
-            partial(_tokenizer, transformers, location),
+            partial(_tokenizer, transformers, location, padding),
             request.tokens,
-            config.get_text_config().vocab_size,
-            continuous=model.can_generate() and not config.is_encoder_decoder,
-            has_decoder=config.is_encoder_decoder,
+            text.vocab_size,
+            continuous,
+            config.is_encoder_decoder,
+            request.encoding,
         )
     if model.main_input_name == "pixel_values":
         return _images(transformers, config, request, location)
@@ -85,12 +100,24 @@ def _inputs(transformers: Any, model: Any, request: ModelRequest, location: str)
     return Arrays(request.input_shape)
 
 
-def _tokenizer(transformers: Any, location: str) -> Any:
+def _padding(config: Any) -> int:
+    """GPT-2 and Llama have no such token, and their classifiers need one to find where each line ends."""
+    if getattr(config, "pad_token_id", None) is None or config.pad_token_id < 0:
+        end = getattr(config, "eos_token_id", None) or 0
+        config.pad_token_id = min(end[0] if isinstance(end, list) else end, config.vocab_size - 1)
+    return config.pad_token_id
+
+
+def _tokenizer(transformers: Any, location: str, padding: int | None) -> Any:
     with explained(f"open the tokenizer of {location}", "Save the tokenizer beside the model."):
         tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=False)
     # With no files to go by, transformers makes one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ZeroskipError(f"{location} has no tokenizer. Save one beside the model.")
+    if padding is not None and padding < len(tokenizer):
+        tokenizer.pad_token_id = padding
+    elif tokenizer.pad_token is None:
+        tokenizer.pad_token_id = 0
     return tokenizer
 
 

@@ -1,19 +1,21 @@
 """Puts a checkpoint's weights into a model, or says how the two differ."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._io.checkpoint import read_checkpoint
+from zeroskip._io.checkpoint import are_equal, read_checkpoint
 from zeroskip._model.layers import find_layers, resolve_masks
 
 
 def classifier_with_weights(build: Callable[..., nn.Module], path: Path) -> nn.Module:
     """Builds the model with as many classes as the checkpoint has, since fine-tuning changes that."""
     state, model = read_checkpoint(path), build()
-    state = _without_wrapper(state, model)
+    state = without_wrapper(state, model, path)
     head = find_layers(model)[-1]
     stored = state.get(f"{head.name}.weight")
     if stored is not None and stored.shape[1:] == head.weight.shape[1:] and len(stored) != len(head.weight):
@@ -24,33 +26,43 @@ def classifier_with_weights(build: Callable[..., nn.Module], path: Path) -> nn.M
 
 def load_weights(model: nn.Module, path: Path) -> None:
     resolve_masks(model)
-    _load(model, _without_wrapper(read_checkpoint(path), model), path)
+    _load(model, without_wrapper(read_checkpoint(path), model, path), path)
 
 
 def mismatch(
-    path: Path, missing: Collection[str], unexpected: Collection[str], reshaped: Collection[str]
+    path: Path | str, missing: Collection[str], left_over: Collection[str], reshaped: Collection[str]
 ) -> ZeroskipError:
-    sets = {"tensors are missing": missing, "are not the model's": unexpected, "have another shape": reshaped}
-    faults = [f"{len(names)} {what}, such as {min(names)}" for what, names in sets.items() if names]
+    sets = {"are missing": missing, "are left over": left_over, "have another shape": reshaped}
+    faults = [f"{len(x)} {what}, such as {', '.join(sorted(x)[:3])}" for what, x in sets.items() if x]
     return ZeroskipError(
-        f"{path} does not fit this model: {'; '.join(faults)}. Name the architecture that it was saved from."
+        f"{path} does not fit this model. Of the tensors, {'; '.join(faults)}. Name the architecture that it "
+        "was saved from, or save this model's tensors alone."
     )
 
 
-def _without_wrapper(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
-    """A training framework keeps the model in an attribute, whose name starts every key."""
-    first = next(iter(model.state_dict()), "")
-    prefixes = [name.removesuffix(first) for name in state if name.endswith(f".{first}")]
-    if first in state or not prefixes:
-        return state
-    prefix = min(prefixes, key=len)
-    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+def without_wrapper(state: dict[str, Tensor], model: nn.Module, path: Path) -> dict[str, Tensor]:
+    """A training framework keeps the model in an attribute, whose name starts its keys. No key is dropped."""
+    own = model.state_dict().keys()
+    fits = Counter(
+        name[:start]
+        for name in state
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", name)))
+        if name[start:] in own
+    )
+    best = sorted(prefix for prefix, count in fits.items() if count == max(fits.values()))
+    if len(best) > 1 and 2 * fits[best[0]] > len(own):
+        raise ZeroskipError(
+            f"{path} holds this model {len(best)} times, under {' and '.join(map(repr, best[:4]))}. Save the "
+            "one that you mean alone."
+        )
+    renamed = {name.removeprefix(best[0]): tensor for name, tensor in state.items()} if best else state
+    return renamed if len(renamed) == len(state) else state
 
 
 def _load(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
     own = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     # A file may hold a tied weight under only one of its names.
-    filled = {id(own[name]) for name in state if name in own}
+    filled = {id(own[name]): name for name in state if name in own}
     missing = [x for x in own if id(own[x]) not in filled and not x.endswith("num_batches_tracked")]
     unexpected = [name for name in state if name not in own]
     reshaped = [
@@ -60,4 +72,9 @@ def _load(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
     ]
     if missing or unexpected or reshaped:
         raise mismatch(path, missing, unexpected, reshaped)
+    for name, tensor in state.items():
+        if (other := filled[id(own[name])]) != name and not are_equal(tensor, state[other]):
+            raise ZeroskipError(f"{name} and {other} differ in {path}, and this model ties them. Untie them.")
+        if own[name].is_floating_point() and not tensor.is_floating_point() and own[name].requires_grad:
+            raise ZeroskipError(f"{name} is {tensor.dtype} in {path}. Save the model dequantized.")
     model.load_state_dict(state, strict=False)
