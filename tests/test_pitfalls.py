@@ -117,3 +117,18 @@ def test_a_layer_that_is_unpacked_for_a_prompt_is_not_for_one_token(monkeypatch)
     assert "unpacked on each call" in zs.explain(fast).layers[0].reason
     assert choice_for(fast.weight.description, x[:1]).kernel != "dense"
     assert_close(fast, model, x[:1])
+
+
+class MasksWithVmap(nn.Sequential):
+    """As the language models of transformers 4 do."""
+
+    def forward(self, x):
+        places = torch.arange(len(x), device=x.device)
+        mask = torch.vmap(lambda place: place >= places)(places)
+        return self[2](mask.to(x.dtype) @ self[1](self[0](x)).relu())
+
+
+def test_a_model_may_use_vmap_between_its_layers():
+    model, x = MasksWithVmap(*(nn.Linear(32, 32) for _ in range(3))).eval(), torch.randn(64, 32)
+    assert zs.prune(model, "2:4", calibration=x).layers[1].error < 0.7
+    assert_close(zs.accelerate(model, x, goal="memory", compile=False), model, x)

@@ -30,6 +30,7 @@ from zeroskip._model.batches import (
 )
 from zeroskip._model.layers import Layer, copy_model, find_layers
 from zeroskip._pruning.threads import Helper
+from zeroskip._runtime.subclass import is_inside_vmap
 
 _METADATA = {"shape", "dtype", "ndim", "size", "dim", "numel", "is_nested"}
 _WEIGHT_ARGUMENT = {"linear": (1, "weight"), "conv2d": (1, "weight"), "addmm": (2, "mat2")}
@@ -260,6 +261,9 @@ class _Handover(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         asks_metadata = (getattr(func.__self__, "__name__", "") if name == "__get__" else name) in _METADATA
         if asks_metadata or next(tensors_in((args, kwargs)), None) is None:
+            return func(*args, **kwargs)
+        # vmap's state belongs to this thread. transformers 4 builds its attention masks with it.
+        if is_inside_vmap() and not any(isinstance(x, nn.Parameter) for x in tensors_in((args, kwargs))):
             return func(*args, **kwargs)
         if func is F.multi_head_attention_forward and len(args) > 12:
             return self._attention(args, kwargs)

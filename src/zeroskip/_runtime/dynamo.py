@@ -142,6 +142,8 @@ def size_when_traced(size: Any) -> Any:
 
 def memory_of(tensor: torch.Tensor) -> int:
     """Equal for a tensor and its views, fake or real."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # Inside vmap.
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor.untyped_storage()._cdata
 
 

@@ -18,6 +18,7 @@ make_wrapper = Tensor._make_wrapper_subclass
 without_overrides = _core.DisableTorchFunctionSubclass
 is_any_autocast_enabled = _core._is_any_autocast_enabled
 is_jit_tracing = _core._is_tracing
+is_inside_vmap = _core._are_functorch_transforms_active
 
 
 def is_traced(x: Tensor) -> bool:
