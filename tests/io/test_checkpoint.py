@@ -132,6 +132,7 @@ def test_an_index_cannot_name_a_file_elsewhere(tmp_path):
 
 def test_a_folder_must_hold_one_checkpoint(tmp_path, state):
     torch.save(state, tmp_path / "best.PTH")
+    (tmp_path / "config.json").write_text("// A training script's own.")
     assert_same(zs.read_checkpoint(tmp_path), state)
     torch.save(state, tmp_path / "last.pth")
     with pytest.raises(zs.ZeroskipError, match=r"best.PTH, last.pth"):

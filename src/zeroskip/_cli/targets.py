@@ -1,5 +1,6 @@
 """Checks the files that a command will write, before the slow work: none may replace or hide an input."""
 
+import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -56,7 +57,7 @@ def check_model_output(path: Path, model: str, weights: Path | None, calibration
 def _are_same(a: Path, b: Path) -> bool:
     with suppress(OSError):
         return a.samefile(b)
-    return a.resolve() == b.resolve()
+    return os.path.realpath(a) == os.path.realpath(b)
 
 
 def _is_foreign(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Scales a checkpoint's 8-bit weights back to floating point, and refuses any other quantization."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +32,9 @@ class Quantization(NamedTuple):
 
 
 def read_quantization(path: Path) -> Quantization:
-    config = read_json(path) if path.is_file() else None
+    config = None
+    with suppress(ZeroskipError, OSError):  # Any program may have left a file of this name.
+        config = read_json(path) if path.is_file() else None
     if not isinstance(config, dict):
         return Quantization()
     try:
