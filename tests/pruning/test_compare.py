@@ -123,6 +123,7 @@ def test_the_tokens_of_a_sample_are_not_independent():
         lambda a, b: SimpleNamespace(logits=a, boxes=b),
         lambda a, b: (a, b.numpy()),
         lambda a, b: (a, b.sum()),
+        lambda a, b: {"logits": a, "_sizes": b[:, 1].tolist()},
         make_dataclass("Result", ["logits", "boxes"]),
     ],
 )

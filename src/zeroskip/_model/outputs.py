@@ -16,7 +16,7 @@ from zeroskip._model.detections import are_detections, match
 Kind = Literal["class scores", "labels", "detections", "values"]
 
 _VALUES = re.compile(r"box|hidden|emb|feat|pool|attention|latent|reg|coord|point|depth|loss|value|forecast")
-_STATE = re.compile(r"past_key_values|cache(_params)?|_.*")
+_STATE = re.compile(r"past_key_values|cache(_params)?")
 """What a model keeps for its next call, padding included. It is no answer."""
 _REMEDY = "Compare two forms of the same model, or pass forward=lambda model, batch: ... with a fixed shape."
 
@@ -125,7 +125,8 @@ class Pairing:
 
 def _named(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Each tensor, and each list of detections, with the way to it."""
-    if isinstance(value, Tensor | np.ndarray | np.number | float | int):
+    are_numbers = isinstance(value, list) and value and all(isinstance(x, float | int) for x in value)
+    if are_numbers or isinstance(value, Tensor | np.ndarray | np.number | float | int):
         tensor = torch.as_tensor(value).detach()
         tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
         yield name or "output", torch.view_as_real(tensor).flatten(-2) if tensor.is_complex() else tensor
@@ -147,7 +148,8 @@ def _members(value: Any) -> Mapping[Any, Any]:
         return value._asdict()  # type: ignore[attr-defined]
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return {key: item for key, item in getattr(value, "__dict__", {}).items() if list(tensors_in(item))}
+    attributes = getattr(value, "__dict__", {}).items()
+    return {key: item for key, item in attributes if not key.startswith("_") and list(tensors_in(item))}
 
 
 def _sample_count(batch: Any, outputs: list[Tensor]) -> int:
