@@ -127,7 +127,7 @@ def tuned_for(model, layout, *examples, stack_kernel=None, **mode):
             weight = layer.weight
             own = None if layout == "channels_last" and weight.ndim == 2 else layout
             tuning = Tuning(weight.device.type, weight.itemsize, (Choice(),), own, stack_kernel)
-            pack_layer(layer.module, store(weight), tuning)
+            pack_layer(layer, store(weight), tuning)
     shapes = [shapes_of(*example_arguments(each)) for each in examples]
     CapturedForward(model, Capture(shapes, Mode(**mode), mode.get("replays", False)))
     return model

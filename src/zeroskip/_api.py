@@ -19,7 +19,8 @@ from zeroskip._io.loading import Placement, load_model
 from zeroskip._io.request import Request
 from zeroskip._io.saving import save_model
 from zeroskip._model.batches import Forward
-from zeroskip._model.layers import Model, check_model, copy_model
+from zeroskip._model.copies import Model, copy_model
+from zeroskip._model.layers import check_model
 from zeroskip._pruning.masks import SEARCH_SECONDS
 from zeroskip._pruning.summary import PruneReport
 from zeroskip._pruning.targets import Names, Sparsity, unwrap
@@ -54,16 +55,17 @@ def prune(
     forward: Forward | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
-    permute: bool = True,
+    permute: bool = False,
     augment: bool = True,
     time_limit: float = SEARCH_SECONDS,
 ) -> PruneReport:
-    """Prunes the model's Linear and conv layers in place, and leaves plain weights that hold zeros.
+    """Prunes the model's layers in place, and leaves plain weights that hold zeros.
 
     If it fails, the model is as it was.
 
     Args:
-        model: any module. The first and last layers, tied weights and depthwise convs stay dense.
+        model: any module. The first and last layers, tied weights, depthwise convs and LoRA matrices
+            stay dense.
         pattern: "unstructured", "2:4", "vector:V", "shuffled:V", "block:V", "V:2:M" or "auto".
         sparsity: the share of zeros in each layer, or a dict of shares by layer name.
         calibration: batches of typical inputs. One sample in eight is kept out of the fit, for the report.
@@ -72,13 +74,14 @@ def prune(
         include: names of layers to prune although they would stay dense by default.
         budget: takes `sparsity` as a share of all the pruned layers' multiplies, and shares it out by each
             layer's sensitivity.
-        speedup: what "auto" aims for over the fused dense model, on batches like the first of `calibration`.
+        speedup: what "auto" aims for over the fused dense model, on the median batch of `calibration`.
         candidates: the patterns that "auto" may choose from. Fewer are timed sooner.
         forward: `lambda model, batch: output`, for batches that the model does not take as they are.
         device: where to compute. Weights are fetched one layer at a time, and the model stays where it is.
             "auto" times the whole model there.
         dtype: the dtype in which "auto" times the model, if it will run in another than it has now.
-        permute: lets "second-order" reorder hidden channels so that 2:4 keeps more.
+        permute: lets "second-order" reorder hidden channels so that 2:4 keeps more. The model's output
+            stays, but whatever else reads those channels breaks.
         augment: lets "second-order" add mirrored and zoomed images where a conv is short of samples.
         time_limit: the seconds that each layer's search for a row or channel order may take.
     """

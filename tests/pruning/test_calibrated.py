@@ -14,7 +14,7 @@ from zeroskip._formats.patterns import as_matrix
 from zeroskip._pruning import views
 from zeroskip._pruning.dataflow import Dataflow
 from zeroskip._pruning.samples import Sampler
-from zeroskip._pruning.stepping import Operation, Stage
+from zeroskip._pruning.stage import Operation, Stage
 
 
 def pruned(dense, *args, **kwargs):

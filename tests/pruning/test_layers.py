@@ -12,7 +12,9 @@ from torch.nn.utils import prune
 from zeroskip import ZeroskipError
 from zeroskip._formats.patterns import parse_pattern
 from zeroskip._model.batches import batch_arguments, example_arguments, main_output, run_batch
-from zeroskip._model.layers import copy_model, find_layers, live_masks, resolve_masks, tied_weights
+from zeroskip._model.copies import copy_model
+from zeroskip._model.layers import find_layers, tied_weights
+from zeroskip._model.tensors import live_masks, resolve_masks
 from zeroskip._progress import showing, track
 from zeroskip._report import Report, table
 

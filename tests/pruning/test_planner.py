@@ -54,7 +54,7 @@ def measure(model, batch, **_):
             (name, pattern.kind), math.inf
         )
 
-    return Timings([parse_pattern("shuffled:16"), parse_pattern("2:4")], layer_time, rest=10.0)
+    return Timings([parse_pattern("shuffled:16"), parse_pattern("2:4")], layer_time, 10.0, lambda model: 1.25)
 
 
 @pytest.fixture

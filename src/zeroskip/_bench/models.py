@@ -19,7 +19,7 @@ from zeroskip._bench.random_weights import make_sane
 from zeroskip._bench.timing import cudnn_search, float32_precision, times_table
 from zeroskip._bench.whole import Run, call, channels_last, compiled, graphed, race_models
 from zeroskip._model.batches import example_arguments, main_output, move
-from zeroskip._model.layers import copy_model
+from zeroskip._model.copies import copy_model
 from zeroskip._report import Report
 from zeroskip._runtime.timer import Call, race
 

@@ -12,7 +12,7 @@ from zeroskip._bench.whole import call
 from zeroskip._model.batches import evaluating, model_device
 from zeroskip._model.layers import find_layers
 from zeroskip._pruning.dataflow import SUMS, Dataflow
-from zeroskip._pruning.stepping import Norm, Stage
+from zeroskip._pruning.stage import Norm, Stage
 
 # At zero, as timm starts them, residual branches hide their layers. At one, as torchvision does, a deep
 # network amplifies rounding until no check means anything.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from zeroskip._bench.environment import device_name
 from zeroskip._bench.timing import cudnn_search
 from zeroskip._model.batches import example_arguments, map_tensors, model_device, tensors_in
-from zeroskip._model.layers import copy_model
+from zeroskip._model.copies import copy_model
 from zeroskip._report import Report, format_microseconds, table
 from zeroskip._runtime.rivals import freezing
 from zeroskip._runtime.timer import Call, captured, race

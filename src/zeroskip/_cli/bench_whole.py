@@ -19,7 +19,7 @@ from zeroskip._cli.output import progress_bars, say, show
 from zeroskip._cli.sources import open_model
 from zeroskip._cli.targets import check_output
 from zeroskip._errors import ZeroskipError
-from zeroskip._model.layers import copy_model
+from zeroskip._model.copies import copy_model
 from zeroskip._report import printable
 
 

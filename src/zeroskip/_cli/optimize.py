@@ -20,7 +20,8 @@ from zeroskip._cli.sources import cast_model, open_model
 from zeroskip._cli.targets import check_model_output, check_output, files_of
 from zeroskip._io.request import dtype_name
 from zeroskip._model.batches import move
-from zeroskip._model.layers import copy_model, find_layers
+from zeroskip._model.copies import copy_model
+from zeroskip._model.layers import find_layers
 from zeroskip._pruning.request import Request
 
 # Trained weights hold a few zeros of their own, more so in half precision.

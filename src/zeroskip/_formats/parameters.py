@@ -10,47 +10,55 @@ from zeroskip._formats.base import StoredWeight
 from zeroskip._formats.packing import in_form
 from zeroskip._formats.tensor import UNTUNED, PackedWeight, Tuning, describe, set_data
 from zeroskip._formats.unpacked import Unpacked, refuse_change
-from zeroskip._model.layers import layer_kind
+from zeroskip._model.layers import Layer
 
 
-def packed_weight(module: nn.Module) -> PackedWeight | None:
-    weight = module._parameters.get("weight")
-    return weight if isinstance(weight, PackedWeight) else None
+def packed_weights(module: nn.Module) -> dict[str, PackedWeight]:
+    parameters: dict[str, Any] = module._parameters
+    return {name: each for name, each in parameters.items() if isinstance(each, PackedWeight)}
 
 
-def why_unpackable(module: nn.Module) -> str | None:
+def packed_weight(layer: Layer) -> PackedWeight | None:
+    return packed_weights(layer.module).get(layer.attribute)
+
+
+def why_unpackable(layer: Layer) -> str | None:
     """Why a layer's weight cannot be swapped for a packed one, or None."""
-    weight = module._parameters.get("weight")
-    if weight is None:
+    if not layer.is_plain:
         return "its weight is computed on every call"
+    if layer.kind == "recurrent":
+        return "PyTorch's recurrent kernels read dense weights"
+    weight = layer.parameter
     is_ordinary = type(weight.data) in (Tensor, PackedWeight) and weight.layout == torch.strided
     if not (is_ordinary and weight.is_floating_point()):
         return "its weight is not an ordinary floating-point tensor"
     return None if weight.numel() else "its weight is empty"
 
 
-def pack_layer(module: nn.Module, stored: StoredWeight, tuning: Tuning = UNTUNED) -> None:
-    # It keeps the dense weight's strides, since they steer the layout of a convolution's output.
-    strides = (
-        torch.empty_like(module.get_parameter("weight"), device="meta").stride()
-        if len(stored.shape) == 4
-        else None
-    )
-    is_transposed = layer_kind(module) == "gpt2_conv1d"
+def pack_layer(layer: Layer, stored: StoredWeight, tuning: Tuning = UNTUNED) -> None:
+    module, reshape = layer.module, layer.reshape
     weight = PackedWeight(
-        stored, description=describe(stored, tuning), is_transposed=is_transposed, strides=strides
+        stored,
+        description=describe(stored, tuning),
+        is_transposed=reshape.is_matrix and layer.is_transposed,
+        # It keeps the dense weight's strides, since they steer the layout of a convolution's output.
+        strides=None if reshape.is_matrix else torch.empty_like(layer.parameter, device="meta").stride(),
+        reshape_to=None if reshape.is_matrix or reshape.is_identity else reshape,
     )
-    module.weight = nn.Parameter(weight, requires_grad=False)
+    setattr(module, layer.attribute, nn.Parameter(weight, requires_grad=False))
     if _give_dense not in module._state_dict_hooks.values():
         module.register_state_dict_post_hook(_give_dense)
         module.register_load_state_dict_pre_hook(_take_dense)
         vars(module)["_apply"] = _FreshApply(module)
 
 
-def unpack_layer(module: nn.Module) -> None:
-    """Does nothing to a module that was never packed."""
-    if (weight := packed_weight(module)) is not None:
-        module.weight = nn.Parameter(weight.to_dense(), requires_grad=False)
+def unpack_layer(module: nn.Module, attribute: str | None = None) -> None:
+    """One weight of the module, or all. Does nothing to a module that was never packed."""
+    for name, weight in packed_weights(module).items():
+        if attribute in (None, name):
+            setattr(module, name, nn.Parameter(weight.to_dense(), requires_grad=False))
+    if packed_weights(module):
+        return
     if isinstance(vars(module).get("_apply"), _FreshApply):
         del vars(module)["_apply"]
     for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
@@ -70,38 +78,43 @@ class _FreshApply:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
-        if (weight := packed_weight(module)) is not None and weakref.getweakrefs(weight):
-            module.weight = nn.Parameter(weight, requires_grad=False)
+        for name, weight in packed_weights(module).items():
+            if weakref.getweakrefs(weight):
+                setattr(module, name, nn.Parameter(weight, requires_grad=False))
         return type(module)._apply(module, *args, **kwargs)
 
 
 def _repack(old: PackedWeight, dense: Tensor) -> None:
+    dense = old.reshape_to.to_weight(dense) if old.reshape_to else dense
     stored = in_form(dense.t() if old.is_transposed else dense, "sparse" if old.stored.is_sparse else "dense")
     stored.saves_memory = old.stored.saves_memory
     set_data(old, old.like(stored))
 
 
 def _give_dense(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    weight, key = packed_weight(module), f"{prefix}weight"
-    # With keep_vars the caller asked for the parameter itself.
-    if weight is None or state.get(key, weight) is weight:
-        return
+    for name, weight in packed_weights(module).items():
+        # With keep_vars the caller asked for the parameter itself.
+        if (entry := state.get(prefix + name, weight)) is not weight:
+            state[prefix + name] = _editable(weakref.ref(module), name, weight, entry)
+
+
+def _editable(owner: Any, name: str, weight: PackedWeight, entry: Tensor) -> Tensor:
     with torch.inference_mode(False):
-        dense, owner, known = weight.to_dense(), weakref.ref(module), [weight.stored.serial]
+        dense, known = weight.to_dense(), [weight.stored.serial]
 
     def write_back() -> None:
-        if (layer := owner()) is not None and (now := packed_weight(layer)) is not None:
+        if (module := owner()) is not None and (now := packed_weights(module).get(name)) is not None:
             if now.stored.serial != known[0]:
                 refuse_change()
             _repack(now, dense)
             known[0] = now.stored.serial
 
-    state[key] = Unpacked.of(dense, write_back, state[key])
+    return Unpacked.of(dense, write_back, entry)
 
 
 def _take_dense(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
-    weight, new = packed_weight(module), state.get(f"{prefix}weight")
-    if weight is not None and isinstance(new, Tensor) and new.shape == weight.shape:
-        dense = new.to_dense() if isinstance(new, PackedWeight) else new
-        _repack(weight, dense if metadata.get("assign_to_params_buffers") else dense.to(weight))
-        state[f"{prefix}weight"] = weight
+    for name, weight in packed_weights(module).items():
+        if isinstance(new := state.get(prefix + name), Tensor) and new.shape == weight.shape:
+            dense = new.to_dense() if isinstance(new, PackedWeight) else new
+            _repack(weight, dense if metadata.get("assign_to_params_buffers") else dense.to(weight))
+            state[prefix + name] = weight

@@ -1,4 +1,4 @@
-"""Puts the rows of several packed matrices under one another, without unpacking them."""
+"""Puts the rows of several packed matrices under one another, and takes some out of one."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._formats.base import StoredWeight
+from zeroskip._formats.packing import store
 from zeroskip._formats.two_four import TwoFourWeight
 from zeroskip._formats.vector import VectorWeight
 
@@ -54,6 +55,21 @@ def side_by_side(weights: Sequence[StoredWeight]) -> list[StoredWeight]:
         type(each)(each.shape, each.pattern, {**each.parts, "values": piece})
         for each, piece in zip(weights, pieces, strict=True)
     ]
+
+
+def some_rows(weight: StoredWeight, start: int, stop: int) -> StoredWeight:
+    """Made once. At 2:4, where a second copy would outweigh the dense weight, it shares the values."""
+
+    def build() -> StoredWeight:
+        pattern = "2:4" if type(weight) is TwoFourWeight else None if weight.is_sparse else "dense"
+        part = store(weight.to_dense()[start:stop], pattern)
+        own, whole = part.parts["values"], weight.parts["values"][start:stop]
+        if whole.data_ptr() % 128 == weight.parts["values"].data_ptr() % 128 and torch.equal(own, whole):
+            part.parts["values"] = whole
+        part.saves_memory = weight.saves_memory
+        return part
+
+    return weight.derive(("rows", start, stop), build)
 
 
 def _rejoined(pieces: Sequence[Tensor]) -> Tensor:

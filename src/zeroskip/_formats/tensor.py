@@ -1,6 +1,7 @@
 """The packed weight as a tensor. It stands where the dense one stood, and PyTorch's ops dispatch on it."""
 
 import copy
+import itertools
 import json
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from zeroskip._formats.base import StoredWeight
 from zeroskip._formats.packing import FORMATS, Form, from_parts, store
 from zeroskip._formats.patterns import parse_pattern
 from zeroskip._formats.unpacked import Unpacked, refuse_change
+from zeroskip._model.reshape import Reshape
 from zeroskip._runtime import subclass
 from zeroskip._runtime.subclass import never_traced, tree_map_only, without_overrides
 
@@ -69,15 +71,20 @@ class Description(NamedTuple):
 
 
 class PackedWeight(Tensor):
-    """A Linear or Conv2d weight without its zeros, as `pack` returns it. It never changes.
+    """A layer's weight without its zeros, as `pack` returns it. It never changes.
 
-    `F.linear`, `F.conv2d` and a product with its transpose run it packed. Any other use unpacks it.
+    `F.linear`, `F.conv1d`, `F.conv2d` and a product with its transpose run it packed. Any other use
+    unpacks it.
     """
 
     stored: StoredWeight
     description: str
     is_transposed: bool
     """Whether it is [in, out], as GPT-2 keeps it."""
+    reshape_to: Reshape | None
+    """For a layer whose tensor is neither a matrix nor a Conv2d's."""
+    rows: tuple[int, int] | None
+    """The range of a matrix's rows that it is a view of."""
     inner_names: Sequence[str] = ()
     recent: Any
     """Repeats the last call of `F.linear` for less, or gives None if its arguments are not alike."""
@@ -91,13 +98,17 @@ class PackedWeight(Tensor):
         description: str | None = None,
         is_transposed: bool = False,
         strides: Sequence[int] | None = None,
+        reshape_to: Reshape | None = None,
+        rows: tuple[int, int] | None = None,
     ) -> Any:
         if isinstance(source, Tensor):  # Offloading libraries rebuild a parameter by calling its class.
             return nn.Parameter(source.packed if isinstance(source, Unpacked) else source, requires_grad)
-        shape = source.shape[::-1] if is_transposed else source.shape
+        shape = tuple(source.shape) if rows is None else (rows[1] - rows[0], source.shape[1])
+        shape = reshape_to.module_shape if reshape_to else shape[:: -1 if is_transposed else 1]
         with torch.inference_mode(False):  # It may be a view of a weight that was made outside that mode.
             weight: Any = subclass.make_wrapper(cls, shape, strides, dtype=source.dtype, device=source.device)
         weight.stored, weight.is_transposed, weight.recent = source, is_transposed, None
+        weight.reshape_to, weight.rows = reshape_to, rows
         weight.description = description or describe(source)
         weight.inner_names = [f"inner_{name}" for name in source.part_names]
         vars(weight).update({f"inner_{name}": part for name, part in source.parts.items()})
@@ -127,7 +138,9 @@ class PackedWeight(Tensor):
 
     def to_dense(self) -> Tensor:  # type: ignore[override]
         dense = self.stored.to_dense()
+        dense = dense if self.rows is None else dense[slice(*self.rows)]
         dense = dense.t() if self.is_transposed else dense
+        dense = self.reshape_to.to_module(dense) if self.reshape_to else dense
         if dense.stride() == self.stride():
             return dense
         return dense.new_empty_strided(dense.shape, self.stride()).copy_(dense)
@@ -142,7 +155,12 @@ class PackedWeight(Tensor):
         """Another tensor like this one, perhaps around other values."""
         description = self.description if stored is None else describe(stored, self.tuning)
         own = {"description": description, "is_transposed": self.is_transposed, "strides": self.stride()}
+        own |= {"reshape_to": self.reshape_to, "rows": self.rows}
         return PackedWeight(stored or self.stored, **own | changes)
+
+    def unshaped(self) -> "PackedWeight":
+        """As the weight of a Linear or a Conv2d."""
+        return self.like(reshape_to=None, is_transposed=False, strides=None)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({self.pattern}, shape={tuple(self.shape)}, {self.dtype}, {self.device})"
@@ -157,16 +175,18 @@ class PackedWeight(Tensor):
         parts = {k: v.clone() if v.untyped_storage().nbytes() > v.nbytes else v for k, v in parts.items()}
         return _unpickle, (parts, context, self.stride(), isinstance(self, nn.Parameter))
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, bool]]:
-        return list(self.inner_names), (self.description, self.is_transposed)
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        reshape = self.reshape_to and tuple(self.reshape_to)
+        return list(self.inner_names), (self.description, self.is_transposed, reshape, self.rows)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, strides: Any) -> Any:
-        description, is_transposed = context
+        description, is_transposed, reshape, rows = context
         name, pattern, shape, saves_memory, _ = Description.parse(description)
         parts = {key.removeprefix("inner_"): part for key, part in inner.items()}
         stored = FORMATS[name](shape, parse_pattern(pattern), parts, saves_memory)
-        return PackedWeight(stored, description=description, is_transposed=is_transposed, strides=strides)
+        view = {"is_transposed": is_transposed, "reshape_to": reshape and Reshape(*reshape), "rows": rows}
+        return PackedWeight(stored, description=description, strides=strides, **view)
 
     @classmethod
     @never_traced
@@ -260,6 +280,19 @@ def _transposed(weight: PackedWeight, *axes: Any) -> Any:
     return weight.like(is_transposed=not weight.is_transposed, strides=weight.stride()[::-1])
 
 
+def _split(weight: PackedWeight, sizes: Any, axis: int = 0) -> Any:
+    """Attention takes q, k and v apart so, where they have different inputs."""
+    if weight.ndim != 2 or axis % 2 or weight.is_transposed or weight.rows:
+        return NotImplemented
+    pieces = torch.empty(weight.shape[0], device="meta").split(sizes)
+    ends = itertools.accumulate(map(len, pieces), initial=0)
+    return (
+        [weight.like(rows=rows) for rows in itertools.pairwise(ends)]
+        if all(map(len, pieces))
+        else NotImplemented
+    )
+
+
 def _copy(target: Tensor, source: Tensor, *_: Any) -> Any:
     """Loading a state dict ends by copying the new packed weight onto itself."""
     return target if target is source else NotImplemented
@@ -301,6 +334,8 @@ _OWN_OPS: dict[Any, Callable[..., Any]] = {
     aten.t.default: _transposed,
     aten.transpose.int: _transposed,
     aten.permute.default: lambda w, axes: _transposed(w) if axes[0] % 2 else NotImplemented,
+    aten.split.Tensor: _split,
+    aten.split_with_sizes.default: _split,
     aten.copy_.default: _copy,
 }
 HANDLERS[Tensor.data.__set__] = set_data  # type: ignore[attr-defined]

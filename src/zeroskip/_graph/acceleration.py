@@ -21,7 +21,8 @@ from zeroskip._graph.weights import check_loaded, layer_weights
 from zeroskip._io.request import Request, describe_example
 from zeroskip._model.agreement import relative_error, repeatable
 from zeroskip._model.batches import Arguments, copied, example_arguments, model_device, model_dtype
-from zeroskip._model.layers import Model, copy_model
+from zeroskip._model.copies import Model, copy_model
+from zeroskip._model.offload import offloaded_tensors
 from zeroskip._ops.tuning import expire_disturbed
 from zeroskip._runtime.timer import race
 
@@ -118,7 +119,9 @@ class _Search:
 
     def _plan(self, example: Arguments, sizes: Sequence[Any], may_unpack: bool) -> None:
         calls, self._expected = observe_calls(self._source, feeding(example))
-        graphs = observe_graphs(self._source, feeding(example), self._dense_capture)
+        # An offloaded model swaps its parameters as it runs, which no graph can follow.
+        is_offloaded = offloaded_tensors(self._source)
+        graphs = [] if is_offloaded else observe_graphs(self._source, feeding(example), self._dense_capture)
         self._has_graphs = any(len(each.graph.nodes) for each in graphs)
         self._compiles = self._request.compile and any(
             gains_by_compiling(graph, {node for step in steps for node in step.nodes})

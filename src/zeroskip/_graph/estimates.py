@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property, lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from zeroskip._kernels import DENSE
 from zeroskip._kernels.layout import Layout
 from zeroskip._model.agreement import repeatable
 from zeroskip._model.batches import Forward, copied, model_device, model_dtype, move, run_batch
-from zeroskip._model.layers import copy_model
+from zeroskip._model.copies import copy_model
 from zeroskip._pruning import Timings, mask
 from zeroskip._runtime.timer import race
 
@@ -90,15 +91,34 @@ class Estimator:
     @cached_property
     def dense_microseconds(self) -> float:
         """The whole dense model at its best here: fused or not, and on a GPU replayed as a graph."""
+        return min(self._race(self._dense_models))
+
+    def speedup_of(self, pruned: nn.Module) -> float:
+        """At least 1, since `accelerate` leaves a model dense rather than slow it down."""
+        weights = layer_weights(pruned := copy_model(pruned, share_weights=True).requires_grad_(False))
+        plans = self.plan(weights)
+        if not any(step.sizes[0].chosen.form == "sparse" for plan in plans for step in plan.steps):
+            return 1.0
+        ours, *dense = self._race([self._fused(pruned, plans, weights), *self._dense_models])
+        return max(1.0, min(dense) / ours)
+
+    @cached_property
+    def _dense_models(self) -> list[nn.Module]:
         fused, plain = (copy_model(self._model, share_weights=True) for _ in range(2))
-        install(fused, self._dense_plan, self._dense_weights, "speed")
-        device = model_device(plain)
-        for model in (fused, plain) if device.type == "cuda" else (fused,):
-            CapturedForward(
-                model, Capture((), Mode(), device.type == "cuda") if model is fused else self._capture
-            )
+        if self._capture.replays_any_shape:
+            CapturedForward(plain, self._capture)
+        return [self._fused(fused, self._dense_plan, self._dense_weights), plain]
+
+    def _fused(
+        self, model: nn.Module, plans: Sequence[GroupPlan], weights: Mapping[str, LayerWeight]
+    ) -> nn.Module:
+        install(model, plans, weights, "speed")
+        CapturedForward(model, Capture((), Mode(), self._capture.replays_any_shape))
+        return model
+
+    def _race(self, models: Sequence[nn.Module]) -> list[float]:
         with repeatable(), torch.no_grad():
-            return min(race([lambda: self._feed(fused), lambda: self._feed(plain)], device))
+            return race([partial(self._feed, model) for model in models], model_device(self._model))
 
     @cached_property
     def dense_times(self) -> dict[str, float]:
@@ -127,7 +147,8 @@ class Estimator:
             return self._calls[name].count * sum(times) / len(times)
 
         names = _GPU_PATTERNS if model_device(self._model).type == "cuda" else _CPU_PATTERNS
-        return Timings([parse_pattern(name) for name in names], layer, self.rest, self.dense_microseconds)
+        patterns = [parse_pattern(name) for name in names]
+        return Timings(patterns, layer, self.rest, self.speedup_of, self.dense_microseconds)
 
     @cached_property
     def _planner(self) -> Planner:
@@ -197,10 +218,14 @@ def timings_for_pruning(
     device: torch.device | str | None,
     dtype: torch.dtype | None,
 ) -> Timings:
+    def placed(model: nn.Module) -> nn.Module:
+        return copy_model(model, share_weights=True).to(device=device, dtype=dtype)
+
     try:
-        model = copy_model(model, share_weights=True).to(device=device, dtype=dtype)
+        model = placed(model)
         batch = move(batch, model_device(model), model_dtype(model) if dtype or forward is None else None)
-        return Estimator(model, lambda each: run_batch(each, copied(batch), forward)).timings()
+        timings = Estimator(model, lambda each: run_batch(each, copied(batch), forward)).timings()
+        return replace(timings, speedup_of=lambda pruned: timings.speedup_of(placed(pruned)))
     except torch.OutOfMemoryError as error:
         raise ZeroskipError(
             "the pattern 'auto' times the whole model, which does not fit on the device. "

@@ -12,7 +12,7 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight
 from zeroskip._formats.parameters import packed_weight
 from zeroskip._graph.capture import CapturedForward
-from zeroskip._graph.record import DECISION, Decision, record_of, state_of
+from zeroskip._graph.record import Decision, decision_of, record_of, state_of
 from zeroskip._graph.weights import sparsity_of
 from zeroskip._html import Bar
 from zeroskip._kernels import DENSE
@@ -93,7 +93,7 @@ def explain(model: nn.Module) -> Explanation:
     captured = [m for m in model.modules() if isinstance(vars(m).get("forward"), CapturedForward)]
     is_part = record_of(model) is None and not captured
     fused = {each for owner in ([model] if is_part else captured) for each in owner.modules()}
-    planned = [layer for layer in find_layers(model) if DECISION in vars(layer.module)]
+    planned = [layer for layer in find_layers(model) if decision_of(layer)]
     layers = [_explain_layer(layer, layer.module in fused) for layer in planned]
     record = next(filter(None, map(record_of, model.modules())), None)
     if not layers and record is None:
@@ -104,10 +104,8 @@ def explain(model: nn.Module) -> Explanation:
     timed = [layer for layer in layers if layer.microseconds is not None]
     tensors = itertools.chain(model.parameters(), model.buffers())
     plain_bytes = sum(tensor.nbytes for tensor in tensors if not isinstance(tensor, PackedWeight))
-    swapped = [
-        own for own, layer in zip(layers, planned, strict=True) if packed_weight(layer.module) is not None
-    ]
-    is_current = all(state_of(each.module) == vars(each.module)[DECISION].state for each in planned)
+    swapped = [own for own, layer in zip(layers, planned, strict=True) if packed_weight(layer) is not None]
+    is_current = all(state_of(each) == decision_of(each).state for each in planned)
     captures = [vars(owner)["forward"].capture for owner in captured]
     return Explanation(
         layers,
@@ -127,9 +125,9 @@ def explain(model: nn.Module) -> Explanation:
 
 
 def _explain_layer(layer: Layer, is_captured: bool) -> LayerExplanation:
-    weight, packed, made = layer.weight, packed_weight(layer.module), vars(layer.module)[DECISION]
-    kernel, sparsity = _running_kernel(packed, made), sparsity_of(weight)
-    if state_of(layer.module) != made.state or kernel != made.kernel:
+    weight, packed, made = layer.weight, packed_weight(layer), decision_of(layer)
+    kernel, sparsity = _running_kernel(packed, made) if layer.has_kernels else DENSE, sparsity_of(weight)
+    if state_of(layer) != made.state or kernel != made.kernel:
         pattern = packed.pattern if packed is not None and packed.stored.is_sparse else made.pattern
         reason = "not timed since it was moved, cast or given another weight"
         if kernel == DENSE and packed is not None and packed.stored.is_sparse:

@@ -15,6 +15,7 @@ from zeroskip._graph.observation import feeding
 from zeroskip._graph.record import plain_twin
 from zeroskip._graph.weights import LayerWeight, layer_weights
 from zeroskip._model.batches import example_arguments
+from zeroskip._model.copies import without_device_map
 from zeroskip._progress import track
 from zeroskip._pruning.masks import Target, parse_target
 from zeroskip._pruning.targets import select_layers
@@ -94,6 +95,7 @@ def inspect(model: nn.Module, example: Any, patterns: Iterable[Any]) -> Inspecti
     targets = _targets(patterns)
     with torch.inference_mode(False), torch.no_grad():
         model = plain_twin(model).eval()
+        model = without_device_map(model)
         select_layers(model, None, (), ())  # A model with no layer, or with unsound weights, fails here.
         estimator = None if example is None else Estimator(model, feeding(example_arguments(example)))
         weights = layer_weights(model) if estimator is None else estimator.weights

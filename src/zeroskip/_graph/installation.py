@@ -9,9 +9,10 @@ from zeroskip._formats.parameters import pack_layer, unpack_layer
 from zeroskip._formats.tensor import Tuning
 from zeroskip._graph.observation import avoid_fast_paths
 from zeroskip._graph.planning import GroupPlan, Measured, StepPlan
-from zeroskip._graph.record import DECISION, Decision, state_of
+from zeroskip._graph.record import DECISIONS, Decision, state_of
 from zeroskip._graph.weights import LayerWeight
 from zeroskip._kernels import DENSE, FAMILIES
+from zeroskip._model.layers import Layer, find_layers
 
 
 def install(
@@ -27,27 +28,29 @@ def install(
     for group in plans:
         for plan in group.steps:
             places[plan.step.name].append((plan, group.layout))
-    for name, weight in weights.items():
-        module, own = model.get_submodule(name), places[name]
+    for layer in find_layers(model):
+        weight, own = weights[layer.name], places[layer.name]
         if not keep_dense and any(not plan.is_plain for plan, _ in own):
-            _pack(module, weight, own[0][0], own[0][1] if len({layout for _, layout in own}) == 1 else None)
+            _pack(layer, weight, own[0][0], own[0][1] if len({layout for _, layout in own}) == 1 else None)
         elif not own and goal == "memory" and weight.obstacle is None and weight.sparse is not None:
-            pack_layer(module, weight.for_running("sparse"))
+            pack_layer(layer, weight.for_running("sparse"))
         else:
-            unpack_layer(module)
+            unpack_layer(layer.module, layer.attribute)
         decision = _planned(weight, own[0][0], goal, keep_dense) if own else _unplanned(weight, goal)
-        vars(module)[DECISION] = decision._replace(state=state_of(module))
+        vars(layer.module).setdefault(DECISIONS, {})[layer.attribute] = decision._replace(
+            state=state_of(layer)
+        )
     if not keep_dense:
         avoid_fast_paths(model)
 
 
-def _pack(module: nn.Module, weight: LayerWeight, plan: StepPlan, layout: str | None) -> None:
+def _pack(layer: Layer, weight: LayerWeight, plan: StepPlan, layout: str | None) -> None:
     is_sparse = weight.sparse is not None and any(choice.form != "dense" for choice in plan.choices)
     own = "sparse" if is_sparse else "dense"
     choices = tuple(choice._replace(form=None) if choice.form == own else choice for choice in plan.choices)
     stack_kernel = next((size.chosen.kernel for size in plan.sizes if size.is_stacked), None)
     tuning = Tuning(plan.step.y.device.type, plan.step.y.dtype.itemsize, choices, layout, stack_kernel)
-    pack_layer(module, weight.for_running("sparse" if is_sparse else "dense"), tuning)
+    pack_layer(layer, weight.for_running("sparse" if is_sparse else "dense"), tuning)
 
 
 def _planned(weight: LayerWeight, plan: StepPlan, goal: str, keep_dense: bool) -> Decision:
@@ -74,8 +77,12 @@ def _planned(weight: LayerWeight, plan: StepPlan, goal: str, keep_dense: bool) -
 
 
 def _unplanned(weight: LayerWeight, goal: str) -> Decision:
+    is_packed = goal == "memory" and weight.obstacle is None and weight.sparse is not None
+    if weight.obstacle is None and not weight.layer.has_kernels:
+        how = "unpacked on each call" if is_packed else "left as it is"
+        return Decision(weight.pattern, DENSE, f"{how}: no sparse kernel runs this kind of layer")
     cause = weight.obstacle or "the example does not multiply by its weight as it is"
-    if goal == "memory" and weight.obstacle is None and weight.sparse is not None:
+    if is_packed:
         return Decision(weight.pattern, "any", f"packed but not timed: {cause}")
     return Decision(weight.pattern, DENSE, f"left as it is: {cause}")
 

@@ -18,7 +18,9 @@ from zeroskip._graph.specs import Spec
 from zeroskip._graph.steps import Step, find_steps, geometry_of
 from zeroskip._model.agreement import repeatable
 from zeroskip._model.batches import Arguments, copied
-from zeroskip._model.layers import Layer, copy_model, find_layers
+from zeroskip._model.copies import copy_model
+from zeroskip._model.layers import Layer, find_layers
+from zeroskip._ops.functional import as_2d
 
 MANY_ZEROS = 0.25
 """Of an input's values, the share of zeros from which a kernel that skips them is worth timing."""
@@ -91,7 +93,7 @@ def observe_graphs(model: nn.Module, feed: Feed, capture: Capture) -> list[Subgr
     """A graph that alike blocks share is listed once for each. A copy of the model runs, in `capture`."""
     twin, found = copy_model(model, share_weights=True), dict[Hashable, Subgraph]()
     layers = [layer for layer in find_layers(twin) if layer.is_plain]
-    names = {(id(layer.module.weight), layer.is_transposed): layer.name for layer in layers}
+    names = {(id(layer.parameter), layer.is_transposed): layer.name for layer in layers}
 
     def listener(module: GraphModule, args: Sequence[Any]) -> None:
         if (key := (module, *(id(each) for each in args if isinstance(each, nn.Parameter)))) not in found:
@@ -115,7 +117,7 @@ def _identity(weight: Any) -> Hashable:
     if isinstance(weight, PackedWeight):
         return weight.stored.serial, weight.is_transposed
     is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
-    return (weight.data_ptr(), weight.shape, weight.stride()) if is_plain else id(weight)
+    return (weight.data_ptr(), weight.shape, weight.stride()[:2]) if is_plain else id(weight)
 
 
 class _Watcher(TorchFunctionMode):
@@ -124,10 +126,11 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, layers: Sequence[Layer], hooks: ExitStack) -> None:
         super().__init__()
         self.calls: dict[str, LayerCall] = {}
+        layers = [layer for layer in layers if layer.has_kernels]
         self._weights = {layer.name: layer.weight for layer in layers}
         self._names = {_identity(self._weights[layer.name]): layer.name for layer in layers if layer.is_plain}
         self._running: str | None = None
-        for layer in layers:
+        for layer in (each for each in layers if each.attribute == "weight"):
             hooks.enter_context(layer.module.register_forward_pre_hook(self._entering(layer.name)))
             hooks.enter_context(layer.module.register_forward_hook(self._entering(None)))
 
@@ -137,12 +140,25 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         y, name = func(*args, **kwargs), getattr(func, "__name__", "")
-        if name in ("linear", "conv2d"):
+        if name in ("linear", "conv1d", "conv2d"):
             given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-            self._note(given.get("input"), given.get("weight"), given.get("bias"), y, (args, kwargs))
+            x, weight, bias = map(given.get, ("input", "weight", "bias"))
+            if name != "conv1d":
+                self._note(x, weight, bias, y, (args, kwargs))
+            elif isinstance(x, Tensor) and isinstance(weight, Tensor):
+                geometry = as_2d(
+                    *args[3:], **{k: v for k, v in kwargs.items() if k not in ("input", "weight", "bias")}
+                )
+                maps = weight.unshaped() if isinstance(weight, PackedWeight) else weight.unsqueeze(2)
+                self._note(x.unsqueeze(-2), maps, bias, y.unsqueeze(-2), ((x, weight, bias, *geometry), {}))
         elif name in ("matmul", "mm", "addmm") and len(args) == 2 + (name == "addmm") and args[-1].ndim == 2:
             self._note(args[-2], args[-1].t(), args[0] if name == "addmm" else None, y)
         elif name == "multi_head_attention_forward" and len(args) > 12:
+            apart = [kwargs.get(f"{each}_proj_weight") for each in "qkv"]
+            for x, weight in zip(args, [args[5]] if args[5] is not None else apart, strict=False):
+                tokens, rows = x.flatten(0, -2), len(weight)
+                bias = None if args[6] is None else args[6][:rows]
+                self._note(tokens, weight, bias, y[0].new_empty(len(tokens), rows))
             flat = y[0].flatten(0, -2)  # Its output projection is square, so this stands for the input too.
             self._note(flat, args[11], args[12], flat)
         return y

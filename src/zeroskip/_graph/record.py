@@ -5,17 +5,19 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from zeroskip._formats.parameters import packed_weight, unpack_layer
+from zeroskip._formats.parameters import packed_weight, packed_weights, unpack_layer
 from zeroskip._graph.capture import CapturedForward
 from zeroskip._graph.observation import no_fast_path
 from zeroskip._graph.specs import CallSpec
 from zeroskip._io.request import Request
-from zeroskip._model.layers import Model, copy_model, resolve_masks
+from zeroskip._model.copies import Model, copy_model
+from zeroskip._model.layers import Layer
+from zeroskip._model.tensors import resolve_masks
 
 RECORD = "_zeroskip_record"
 """The attribute of the model."""
-DECISION = "_zeroskip_decision"
-"""The attribute of each layer, packed or not."""
+DECISIONS = "_zeroskip_decisions"
+"""The attribute of each layer's module, packed or not: a dict by the weight's name there."""
 
 
 @dataclass
@@ -42,13 +44,13 @@ class Decision(NamedTuple):
     """It holds for as long as `state_of` the layer is this."""
 
 
-def state_of(layer: nn.Module) -> Any:
-    weight, packed = layer._parameters.get("weight"), packed_weight(layer)
-    return weight is not None and (
-        weight.device.type,
-        weight.dtype,
-        packed is not None and packed.description,
-    )
+def state_of(layer: Layer) -> Any:
+    weight, packed = layer.parameter, packed_weight(layer)
+    return weight.device.type, weight.dtype, packed is not None and packed.description
+
+
+def decision_of(layer: Layer) -> Any:
+    return vars(layer.module).get(DECISIONS, {}).get(layer.attribute)
 
 
 def record_of(model: nn.Module) -> Record | None:
@@ -56,7 +58,7 @@ def record_of(model: nn.Module) -> Record | None:
 
 
 def is_accelerated(model: nn.Module) -> bool:
-    return any(packed_weight(module) is not None or DECISION in vars(module) for module in model.modules())
+    return any(packed_weights(module) or DECISIONS in vars(module) for module in model.modules())
 
 
 def make_plain(model: nn.Module) -> None:
@@ -64,7 +66,7 @@ def make_plain(model: nn.Module) -> None:
     resolve_masks(model)
     for module in model.modules():
         unpack_layer(module)
-        vars(module).pop(DECISION, None)
+        vars(module).pop(DECISIONS, None)
         for key in [key for key, hook in module._forward_pre_hooks.items() if hook is no_fast_path]:
             del module._forward_pre_hooks[key]
         if isinstance(forward := vars(module).get("forward"), CapturedForward):

@@ -38,7 +38,7 @@ def packed_steps(graph: Graph) -> list[Step]:
         step
         for step in find_steps(graph)
         if isinstance(weight := value_of(step.weight[0]), PackedWeight)
-        and weight.is_transposed == step.weight[1]
+        and (weight.is_transposed, weight.reshape_to, weight.rows) == (step.weight[1], None, None)
     ]
 
 

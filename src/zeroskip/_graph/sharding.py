@@ -56,14 +56,15 @@ class ColumnShard(nn.Module):
 @torch.no_grad()
 def shard(module: nn.Module, group: Any, dim: int, gather: bool) -> nn.Module:
     kind = layer_kind(module) if isinstance(module, nn.Module) else None
-    if kind is None or kind == "conv2d":
+    if kind not in ("linear", "gpt2_conv1d"):
         raise ZeroskipError(f"shard splits a Linear, packed or not, and this is a {type(module).__name__}.")
+    layer = Layer("", module, kind)
     base = next(each for each in type(module).__mro__ if each is nn.Linear or each.__name__ == "Conv1D")
     has_own_code = type(module).forward is not vars(base)["forward"]
     if (
         reason := f"{type(module).__name__} has a forward of its own"
         if has_own_code
-        else why_unpackable(module)
+        else why_unpackable(layer)
     ):
         raise ZeroskipError(f"this layer cannot be split: {reason}.")
     if dim not in (0, 1):
@@ -75,8 +76,7 @@ def shard(module: nn.Module, group: Any, dim: int, gather: bool) -> nn.Module:
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ZeroskipError("this process is not in the group. Call shard only on the group's own ranks.")
-    layer = Layer("", module, kind)
-    own = packed_weight(module)
+    own = packed_weight(layer)
     packed = in_form(layer.weight, "sparse") if own is None else own.stored
     weight, bias = packed.to_dense(), layer.bias
     if dim == 0 and gather and packed.pattern.kind == "shuffled":
@@ -111,7 +111,7 @@ def _linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
     local = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     if bias is not None:
         local.bias = nn.Parameter(bias.clone(), requires_grad=False)
-    pack_layer(local, in_form(weight, "sparse"))
+    pack_layer(Layer("", local, "linear"), in_form(weight, "sparse"))
     return local
 
 

@@ -173,7 +173,10 @@ def _open_attention(node: Node) -> bool:
     tokens, batch, *rest = (y := used[0].meta["spec"]).shape
     if not rest:
         return False
-    mixed = _before(node, self_attention, x, in_weight, in_bias, heads)
+    joint = _before(node, F.linear, turned := _before(node, torch.transpose, x, 0, 1), in_weight, in_bias)
+    turned.meta = {"spec": (source := node.all_input_nodes[0].meta["spec"]).transposed()}
+    joint.meta = {"spec": y.resized((batch, tokens, 3 * source.shape[-1]), "standard", True)}
+    mixed = _before(node, self_attention, joint, heads)
     projected = _before(node, F.linear, mixed, weight, bias)
     for each in (mixed, projected):
         each.meta = {"spec": y.resized((batch, tokens, *rest), "standard", True)}
@@ -182,9 +185,8 @@ def _open_attention(node: Node) -> bool:
     return True
 
 
-def self_attention(x: Tensor, weight: Tensor, bias: Tensor | None, heads: int) -> Tensor:
-    """Up to the output projection. It takes the tokens first, and gives the batch first."""
-    projected = F.linear(x.transpose(0, 1), weight, bias)
+def self_attention(projected: Tensor, heads: int) -> Tensor:
+    """Between the two projections, with the batch first."""
     query, key, value = projected.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
     return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
 

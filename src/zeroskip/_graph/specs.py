@@ -37,7 +37,9 @@ class Spec:
         return math.prod(self.shape[:-1]) == 1
 
     def transposed(self) -> "Spec":
-        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+        """With its first two axes swapped."""
+        shape, strides = ((*each[1::-1], *each[2:]) for each in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
 
     def has_layout(self, is_linear: bool) -> bool:
         """Whether converting to the name of its layout restores its strides."""

@@ -10,6 +10,7 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._formats import Form, PackedWeight, StoredWeight, in_form
 from zeroskip._formats.parameters import packed_weight, why_unpackable
 from zeroskip._model.layers import Layer, find_layers, tied_weights
+from zeroskip._model.offload import offloaded_tensors
 
 
 class LayerWeight:
@@ -25,7 +26,7 @@ class LayerWeight:
     @cached_property
     def sparse(self) -> StoredWeight | None:
         """None where too little of the weight is zero."""
-        if (own := packed_weight(self.layer.module)) is not None:
+        if (own := packed_weight(self.layer)) is not None:
             return own.stored
         weight = self.layer.weight
         if type(weight) is not Tensor or not weight.is_floating_point() or not self.sparsity > 0:
@@ -67,8 +68,9 @@ def sparsity_of(weight: Tensor) -> float:
 
 
 def check_loaded(model: nn.Module) -> None:
+    offloaded = offloaded_tensors(model)
     for name, parameter in model.named_parameters():
-        if parameter.is_meta:
+        if parameter.is_meta and name not in offloaded:
             raise ZeroskipError(f"{name!r} is on the meta device and has no values. Load the model first.")
 
 
@@ -77,6 +79,8 @@ def layer_weights(model: nn.Module, *, saves_memory: bool = False) -> dict[str, 
     ties = tied_weights(model)
 
     def obstacle(layer: Layer) -> str | None:
-        return f"tied to {ties[layer.name]}" if layer.name in ties else why_unpackable(layer.module)
+        if layer.parameter.is_meta:
+            return "a device_map offloads it"
+        return f"tied to {ties[layer.name]}" if layer.name in ties else why_unpackable(layer)
 
     return {layer.name: LayerWeight(layer, obstacle(layer), saves_memory) for layer in find_layers(model)}

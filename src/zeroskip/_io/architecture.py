@@ -42,7 +42,7 @@ def describe_layers(model: nn.Module) -> dict[str, dict[str, Any]]:
 
 def _describe(layer: nn.Module) -> dict[str, Any]:
     description: dict[str, Any] = {"class": type(layer).__name__.removeprefix("Parametrized")}
-    if isinstance(layer, nn.Conv2d):
+    if isinstance(layer, nn.modules.conv._ConvNd):
         for name in ("stride", "padding", "dilation", "groups", "padding_mode"):
             value = getattr(layer, name)
             description[name] = [int(each) for each in value] if isinstance(value, tuple | list) else value

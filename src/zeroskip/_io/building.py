@@ -15,7 +15,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._model.layers import live_masks
+from zeroskip._model.tensors import live_masks
 
 # An RNN keeps `_flat_weights` in step with its parameters.
 _FILLED = ("_parameters", "_buffers", "_modules", "_flat_weights")

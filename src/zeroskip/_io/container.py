@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import stat
@@ -21,8 +22,9 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._formats import StoredWeight, from_parts
 from zeroskip._io.matrix_entries import MOST_ELEMENTS
 from zeroskip._io.request import dtype_name
+from zeroskip._model.reshape import Reshape
 
-VERSION = 1
+VERSION = 2
 _MOST_HEADER_BYTES = 2**23
 """And a hundredth of the file, since a large model has many tensors to list."""
 
@@ -87,10 +89,10 @@ class Container:
             raise ZeroskipError(
                 "zeroskip.save did not write it. For a checkpoint use zeroskip.read_checkpoint."
             )
-        if metadata[_VERSION_KEY] != str(VERSION):
+        if metadata[_VERSION_KEY] not in map(str, range(1, VERSION + 1)):
             raise ZeroskipError(
-                f"its format version is {metadata[_VERSION_KEY][:20]!r}, and this release reads version "
-                f"{VERSION}. Upgrade zeroskip."
+                f"its format version is {metadata[_VERSION_KEY][:20]!r}, and this release reads up to "
+                f"version {VERSION}. Upgrade zeroskip."
             )
         text = metadata.get(_MANIFEST_KEY, "")
         if metadata.get(_DIGEST_KEY) != _digest(text):
@@ -130,6 +132,16 @@ class Container:
                 f"in the packed weight {name!r}, {error}. Upgrade zeroskip, or save it again."
             ) from error
 
+    def reshape(self, name: str) -> Reshape:
+        """Of a packed entry."""
+        packed = self.manifest["tensors"][name]["packed"]
+        shape, groups = tuple(packed["shape"]), packed.get("groups", 1) * bool(packed["transposed"])
+        own = tuple(packed.get("module_shape") or shape[:: -1 if groups else 1])
+        is_whole = all(type(size) is int and size >= 0 for size in (*own, groups))
+        if not is_whole or math.prod(own) != math.prod(shape) or shape[0] % (groups or 1):
+            raise damaged(f"the shapes of {name!r} do not agree")
+        return Reshape(own, shape, groups)
+
     def state_dict(self) -> dict[str, Tensor]:
         """Unpacked, for a reader that has no model to put it in."""
         entries = self.manifest["tensors"]
@@ -148,8 +160,7 @@ class Container:
             raise ZeroskipError(
                 f"{name!r} claims the shape {list(value.shape)}, and the limit is {MOST_ELEMENTS:,} elements."
             )
-        transposed = self.manifest["tensors"][name]["packed"]["transposed"]
-        return value.to_dense().t().contiguous() if transposed else value.to_dense()
+        return self.reshape(name).to_module(value.to_dense()).contiguous()
 
 
 @contextmanager

@@ -17,7 +17,9 @@ from zeroskip._io.building import model_to_fill, refresh_normed_weights
 from zeroskip._io.container import Container, damaged, open_container, reading_manifest
 from zeroskip._io.request import Request
 from zeroskip._model.batches import model_device, parse_device
-from zeroskip._model.layers import layer_kind, without_live_masks
+from zeroskip._model.copies import without_live_masks
+from zeroskip._model.layers import find_layers
+from zeroskip._model.reshape import Reshape
 from zeroskip._progress import track
 
 Device = torch.device | str | int
@@ -47,6 +49,7 @@ def load_model(
             if unknown := set(devices) - set(dict(model.named_modules(remove_duplicate=False))):
                 raise ZeroskipError(f"device names {min(unknown)!r}, which is not a module of the model.")
             values = {}
+            reshapes = {name: container.reshape(name) for name in entries if "packed" in entries[name]}
             for name, entry in track(entries.items(), "Loading"):
                 if "same_as" not in entry:
                     value, place = container.value(name), _device_of(name, slots.get(name), devices, model)
@@ -57,7 +60,7 @@ def load_model(
         held: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
         held = {_UNDER_MASK.sub(r"\1\2", name): parameter for name, parameter in held.items()} | held
         reset(model)
-        _assign(model, entries, values, held, keep_packed=request is not None)
+        _assign(model, entries, values, reshapes, held, keep_packed=request is not None)
         refresh_normed_weights(model)
     return model, request
 
@@ -78,7 +81,7 @@ def _checked_slots(container: Container, model: nn.Module) -> dict[str, Slot]:
         if "same_as" in entries[first] or entry["role"] not in ("parameter", "buffer", "non_persistent"):
             raise damaged(f"the entry of {name!r} makes no sense")
         packed, slot = entries[first].get("packed"), slots.get(name)
-        shape = packed["shape"][:: -1 if packed["transposed"] else 1] if packed else container.shape(first)
+        shape = list(container.reshape(first).module_shape) if packed else container.shape(first)
         # A buffer that is not persistent may be a cache, which a model makes or grows as it runs.
         if entry["role"] == "non_persistent" and not packed and (slot is None or slot.role == entry["role"]):
             continue
@@ -97,7 +100,8 @@ def _checked_slots(container: Container, model: nn.Module) -> dict[str, Slot]:
     saved = manifest["layers"]
     for name, layer in describe_layers(model).items():
         for key, value in layer.items():
-            if (found := saved.get(name, {}).get(key)) != value:
+            # Version 1 does not list every kind of layer.
+            if (found := saved.get(name, layer).get(key)) != value:
                 raise mismatch(f"layer {name!r} has {key} {found} in the file and {value} in the model")
     return slots
 
@@ -114,9 +118,16 @@ def _device_of(
 
 
 def _assign(
-    model: nn.Module, entries: Any, values: dict[str, Any], held: dict[str, Tensor], *, keep_packed: bool
+    model: nn.Module,
+    entries: Any,
+    values: dict[str, Any],
+    reshapes: Mapping[str, Reshape],
+    held: dict[str, Tensor],
+    *,
+    keep_packed: bool,
 ) -> None:
     slots = tensor_slots(model)
+    layers = {(layer.module, layer.attribute): layer for layer in find_layers(model)}
     filled: set[int] = set()
     holders: dict[str, list[Slot]] = {name: [] for name in values}
     for name, entry in entries.items():
@@ -128,12 +139,11 @@ def _assign(
     for name, own in holders.items():
         value, own = values.pop(name), list(dict.fromkeys(own))
         if isinstance(value, StoredWeight):
-            module, transposed = own[0].module, entries[name]["packed"]["transposed"]
-            is_layer = own[0].attribute == "weight" and layer_kind(module) and len(own) == 1
-            if keep_packed and is_layer and why_unpackable(module) is None:
-                pack_layer(module, value)
+            layer = layers.get(own[0][:2]) if keep_packed and len(own) == 1 else None
+            if layer and why_unpackable(layer) is None and layer.reshape == reshapes[name]:
+                pack_layer(layer, value)
                 continue
-            value = value.to_dense().t().contiguous() if transposed else value.to_dense()
+            value = reshapes[name].to_module(value.to_dense()).contiguous()
         if parameters := [slot.tensor for slot in own if slot.role == "parameter"]:
             value = _refilled(held.pop(name, None), value, parameters[0].requires_grad, filled)
         for slot in own:

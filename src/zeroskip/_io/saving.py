@@ -8,15 +8,17 @@ from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight, StoredWeight, in_form
-from zeroskip._io.architecture import Slot, describe_layers, tensor_slots
+from zeroskip._io.architecture import describe_layers, tensor_slots
 from zeroskip._io.container import write_container
 from zeroskip._io.request import Request
-from zeroskip._model.layers import Layer, layer_kind, without_live_masks
+from zeroskip._model.copies import without_device_map, without_live_masks
+from zeroskip._model.layers import Layer, find_layers
 from zeroskip._progress import track
 
 
 def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
-    model = without_live_masks(model)
+    model = without_live_masks(without_device_map(model))
+    layers = {id(layer.parameter): layer for layer in find_layers(model)}
     _check_state_is_tensors(model)
     entries: dict[str, dict[str, Any]] = {}
     tensors: dict[str, Tensor] = {}
@@ -25,7 +27,9 @@ def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
         entry = entries[name] = {"role": slot.role}
         if (first := first_names.setdefault(id(slot.tensor), name)) != name:
             entry["same_as"] = first
-        elif (packed := _packed(name, slot)) is None:
+        elif (
+            packed := _packed(name, slot.tensor, layer := layers.get(id(slot.tensor)))
+        ) is None or not layer:
             tensors[name] = slot.tensor.to_dense()
         else:
             entry["packed"] = {
@@ -33,7 +37,9 @@ def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
                 "pattern": str(packed.pattern),
                 "shape": list(packed.shape),
                 "parts": list(packed.parts),
-                "transposed": layer_kind(slot.module) == "gpt2_conv1d",
+                "transposed": layer.is_transposed,
+                "groups": layer.groups,
+                "module_shape": list(slot.tensor.shape),
             }
             tensors |= {f"{name}:{part}": tensor.cpu() for part, tensor in packed.parts.items()}
     manifest = {
@@ -45,17 +51,16 @@ def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
     write_container(path, manifest, tensors)
 
 
-def _packed(name: str, slot: Slot) -> StoredWeight | None:
-    """The slot's weight without its zeros, or None if it is to be stored as it is."""
-    tensor, kind = slot.tensor, layer_kind(slot.module)
+def _packed(name: str, tensor: Tensor, layer: Layer | None) -> StoredWeight | None:
+    """The layer's tensor without its zeros, or None if it is to be stored as it is."""
     if tensor.is_meta:
         raise ZeroskipError(f"{name!r} is on the meta device and has no values to save. Load it first.")
     is_plain = type(tensor.data) in (Tensor, PackedWeight) and tensor.layout == torch.strided
     if not is_plain or tensor.is_quantized:
         raise ZeroskipError(f"{name!r} is not an ordinary tensor, so it cannot be saved. Convert it first.")
-    if kind is None or slot.attribute != "weight" or not tensor.is_floating_point() or not tensor.numel():
+    if layer is None or tensor.ndim < 2 or not tensor.is_floating_point() or not tensor.numel():
         return None
-    weight = Layer(name, slot.module, kind).weight
+    weight = layer.reshape.to_weight(tensor.detach())
     if isinstance(weight, PackedWeight) and weight.stored.is_sparse and not weight.is_transposed:
         return weight.stored
     weight = weight.to_dense()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._model.offload import offloaded_tensors
 from zeroskip._runtime.subclass import tree_map
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -101,8 +102,10 @@ def parse_device(device: Any) -> torch.device:
 
 
 def model_device(model: nn.Module) -> torch.device:
-    """Where the model's first tensor lies."""
+    """Where the model's first tensor lies, or is fetched to."""
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    if first is not None and first.is_meta and (places := offloaded_tensors(model)):
+        return torch.device(next(iter(places.values())).hook.execution_device)
     return torch.device("cpu") if first is None else first.device
 
 

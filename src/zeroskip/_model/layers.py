@@ -1,75 +1,124 @@
-"""Which modules of a model are Linear or Conv2d layers, and what their weights really are."""
+"""Which tensors of a model are the weights of layers, and of what kind."""
 
-import copy
-import itertools
+import inspect
+import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, cast
 
-import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
-from torch.nn.utils.prune import BasePruningMethod
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._model.reshape import Reshape
+from zeroskip._model.tensors import current_tensor, stored_tensor
 
-LayerKind = Literal["linear", "conv2d", "gpt2_conv1d"]
-Model = TypeVar("Model", bound=nn.Module)
+LayerKind = Literal[
+    "linear",
+    "gpt2_conv1d",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose",
+    "attention",
+    "recurrent",
+    "experts",
+]
+
+_KINDS: dict[LayerKind, Any] = {
+    "linear": nn.Linear,
+    "conv1d": nn.Conv1d,
+    "conv2d": nn.Conv2d,
+    "conv3d": nn.Conv3d,
+    "conv_transpose": nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d,
+    "attention": nn.MultiheadAttention,
+    "recurrent": nn.RNNBase | nn.RNNCellBase,
+}
+_EXPERTS = re.compile(r"[Ee]xpert|Mo[Ee]|MOE|(^|[._])moe")
 
 
 def layer_kind(module: nn.Module) -> LayerKind | None:
-    """What kind of layer `module` is, subclasses included, or None."""
-    if isinstance(module, nn.Linear):
-        return "linear"
-    if isinstance(module, nn.Conv2d):
-        return "conv2d"
+    """What kind of layer `module` is by its class, subclasses included, or None."""
     # By name, so that transformers need not be imported.
     if hasattr(module, "nf") and any(base.__name__ == "Conv1D" for base in type(module).__mro__):
         return "gpt2_conv1d"
-    return None
+    return next((kind for kind, classes in _KINDS.items() if isinstance(module, classes)), None)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A Linear, a Conv2d or a GPT-2 Conv1D, under its name in the model."""
+    """One weight. It has its module's name, or the tensor's own if that is not `weight`."""
 
     name: str
     module: nn.Module
     kind: LayerKind
+    attribute: str = "weight"
 
     @property
     def weight(self) -> Tensor:
-        """[out, in] or [out, in / groups, height, width], detached, with live masks applied.
+        """[out, in] or [out, in / groups, height, width], detached, as the module's next call would use it.
 
-        For a plain layer this is a view: writing to it changes the layer.
+        For a plain Linear or Conv2d this is a view: writing to it changes the layer.
         """
-        return self.oriented(current_tensor(self.module, "weight"))
+        tensor = current_tensor(self.module, self.attribute)
+        return self._reshape_of(tensor).to_weight(tensor)
+
+    @property
+    def parameter(self) -> Tensor:
+        """What training updates."""
+        return stored_tensor(self.module, self.attribute)
+
+    @property
+    def reshape(self) -> Reshape:
+        return self._reshape_of(self.parameter)
+
+    def _reshape_of(self, tensor: Tensor) -> Reshape:
+        """A Conv1d has a height of 1, a Conv3d's depth is part of its height, and experts are groups."""
+        if len(own := tuple(tensor.shape)) < 2:  # A library has flattened it.
+            return Reshape(own, own)
+        rows, columns, *taps = (own[0] * own[1], own[2]) if self.kind == "experts" else own
+        taps = [math.prod(taps[:-1]), taps[-1]] if taps else []
+        if groups := self.groups * self.is_transposed:
+            rows, columns = groups * columns, rows // groups
+        return Reshape(own, (rows, columns, *taps), groups)
 
     @property
     def bias(self) -> Tensor | None:
-        return None if self.module.bias is None else current_tensor(self.module, "bias")
+        name = self.attribute.replace("weight", "bias")
+        has_bias = name != self.attribute and isinstance(getattr(self.module, name, None), Tensor)
+        return current_tensor(self.module, name) if has_bias else None
+
+    @property
+    def is_conv(self) -> bool:
+        return self.kind.startswith("conv")
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether sparse kernels run this kind of layer."""
+        return self.kind in ("linear", "gpt2_conv1d", "conv1d", "conv2d", "attention")
 
     @property
     def groups(self) -> int:
-        return self.module.groups if isinstance(self.module, nn.Conv2d) else 1
+        """Runs of rows, each with inputs of its own."""
+        if self.kind == "experts":
+            return len(self.parameter)
+        return cast(int, self.module.groups) if self.is_conv else 1
 
     @property
     def is_depthwise(self) -> bool:
-        return isinstance(self.module, nn.Conv2d) and 1 < self.module.groups == self.module.in_channels
+        return self.is_conv and 1 < self.groups == self.module.in_channels
 
     @property
     def is_plain(self) -> bool:
         """Whether the weight is an ordinary parameter, not computed by a hook or a parametrization."""
-        return self.module._parameters.get("weight") is not None
+        return self.module._parameters.get(self.attribute) is not None
 
     @property
     def is_transposed(self) -> bool:
-        """GPT-2's Conv1D stores [in, out]."""
-        return self.kind == "gpt2_conv1d"
-
-    def oriented(self, tensor: Tensor) -> Tensor:
-        """Turns a weight between the stored orientation and [out, in]."""
-        return tensor.t() if self.is_transposed else tensor
+        """Whether the module has the inputs before the outputs."""
+        if self.kind == "experts":
+            return _are_experts_transposed(self.module)
+        return self.kind in ("gpt2_conv1d", "conv_transpose")
 
 
 def check_model(model: object, name: str = "the model") -> None:
@@ -80,12 +129,54 @@ def check_model(model: object, name: str = "the model") -> None:
 def find_layers(model: nn.Module) -> list[Layer]:
     """The model's layers in the order of definition. One that is registered twice is listed once."""
     check_model(model)
-    return [Layer(name, each, kind) for name, each in model.named_modules() if (kind := layer_kind(each))]
+    layers = []
+    for path, module in model.named_modules():
+        kind = layer_kind(module) or "experts"
+        for attribute in _weight_attributes(path, module, kind):
+            name = path if attribute == "weight" else f"{path}.{attribute}".lstrip(".")
+            layers.append(Layer(name, module, kind, attribute))
+    return layers
+
+
+def _weight_attributes(path: str, module: Any, kind: LayerKind) -> list[str]:
+    if kind == "attention":
+        return ["in_proj_weight"] if module._qkv_same_embed_dim else [f"{x}_proj_weight" for x in "qkv"]
+    if kind == "recurrent":
+        names = getattr(module, "_flat_weights_names", ("weight_ih", "weight_hh"))
+        return [name for name in names if name.startswith("weight")]
+    if kind != "experts":
+        return ["weight"]
+    return [
+        name
+        for name, tensor in module._parameters.items()
+        if tensor is not None
+        and not nn.parameter.is_lazy(tensor)
+        and tensor.is_floating_point()
+        and tensor.ndim == 3
+        and min(tensor.shape) > 1
+        and not isinstance(module, nn.utils.parametrize.ParametrizationList)
+        and (
+            _EXPERTS.search(f"{path.rpartition('.')[2]}.{name}.{type(module).__name__}")
+            or getattr(module, "num_experts", None) == len(tensor)
+        )
+    ]
+
+
+def _are_experts_transposed(module: Any) -> bool:
+    """Whether they are [experts, in, out]. It tells only the axis that a pattern runs along."""
+    if isinstance(said := getattr(module, "is_transposed", None), bool):
+        return said
+    if {"gate_up_proj", "down_proj"} <= module._parameters.keys():
+        return module.gate_up_proj.shape[1] != 2 * module.down_proj.shape[2]
+    codes = [inspect.unwrap(type(module).forward).__code__]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    return not any("linear" in code.co_names for code in codes)
 
 
 def leading_embedding(model: nn.Module) -> nn.Embedding | None:
     """The embedding that is defined before the model's first layer, if there is one."""
-    first = next(each for each in model.modules() if layer_kind(each) or isinstance(each, nn.Embedding))
+    first = next((x for x in model.modules() if layer_kind(x) or isinstance(x, nn.Embedding)), None)
     return first if isinstance(first, nn.Embedding) else None
 
 
@@ -94,118 +185,17 @@ def tied_weights(model: nn.Module) -> dict[str, str]:
     holders: dict[object, list[tuple[nn.Module, str]]] = defaultdict(list)
     for prefix, module in model.named_modules():
         for name, parameter in module.named_parameters(prefix, recurse=False):
-            holders[_memory(parameter)].append((module, name))
+            holders[memory_key(parameter)].append((module, name))
     tied = {}
     for layer in find_layers(model):
-        own, memory = set(layer.module.modules()), _memory(_stored_weight(layer.module))
-        if others := [name for module, name in holders[memory] if module not in own]:
+        own = set(layer.module.modules())
+        if others := [name for module, name in holders[memory_key(layer.parameter)] if module not in own]:
             tied[layer.name] = others[0]
     return tied
 
 
-def current_tensor(module: nn.Module, name: str) -> Tensor:
-    """The value that the module's next call would use, detached.
-
-    Under torch.nn.utils.prune the attribute itself is stale after a load, an optimizer step or `.to()`.
-    """
-    if name in _hooked_masks(module).values():
-        original = getattr(module, f"{name}_orig").detach()
-        mask = getattr(module, f"{name}_mask").to(original.dtype)
-        return torch.where(mask != 0, original * mask, 0)
-    with torch.no_grad():
-        return getattr(module, name).detach()
-
-
-def live_masks(module: nn.Module) -> list[str]:
-    """The module's tensors that torch.nn.utils.prune or torch.ao.pruning masks on every call."""
-    return [*_hooked_masks(module).values(), *_parametrized_masks(module)]
-
-
-def resolve_masks(model: nn.Module) -> None:
-    """Turns every live mask into a plain parameter that holds zeros, in place.
-
-    The parameter is a new one, so an embedding that was tied to a masked head keeps its values.
-    """
-    for module in list(model.modules()):
-        for key, name in _hooked_masks(module).items():
-            value = nn.Parameter(current_tensor(module, name), getattr(module, f"{name}_orig").requires_grad)
-            del module._forward_pre_hooks[key]
-            for stale in (name, f"{name}_orig", f"{name}_mask"):
-                delattr(module, stale)
-            module.register_parameter(name, value)
-        if names := _parametrized_masks(module):
-            _resolve_parametrized(module, names)
-
-
-def without_live_masks(model: nn.Module) -> nn.Module:
-    """The model itself, or a copy around the same tensors in which every live mask is resolved."""
-    if any(live_masks(module) for module in model.modules()):
-        model = copy_model(model, share_tensors=True)
-        resolve_masks(model)
-    return model
-
-
-def copy_model(model: Model, *, share_tensors: bool = False, share_weights: bool = False) -> Model:
-    """A deep copy that also works under torch.nn.utils.prune, where `copy.deepcopy` raises.
-
-    With `share_tensors` the copy has new modules around the same parameters and buffers. With
-    `share_weights` only the memory of its matrices is shared, so running it leaves `model` as it was.
-    """
-    memo: dict[int, object] = {
-        id(value): value.detach()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    if share_tensors:
-        memo.update({id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())})
-    for weight in model.parameters() if share_weights else ():
-        if type(weight) is nn.Parameter and weight.ndim > 1:
-            memo[id(weight)] = nn.Parameter(weight.data, weight.requires_grad and not weight.is_inference())
-    try:
-        return copy.deepcopy(model, memo)
-    except (TypeError, RuntimeError) as error:
-        raise ZeroskipError(
-            f"{type(model).__name__} cannot be copied: {error}. Keep open files and locks outside it."
-        ) from error
-
-
-def _hooked_masks(module: nn.Module) -> dict[int, str]:
-    hooks = module._forward_pre_hooks.items()
-    return {key: hook._tensor_name for key, hook in hooks if isinstance(hook, BasePruningMethod)}
-
-
-def _parametrizations(module: Any) -> Any:
-    return module.parametrizations if parametrize.is_parametrized(module) else {}
-
-
-def _parametrized_masks(module: nn.Module) -> list[str]:
-    found = _parametrizations(module)
-    return [name for name in found if any(type(step).__name__ == "FakeSparsity" for step in found[name])]
-
-
-def _resolve_parametrized(module: nn.Module, names: list[str]) -> None:
-    # A deep copy shares its generated class with the original, and PyTorch's own removal edits that class.
-    generated = type(module)
-    module.__class__ = type(generated.__name__, generated.__bases__, dict(vars(generated)))
-    for name in names:
-        steps = _parametrizations(module)[name]
-        trains = any(parameter.requires_grad for parameter in steps.parameters())
-        value = nn.Parameter(current_tensor(module, name).clone(), trains)
-        if steps.is_tensor:
-            steps.original = value
-        parametrize.remove_parametrizations(module, name, leave_parametrized=not steps.is_tensor)
-
-
-def _stored_weight(module: nn.Module) -> Tensor:
-    if "weight" in _hooked_masks(module).values():
-        return module.get_parameter("weight_orig")
-    if "weight" in (parametrized := _parametrizations(module)):
-        return next(parametrized["weight"].parameters())
-    return getattr(module, "weight")  # noqa: B009
-
-
-def _memory(tensor: Tensor) -> object:
+def memory_key(tensor: Tensor) -> object:
+    """Equal for tensors that are tied."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.is_sparse or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr()

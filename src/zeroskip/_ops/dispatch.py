@@ -8,6 +8,7 @@ from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import StoredWeight, in_form
+from zeroskip._formats.stacking import some_rows
 from zeroskip._formats.tensor import Choice, Description
 from zeroskip._kernels import FAMILIES
 from zeroskip._kernels.problem import Epilogue, Family, Problem
@@ -95,6 +96,7 @@ def resolve(
 def _plan(
     operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue, description: str
 ) -> Plan:
+    weight = weight if operation.rows is None else some_rows(weight, *operation.rows)
     check_call(operation, x, weight, epilogue)
     shape = output_shape(operation, x, weight.shape)
     new_output = tensor_maker(shape, output_strides(operation, x, shape), x.dtype, x.device)

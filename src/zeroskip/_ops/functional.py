@@ -34,7 +34,7 @@ def linear(
     "feature_major".
     """
     _check_types(x, w, bias, residual, kernel)
-    operation = Operation(None, _activation(activation), None, _layout(layout), kernel)
+    operation = Operation(None, _activation(activation), None, _layout(layout), kernel, rows=w.rows)
     return run(operation, x, w, Epilogue(None, bias, residual))
 
 
@@ -71,8 +71,8 @@ def convolve(
         residual = None if epilogue.residual is None else epilogue.residual[None]
         batched = Epilogue(epilogue.scale, epilogue.bias, residual)
         return convolve(operation, x[None], weight, batched, *geometry, **named)[0]
-    convolution, (bottom, right) = convolution_of(weight.shape[-2:], *geometry, **named)
-    _, activation, pool, layout, kernel, casts_weight = operation
+    convolution, (bottom, right) = convolution_of((1, 1, *weight.shape[2:])[-2:], *geometry, **named)
+    _, activation, pool, layout, kernel, casts_weight, _ = operation
     if (bottom or right) and x.ndim == 4:
         layout, x = layout or layout_of(x, is_linear=False), F.pad(x, (0, right, 0, bottom))
     return run(Operation(convolution, activation, pool, layout, kernel, casts_weight), x, weight, epilogue)
@@ -90,11 +90,21 @@ def convolution_of(
     return Convolution(strides, _pair("padding", padding, 0), dilations, int(groups)), extra
 
 
+def as_2d(stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1) -> tuple[Any, ...]:
+    """The arguments of `F.conv1d`, for `F.conv2d` on maps of height 1."""
+    stride, padding, dilation = (
+        x[0] if isinstance(x, tuple | list) else x for x in (stride, padding, dilation)
+    )
+    return (1, stride), padding if isinstance(padding, str) else (0, padding), (1, dilation), groups
+
+
 def _check_types(x: Any, w: Any, bias: Any, residual: Any, kernel: Any) -> None:
     if not isinstance(w, PackedWeight):
         raise ZeroskipError(
             f"the weight must be packed, and this is a {type(w).__name__}. Use zeroskip.pack."
         )
+    if w.reshape_to is not None:
+        raise ZeroskipError(f"the weight's shape, {list(w.shape)}, is not that of a Linear or a Conv2d.")
     if w.is_transposed:
         raise ZeroskipError("the weight is transposed, as [in, out]. Pass its .T.")
     if not (

@@ -86,10 +86,12 @@ def _encode(operation: list[Any], descriptions: list[str]) -> str:
 
 @lru_cache(maxsize=4096)
 def _decode(settings: str) -> tuple[Operation, list[Description], str]:
-    (geometry, activation, pool, *rest), described = json.loads(settings)
+    (geometry, activation, pool, *rest, rows), described = json.loads(settings)
     convolution = geometry and Convolution(*map(tuple, geometry[:3]), geometry[3])  # type: ignore[call-arg, arg-type]
     texts = list(map(json.dumps, described))
-    operation = Operation(convolution, activation, pool and Pool(*pool), *rest)
+    operation = Operation(convolution, activation, pool and Pool(*pool), *rest)._replace(
+        rows=rows and tuple(rows)
+    )
     return operation, list(map(Description.parse, texts)), texts[0]
 
 
@@ -102,7 +104,7 @@ def _layer(x: Tensor, scale: Any, bias: Any, residual: Any, parts: list[Tensor],
 
 def _fake_layer(x: Tensor, *rest: Any) -> Tensor:
     operation, descriptions, _ = _decode(rest[-1])
-    rows = sum(each.shape[0] for each in descriptions)
+    rows = len(range(*operation.rows)) if operation.rows else sum(each.shape[0] for each in descriptions)
     shape = output_shape(operation, x, torch.Size((rows, *descriptions[0].shape[1:])))
     return x.new_empty_strided(shape, output_strides(operation, x, shape))
 

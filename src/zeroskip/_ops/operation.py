@@ -26,6 +26,8 @@ class Operation(NamedTuple):
     """None takes the one that the weight was tuned for, or picks one."""
     casts_weight: bool = False
     """Whether the weight follows the input's dtype, as under autocast."""
+    rows: tuple[int, int] | None = None
+    """The range of the weight's rows to use, if not all."""
 
     @property
     def is_linear(self) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from zeroskip._formats.tensor import HANDLERS, PackedWeight
 from zeroskip._kernels.problem import NO_EPILOGUE, Epilogue
 from zeroskip._ops.dispatch import Plan, plan_for
-from zeroskip._ops.functional import convolve
+from zeroskip._ops.functional import as_2d, convolve
 from zeroskip._ops.library import run
 from zeroskip._ops.operation import Operation
 from zeroskip._runtime.subclass import (
@@ -30,7 +30,7 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
     if not _runs_packed(input, weight, bias, is_transposed=False) or len(weight.stored.shape) != 2:
         return NotImplemented
     y = _product(input, weight, bias)
-    if _may_repeat(input, bias) and not _learns(weight):
+    if _may_repeat(input, bias) and weight.rows is None and not _learns(weight):
         weight.recent = _repeater(
             plan_for(_LINEAR, input, weight.stored, Epilogue(bias=bias), weight.description), input, bias
         )
@@ -80,19 +80,52 @@ def _conv2d(input: Tensor, weight: Any, bias: Tensor | None = None, *geometry: A
     return convolve(operation, x, weight, Epilogue(bias=bias), *geometry, **named)
 
 
+def _conv1d(
+    input: Tensor,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> Any:
+    if not _runs_packed(input, weight, bias, is_transposed=False, axes=3) or input.ndim not in (2, 3):
+        return NotImplemented
+    x, bias, casts = _operands(input, weight, bias)
+    operation, geometry = (
+        Operation(layout="standard", casts_weight=casts),
+        as_2d(stride, padding, dilation, groups),
+    )
+    return convolve(operation, x.unsqueeze(-2), weight, Epilogue(bias=bias), *geometry).squeeze(-2)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """On tokens that are not contiguous PyTorch would expand the weight for a batched product."""
+    contiguous = {id(each): each.contiguous() for each in (query, key, value)}
+    with without_overrides():
+        query, key, value = (contiguous[id(each)] for each in (query, key, value))
+        return F.multi_head_attention_forward(query, key, value, *args, **kwargs)
+
+
 def _product(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     x, bias, casts = _operands(x, weight, bias)
-    return run(_LINEAR._replace(casts_weight=True) if casts else _LINEAR, x, weight, Epilogue(bias=bias))
+    operation = _LINEAR._replace(casts_weight=casts, rows=weight.rows) if casts or weight.rows else _LINEAR
+    return run(operation, x, weight, Epilogue(bias=bias))
 
 
-def _runs_packed(x: Any, weight: Any, bias: Any, *, is_transposed: bool) -> bool:
+def _runs_packed(x: Any, weight: Any, bias: Any, *, is_transposed: bool, axes: int | None = None) -> bool:
     if not isinstance(weight, PackedWeight) or weight.is_transposed != is_transposed:
+        return False
+    reshape = weight.reshape_to  # Of these only a Conv1d's has kernels.
+    if (reshape and len(reshape.module_shape)) != axes or (reshape and reshape.transposed_groups):
         return False
     if isinstance(x, PackedWeight) or not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
         return False
     if is_traced(x) and torch.onnx.is_in_onnx_export():  # ONNX has no such op, and gets those that unpack.
         return False
-    return bias is None or bias.shape == weight.stored.shape[:1]
+    return bias is None or bias.shape == (
+        (len(range(*weight.rows)),) if weight.rows else weight.stored.shape[:1]
+    )
 
 
 def _learns(weight: PackedWeight) -> bool:
@@ -118,6 +151,8 @@ def _operands(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> tuple[Ten
 
 HANDLERS.update(dict.fromkeys((F.linear, aten.linear.default), _linear))
 HANDLERS.update(dict.fromkeys((F.conv2d, aten.conv2d.default, aten.conv2d.padding), _conv2d))
+HANDLERS.update(dict.fromkeys((F.conv1d, aten.conv1d.default, aten.conv1d.padding), _conv1d))
+HANDLERS[F.multi_head_attention_forward] = _attention
 HANDLERS.update(dict.fromkeys((torch.addmm, aten.addmm.default), _addmm))
 HANDLERS.update(dict.fromkeys((torch.matmul, Tensor.matmul, aten.matmul.default, aten.mm.default), _matmul))
 HANDLERS.update(dict.fromkeys((Tensor.requires_grad_, Tensor.requires_grad.__set__), _forget_recent))  # type: ignore[attr-defined]

@@ -20,8 +20,8 @@ _HELD_OUT = 8
 
 @dataclass
 class Calibration:
-    first: Any
-    """The first batch, uncut."""
+    typical: Any
+    """The batch of median size, uncut."""
     fit: list[Any]
     held_out: list[Any]
     truncated: bool
@@ -30,7 +30,8 @@ class Calibration:
 def gather(batches: Any, *, opaque: bool) -> Calibration:
     """Reads the batches once. `opaque` ones, which only the user's `forward` understands, are never cut."""
     pieces: list[Any] = []
-    first, size, truncated = None, 0, False
+    sized: list[tuple[int, Any]] = []
+    size, truncated = 0, False
     for index, batch in enumerate(iterate_batches(batches, "calibration")):
         if truncated := len(pieces) >= MAX_PIECES or size >= _MAX_BYTES:
             break
@@ -43,16 +44,17 @@ def gather(batches: Any, *, opaque: bool) -> Calibration:
         size += sum(tensor.nbytes for tensor in tensors)
         # A loader may reuse its buffers.
         inputs = inputs if isinstance(batches, list | tuple | Tensor) else map_tensors(inputs, Tensor.clone)
-        first = first if pieces else inputs
+        sized.append((sum(tensor.numel() for tensor in tensors), inputs))
         pieces += [inputs] if opaque else _cut(inputs)
     if not pieces:
         raise ZeroskipError("the calibration data is empty. Pass some batches, or leave `calibration` out.")
+    _, typical = sorted(sized, key=lambda each: each[0])[len(sized) // 2]
     if len(pieces) >= _HELD_OUT or (opaque and len(pieces) > 1):
         held = range(min(_HELD_OUT, len(pieces)) // 2, len(pieces), _HELD_OUT)
         fit = [piece for index, piece in enumerate(pieces) if index not in held]
-        return Calibration(first, fit, [pieces[index] for index in held], truncated)
+        return Calibration(typical, fit, [pieces[index] for index in held], truncated)
     fit, held_out = (pieces, []) if opaque else _split_last(pieces)
-    return Calibration(first, fit, held_out, truncated)
+    return Calibration(typical, fit, held_out, truncated)
 
 
 def sample_count(batch: Any) -> int:

@@ -11,7 +11,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from zeroskip._model.batches import tensors_in
 from zeroskip._model.layers import Layer
 from zeroskip._model.operations import ELEMENTWISE
-from zeroskip._pruning.stepping import Norm, Operation, Run, Site, Stage
+from zeroskip._pruning.stage import Norm, Operation, Site, Stage
+from zeroskip._pruning.stepping import Run
 
 _COPIES = {"dropout", "dropout2d", "contiguous", "clone", "to", "float", "type_as"}
 _RESHAPES = {"view", "reshape"}
@@ -19,6 +20,7 @@ SUMS = {"add", "iadd", "radd"}
 _PICKS = {"getitem", "index_select", "masked_select"}
 _PLACEMENTS = {"index_add", "index_put", "scatter", "scatter_add"}
 _POOLS = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
+_REORDERED = ("linear", "gpt2_conv1d", "conv2d")
 _ELEMENTWISE = {*ELEMENTWISE, "imul", "rmul", *SUMS, *_COPIES}
 
 Mark = tuple[Site | None, int, str]
@@ -105,7 +107,7 @@ class Dataflow:
             if tensor in makers:
                 makers[tensor].users.append(None)
         idle = [layer for layer in stage.layers if layer not in self.calls]
-        unused = [x for x in idle if not x.is_plain or not self._uses[id(x.module.weight)]]
+        unused = [x for x in idle if not x.is_plain or not self._uses[id(x.parameter)]]
         self._idle_widths = {layer.weight.shape[1] for layer in unused}
 
     def _record(self, node: Node) -> None:
@@ -168,12 +170,12 @@ class Dataflow:
     def _is_private(self, layer: Layer) -> bool:
         """Whether the layer is ungrouped, runs once, and is the only user of its weight and bias."""
         calls = self.calls.get(layer, [])
-        if len(calls) != 1 or layer.groups != 1 or len(calls[0].inputs) != 1:
+        if layer.kind not in _REORDERED or len(calls) != 1 or layer.groups != 1 or len(calls[0].inputs) != 1:
             return False
         return all(self._uses[id(tensor)] == 1 for tensor in calls[0].weights)
 
     def _is_channel_norm(self, node: Node, layer: Layer) -> bool:
-        on_channels = len(node.shape) == (4 if layer.kind == "conv2d" else 2)
+        on_channels = len(node.shape) == layer.parameter.ndim and node.shape[1] == layer.reshape.shape[0]
         return on_channels and len(node.inputs) == 1 and all(self._uses[id(t)] == 1 for t in node.weights)
 
     def _keeps_channels(self, node: Node, consumer: Layer, width: int) -> bool:

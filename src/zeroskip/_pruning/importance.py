@@ -14,7 +14,8 @@ from zeroskip._model.layers import Layer
 from zeroskip._progress import track
 from zeroskip._pruning import norms
 from zeroskip._pruning.dataflow import Dataflow
-from zeroskip._pruning.stepping import Run, Stage
+from zeroskip._pruning.stage import Stage
+from zeroskip._pruning.stepping import Run
 
 _BATCHES = 4
 _COUPLED_BATCHES = 12
@@ -100,11 +101,11 @@ class Importance:
 
 def _add_squares(sums: dict[Layer, Tensor], layer: Layer, gradient: Tensor | None) -> None:
     if gradient is not None:
-        rows = (gradient.movedim(-3, -1) if layer.kind == "conv2d" else gradient).float()
+        rows = (gradient.movedim(1 - layer.parameter.ndim, -1) if layer.is_conv else gradient).float()
         rows = rows.unsqueeze(0).flatten(0, -2)
         sums[layer] = sums.get(layer, 0) + (rows.T @ rows if _is_coupled(layer) else rows.square().sum(0))
 
 
 def _is_coupled(layer: Layer) -> bool:
     """A transformer's layers are too many and too wide to hold a matrix for each."""
-    return layer.kind == "conv2d" and layer.groups == 1 and len(layer.weight) <= _MOST_COUPLED_ROWS
+    return layer.is_conv and layer.groups == 1 and len(layer.weight) <= _MOST_COUPLED_ROWS

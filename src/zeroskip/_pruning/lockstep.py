@@ -1,6 +1,7 @@
 """Brings every calibration batch to one layer after another. Only the activations still in use are held."""
 
 import ctypes
+import math
 import sys
 from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -14,7 +15,8 @@ from zeroskip._model.layers import Layer
 from zeroskip._pruning.calibration import sample_count
 from zeroskip._pruning.dataflow import Mark, Marker
 from zeroskip._pruning.samples import Sampler
-from zeroskip._pruning.stepping import Operation, Run, Site, Stage
+from zeroskip._pruning.stage import Operation, Site, Stage
+from zeroskip._pruning.stepping import Run
 
 _TOKEN_ROWS = 2**18
 _CONV_ROWS = 3 * 2**14
@@ -63,7 +65,7 @@ class Lane:
 
     def sampler(self) -> Sampler:
         operation = self.own.operation
-        rows = _CONV_ROWS if operation.name == "conv2d" else _TOKEN_ROWS
+        rows = _CONV_ROWS if operation.is_conv else _TOKEN_ROWS
         self.seed += 1
         return Sampler(operation, self.batch, max(1, round(rows * self.share)), self.seed)
 
@@ -89,7 +91,6 @@ def visit(
     conv that is short of samples: by then the maps are small, so they take little memory.
     """
     ahead, spares = set(sites), iter(spares)
-    position = {module: index for index, module in enumerate(stage.model.modules())}
     with ExitStack() as runs:
 
         def start(batch: Any, changes: Mapping[int, Tensor]) -> Cursor:
@@ -110,8 +111,7 @@ def visit(
                     waiting.setdefault(site, []).append(lane)
             if not waiting:
                 return
-            # Batches part ways only where the model routes them. The earliest layer goes first.
-            site = min(waiting, key=lambda site: position[site.module])
+            site = min(waiting, key=stage.ranks.__getitem__)
             missing = _missing_rows(site, waiting[site])
             while missing > 0 and (batch := next(spares, None)) is not None:
                 if (lane := add_lane(batch)).own.advance(ahead) and lane.own.operation.site is site:
@@ -127,9 +127,9 @@ def visit(
 
 
 def _missing_rows(site: Site, lanes: list[Lane]) -> int:
-    if not isinstance(site, Layer) or site.kind != "conv2d":
+    if not isinstance(site, Layer) or not site.is_conv:
         return 0
-    wanted = min(_CONV_ROWS, _ROWS_PER_INPUT * site.weight[0].numel())
+    wanted = min(_CONV_ROWS, _ROWS_PER_INPUT * math.prod(site.reshape.shape[1:]))
     return wanted - sum(lane.rows for lane in lanes)
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from zeroskip._pruning.changes import Changes
 from zeroskip._pruning.lockstep import Lane
-from zeroskip._pruning.stepping import Norm
+from zeroskip._pruning.stage import Norm
 
 
 def gain(norm: Norm, device: torch.device) -> Tensor:

@@ -1,11 +1,13 @@
 """Shares a budget of multiplies or of time out between the layers, so that the model suffers least."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from torch import nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import Pattern
@@ -32,7 +34,9 @@ class Timings:
     layer: Callable[[str, Pattern, float], float]
     """The named layer's time at a pattern and sparsity, "dense" included. Infinite where no kernel serves."""
     rest: float
-    """The time of all that is not a Linear or Conv2d layer."""
+    """The time of all that is not a layer."""
+    speedup_of: Callable[[nn.Module], float]
+    """Measures a pruned copy of the model, as a whole, against the dense one."""
     baseline: float | None = None
     """The time that a speed-up is counted from. By default, that of every layer dense plus the rest."""
 
@@ -69,8 +73,10 @@ class SpeedPlanner:
     """Times the candidates first, so that a request that cannot be met fails before any costly work."""
 
     def __init__(self, timings: Timings, layers: Sequence[Layer], chosen: Sequence[Layer], speedup: float):
-        self.dense = {layer: timings.layer(layer.name, DENSE.pattern, 0.0) for layer in layers}
-        self.all_dense = timings.rest + sum(self.dense.values())
+        self._parts = Counter(layer.name for layer in layers)
+        self.dense = {layer: self._time(timings, layer, DENSE.pattern, 0.0) for layer in layers}
+        # Only what pruning saves counts as a gain, even if the layers' times add up to less than the whole.
+        self.all_dense = max(timings.rest + sum(self.dense.values()), timings.baseline or 0.0)
         self.baseline = timings.baseline or self.all_dense
         forms = {layer: self._faster_forms(timings, layer) for layer in track(chosen, "Timing patterns")}
         self.times = {layer: times for layer, times in forms.items() if times}
@@ -90,11 +96,17 @@ class SpeedPlanner:
     def plan(self, curves: Mapping[Layer, Curves]) -> dict[Layer, Target]:
         costs = {layer: {DENSE: self.dense[layer], **self.times[layer]} for layer in curves}
         fixed = self.all_dense - sum(self.dense[layer] for layer in curves)
-        return _least_harmful(costs, curves, self.wanted - fixed)
+        plan = _least_harmful(costs, curves, self.wanted - fixed)
+        # The parts of a weight run as one, and so take one pattern.
+        fastest = {x.name: plan[x] for x in sorted(plan, key=lambda x: -costs[x][plan[x]])}
+        return {layer: fastest[layer.name] for layer in plan}
 
     def speedup(self, targets: Mapping[Layer, Target]) -> float:
         saved = sum(self.dense[layer] - self.times[layer][x] for layer, x in targets.items() if x != DENSE)
         return self.baseline / max(self.all_dense - saved, 1e-30)
+
+    def _time(self, timings: Timings, layer: Layer, pattern: Pattern, sparsity: float) -> float:
+        return timings.layer(layer.name, pattern, sparsity) / self._parts[layer.name]
 
     def _faster_forms(self, timings: Timings, layer: Layer) -> Costs:
         times = {}
@@ -106,7 +118,7 @@ class SpeedPlanner:
             # Timing is costly and time is near linear in the kept columns, so a few points are enough.
             known = {}
             for share in sorted({min(shares, key=lambda s: abs(s - level)) for level in _TIMED_LEVELS})[::-1]:
-                known[share] = timings.layer(layer.name, pattern, share)
+                known[share] = self._time(timings, layer, pattern, share)
                 if known[share] >= self.dense[layer]:
                     break
             known = {share: time for share, time in sorted(known.items()) if math.isfinite(time)}

@@ -3,19 +3,23 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from statistics import fmean
 from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import parse_pattern
 from zeroskip._model.batches import Forward, evaluating, model_device, parse_device
 from zeroskip._model.compare import Comparison
-from zeroskip._model.layers import Layer, without_live_masks
+from zeroskip._model.copies import copy_model, without_device_map, without_live_masks, without_weight_norm
+from zeroskip._model.layers import Layer, find_layers
 from zeroskip._progress import track
 from zeroskip._pruning.calibration import Calibration, gather
-from zeroskip._pruning.changes import Changes
+from zeroskip._pruning.changes import Changes, apply_changes, keeping_buffers
 from zeroskip._pruning.dataflow import Dataflow
 from zeroskip._pruning.importance import Importance
 from zeroskip._pruning.masks import Target
@@ -23,14 +27,15 @@ from zeroskip._pruning.planner import DENSE, SpeedPlanner, Timings, plan_budget
 from zeroskip._pruning.request import Request
 from zeroskip._pruning.sensitivity import survey
 from zeroskip._pruning.sequential import SequentialPruner, prune_by_magnitude
-from zeroskip._pruning.stepping import Stage
+from zeroskip._pruning.stage import Stage
 from zeroskip._pruning.summary import PrunedLayer, PruneReport, judge
 from zeroskip._pruning.targets import Names, Selection, select_layers, unwrap
 from zeroskip._pruning.threads import stopping_helpers
 
 Measure = Callable[[nn.Module, Any], Timings]
-"""Gets the dense model and the first calibration batch, as the user gave it."""
+"""Gets the dense model and a typical calibration batch, as the user gave it."""
 
+_TIMING_NOISE = 0.97
 _NOTHING_PRUNED = "No layer was pruned: each has a reason to stay dense. Name those to prune in `include`."
 
 
@@ -47,28 +52,37 @@ def prune(
 ) -> PruneReport:
     """The work behind `zeroskip.prune`, which explains the arguments. `measure` times kernels for "auto"."""
     model, sparsity = unwrap(model), request.sparsity
-    compute = model_device(model) if device is None else parse_device(device)
-    select_layers(model, sparsity, exclude, include)  # Bad names and weights fail before any data is read.
+    with torch.inference_mode(False):
+        twin = without_weight_norm(without_live_masks(without_device_map(model)))
+        compute = model_device(twin) if device is None else parse_device(device)
+        # Bad names and weights fail before any data is read.
+        excluded = select_layers(twin, sparsity, exclude, include).excluded
+        stage = Stage(twin, forward, compute, excluded)
     data = None if calibration is None else gather(calibration, opaque=forward is not None)
-    twin = without_live_masks(model)
-    with torch.inference_mode(False), evaluating(twin), torch.autocast(compute.type, enabled=False):
-        stage = Stage(twin, forward, compute)
+    with (
+        torch.inference_mode(False),
+        evaluating(twin),
+        torch.autocast(compute.type, enabled=False),
+        keeping_buffers(twin),
+    ):
         flow = None if data is None else Dataflow(stage, data.fit[0])
         order = [site.name for site in flow.calls if isinstance(site, Layer)] if flow else []
         if flow and not order:
             raise ZeroskipError(
-                "the calibration data reaches none of the model's Linear or Conv2d layers. A `forward` must "
-                "call the model that it is given."
+                "the calibration data reaches none of the model's layers. A `forward` must call the model "
+                "that it is given."
             )
-        job = _Job(stage, request, select_layers(twin, sparsity, exclude, include, order))
+        job = _Job(
+            stage, request, select_layers(twin, sparsity, exclude, include, order).in_parts(stage.layers)
+        )
         if data is None or flow is None:
             job.prune_without_data()
         else:
             job.prune_with_data(flow, data, measure)
-        report = job.report(flow)
+        report = job.finish(flow)
     if not job.selection.chosen:
-        warnings.warn(_NOTHING_PRUNED, stacklevel=2)
-    job.changes.apply(model, twin)
+        warnings.warn(_NOTHING_PRUNED, stacklevel=3)
+    apply_changes(job.changes.values, twin, model)
     return report
 
 
@@ -83,7 +97,7 @@ class _Job:
     errors: dict[Layer, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     comparison: Comparison | None = None
-    speedup: float | None = None
+    timings: Timings | None = None
 
     def prune_without_data(self) -> None:
         self.targets = self._given_targets()
@@ -120,7 +134,7 @@ class _Job:
     def _speed_planner(self, flow: Dataflow, data: Calibration, measure: Measure) -> SpeedPlanner:
         running = [layer for layer in self.selection.layers if layer in flow.calls]
         chosen = [layer for layer in self.selection.chosen if layer in flow.calls]
-        timings = measure(self.stage.model, data.first)
+        timings = self.timings = measure(self.stage.model, data.typical)
         if self.request.candidates:
             timings = replace(timings, patterns=[parse_pattern(name) for name in self.request.candidates])
         return SpeedPlanner(timings, running, chosen, cast(float, self.request.speedup))
@@ -136,7 +150,6 @@ class _Job:
             plan = plan_budget(curves, multiplies, pattern, cast(float, self.request.sparsity))
         else:
             plan = planner.plan(survey(self.stage, flow, importance, data.fit, planner.patterns))
-            self.speedup = planner.speedup(plan)
         for layer in self.selection.chosen:
             if layer not in flow.calls:
                 self.remarks[layer] = "the calibration data does not reach it"
@@ -147,43 +160,62 @@ class _Job:
         # A layer that stays dense is still refitted, and so repairs what the others lose.
         return {layer: plan.get(layer, DENSE) for layer in running}
 
-    def report(self, flow: Dataflow | None) -> PruneReport:
-        layers = self.selection.layers
+    def finish(self, flow: Dataflow | None) -> PruneReport:
+        layers, model = self.selection.layers, self.stage.model
         sizes = {layer: layer.weight.numel() for layer in layers}
         zeros = {x: 1 - int(self.changes.weight(x).count_nonzero()) / max(1, sizes[x]) for x in layers}
-        rows = [
-            PrunedLayer(
-                layer.name,
-                str(self.targets.get(layer, DENSE).pattern),
-                zeros[layer],
-                self.errors.get(layer),
-                self.selection.left_dense.get(layer.name) or self.remarks.get(layer, ""),
-            )
-            for layer in layers
-        ]
+        rows = [self._row(list(parts), zeros) for _, parts in groupby(layers, lambda layer: layer.name)]
+        self.changes.join_parts(self.stage)
+        parameters = [self.changes.current(each) for each in model.parameters() if not each.is_meta]
+        kept, total = sum(int(x.count_nonzero()) for x in parameters), sum(x.numel() for x in parameters)
+        speedup = None if self.timings is None else self._measured_speedup(self.timings)
         return PruneReport(
             rows,
             self.request.method,
+            1 - kept / max(1, total),
             _weighted_mean(zeros, sizes),
             _weighted_mean(zeros, {layer: flow.multiplies(layer) for layer in layers}) if flow else None,
-            self.speedup,
+            speedup,
             self.comparison.agreement if self.comparison else None,
             self.comparison,
-            _other_matrices(self.stage),
+            _other_matrices(model),
             self.notes if self.selection.chosen else [_NOTHING_PRUNED],
         )
+
+    def _row(self, parts: list[Layer], zeros: Mapping[Layer, float]) -> PrunedLayer:
+        name, errors = parts[0].name, [self.errors[part] for part in parts if part in self.errors]
+        remarks = [self.remarks[part] for part in parts if part in self.remarks]
+        share = f" ({len(remarks)} of {len(parts)} parts)" if 0 < len(remarks) < len(parts) else ""
+        return PrunedLayer(
+            name,
+            str(max((self.targets.get(part, DENSE) for part in parts), key=lambda x: x.sparsity).pattern),
+            fmean(zeros[part] for part in parts),
+            fmean(errors) if errors else None,
+            self.selection.left_dense.get(name) or "; ".join(dict.fromkeys(remarks)) + share,
+        )
+
+    def _measured_speedup(self, timings: Timings) -> float:
+        """The layers' times chose the plan, but only the whole model tells what it gains."""
+        speedup = 1.0
+        if any(target.sparsity for target in self.targets.values()):
+            pruned = copy_model(self.stage.model, share_weights=True, values=self.changes.values)
+            speedup = timings.speedup_of(pruned)
+        if speedup < _TIMING_NOISE * (wanted := cast(float, self.request.speedup)):
+            self.notes.insert(0, f"That is short of the {wanted:g}x that its layers' times suggested.")
+        return speedup
 
 
 def _weighted_mean(values: Mapping[Layer, float], weights: Mapping[Layer, int]) -> float:
     return sum(values[layer] * weight for layer, weight in weights.items()) / max(1, sum(weights.values()))
 
 
-def _other_matrices(stage: Stage) -> dict[str, str]:
-    inside = {module for layer in stage.layers for module in layer.module.modules()}
+def _other_matrices(model: nn.Module) -> dict[str, str]:
+    weights = {id(layer.parameter) for layer in find_layers(model)}
     return {
-        name: f"as {type(module).__name__} is not a Linear or Conv2d"
-        for prefix, module in stage.model.named_modules()
-        if module not in inside
+        name: f"as {type(module).__name__} is no layer that can be pruned"
+        for prefix, module in model.named_modules()
+        if not isinstance(module, ParametrizationList)
         for name, parameter in module.named_parameters(prefix, recurse=False)
         if sum(size > 1 for size in parameter.shape) > 1
+        and (id(parameter) not in weights or isinstance(module, nn.Embedding))
     }

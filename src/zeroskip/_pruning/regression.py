@@ -23,7 +23,9 @@ class Regression:
     def __init__(self, layer: Layer, tail: Tail, lanes: list[Lane], changes: Changes):
         self.layer, self.tail = layer, tail
         bias = lanes[0].own.operation.bias
-        self.bias = bias if bias is layer.module._parameters.get("bias") else None
+        self.bias = (
+            bias if bias is layer.module._parameters.get(layer.attribute.replace("weight", "bias")) else None
+        )
         """The layer's own bias, if the call adds it."""
         self.is_centred = self.bias is not None or tail.norm is not None
         self._moments = [Moments(self.is_centred) for _ in range(layer.groups)]
@@ -44,7 +46,7 @@ class Regression:
         """One for each conv group. Only an ungrouped layer has a `correlation` between its rows."""
         groups = self.layer.groups
         weights = as_matrix(self.layer.weight.to(importance)).chunk(groups)
-        overlap = _CONV_OVERLAP if self.layer.kind == "conv2d" else 1.0
+        overlap = _CONV_OVERLAP if self.layer.is_conv else 1.0
         parts = zip(weights, self._moments, importance.chunk(groups), strict=True)
         problems = [
             Problem(*part, overlap) if correlation is None else CoupledProblem(*part, overlap, correlation)

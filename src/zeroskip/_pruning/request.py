@@ -22,7 +22,7 @@ class Request:
     budget: bool = False
     speedup: float | None = None
     candidates: Sequence[str] | None = None
-    permute: bool = True
+    permute: bool = False
     augment: bool = True
     time_limit: float = SEARCH_SECONDS
 

@@ -5,11 +5,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import as_matrix, from_matrix
 from zeroskip._model.layers import Layer
+from zeroskip._model.tensors import live_masks
 from zeroskip._pruning.masks import Selector, Target
 from zeroskip._pruning.targets import Names, Sparsity, select_layers, unwrap
 from zeroskip._runtime.shards import Slot, is_fsdp1
@@ -61,14 +63,14 @@ class Ramp:
     """One layer's way to its target."""
 
     def __init__(self, layer: Layer, target: Target):
-        self.layer, self.target = layer, target
+        self.reshape, self.groups, self.target = layer.reshape, layer.groups, target
         self.selectors: list[Selector] = []
         self.to_go = 1.0
 
     def choose(self, weight: Tensor, share_to_keep: float) -> Tensor:
         """The zeros that the weight should have next."""
-        oriented = self.layer.oriented(weight)
-        parts = as_matrix(oriented).square().chunk(self.layer.groups)
+        oriented = self.reshape.to_weight(weight)
+        parts = as_matrix(oriented).square().chunk(self.groups)
         if not self.selectors:
             # With no time limit the search is deterministic, so ranks agree even without a broadcast.
             self.selectors = [Selector(part, self.target, oriented.shape[1], torch.inf) for part in parts]
@@ -80,7 +82,7 @@ class Ramp:
         for selector, part in zip(self.selectors, parts, strict=True):
             selector.regroup(part)
             kept.append(selector.select(part, 1 - self.to_go))
-        return ~self.layer.oriented(from_matrix(torch.cat(kept), oriented.shape)).contiguous()
+        return ~self.reshape.to_module(from_matrix(torch.cat(kept), oriented.shape)).contiguous()
 
 
 def plan_ramps(model: Any, schedule: Schedule) -> dict[Slot, Ramp]:
@@ -93,16 +95,23 @@ def plan_ramps(model: Any, schedule: Schedule) -> dict[Slot, Ramp]:
     with inner.summon_full_params(inner, writeback=False) if is_fsdp1(inner) else nullcontext():
         inner = inner.module if is_fsdp1(inner) else inner
         selection = select_layers(inner, schedule.sparsity, schedule.exclude, schedule.include)
+        targets = selection.targets(schedule.pattern, schedule.sparsity)
+        ramps = {_slot_of(layer): Ramp(layer, target) for layer, target in targets.items()}
     if not selection.chosen:
         raise ZeroskipError(
             f"the schedule would prune no layer: {selection.left_dense}. Name some in `include`."
         )
-    if masked := [
-        x.name for x in selection.chosen if nn.utils.parametrize.is_parametrized(x.module, "weight")
-    ]:
+    if masked := [x.name for x in selection.chosen if is_parametrized(x.module) and live_masks(x.module)]:
         raise ZeroskipError(
             f"layer {masked[0]!r} has a live mask from torch.ao.pruning. Make it permanent first, with "
             "squash_mask."
         )
-    targets = selection.targets(schedule.pattern, schedule.sparsity)
-    return {(layer.module, "weight"): Ramp(layer, target) for layer, target in targets.items()}
+    return ramps
+
+
+def _slot_of(layer: Layer) -> Slot:
+    """Where its parameter lies once live masks are removed."""
+    places = ((module, name) for module in layer.module.modules() for name in module._parameters)
+    found = (place for place in places if getattr(*place) is layer.parameter)
+    module, name = next(found, (layer.module, layer.attribute))
+    return module, name.removesuffix("_orig")

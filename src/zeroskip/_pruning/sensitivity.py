@@ -21,7 +21,8 @@ from zeroskip._pruning.importance import Importance, soft_chances
 from zeroskip._pruning.lockstep import visit
 from zeroskip._pruning.masks import Selector, Target
 from zeroskip._pruning.regression import Regression
-from zeroskip._pruning.stepping import Stage
+from zeroskip._pruning.stage import Stage
+from zeroskip._pruning.stepping import output_of
 
 _LEVELS = (0.25, 0.5, 0.7, 0.85, 0.95)
 _TRIAL_LEVEL = 0.5
@@ -137,7 +138,7 @@ class _Trial:
         for whole in batches[:_TRIAL_PREDICTIONS]:
             # Short, as it runs once for each layer. A batch for the user's `forward` cannot be cut.
             batch = whole if stage.forward else first_half(whole)
-            output = stage.output(batch, {})
+            output = output_of(stage, batch, {})
             rows = prediction_rows(output, batch).float()
             self.references.append((batch, rows, soft_chances(output, rows)))
             if sum(len(rows) for _, rows, _ in self.references) >= _TRIAL_PREDICTIONS:
@@ -146,7 +147,7 @@ class _Trial:
     def harm(self, changes: Changes) -> float:
         total = 0.0
         for batch, wanted, chances in self.references:
-            got = prediction_rows(self.stage.output(batch, changes.values), batch)
+            got = prediction_rows(output_of(self.stage, batch, changes.values), batch)
             if got.shape != wanted.shape:
                 raise ZeroskipError(
                     "the shape of the model's output changes as it is pruned, so sensitivity cannot be "

@@ -22,7 +22,7 @@ from zeroskip._pruning.regression import Regression
 from zeroskip._pruning.request import Request
 from zeroskip._pruning.shuffle import top_columns
 from zeroskip._pruning.solver import Problem
-from zeroskip._pruning.stepping import Norm, Site, Stage
+from zeroskip._pruning.stage import Norm, Site, Stage
 from zeroskip._pruning.views import further_views
 
 _ANY_ROW_ORDER = ("2:4", "unstructured", "shuffled", "dense")
@@ -60,7 +60,7 @@ class SequentialPruner:
                 else:
                     self._prune_by_magnitude(site)
         for layer, target in self.targets.items():
-            if target.sparsity and id(layer.module.weight) not in self.changes.values:
+            if target.sparsity and id(layer.parameter) not in self.changes.values:
                 self._prune_by_magnitude(layer)
                 self.remarks[layer] = "by magnitude: no calibration data was seen to enter it"
 

@@ -5,116 +5,43 @@ thread does all the arithmetic: one thread pool and one set of cuBLAS and cuDNN 
 On the way, weights can be replaced, and fetched to another device only while they are needed.
 """
 
-import itertools
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import (
-    Forward,
-    batch_arguments,
     map_tensors,
-    model_dtype,
-    move,
     raise_batch_error,
     tensors_in,
 )
-from zeroskip._model.layers import Layer, copy_model, find_layers
+from zeroskip._model.copies import copy_model
+from zeroskip._pruning.lowering import LOWERINGS
+from zeroskip._pruning.stage import Operation, Stage
 from zeroskip._pruning.threads import Helper
 from zeroskip._runtime.subclass import is_inside_vmap
 
 _METADATA = {"shape", "dtype", "ndim", "size", "dim", "numel", "is_nested"}
-_WEIGHT_ARGUMENT = {"linear": (1, "weight"), "conv2d": (1, "weight"), "addmm": (2, "mat2")}
 
 
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """A BatchNorm that keeps running statistics."""
-
-    name: str
-    module: nn.modules.batchnorm._BatchNorm
-    mean: Tensor
-    variance: Tensor
+def changed(stage: Stage, tensor: Tensor, changes: Mapping[int, Tensor]) -> Tensor:
+    """One of the model's tensors with the changes to it, or to its parts."""
+    slices = stage.slices.get(id(tensor), ())
+    if id(tensor) not in changes and any(id(each) in changes for each in slices):
+        return torch.stack([changes.get(id(each), each) for each in slices]).view(tensor.shape)
+    return changes.get(id(tensor), tensor)
 
 
-Site = Layer | Norm
-
-
-@dataclass(eq=False)
-class Operation:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    autocast: torch.dtype | None = None
-    inference: bool = False
-    site: Site | None = None
-    """The layer or BatchNorm that this operation computes."""
-
-    @property
-    def name(self) -> str:
-        return getattr(self.function, "__name__", "")
-
-    @property
-    def input(self) -> Tensor:
-        return self.argument(1, "mat1") if self.name == "addmm" else self.argument(0, "input")
-
-    @property
-    def bias(self) -> Tensor | None:
-        return self.argument(0, "input") if self.name == "addmm" else self.argument(2, "bias")
-
-    def argument(self, position: int, keyword: str, default: Any = None) -> Any:
-        return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
-
-
-@dataclass(eq=False)
-class Stage:
-    """A model, the way that it is fed, and the device that computes it. The model is never changed."""
-
-    model: nn.Module
-    forward: Forward | None
-    device: torch.device
-
-    def __post_init__(self) -> None:
-        self.layers = find_layers(self.model)
-        self.dtype = model_dtype(self.model)
-        self.tensors = {id(t): t for t in itertools.chain(self.model.parameters(), self.model.buffers())}
-        self._sites: dict[int, Site] = {id(x.module.weight): x for x in self.layers if x.is_plain}
-        for name, module in self.model.named_modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                mean, variance = module.running_mean, module.running_var
-                if mean is not None and variance is not None:
-                    self._sites[id(mean)] = Norm(name, module, mean, variance)
-
-    def site_of(self, operation: Operation) -> Site | None:
-        """By the weight, not by the module: some models call F.linear on a layer's weight themselves."""
-        if operation.name == "batch_norm":
-            is_eval = operation.function is F.batch_norm and not operation.argument(5, "training")
-            return self._sites.get(id(operation.argument(1, "running_mean"))) if is_eval else None
-        if operation.name not in _WEIGHT_ARGUMENT:
-            return None
-        site = self._sites.get(id(operation.argument(*_WEIGHT_ARGUMENT[operation.name])))
-        expected = "gpt2_conv1d" if operation.name == "addmm" else operation.name
-        return site if isinstance(site, Layer) and site.kind == expected else None
-
-    def call(self, model: nn.Module, batch: Any) -> Any:
-        """Feeds copies, since a model may write to its input."""
-        if self.forward is not None:
-            return self.forward(model, map_tensors(move(batch, self.device), Tensor.clone))
-        args, kwargs = map_tensors(move(batch_arguments(batch), self.device, self.dtype), Tensor.clone)
-        return model(*args, **kwargs)
-
-    def output(self, batch: Any, changes: Mapping[int, Tensor]) -> Any:
-        with Run(self, batch, changes) as run:
-            return run.finish()
+def output_of(stage: Stage, batch: Any, changes: Mapping[int, Tensor]) -> Any:
+    with Run(stage, batch, changes) as run:
+        return run.finish()
 
 
 class Run:
@@ -127,6 +54,7 @@ class Run:
         self._reply: tuple[Any, BaseException | None] | None = None
         self._requests: SimpleQueue[Operation | BaseException | None] = SimpleQueue()
         self._replies: SimpleQueue[tuple[Any, BaseException | None] | None] = SimpleQueue()
+        self._state: dict[int, Tensor] = {}
         self._batch, self._helper = batch, Helper(self._replies)
 
     def __enter__(self) -> "Run":
@@ -204,7 +132,14 @@ class Run:
     def _current(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self.stage.tensors:
             return tensor
-        return self.changes.get(id(tensor), tensor).detach().to(self.stage.device)
+        if id(tensor) not in self._state and self.stage.is_state(tensor):
+            self._state[id(tensor)] = tensor.detach().to(self.stage.device, copy=True)
+        current = (
+            self._state[id(tensor)]
+            if id(tensor) in self._state
+            else changed(self.stage, tensor, self.changes)
+        )
+        return current.detach().to(self.stage.device)
 
     def _receive(self) -> None:
         message = self._requests.get()
@@ -214,7 +149,7 @@ class Run:
 
     def _work(self, model: nn.Module, batch: Any) -> None:
         try:
-            with torch.no_grad(), _Handover(self._ask, self.stage.device.type):
+            with torch.no_grad(), _Handover(self._ask, self.stage):
                 self.output = self.stage.call(model, batch)
             self._requests.put(None)
         except _Abandoned:
@@ -238,12 +173,15 @@ def _own_modules(model: nn.Module) -> nn.Module:
     """Runs that take turns need modules of their own, since a forward may keep state on `self`."""
     try:
         twin = copy_model(model, share_tensors=True)
-    except (TypeError, RuntimeError, AttributeError):  # It holds something like a lock or an open file.
+    except (ZeroskipError, AttributeError):  # It holds something like a lock or an open file.
         return model
     for module in twin.modules():
         # A transformer's cache of keys and values would hold on to every block's activations.
         if getattr(config := getattr(module, "config", None), "use_cache", False):
             setattr(config, "use_cache", False)  # noqa: B010
+        # The others run all experts in one operation.
+        if getattr(config, "_experts_implementation", None):
+            setattr(config, "_experts_implementation", "eager")  # noqa: B010
     return twin
 
 
@@ -252,9 +190,9 @@ class _Abandoned(BaseException):
 
 
 class _Handover(TorchFunctionMode):
-    def __init__(self, ask: Callable[[Operation], Any], device_type: str):
+    def __init__(self, ask: Callable[[Operation], Any], stage: Stage):
         super().__init__()
-        self.ask, self.device_type = ask, device_type
+        self.ask, self.device_type, self.slices = ask, stage.device.type, stage.slices
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -265,19 +203,12 @@ class _Handover(TorchFunctionMode):
         # vmap's state belongs to this thread. transformers 4 builds its attention masks with it.
         if is_inside_vmap() and not any(isinstance(x, nn.Parameter) for x in tensors_in((args, kwargs))):
             return func(*args, **kwargs)
-        if func is F.multi_head_attention_forward and len(args) > 12:
-            return self._attention(args, kwargs)
-        return self._hand_over(func, args, kwargs)
+        if func not in LOWERINGS:
+            return self._hand_over(func, *args, **kwargs)
+        with self:
+            return LOWERINGS[func](self._hand_over, lambda x: self.slices.get(id(x)), func, *args, **kwargs)
 
-    def _hand_over(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _hand_over(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         mixed = torch.is_autocast_enabled(self.device_type)
         autocast = torch.get_autocast_dtype(self.device_type) if mixed else None
         return self.ask(Operation(function, args, kwargs, autocast, torch.is_inference_mode_enabled()))
-
-    def _attention(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """nn.MultiheadAttention hides its `out_proj` inside one operation. This makes it a second one."""
-        weight, bias = args[11:13]
-        identity = torch.eye(len(weight), dtype=weight.dtype, device=args[0].device)
-        args = (*args[:11], identity, None, *args[13:])
-        heads, attention = self._hand_over(F.multi_head_attention_forward, args, kwargs)
-        return self._hand_over(F.linear, (heads, weight, bias), {}), attention

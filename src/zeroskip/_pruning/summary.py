@@ -15,7 +15,8 @@ from zeroskip._model.layers import Layer
 from zeroskip._progress import track
 from zeroskip._pruning.dataflow import Dataflow, Marker
 from zeroskip._pruning.samples import real_rows
-from zeroskip._pruning.stepping import Run, Stage
+from zeroskip._pruning.stage import Stage
+from zeroskip._pruning.stepping import Run
 from zeroskip._report import Report, table
 
 
@@ -36,11 +37,13 @@ class PruneReport(Report):
     layers: list[PrunedLayer]
     method: str
     sparsity: float
-    """The share of zeros over all Linear and conv weights."""
+    """The share of zeros among all the model's parameters."""
+    layer_sparsity: float
+    """The same among the weights of `layers`, without embeddings, biases and norms."""
     multiplies_saved: float | None
     """The share of those layers' multiplies that meet a zero weight. It needs calibration data."""
     speedup: float | None
-    """What "auto" expects, from the kernels' times."""
+    """With "auto", what the pruned model measured over the fused dense one."""
     agreement: float | None
     comparison: Comparison | None
     """With the dense model, on calibration data that was kept out of the fit."""
@@ -55,14 +58,17 @@ class PruneReport(Report):
         ]
         yield table(("layer", "pattern", "sparsity", "error", "note"), rows, right=("sparsity", "error"))
         pruned = sum(layer.pattern != "dense" for layer in self.layers)
-        saved = "" if self.multiplies_saved is None else f" and {self.multiplies_saved:.1%} of the multiplies"
+        saved = (
+            "" if self.multiplies_saved is None else f" and {self.multiplies_saved:.1%} of their multiplies"
+        )
         yield ""
         yield (
             f"Pruned {pruned} of {len(self.layers)} layers ({self.method}): "
-            f"{self.sparsity:.1%} of the weights{saved} are zero."
+            f"{self.sparsity:.1%} of the whole model is zero. "
+            f"That is {self.layer_sparsity:.1%} of the layers' weights{saved}."
         )
         if self.speedup is not None:
-            yield f"The kernels' times promise {self.speedup:.2f}x. zs.accelerate measures the whole model."
+            yield f"On a batch of median size it measures {self.speedup:.2f}x over the fused dense model."
         by_reason = defaultdict(list)
         for name, reason in self.skipped.items():
             by_reason[reason].append(name)

@@ -1,8 +1,11 @@
 """Which layers of a model are pruned, to what, and why the others stay dense."""
 
 import difflib
+import itertools
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -14,9 +17,10 @@ from zeroskip._model.layers import (
     check_model,
     find_layers,
     leading_embedding,
-    live_masks,
+    memory_key,
     tied_weights,
 )
+from zeroskip._model.tensors import is_writable
 from zeroskip._pruning.masks import Target, check_sparsity, parse_target
 
 Names = str | Iterable[str]
@@ -32,6 +36,12 @@ class Selection:
     left_dense: dict[str, str]
     sparsities: dict[str, float]
     """By layer name, where the sparsity was given as a dict."""
+    excluded: set[str]
+    """The names of all the modules inside those that `exclude` names."""
+
+    def in_parts(self, parts: list[Layer]) -> "Selection":
+        """The same for `parts`, which have the names of their layers."""
+        return replace(self, layers=parts, chosen=[x for x in parts if x.name not in self.left_dense])
 
     def targets(self, pattern: str, sparsity: Sparsity) -> dict[Layer, Target]:
         if isinstance(sparsity, Mapping):
@@ -55,10 +65,11 @@ def select_layers(
     layers = find_layers(model)
     if not layers:
         raise ZeroskipError(
-            f"{type(model).__name__} has no Linear or Conv2d layer to prune. If it is accelerated, "
-            "turn it back with zs.to_dense first."
+            f"{type(model).__name__} has no layer to prune, such as a Linear or a convolution."
         )
     excluded = _matching(model, layers, exclude, "exclude")
+    modules = dict(model.named_modules())
+    untouched = {memory_key(x) for name in excluded & modules.keys() for x in modules[name].parameters(False)}
     included = _matching(model, layers, include, "include")
     sparsities = _by_layer(model, layers, sparsity) if isinstance(sparsity, Mapping) else {}
     defaults = _dense_by_default(model, layers, call_order)
@@ -68,7 +79,9 @@ def select_layers(
         asked_for = name in included or (isinstance(sparsity, Mapping) and name in sparsity)
         if name in excluded:
             left_dense[name] = "excluded"
-        elif not layer.is_plain and "weight" not in live_masks(layer.module):
+        elif memory_key(layer.parameter) in untouched:
+            left_dense[name] = "tied to an excluded module"
+        elif not is_writable(layer.module, layer.attribute):
             left_dense[name] = "its weight is computed on every call"
         elif isinstance(sparsity, Mapping) and not sparsities.get(name):
             left_dense[name] = "given no sparsity"
@@ -77,19 +90,42 @@ def select_layers(
         else:
             _check_values(layer)
     chosen = [layer for layer in layers if layer.name not in left_dense]
-    return Selection(layers, chosen, left_dense, sparsities)
+    return Selection(layers, chosen, left_dense, sparsities, excluded)
 
 
 def _dense_by_default(model: nn.Module, layers: list[Layer], call_order: Sequence[str]) -> dict[str, str]:
     reasons = {layer.name: "depthwise" for layer in layers if layer.is_depthwise}
     # timm's StdConv2d subtracts each filter's mean before use, which fills the zeros in again.
     reasons |= {x.name: "it standardises its weight" for x in layers if "StdConv" in type(x.module).__name__}
-    order = list(call_order) or [layer.name for layer in layers]
-    if len(layers) > 1:
-        reasons[order[-1]] = "last layer"
-        if layers[0].kind == "conv2d" or leading_embedding(model) is None:
-            reasons[order[0]] = "first layer"
+    adapters = _lora_matrices(model, layers)
+    by_name = {layer.name: layer for layer in layers if layer.name not in adapters}
+    order = [by_name[name] for name in call_order or by_name if name in by_name]
+    if len(by_name) > 1 and order:
+        if order[-1].kind not in ("recurrent", "experts"):
+            reasons[order[-1].name] = "last layer"
+        if (layers[0].is_conv or leading_embedding(model) is None) and order[0].kind != "experts":
+            reasons[order[0].name] = "first layer"
+    reasons |= dict.fromkeys(adapters, "a LoRA matrix")
     return reasons | {name: f"tied to {other}" for name, other in tied_weights(model).items()}
+
+
+def _lora_matrices(model: nn.Module, layers: list[Layer]) -> set[str]:
+    """By peft's names, or as a pair that narrows and widens again where a name or a class says LoRA."""
+    found = {layer.name for layer in layers if re.search(r"(^|\.)lora_[AB](\.|$)", layer.name)}
+    siblings = defaultdict(list)
+    for layer in layers:
+        parent, _, own = layer.name.rpartition(".")
+        if (
+            "lora"
+            in f"{parent.rpartition('.')[2]}.{own}.{type(model.get_submodule(parent)).__name__}".lower()
+        ):
+            siblings[parent].append(layer)
+    for group in siblings.values():
+        for down, up in itertools.permutations(group, 2):
+            (rank, inputs, *_), (outputs, inner, *_) = down.reshape.shape, up.reshape.shape
+            if rank == inner < min(inputs, outputs):
+                found |= {down.name, up.name}
+    return found
 
 
 def _check_values(layer: Layer) -> None:
@@ -114,17 +150,20 @@ def _by_layer(model: nn.Module, layers: list[Layer], sparsity: Mapping[str, floa
 
 
 def _matching(model: nn.Module, layers: list[Layer], names: Names, argument: str) -> set[str]:
-    """The layers that are named, or lie inside a named module. Names may hold shell wildcards."""
+    """The layers and modules that are named, or lie inside a named module. Names may hold shell wildcards."""
     modules = dict(model.named_modules(remove_duplicate=False))
     found = set()
     for name in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
         if not isinstance(name, str):
             raise ZeroskipError(f"{argument} holds a {type(name).__name__}. It takes the names of modules.")
-        named = [module for key, module in modules.items() if key == name or fnmatchcase(key, name)]
+        named = {
+            key for key in (*modules, *(x.name for x in layers)) if key == name or fnmatchcase(key, name)
+        }
         if not named:
             close = difflib.get_close_matches(name, [layer.name for layer in layers], n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "Use a name from model.named_modules()."
             raise ZeroskipError(f"{argument} names {name!r}, which matches nothing in the model. {hint}")
-        inside = {part for module in named for part in module.modules()}
+        inside = {part for key in named & modules.keys() for part in modules[key].modules()}
+        found |= named | {key for key, module in modules.items() if module in inside}
         found |= {layer.name for layer in layers if layer.module in inside}
     return found

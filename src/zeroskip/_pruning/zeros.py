@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from zeroskip._model.layers import layer_kind, live_masks
+from zeroskip._model.layers import layer_kind
+from zeroskip._model.tensors import live_masks
 from zeroskip._runtime.shards import Shard, Slot
 
 _PLAINLY_PRUNED = 0.05

@@ -36,7 +36,7 @@ def open_factory(request: ModelRequest) -> Source:
 def _guess_inputs(model: nn.Module, request: ModelRequest) -> Inputs:
     layers = find_layers(model)
     if not layers:
-        raise ZeroskipError(f"{request.name} has no Linear or Conv2d layer, so there is nothing to speed up.")
+        raise ZeroskipError(f"{request.name} has no layer, such as a Linear or a convolution, to speed up.")
     first = layers[0]
     channels = first.weight.shape[1] * first.groups
     shape = request.input_shape or ((channels, *_USUAL_IMAGE) if first.kind == "conv2d" else (channels,))

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._io.checkpoint import are_equal, read_checkpoint
-from zeroskip._model.layers import find_layers, resolve_masks
+from zeroskip._model.layers import find_layers
+from zeroskip._model.tensors import resolve_masks
 
 
 def classifier_with_weights(build: Callable[..., nn.Module], path: Path) -> nn.Module:

@@ -1,0 +1,146 @@
+"""A model as the pruner sees it: its layers, in the parts that are fitted, and their operations."""
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from zeroskip._model.batches import Forward, batch_arguments, map_tensors, model_dtype, move
+from zeroskip._model.layers import Layer, find_layers
+from zeroskip._runtime.subclass import version_of
+
+# The place and the name of the weight among the arguments, and whether it has its inputs first.
+_PRODUCTS = {
+    **dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d"), (1, "weight", False)),
+    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), (1, "weight", True)),
+    "addmm": (2, "mat2", True),
+    "matmul": (1, "other", True),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """A BatchNorm that keeps running statistics."""
+
+    name: str
+    module: nn.modules.batchnorm._BatchNorm
+    mean: Tensor
+    variance: Tensor
+
+
+Site = Layer | Norm
+
+
+@dataclass(eq=False)
+class Operation:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    autocast: torch.dtype | None = None
+    inference: bool = False
+    site: Site | None = None
+    """The layer or BatchNorm that this operation computes."""
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "")
+
+    @property
+    def is_conv(self) -> bool:
+        return self.name.startswith("conv")
+
+    @property
+    def input(self) -> Tensor:
+        return self.argument(1, "mat1") if self.name == "addmm" else self.argument(0, "input")
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.argument(0, "input") if self.name == "addmm" else self.argument(2, "bias")
+
+    def argument(self, position: int, keyword: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
+
+
+class _Part(nn.Module):
+    """Views of one expert's weight, or of q, k or v in a joint projection."""
+
+    def __init__(self, weight: Any, bias: Any) -> None:
+        super().__init__()
+        self._parameters.update(weight=weight, bias=bias)
+
+
+class Stage:
+    """A model, the way that it is fed, and the device that computes it."""
+
+    def __init__(
+        self, model: nn.Module, forward: Forward | None, device: torch.device, excluded: Collection[str] = ()
+    ) -> None:
+        """The norms among the `excluded` modules are no sites."""
+        self.model, self.forward, self.device, self.dtype = model, forward, device, model_dtype(model)
+        self.tensors = {id(t): t for t in itertools.chain(model.parameters(), model.buffers())}
+        self.slices: dict[int, Sequence[Tensor]] = {}
+        """By the id of a tensor that is fitted in parts."""
+        self.layers: list[Layer] = []
+        """Parts have the name of the whole."""
+        self.ranks: dict[Site, tuple[int, ...]] = {}
+        """Where batches have parted ways, the lowest goes first: experts, and then the earliest defined."""
+        places = {module: place for place, module in enumerate(model.modules())}
+        for whole in find_layers(model):
+            self.layers += (parts := self._parts(whole))
+            is_late = whole.kind != "experts"
+            self.ranks |= {part: (is_late, places[whole.module], i) for i, part in enumerate(parts)}
+        self._sites: dict[int, Site] = {id(x.parameter): x for x in self.layers if x.is_plain}
+        for name, module in model.named_modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and name not in excluded:
+                mean, variance = module.running_mean, module.running_var
+                if mean is not None and variance is not None:
+                    self._sites[id(mean)] = norm = Norm(name, module, mean, variance)
+                    self.ranks[norm] = True, places[module], 0
+        self._versions = {id(buffer): version_of(buffer) for buffer in model.buffers()}
+
+    def is_state(self, tensor: Tensor) -> bool:
+        """Whether it is a buffer that a run has been seen to change."""
+        return id(tensor) in self._versions and self._versions[id(tensor)] != version_of(tensor)
+
+    def site_of(self, operation: Operation) -> Site | None:
+        """By the weight, not by the module: some models call F.linear on a layer's weight themselves."""
+        if operation.name == "batch_norm":
+            is_eval = operation.function is F.batch_norm and not operation.argument(5, "training")
+            return self._sites.get(id(operation.argument(1, "running_mean"))) if is_eval else None
+        if operation.name not in _PRODUCTS:
+            return None
+        position, keyword, is_transposed = _PRODUCTS[operation.name]
+        site = self._sites.get(id(operation.argument(position, keyword)))
+        is_fit = isinstance(site, Layer) and (site.is_transposed, site.is_conv) == (
+            is_transposed,
+            operation.is_conv,
+        )
+        return site if is_fit else None
+
+    def call(self, model: nn.Module, batch: Any) -> Any:
+        """Feeds copies, since a model may write to its input."""
+        if self.forward is not None:
+            return self.forward(model, map_tensors(move(batch, self.device), Tensor.clone))
+        args, kwargs = map_tensors(move(batch_arguments(batch), self.device, self.dtype), Tensor.clone)
+        return model(*args, **kwargs)
+
+    def _parts(self, layer: Layer) -> list[Layer]:
+        if not layer.is_plain or not (layer.kind == "experts" or layer.attribute == "in_proj_weight"):
+            return [layer]
+        weight = layer.parameter.detach()
+        weights = self._add_slices(
+            layer.parameter, weight.unbind() if layer.kind == "experts" else weight.chunk(3)
+        )
+        bias = layer.module._parameters.get("in_proj_bias")
+        biases = [] if bias is None else self._add_slices(bias, bias.detach().chunk(3))
+        parts = itertools.starmap(_Part, itertools.zip_longest(weights, biases))
+        return [Layer(layer.name, part, "gpt2_conv1d" if layer.is_transposed else "linear") for part in parts]
+
+    def _add_slices(self, whole: Tensor, slices: Sequence[Tensor]) -> Sequence[Tensor]:
+        self.slices[id(whole)] = slices
+        self.tensors |= {id(each): each for each in slices}
+        return slices
