@@ -200,7 +200,7 @@ def test_a_transformer_takes_wrapped_weights_with_their_pretraining_heads(tmp_pa
         ("torchvision/no_such_network", "no classifier"),
         ("no_such_module:build", "No module named"),
         ("builtins:dict", "returned a dict"),
-        ("torch.nn:ReLU", "no Linear or Conv2d"),
+        ("torch.nn:ReLU", "has no layer"),
     ],
 )
 def test_a_bad_name(name, cause):

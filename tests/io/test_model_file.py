@@ -288,8 +288,8 @@ def test_indices_are_checked_even_when_the_checksums_match(path):
 def test_what_a_later_release_wrote_asks_for_an_upgrade(path):
     zs.save(pruned(GatedMlp()), path)
     tensors, manifest = contents(path)
-    rewrite(path, tensors, manifest, version="2")
-    with pytest.raises(zs.ZeroskipError, match=r"format version is '2'.*Upgrade"):
+    rewrite(path, tensors, manifest, version="3")
+    with pytest.raises(zs.ZeroskipError, match=r"format version is '3'.*Upgrade"):
         zs.load(path, GatedMlp)
     manifest["tensors"]["up.weight"]["packed"]["format"] = "hexagons"
     rewrite(path, tensors, manifest)

@@ -117,8 +117,8 @@ def test_the_report_judges_data_that_took_no_part_in_the_fit():
 def test_reordering_channels_lets_two_of_four_keep_clustered_inputs():
     dense, x = mlp(12, 32, 32, 32, 6), torch.randn(512, 12)
     dense[4].weight.data[:, 16:] *= 1e-3
-    reordered, report = pruned(dense, "2:4", calibration=x, include="0")
-    in_place, _ = pruned(dense, "2:4", calibration=x, include="0", permute=False)
+    reordered, report = pruned(dense, "2:4", calibration=x, include="0", permute=True)
+    in_place, _ = pruned(dense, "2:4", calibration=x, include="0")
     assert all(is_two_of_four(reordered[index].weight) for index in (0, 2, 4))
     assert error(dense, reordered, x) < error(dense, in_place, x)
     assert report.comparison.relative_error == pytest.approx(error(dense, reordered, x[448:]), rel=1e-3)
@@ -154,7 +154,7 @@ def with_idle_layer(m, x):
 )
 def test_channels_are_reordered_only_where_nothing_else_sees_them(wiring, is_free):
     dense, x = Wired(wiring), torch.randn(64, 16)
-    model, report = pruned(dense, "2:4", calibration=x, include="*")
+    model, report = pruned(dense, "2:4", calibration=x, include="*", permute=True)
     assert (report.layers[2].reason == "input channels reordered") == is_free
     assert report.comparison.relative_error == pytest.approx(error(dense, model, x[56:]), rel=1e-3)
 
@@ -187,13 +187,12 @@ def test_language_models_are_pruned_without_their_padding(name):
     assert error(model, repadded, batch) < 1e-4
 
 
-def test_the_projection_inside_multihead_attention_is_refitted():
+def test_the_projections_inside_multihead_attention_are_refitted():
     dense = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     x = torch.randn(64, 5, 16)
     model, report = pruned(dense, "2:4", calibration=x, include="*")
-    assert report.layers[0].name == "self_attn.out_proj"
-    assert report.layers[0].reason == ""
-    assert list(report.skipped) == ["self_attn.in_proj_weight"]
+    rows = [(row.name, row.reason) for row in report.layers[:2]]
+    assert rows == [("self_attn.in_proj_weight", ""), ("self_attn.out_proj", "")]
     assert report.comparison.relative_error == pytest.approx(error(dense, model, x[56:]), rel=1e-3)
 
 

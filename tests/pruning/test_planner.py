@@ -1,5 +1,6 @@
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -69,7 +70,22 @@ def test_auto_meets_the_speedup_with_the_patterns_that_pay():
     assert [layer.pattern for layer in report.layers] == ["dense", "shuffled:16", "2:4", "dense", "dense"]
     assert report.layers[3].reason == "no pattern is faster than dense"
     assert (model[2].weight != 0).sum(1).tolist() == [64] * 32
-    assert report.speedup == pytest.approx(60 / (60 - 4 - 6.5))
+    assert (report.speedup, report.notes) == (1.25, [])
+
+
+def test_auto_reports_what_the_pruned_model_measures_on_a_batch_of_median_size(monkeypatch):
+    def disappointing(model, batch, **_):
+        assert len(batch) == 32
+        # The layers' times add up to 60, so this baseline alone would pass for a gain of 1.1.
+        return replace(
+            measure(model, batch), baseline=66.0, speedup_of=lambda each: 1 + (each[2].weight == 0).any() / 50
+        )
+
+    monkeypatch.setattr(_api, "timings_for_pruning", disappointing)
+    batches = [torch.randn(count, 8) for count in (1, 32, 32, 64, 32)]
+    report = zs.prune(mlp(8, 256, 32, 32, 32, 4), "auto", speedup=1.1, calibration=batches)
+    assert report.speedup == pytest.approx(1.02)
+    assert "short of the 1.1x" in report.notes[0]
 
 
 @pytest.mark.usefixtures("_known_times")

@@ -49,7 +49,7 @@ def test_tied_depthwise_and_computed_weights_stay_dense():
             "embedding": nn.Embedding(8, 8),
             "inner": nn.Linear(8, 8),
             "depthwise": nn.Conv2d(8, 8, 3, groups=8),
-            "normed": parametrizations.weight_norm(nn.Linear(8, 8)),
+            "normed": parametrizations.spectral_norm(nn.Linear(8, 8)),
             "head": nn.Linear(8, 8),
         }
     )

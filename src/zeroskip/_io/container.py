@@ -136,9 +136,11 @@ class Container:
         """Of a packed entry."""
         packed = self.manifest["tensors"][name]["packed"]
         shape, groups = tuple(packed["shape"]), packed.get("groups", 1) * bool(packed["transposed"])
-        own = tuple(packed.get("module_shape") or shape[:: -1 if groups else 1])
+        matrix = shape[:: -1 if groups else 1]
+        own = tuple(packed.get("module_shape") or matrix)
         is_whole = all(type(size) is int and size >= 0 for size in (*own, groups))
-        if not is_whole or math.prod(own) != math.prod(shape) or shape[0] % (groups or 1):
+        fits = (own, groups > 1) == (matrix, False) if len(own) == 2 else math.prod(own) == math.prod(shape)
+        if not (is_whole and fits) or shape[0] % (groups or 1):
             raise damaged(f"the shapes of {name!r} do not agree")
         return Reshape(own, shape, groups)
 
