@@ -1,7 +1,7 @@
 """Times one step with each kernel that could run it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from zeroskip._formats import Form, PackedWeight, StoredWeight
 from zeroskip._graph.observation import MANY_ZEROS, LayerCall
 from zeroskip._graph.specs import CallSpec, Spec
 from zeroskip._graph.steps import Step
+from zeroskip._graph.vocabulary import spec_of
 from zeroskip._graph.weights import LayerWeight
 from zeroskip._kernels import DENSE, FAMILIES
 from zeroskip._kernels.layout import Layout
@@ -133,29 +134,33 @@ class Trial:
         return x.copy_(call.values) if is_same and call.values is not None else x
 
 
-_conversions: dict[tuple[Spec, Layout], float] = {}
+_times: dict[Hashable, float] = {}
+
+
+def _microseconds(key: Hashable, spec: Spec, function: Callable[[Tensor], object]) -> float:
+    if (known := _times.get((key, spec))) is not None:
+        return known
+    x = spec.sample(spec.dtype)
+    result = function(x)
+    if isinstance(result, Tensor) and result.data_ptr() == x.data_ptr():
+        return 0.0
+    time, is_disturbed = timed([lambda: function(x)], x.device, repeats=3)
+    if not is_disturbed:
+        _times[key, spec] = time
+    return time
 
 
 def conversion_microseconds(spec: Spec, layout: Layout, is_linear: bool) -> float:
-    if (known := _conversions.get((spec, layout))) is not None:
-        return known
-    x = spec.sample(spec.dtype)
-    if to_layout(x, layout, is_linear=is_linear).data_ptr() == x.data_ptr():
-        return 0.0
-    time, is_disturbed = timed([lambda: to_layout(x, layout, is_linear=is_linear)], x.device, repeats=3)
-    if not is_disturbed:
-        _conversions[spec, layout] = time
-    return time
+    return _microseconds(layout, spec, lambda x: to_layout(x, layout, is_linear=is_linear))
 
 
 def pool_microseconds(pool: Node, layout: Layout | None) -> float:
     """A CPU pools several times faster in channels-last. Zero elsewhere, or if the window is not constant."""
     source, *rest = pool.all_input_nodes
-    spec: Spec | None = source.meta.get("spec")
+    spec = spec_of(source)
     if rest or spec is None or spec.device.type != "cpu" or not callable(call := pool.target):
         return 0.0
     # Feature-major maps are pooled as standard ones, with batch and channels swapped.
-    x = spec.resized(spec.shape, "standard" if layout == "feature_major" else layout, False).sample(
-        spec.dtype
-    )
-    return timed([lambda: call(x, *pool.args[1:], **pool.kwargs)], x.device, repeats=3)[0]
+    spec = spec.resized(spec.shape, "standard" if layout == "feature_major" else layout, False)
+    key = call, repr((pool.args[1:], pool.kwargs)), torch.get_num_threads()
+    return _microseconds(key, spec, lambda x: call(x, *pool.args[1:], **pool.kwargs))
