@@ -21,6 +21,7 @@ ACTIVATIONS = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
 }
+CPU_ACTIVATIONS = {**ACTIVATIONS, "relu6": F.relu6, "hardswish": F.hardswish}
 INPUT_LAYOUTS = ("standard", "channels_last", "feature_major", "sliced")
 
 
@@ -113,7 +114,7 @@ def reference(case, x, weight, scale, bias, residual):
         y = y + bias.view(per_channel)
     if residual is not None:
         y = y + residual
-    y = ACTIVATIONS[case.activation](y)
+    y = CPU_ACTIVATIONS[case.activation](y)
     return y if case.pool is None else F.max_pool2d(y, *case.pool)
 
 

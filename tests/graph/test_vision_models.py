@@ -1,7 +1,7 @@
 """Real vision architectures, small: every eligible layer is packed, and the results are the dense model's."""
 
 import pytest
-from model_cases import assert_same, check_round_trip, images, layers_of, pruned, tuned_for
+from model_cases import assert_same, check_round_trip, dictate_times, images, layers_of, pruned, tuned_for
 from torch import nn
 
 import zeroskip as zs
@@ -10,7 +10,7 @@ timm = pytest.importorskip("timm")
 torchvision = pytest.importorskip("torchvision")
 
 
-models = torchvision.models
+models, LAST = torchvision.models, "channels_last"
 
 
 def regnet():
@@ -89,6 +89,23 @@ def test_vision_models(name):
 def test_feature_major(name):
     model = pruned(VISION[name][0]())
     assert_same(tuned_for(model, "feature_major"), model, images(2, 32))
+
+
+@pytest.mark.parametrize(("activation", "name"), [(nn.ReLU6, "relu6"), (nn.Hardswish, "hardswish")])
+def test_a_cpu_fuses_a_mobile_block_and_follows_edits(monkeypatch, activation, name):
+    dictate_times(
+        monkeypatch, lambda operation, *_: 1 + (operation.kernel != "cpu") + (operation.layout != LAST)
+    )
+    layers = [nn.Conv2d(3, 24, 1), nn.Conv2d(24, 24, 3, groups=24), nn.Conv2d(24, 24, 1)]
+    model = nn.Sequential(*(nn.Sequential(each, nn.BatchNorm2d(24), activation(True)) for each in layers))
+    model, x = pruned(model.append(nn.Hardtanh(0, 5)), "2:4"), 20 * images()
+    fast = zs.accelerate(model, x, compile=False)
+    assert {each.fused for each in zs.explain(fast).layers} == {("batch_norm", name)}
+    assert (layers_of(fast)["1.0"].kernel, layers_of(fast)["1.0"].layout) == ("cpu", LAST)
+    assert_same(fast, model, x)
+    for each in (fast, model):
+        each.state_dict()["1.0.weight"].mul_(-2), each[1][1].running_mean.add_(1)
+    assert_same(fast, model, x)
 
 
 def test_a_round_trip(tmp_path):

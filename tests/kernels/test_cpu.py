@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layer_cases import ACTIVATIONS, Case, cases, check_family, in_layout, vector_mask
+from layer_cases import ACTIVATIONS, CPU_ACTIVATIONS, Case, cases, check_family, in_layout, vector_mask
 
 import zeroskip as zs
 from zeroskip._kernels import FAMILIES
 from zeroskip._kernels.cpu import choice, library, tiling
+from zeroskip._kernels.cpu.depthwise import Depthwise
 from zeroskip._kernels.cpu.slices import slicings
 from zeroskip._kernels.problem import Convolution, Pool
 from zeroskip._runtime import native
@@ -144,11 +145,12 @@ def test_every_format(pattern, tokens):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", CPU_ACTIVATIONS)
 @pytest.mark.parametrize(("tokens", "layout"), [(1, "standard"), (40, "standard"), (40, "feature_major")])
 def test_real_numbers(dtype, activation, tokens, layout):
     case = Case((tokens, 96), (72, 96), layout=layout, bias=True, residual=layout, activation=activation)
-    check(case, torch.rand(case.weight) < 0.3, dtype=dtype, integers=False)
+    for kernel in ("cpu", "dense"):
+        check_family(kernel, case, torch.rand(case.weight) < 0.3, None, dtype, "cpu")
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -208,8 +210,45 @@ def against_a_wall(tensor, at_end):
     return memory.as_strided(tensor.shape, tensor.stride(), start).copy_(tensor)
 
 
-@settings(max_examples=30)
-@given(cases(), st.booleans(), st.data())
+@st.composite
+def depthwise_cases(draw):
+    def pair(least, most):
+        return draw(st.tuples(st.integers(least, most), st.integers(least, most)))
+
+    channels, stride, dilation = draw(st.integers(16, 40)), pair(1, 3), draw(st.sampled_from([1, 1, 1, 2]))
+    taps = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 3, 3, 5, 5, 7]))
+    image = [dilation * (k - 1) + 1 + extra for k, extra in zip(taps, pair(0, 20), strict=True)]
+    return Case(
+        (draw(st.integers(1, 2)), channels, *image),
+        (channels, 1, *taps),
+        Convolution(stride, pair(0, 3), (dilation, dilation), channels),
+        "channels_last",
+        "channels_last",
+        bias=draw(st.booleans()),
+        scale=draw(st.booleans()),
+        residual=draw(st.sampled_from([None, "channels_last"])),
+        activation=draw(st.sampled_from([None, "relu", "relu6"])),
+        pool=draw(st.sampled_from([None, None, Pool(2, 2, 1)])),
+    )
+
+
+@settings(max_examples=50)
+@given(depthwise_cases())
+def test_depthwise(target, case):
+    check_family(
+        "cpu",
+        case,
+        torch.ones(case.weight),
+        "dense",
+        torch.float32,
+        "cpu",
+        wanted=lambda config: config == Depthwise(),
+        integers=True,
+    )
+
+
+@settings(max_examples=40)
+@given(cases() | depthwise_cases(), st.booleans(), st.data())
 def test_nothing_outside_the_tensors_is_touched(target, case, at_end, data):
     prepare = FAMILIES["cpu"].prepare
 

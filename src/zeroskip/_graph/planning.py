@@ -23,6 +23,7 @@ from zeroskip._graph.vocabulary import is_pool
 from zeroskip._graph.weights import LayerWeight
 from zeroskip._kernels import DENSE, FAMILIES
 from zeroskip._kernels.layout import Layout
+from zeroskip._kernels.problem import ACTIVATIONS
 from zeroskip._progress import track
 
 # A sparse kernel has to beat dense by more than the timer's noise.
@@ -214,7 +215,12 @@ class Planner:
         # cuBLAS adds the bias by itself, so a Linear gains nothing from a fused pass that follows it.
         gains_by_fusion = not step.is_linear and bool(step.fused)
         is_plain = is_dense and in_own_layouts and not gains_by_fusion
-        return StepPlan(step, trials[0].call, sizes, is_plain, call.zeros)
+        spec = trials[0].call
+        if (
+            step.activation not in ACTIVATIONS
+        ):  # `explain` may put this call to a GPU's kernels, after a move.
+            spec = spec._replace(operation=spec.operation._replace(activation=None))
+        return StepPlan(step, spec, sizes, is_plain, call.zeros)
 
     def _measure(self, trial: Trial, call: LayerCall) -> Measured:
         settings, weight, elements = self._settings, trial.weight, math.prod(trial.shape)
@@ -238,10 +244,10 @@ class Planner:
     def _time_dense(self, trial: Trial) -> Timing:
         """Inductor merges a dense layer's epilogue into the op that follows, at the cost of the residual."""
         step, dense = trial.step, trial.time_dense()
-        if (
-            not (self._settings.compiles and step.feeds_other_ops and step.fused)
-            or trial.layout == "feature_major"
-        ):
+        is_merged = self._settings.compiles and step.feeds_other_ops and step.fused
+        # Merged or not, an activation costs a CPU as much as a thin conv does.
+        is_cpu_conv = step.x.device.type == "cpu" and not step.is_linear
+        if not is_merged or is_cpu_conv or trial.layout == "feature_major":
             return dense
         y = step.nodes[0].meta["spec"]
         bias = step.bias if step.is_linear else None

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node, map_arg
 from zeroskip._graph import vocabulary
 from zeroskip._graph.simplification import transposed_input
 from zeroskip._graph.specs import Spec
-from zeroskip._graph.vocabulary import argument, name_of, spec_of
+from zeroskip._graph.vocabulary import activation_of, argument, cpu_activation_of, name_of, spec_of
 from zeroskip._kernels.problem import Convolution, Pool
 from zeroskip._ops.functional import convolution_of
 
@@ -134,7 +134,7 @@ def _fuse(step: Step, taken: Collection[Node]) -> None:
     if (node := following()) and can_wait and (addend := vocabulary.addend_of(node, step.nodes[-1])):
         step.addition, step.residual = node, spec_of(addend)
         take(node)
-    if (node := following()) and (activation := vocabulary.activation_of(node)):
+    if (node := following()) and (activation := activation_of(node) or cpu_activation_of(node)):
         step.activation = activation
         take(node)
     if (node := following()) and not step.is_linear and (pool := vocabulary.max_pool_of(node)):

@@ -99,6 +99,14 @@ def activation_of(node: Node) -> str | None:
     return name if name in ("relu", "silu") else None
 
 
+def cpu_activation_of(node: Node) -> str | None:
+    """One of those that only a CPU's kernels fuse."""
+    name = name_of(node) if "out" not in node.kwargs and node.meta["spec"].device.type == "cpu" else ""
+    if name == "hardtanh" and (argument(node, 1, "min_val"), argument(node, 2, "max_val")) == (0, 6):
+        return "relu6"
+    return name if name in ("relu6", "hardswish") else None
+
+
 def is_batch_norm(node: Node) -> bool:
     """Only `F.batch_norm` on its running statistics."""
     is_functional = name_of(node) == "batch_norm" and inspect.isfunction(node.target)

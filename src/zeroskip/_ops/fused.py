@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import PackedWeight
-from zeroskip._kernels.problem import Epilogue
+from zeroskip._kernels.problem import Convolution, Epilogue
 from zeroskip._ops.conversion import to_layout
 from zeroskip._ops.dispatch import plan_for
 from zeroskip._ops.library import run, run_stacked
@@ -48,6 +48,9 @@ def _in_torch(operation: Operation, x: Tensor, weight: Any, epilogue: Epilogue) 
     with torch.autocast(x.device.type, enabled=False):
         if operation.convolution is None:
             y = F.linear(x, matrix)
+        elif x.is_cpu and x.stride(1) == 1 and (taps, operation.convolution) == ([1, 1], Convolution()):
+            # On one thread PyTorch's conv2d would take its slowest path.
+            y = F.linear(x.permute(0, 2, 3, 1), matrix).permute(0, 3, 1, 2)
         else:
             y = F.conv2d(
                 x, matrix.view(rows, *taps, channels).permute(0, 3, 1, 2), None, *operation.convolution

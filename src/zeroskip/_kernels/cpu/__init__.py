@@ -1,6 +1,7 @@
 """The "cpu" family: sparse products and direct convolutions in C, compiled at first use.
 
-`tiling` puts positions in the lanes of a vector and serves any layer. `one_token` puts rows there.
+`tiling` puts positions in the lanes of a vector and serves any layer. `one_token` puts rows there, and
+`depthwise` channels.
 """
 
 import math
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from zeroskip._formats import StoredWeight
 from zeroskip._kernels.cpu.choice import Config, ranked_configs
+from zeroskip._kernels.cpu.depthwise import Depthwise
 from zeroskip._kernels.cpu.library import why_unavailable
 from zeroskip._kernels.cpu.pooling import prepare_pooled
 from zeroskip._kernels.cpu.tiling import MOST_PLACES
@@ -37,7 +39,7 @@ class CpuFamily(Family):
 
     def gains_on_unpruned(self, problem: Problem) -> bool:
         """It fuses the whole epilogue, and reads every layout in place."""
-        return problem.device.type == "cpu" and not problem.has_narrow_groups
+        return problem.device.type == "cpu" and (not problem.has_narrow_groups or Depthwise.fits(problem))
 
     def is_meant_for(self, weight: StoredWeight) -> bool:
         return weight.device.type != "cuda"

@@ -3,12 +3,13 @@
 
 #include "simd.h"
 
-enum { NO_ACTIVATION, RELU, GELU, GELU_TANH, SILU };
+// library.py lists them in this order.
+enum { NO_ACTIVATION, RELU, RELU6, HARDSWISH, GELU, GELU_TANH, SILU };
 
 // e^x = 2^n * e^r, with |r| <= ln(2) / 2 and Taylor's series for e^r. It saturates to zero and infinity.
 INLINE vec exponential(vec x) {
   const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the lowest bits.
-  x = choose(x < -88.0f, splat(-88.0f), choose(x > 89.0f, splat(89.0f), x));
+  x = at_most(splat(89), at_least(splat(-88), x));
   vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
   vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
   vec tail = ((r * (1.0f / 5040) + 1.0f / 720) * r + 1.0f / 120) * r + 1.0f / 24;
@@ -25,13 +26,41 @@ INLINE vec normal_share_below(vec x) {
   return choose(x < 0.0f, tail, 1.0f - tail);
 }
 
-OUT_OF_LINE vec activate_smoothly(vec x, i64 activation) {
-  if (activation == GELU) return x * normal_share_below(x);
-  vec gate = activation == SILU ? x : 1.595769122f * (x + 0.044715f * x * x * x);
-  return x / (1.0f + exponential(-gate));
+// One call for many vectors, since it spills every register and each vector is a long chain.
+OUT_OF_LINE void activate_smoothly(vec* values, int count, i64 activation) {
+  for (vec* x = values; x < values + count; x++) {
+    if (activation == GELU) {
+      *x *= normal_share_below(*x);
+    } else {
+      vec gate = activation == SILU ? *x : 1.595769122f * (*x + 0.044715f * *x * *x * *x);
+      *x /= 1.0f + exponential(-gate);
+    }
+  }
+}
+
+INLINE vec up_to_six(vec x) { return at_most(splat(6), at_least(splat(0), x)); }
+
+// For activations up to HARDSWISH.
+INLINE void activate_piecewise(vec* x, const int count, i64 activation) {
+  if (activation == RELU) {
+    UNROLL for (int k = 0; k < count; k++) x[k] = at_least(splat(0), x[k]);
+  } else if (activation == RELU6) {
+    UNROLL for (int k = 0; k < count; k++) x[k] = up_to_six(x[k]);
+  } else if (activation == HARDSWISH) {
+    UNROLL for (int k = 0; k < count; k++) x[k] *= up_to_six(x[k] + 3.0f) * (1.0f / 6);
+  }
+}
+
+// Of up to 16 vectors.
+INLINE void activate_all(vec* x, const int count, i64 activation) {
+  if (activation <= HARDSWISH) return activate_piecewise(x, count, activation);
+  vec spilled[16];  // So that x itself can stay in registers.
+  UNROLL for (int k = 0; k < count; k++) spilled[k] = x[k];
+  activate_smoothly(spilled, count, activation);
+  UNROLL for (int k = 0; k < count; k++) x[k] = spilled[k];
 }
 
 INLINE vec activate(vec x, i64 activation) {
-  if (activation == NO_ACTIVATION) return x;
-  return activation == RELU ? at_least(splat(0), x) : activate_smoothly(x, activation);
+  activate_all(&x, 1, activation);
+  return x;
 }

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from zeroskip._formats import StoredWeight
+from zeroskip._kernels.cpu.depthwise import Depthwise
 from zeroskip._kernels.cpu.one_token import OneToken
 from zeroskip._kernels.cpu.pooling import without_pool
 from zeroskip._kernels.cpu.slices import Slicing, census
@@ -16,7 +17,7 @@ from zeroskip._kernels.cpu.tiling import MOST_PLACES, MOST_VECTORS, Tiling, samp
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime.native import instruction_set
 
-Config = Tiling | OneToken
+Config = Tiling | OneToken | Depthwise
 
 _TIMED_TILINGS = 3
 # A tiling that is expected to be this much slower than the best is not timed.
@@ -58,6 +59,8 @@ def ranked_configs(problem: Problem, weight: StoredWeight) -> list[Config]:
     problem = without_pool(problem)
     if OneToken.fits(problem):
         return [OneToken()]
+    if Depthwise.fits(problem):
+        return [Depthwise()]
     problem = problem.in_one_row((2, 3))
     times = {
         tiling: sum(map(operator.mul, _NANOSECONDS, _work(problem, tiling, entries)))

@@ -1,5 +1,6 @@
 // The library's entries. Each takes a plan and the five tensors of a step, and returns zero on success.
 // The compiler is given LANES and REGISTERS, the width and the number of the machine's vector registers.
+#include "depthwise.h"
 #include "one_token.h"
 #include "pool.h"
 #include "tiled.h"
@@ -14,6 +15,10 @@ int run_layer(const Layer* layer, TENSORS) {
 
 int run_one_token(const OneToken* layer, TENSORS) {
   return run_job(run_bands, layer->bands, layer->grain, layer, OPERANDS);
+}
+
+int run_depthwise(const Depthwise* layer, TENSORS) {
+  return run_job(run_depthwise_rows, layer->batch * layer->output_height, layer->grain, layer, OPERANDS);
 }
 
 int run_pool(const Pool* pool, TENSORS) {

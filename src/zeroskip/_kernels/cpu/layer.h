@@ -56,6 +56,16 @@ typedef struct {
   i64 grain;
 } OneToken;
 
+// One filter for each channel. The channels of x, y and the residual are adjacent, and at least LANES.
+typedef struct {
+  Strides x, y, residual;
+  i64 batch, channels, height, width, output_height, output_width;
+  i64 filter_height, filter_width, stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x;
+  i64 activation;
+  const float* filter;  // [filter_height][filter_width][channels]
+  i64 grain;
+} Depthwise;
+
 // A max pool from [planes][height][width][depth] to the same order.
 typedef struct {
   i64 planes, height, width, depth;

@@ -15,10 +15,13 @@ from zeroskip._runtime import native
 
 SOURCE = Path(__file__).with_name("kernels.c")
 
+ACTIVATIONS = (None, "relu", "relu6", "hardswish", "gelu", "gelu_tanh", "silu")
+"""As activation.h numbers them. Only a CPU fuses relu6 and hardswish."""
+
 LEAST_WORK = 20_000
 """Waking a thread takes about as long as this many multiplies of a vector."""
 
-_ENTRIES = ("run_layer", "run_one_token", "run_pool")
+_ENTRIES = ("run_layer", "run_one_token", "run_depthwise", "run_pool")
 _compiling = threading.Lock()
 
 
@@ -48,6 +51,17 @@ class OneToken(ctypes.Structure):
         *_fields(_Strides, "x y residual"),
         *_fields(ctypes.c_int64, "features activation share paired reordered bands"),
         *_fields(ctypes.c_void_p, "orders output_rows starts places values"),
+        *_fields(ctypes.c_int64, "grain"),
+    )
+
+
+class Depthwise(ctypes.Structure):
+    _fields_ = (
+        *_fields(_Strides, "x y residual"),
+        *_fields(ctypes.c_int64, "batch channels height width output_height output_width"),
+        *_fields(ctypes.c_int64, "filter_height filter_width stride_y stride_x padding_y padding_x"),
+        *_fields(ctypes.c_int64, "dilation_y dilation_x activation"),
+        *_fields(ctypes.c_void_p, "filter"),
         *_fields(ctypes.c_int64, "grain"),
     )
 

@@ -18,7 +18,7 @@ from zeroskip._formats import StoredWeight
 from zeroskip._formats.grouping import kept_columns
 from zeroskip._kernels.cpu import library
 from zeroskip._kernels.cpu.slices import slice_rows
-from zeroskip._kernels.problem import ACTIVATIONS, Problem, Step
+from zeroskip._kernels.problem import Problem, Step
 from zeroskip._runtime.native import instruction_set
 
 _MOST_FEATURES = 2**16 - 2
@@ -59,7 +59,7 @@ class OneToken:
             y=problem.y,
             residual=problem.residual,
             features=problem.x.shape[1],
-            activation=ACTIVATIONS.index(problem.activation),
+            activation=library.ACTIVATIONS.index(problem.activation),
             reordered=len(bands.orders),
             bands=count,
             grain=math.ceil(library.LEAST_WORK / work),

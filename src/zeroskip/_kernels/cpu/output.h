@@ -81,9 +81,7 @@ INLINE void write_transposed(const Summed* done, i64 count, i64 i, i64 vector) {
     if (operands.residual) {
       UNROLL for (int k = 0; k < LANES; k++) square[k] += load(operands.residual + residual[k] + row);
     }
-    if (activation != NO_ACTIVATION) {
-      UNROLL for (int k = 0; k < LANES; k++) square[k] = activate(square[k], activation);
-    }
+    activate_all(square, LANES, activation);
     UNROLL for (int k = LANES - 1; k >= 0; k--) store(operands.y + y[k] + row, square[k]);
   }
 }

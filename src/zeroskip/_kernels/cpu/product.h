@@ -47,8 +47,9 @@ INLINE void write_row(const Pass* pass, vec* sums, i64 row, const int vectors) {
     OPAQUE(residual);
     EACH_VECTOR sums[t] += load_masked(residual + pass->residual_firsts[t], mask);
   }
-  if (pass->layer->activation == RELU) {
-    EACH_VECTOR sums[t] = at_least(splat(0), sums[t]);
+  if (pass->layer->activation != NO_ACTIVATION) {
+    const vec ceiling = splat(pass->layer->activation == RELU6 ? 6 : __builtin_inff());
+    EACH_VECTOR sums[t] = at_most(ceiling, at_least(splat(0), sums[t]));
   }
   float* y = operands->y + row * pass->layer->y.channel;
   OPAQUE(y);

@@ -116,6 +116,15 @@ INLINE vec at_least(vec floor, vec x) {
 #endif
 }
 
+INLINE vec at_most(vec ceiling, vec x) {
+#ifdef __AVX__
+  __asm__("vminps %0, %1, %0" : "+v"(x) : "v"(ceiling));
+  return x;
+#else
+  return choose(x > ceiling, ceiling, x);
+#endif
+}
+
 // Lane i gets value[index[i]], or zero where the index is negative.
 INLINE vec permute(vec value, ivec index) {
 #if defined(__clang__) && defined(__AVX512F__)

@@ -36,7 +36,7 @@ static void run_chunks(const Worker* worker, i64 group, i64 first_chunk, i64 end
   const Tile* tile = &worker->tile;
   i64 slots = layer->chunk_slices * layer->share, vectors = tile->rows * tile->vectors;
   i64 runs = layer->chunk_slices * (1 + layer->kinds);
-  bool is_direct = tile->is_adjacent && layer->activation <= RELU;
+  bool is_direct = tile->is_adjacent && layer->activation <= RELU6;
   for (i64 block = 0; block < layer->blocks; block++) {
     i64 channel = block * layer->block_channels;
     i64 channels = smaller(layer->block_channels, layer->channels - channel);

@@ -29,7 +29,7 @@ from zeroskip._kernels.cpu import library
 from zeroskip._kernels.cpu.arrangement import Blocking, arrange
 from zeroskip._kernels.cpu.slices import Slicing
 from zeroskip._kernels.layout import round_up
-from zeroskip._kernels.problem import ACTIVATIONS, Pair, Problem, Step
+from zeroskip._kernels.problem import Pair, Problem, Step
 from zeroskip._runtime.native import instruction_set
 
 MOST_VECTORS = 14
@@ -108,7 +108,7 @@ class Tiling:
             width=problem.x.shape[3],
             stride_y=problem.convolution.stride[0],
             stride_x=problem.convolution.stride[1],
-            activation=ACTIVATIONS.index(problem.activation),
+            activation=library.ACTIVATIONS.index(problem.activation),
             batch=batch,
             line_height=line_height,
             line_width=width,

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight, StoredWeight
+from zeroskip._kernels.dense.cpu_epilogue import apply_on_cpu
 from zeroskip._kernels.epilogue import prepare_epilogue
 from zeroskip._kernels.layout import Layout, Strided, strides_for
 from zeroskip._kernels.problem import Convolution, Epilogue, Family, Pair, Problem, Step
@@ -86,7 +87,7 @@ def _prepare_product(problem: Problem, matrix: Callable[[], Tensor]) -> Step:
     x_matrix, y_matrix = _as_matrix(problem.x, axes), _as_matrix(problem.y, axes)
     adds_bias = problem.bias_dtype == problem.dtype and not problem.has_scale
     rest = replace(_epilogue(problem, problem.y), bias_dtype=None if adds_bias else problem.bias_dtype)
-    apply_rest = prepare_epilogue(rest) if rest.has_epilogue else None
+    apply_rest = _prepare_epilogue(rest) if rest.has_epilogue else None
 
     def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         tokens, out, weight = x.as_strided(*x_matrix), y.as_strided(*y_matrix), matrix().t()
@@ -106,7 +107,7 @@ def _prepare_convolution(matrix: Callable[[], Tensor], layout: Layout, problem: 
 
     @lru_cache(maxsize=2)
     def epilogue_for(strides: tuple[int, ...]) -> Step:
-        return prepare_epilogue(_epilogue(problem, Strided.of(problem.unpooled_shape, strides)))
+        return _prepare_epilogue(_epilogue(problem, Strided.of(problem.unpooled_shape, strides)))
 
     def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         filters = matrix().reshape(filter_shape).permute(0, 3, 1, 2)
@@ -117,6 +118,10 @@ def _prepare_convolution(matrix: Callable[[], Tensor], layout: Layout, problem: 
         epilogue_for(product.stride())(product, epilogue, y)
 
     return step
+
+
+def _prepare_epilogue(problem: Problem) -> Step:
+    return partial(apply_on_cpu, problem) if problem.device.type == "cpu" else prepare_epilogue(problem)
 
 
 def _epilogue(problem: Problem, product: Strided) -> Problem:
