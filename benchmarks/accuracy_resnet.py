@@ -3,8 +3,8 @@
     python benchmarks/accuracy_resnet.py DATA unstructured,0.5 2:4 unstructured,0.75,budget auto,1.1
 
 DATA holds photos/calibration and photos/test: 224 x 224 JPEG files named <ImageNet class>_<id>.jpg. A case
-is a pattern, then its sparsity (the speed-up for "auto"), then "budget" or a method. After "auto"
-may come the patterns to choose from, as in auto,1.2,2:4,shuffled:64.
+is a pattern, then its sparsity (the speed-up for "auto"), then "budget", "permute" or a method. After
+"auto" may come the patterns to choose from, as in auto,1.2,2:4,shuffled:64.
 """
 
 import argparse
@@ -69,8 +69,8 @@ def prune_case(model, case, calibration):
     pattern, *words = case.split(",")
     options = {"dtype": torch.float16} if pattern == "auto" and calibration[0].is_cuda else {}
     for word in words:
-        if word == "budget":
-            options["budget"] = True
+        if word in ("budget", "permute"):
+            options[word] = True
         elif ":" in word or word == "unstructured":
             options.setdefault("candidates", []).append(word)
         elif word[0].isdigit():

@@ -4,7 +4,7 @@
     python benchmarks/accuracy_text.py DATA wikitext 2:4 2:4,activation unstructured,0.5,sparsegpt
 
 DATA holds text/sst2-{train,dev}.tsv and text/wikitext2-{valid,test}.txt. A case is a pattern, then its
-sparsity, then a method. "sparsegpt" is the plain pass of Frantar and Alistarh, as a baseline.
+sparsity, then a method or "permute". "sparsegpt" is the plain pass of Frantar and Alistarh, as a baseline.
 """
 
 import argparse
@@ -124,11 +124,11 @@ def sparsegpt(model, pattern, sparsity, calibration):
 def prune_case(model, case, calibration):
     pattern, *words = case.split(",")
     sparsity = next((float(word) for word in words if word[0].isdigit()), None)
-    method = next((word for word in words if not word[0].isdigit()), None)
+    method = next((word for word in words if not word[0].isdigit() and word != "permute"), None)
     if method == "sparsegpt":
         sparsegpt(model, pattern, sparsity, calibration)
     else:
-        zs.prune(model, pattern, sparsity, calibration=calibration, method=method)
+        zs.prune(model, pattern, sparsity, calibration=calibration, method=method, permute="permute" in words)
 
 
 def parse_arguments():
