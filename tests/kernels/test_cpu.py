@@ -12,12 +12,21 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layer_cases import ACTIVATIONS, CPU_ACTIVATIONS, Case, cases, check_family, in_layout, vector_mask
+from layer_cases import (
+    ACTIVATIONS,
+    CPU_ACTIVATIONS,
+    INPUT_LAYOUTS,
+    Case,
+    cases,
+    check_family,
+    in_layout,
+    vector_mask,
+)
 
 import zeroskip as zs
 from zeroskip._kernels import FAMILIES
 from zeroskip._kernels.cpu import choice, library, tiling
-from zeroskip._kernels.cpu.depthwise import Depthwise
+from zeroskip._kernels.cpu.channels_last import Depthwise, Direct
 from zeroskip._kernels.cpu.slices import slicings
 from zeroskip._kernels.problem import Convolution, Pool
 from zeroskip._runtime import native
@@ -211,18 +220,20 @@ def against_a_wall(tensor, at_end):
 
 
 @st.composite
-def depthwise_cases(draw):
+def channels_last_cases(draw):
     def pair(least, most):
         return draw(st.tuples(st.integers(least, most), st.integers(least, most)))
 
-    channels, stride, dilation = draw(st.integers(16, 40)), pair(1, 3), draw(st.sampled_from([1, 1, 1, 2]))
+    filters, stride, dilation = draw(st.integers(16, 40)), pair(1, 3), draw(st.sampled_from([1, 1, 1, 2]))
     taps = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 3, 3, 5, 5, 7]))
     image = [dilation * (k - 1) + 1 + extra for k, extra in zip(taps, pair(0, 20), strict=True)]
+    groups = draw(st.sampled_from([1, filters]))
+    channels = draw(st.integers(1, 5)) if groups == 1 else 1
     return Case(
-        (draw(st.integers(1, 2)), channels, *image),
-        (channels, 1, *taps),
-        Convolution(stride, pair(0, 3), (dilation, dilation), channels),
-        "channels_last",
+        (draw(st.integers(6, 7) if groups == 1 else st.integers(1, 2)), channels * groups, *image),
+        (filters, channels, *taps),
+        Convolution(stride, pair(0, 3), (dilation, dilation), groups),
+        draw(st.sampled_from(INPUT_LAYOUTS)) if groups == 1 else "channels_last",
         "channels_last",
         bias=draw(st.booleans()),
         scale=draw(st.booleans()),
@@ -232,9 +243,10 @@ def depthwise_cases(draw):
     )
 
 
-@settings(max_examples=50)
-@given(depthwise_cases())
-def test_depthwise(target, case):
+@settings(max_examples=60)
+@given(channels_last_cases())
+def test_channels_in_the_lanes(target, case):
+    wanted = Depthwise() if case.convolution.groups > 1 else Direct()
     check_family(
         "cpu",
         case,
@@ -242,13 +254,13 @@ def test_depthwise(target, case):
         "dense",
         torch.float32,
         "cpu",
-        wanted=lambda config: config == Depthwise(),
+        wanted=lambda config: config == wanted,
         integers=True,
     )
 
 
 @settings(max_examples=40)
-@given(cases() | depthwise_cases(), st.booleans(), st.data())
+@given(cases() | channels_last_cases(), st.booleans(), st.data())
 def test_nothing_outside_the_tensors_is_touched(target, case, at_end, data):
     prepare = FAMILIES["cpu"].prepare
 

@@ -29,6 +29,8 @@ Size = int | Mapping[str, LayerCall]
 # Families are listed most promising first, and each one tried costs a compilation.
 _MOST_FAMILIES = 3
 _MOST_ELEMENTS = 2**29
+# On a CPU, a pointwise conv with so few channels spends more on changing the layout than its zeros save.
+_THIN = 32
 
 
 class Timing(NamedTuple):
@@ -107,8 +109,11 @@ class Trial:
 
     def time_widened(self) -> list[Timing]:
         """These kernels fuse everything, and read a layout that PyTorch's convolution would have copied."""
+        filters, channels, *taps = self.weight.layer.weight.shape
+        is_thin = taps == [1, 1] and min(filters, channels) <= _THIN and self.layout == "channels_last"
         is_on_cpu = self.step.x.device.type == "cpu"
-        if self.step.is_linear or (self.weight.sparse if is_on_cpu else self.layout != "feature_major"):
+        may_gain = (is_thin or not self.weight.sparse) if is_on_cpu else self.layout == "feature_major"
+        if self.step.is_linear or not may_gain:
             return []
         problem = self._problem(self.packed("sparse" if self.weight.sparse else "dense"))
         hopeful = [family for family in FAMILIES.values() if family.gains_on_unpruned(problem)]

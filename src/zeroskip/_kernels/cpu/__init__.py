@@ -1,7 +1,7 @@
 """The "cpu" family: sparse products and direct convolutions in C, compiled at first use.
 
 `tiling` puts positions in the lanes of a vector and serves any layer. `one_token` puts rows there, and
-`depthwise` channels.
+`channels_last` channels.
 """
 
 import math
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from zeroskip._formats import StoredWeight
+from zeroskip._kernels.cpu.channels_last import Depthwise
 from zeroskip._kernels.cpu.choice import Config, ranked_configs
-from zeroskip._kernels.cpu.depthwise import Depthwise
 from zeroskip._kernels.cpu.library import why_unavailable
 from zeroskip._kernels.cpu.pooling import prepare_pooled
 from zeroskip._kernels.cpu.tiling import MOST_PLACES

@@ -53,7 +53,8 @@ INLINE void activate_piecewise(vec* x, const int count, i64 activation) {
 
 // Of up to 16 vectors.
 INLINE void activate_all(vec* x, const int count, i64 activation) {
-  if (activation <= HARDSWISH) return activate_piecewise(x, count, activation);
+  activate_piecewise(x, count, activation);
+  if (activation <= HARDSWISH) return;
   vec spilled[16];  // So that x itself can stay in registers.
   UNROLL for (int k = 0; k < count; k++) spilled[k] = x[k];
   activate_smoothly(spilled, count, activation);

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from zeroskip._formats import StoredWeight
-from zeroskip._kernels.cpu.depthwise import Depthwise
+from zeroskip._kernels.cpu.channels_last import Depthwise, Direct
 from zeroskip._kernels.cpu.one_token import OneToken
 from zeroskip._kernels.cpu.pooling import without_pool
 from zeroskip._kernels.cpu.slices import Slicing, census
@@ -17,7 +17,7 @@ from zeroskip._kernels.cpu.tiling import MOST_PLACES, MOST_VECTORS, Tiling, samp
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime.native import instruction_set
 
-Config = Tiling | OneToken | Depthwise
+Config = Tiling | OneToken | Depthwise | Direct
 
 _TIMED_TILINGS = 3
 # A tiling that is expected to be this much slower than the best is not timed.
@@ -68,7 +68,9 @@ def ranked_configs(problem: Problem, weight: StoredWeight) -> list[Config]:
         for tiling in _tilings(problem, slicing)
     }
     ranked = sorted(times, key=times.__getitem__)[:_TIMED_TILINGS]
-    return [tiling for tiling in ranked if times[tiling] <= _HOPELESS * times[ranked[0]]]
+    hopeful = [tiling for tiling in ranked if times[tiling] <= _HOPELESS * times[ranked[0]]]
+    is_unpruned = weight.parts["values"].numel() >= weight.shape.numel()
+    return [*hopeful[:2], Direct()] if is_unpruned and Direct.fits(problem) else [*hopeful]
 
 
 def _tilings(problem: Problem, slicing: Slicing) -> list[Tiling]:

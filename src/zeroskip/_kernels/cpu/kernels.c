@@ -1,6 +1,7 @@
 // The library's entries. Each takes a plan and the five tensors of a step, and returns zero on success.
 // The compiler is given LANES and REGISTERS, the width and the number of the machine's vector registers.
 #include "depthwise.h"
+#include "direct.h"
 #include "one_token.h"
 #include "pool.h"
 #include "tiled.h"
@@ -17,8 +18,13 @@ int run_one_token(const OneToken* layer, TENSORS) {
   return run_job(run_bands, layer->bands, layer->grain, layer, OPERANDS);
 }
 
-int run_depthwise(const Depthwise* layer, TENSORS) {
+int run_depthwise(const ChannelsLast* layer, TENSORS) {
   return run_job(run_depthwise_rows, layer->batch * layer->output_height, layer->grain, layer, OPERANDS);
+}
+
+int run_direct(const ChannelsLast* layer, TENSORS) {
+  i64 tiles = (positions_of(layer) + POSITIONS - 1) / POSITIONS;
+  return run_job(run_direct_tiles, tiles, layer->grain, layer, OPERANDS);
 }
 
 int run_pool(const Pool* pool, TENSORS) {

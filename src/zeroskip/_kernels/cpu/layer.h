@@ -8,6 +8,10 @@ typedef struct {
   i64 sample, channel, row, column;
 } Strides;
 
+INLINE i64 offset_of(Strides strides, i64 sample, i64 row, i64 column) {
+  return sample * strides.sample + row * strides.row + column * strides.column;
+}
+
 typedef struct {
   const float *x, *scale, *bias, *residual;
   float* y;
@@ -56,15 +60,16 @@ typedef struct {
   i64 grain;
 } OneToken;
 
-// One filter for each channel. The channels of x, y and the residual are adjacent, and at least LANES.
+// A dense convolution, depthwise or ungrouped. It has LANES filters or more, whose outputs are adjacent.
 typedef struct {
   Strides x, y, residual;
-  i64 batch, channels, height, width, output_height, output_width;
+  i64 batch, channels, height, width, filters, output_height, output_width;
   i64 filter_height, filter_width, stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x;
   i64 activation;
-  const float* filter;  // [filter_height][filter_width][channels]
+  const float* weights;  // [taps][channels] if depthwise, or else [blocks][taps * channels][2 * LANES].
+  const i64* offsets;    // Unless depthwise: [2][taps * channels], in x and in a copy of one patch.
   i64 grain;
-} Depthwise;
+} ChannelsLast;
 
 // A max pool from [planes][height][width][depth] to the same order.
 typedef struct {

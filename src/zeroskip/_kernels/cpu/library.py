@@ -21,7 +21,7 @@ ACTIVATIONS = (None, "relu", "relu6", "hardswish", "gelu", "gelu_tanh", "silu")
 LEAST_WORK = 20_000
 """Waking a thread takes about as long as this many multiplies of a vector."""
 
-_ENTRIES = ("run_layer", "run_one_token", "run_depthwise", "run_pool")
+_ENTRIES = ("run_layer", "run_one_token", "run_depthwise", "run_direct", "run_pool")
 _compiling = threading.Lock()
 
 
@@ -55,13 +55,13 @@ class OneToken(ctypes.Structure):
     )
 
 
-class Depthwise(ctypes.Structure):
+class ChannelsLast(ctypes.Structure):
     _fields_ = (
         *_fields(_Strides, "x y residual"),
-        *_fields(ctypes.c_int64, "batch channels height width output_height output_width"),
+        *_fields(ctypes.c_int64, "batch channels height width filters output_height output_width"),
         *_fields(ctypes.c_int64, "filter_height filter_width stride_y stride_x padding_y padding_x"),
         *_fields(ctypes.c_int64, "dilation_y dilation_x activation"),
-        *_fields(ctypes.c_void_p, "filter"),
+        *_fields(ctypes.c_void_p, "weights offsets"),
         *_fields(ctypes.c_int64, "grain"),
     )
 
