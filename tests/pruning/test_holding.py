@@ -205,3 +205,22 @@ def test_a_schedule_adds_its_pattern_to_a_live_mask_and_counts_two_optimizers_as
                 train(model, steps=1, optimizer=optimizer)
     assert is_two_of_four(model[2].weight)
     assert not model[2].weight[zeros].any()
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, parametrizations.weight_norm])
+@pytest.mark.parametrize(("dim", "pattern"), [(0, "unstructured"), (1, "vector:8"), (None, "vector:4")])
+def test_a_schedule_prunes_under_weight_norm_as_it_does_a_plain_layer_even_whole_slices(norm, dim, pattern):
+    plain = nn.Linear(12, 8)
+    plain.weight.data[3] /= 1000
+    normed, x = norm(copy.deepcopy(plain), dim=dim), torch.randn(4, 12)
+    schedule = zs.Schedule(pattern, 0.75, steps=3)
+    with zs.hold_masks(plain, schedule=schedule), zs.hold_masks(normed, schedule=schedule):
+        for model in (plain, normed):
+            train(model, steps=3, optimizer=torch.optim.SGD(model.parameters(), 0))
+        torch.testing.assert_close(normed(x), plain(x))
+        train(normed)
+    with zs.hold_masks(normed):
+        train(normed)
+    assert normed(x).isfinite().all()
+    assert torch.equal(normed.weight == 0, plain.weight == 0)

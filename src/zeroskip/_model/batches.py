@@ -112,7 +112,8 @@ def model_device(model: nn.Module) -> torch.device:
 def model_dtype(model: nn.Module) -> torch.dtype | None:
     """The dtype of the model's first weight matrix. Norms are passed over: they often stay in fp32."""
     for module in model.modules():
-        weight = getattr(module, "weight", None)
+        # To read a parametrized weight is to compute it, which on FSDP's shards corrupts memory.
+        weight = None if nn.utils.parametrize.is_parametrized(module) else getattr(module, "weight", None)
         if isinstance(weight, Tensor) and weight.is_floating_point() and weight.ndim > 1:
             return weight.dtype
     return next((tensor.dtype for tensor in model.parameters() if tensor.is_floating_point()), None)

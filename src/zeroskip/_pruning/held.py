@@ -61,22 +61,31 @@ class HeldWeight:
             self.ramp.selectors.clear()
         self._keep(shard, zeros, pruned, hidden)
 
-    def advance(self, shard: Shard, share_to_keep: float, group: Any) -> None:
-        """Takes the schedule's next mask."""
+    def advance(self, shard: Shard, share_to_keep: float, group: Any, length: "Pair | None") -> None:
+        """Takes the schedule's next mask. Under weight_norm this is the direction, and has a `length`."""
         assert self.ramp is not None
-        values = shard.values.detach()
-        weight = values.to(torch.promote_types(values.dtype, torch.float32))
-        weight = self.sharding.gather(weight + (0 if self.hidden is None else self.hidden))
-        pruned = self.ramp.choose(weight, share_to_keep)
+        visible = _whole(shard)
+        weight = visible if self.hidden is None else visible + self.sharding.gather(self.hidden)
+        gain = None if length is None else _whole(length[1]) / _norms(visible, length[1])
+        pruned = self.ramp.choose(weight if gain is None else weight * gain, share_to_keep)
         if group is not None:
             dist.broadcast(pruned.view(torch.uint8), group=group, group_src=0)
         if (zeros := None if self.zeros is None else self.sharding.gather(self.zeros)) is not None:
             pruned |= zeros
-        values.copy_(self.sharding.cut(weight.masked_fill(pruned, 0)))
+        if length is not None and gain is not None:
+            # The kept weights keep their values. A direction of zeros would be divided by its norm, so a
+            # slice that is pruned whole loses its length instead.
+            lengths = gain * _norms(weight.masked_fill(pruned, 0), length[1])
+            pruned &= (lengths != 0) | (weight == 0)
+            length[0].assign(length[1], lengths, lengths == 0)
         if share_to_keep:
-            self._keep(shard, zeros, pruned, _MEMORY * weight * pruned)
+            self.assign(shard, weight.masked_fill(pruned, 0), zeros, pruned, _MEMORY * weight * pruned)
         else:
-            self._keep(shard, pruned, None, None)
+            self.assign(shard, weight.masked_fill(pruned, 0), pruned)
+
+    def assign(self, shard: Shard, weight: Tensor, *state: Tensor | None) -> None:
+        shard.values.detach().copy_(shard.sharding.cut(weight))
+        self._keep(shard, *state)
         self._stamp = _stamp(shard)
 
     def apply(self, shard: Shard) -> None:
@@ -92,10 +101,13 @@ class HeldWeight:
         if self._hook is not None:
             self._hook.remove()
 
-    def _keep(self, shard: Shard, *state: Tensor | None) -> None:
+    def _keep(
+        self, shard: Shard, zeros: Tensor | None, pruned: Tensor | None = None, hidden: Tensor | None = None
+    ) -> None:
         self.sharding = shard.sharding
         self.zeros, self.pruned, self.hidden = (
-            None if each is None else self.sharding.cut(each).to(shard.values.device) for each in state
+            None if each is None else self.sharding.cut(each).to(shard.values.device)
+            for each in (zeros, pruned, hidden)
         )
         self.release()
         if shard.is_whole and self.zeros is not None and shard.parameter.requires_grad:
@@ -116,6 +128,18 @@ class HeldWeight:
                 return gradient
         # Not a product: under loss scaling a gradient may be infinite.
         return torch.where(self.zeros.to(gradient.device), 0, gradient)
+
+
+Pair = tuple[HeldWeight, Shard]
+
+
+def _whole(shard: Shard) -> Tensor:
+    values = shard.values.detach()
+    return shard.sharding.gather(values.to(torch.promote_types(values.dtype, torch.float32)))
+
+
+def _norms(direction: Tensor, length: Shard) -> Tensor:
+    return direction.square().sum_to_size(length.sharding.shape).sqrt()
 
 
 def _stamp(shard: Shard) -> Any:

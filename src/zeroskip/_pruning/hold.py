@@ -13,12 +13,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from zeroskip._model.layers import check_model
-from zeroskip._pruning.held import HeldWeight
+from zeroskip._pruning.held import HeldWeight, Pair
 from zeroskip._pruning.schedule import Schedule, plan_ramps, share_to_keep
 from zeroskip._pruning.zeros import remove_live_masks
 from zeroskip._runtime.shards import Shard, ShardFinder, Slot
-
-Pairs = list[tuple[HeldWeight, Shard]]
 
 
 @contextmanager
@@ -56,6 +54,7 @@ class _Holder:
         self.schedule, self.steps = schedule, 0
         self.group = model.process_group if isinstance(model, nn.parallel.DistributedDataParallel) else None
         self.ramps = {} if schedule is None else plan_ramps(model, schedule)
+        self.lengths = {ramp.length for ramp in self.ramps.values()}
         self.finder = ShardFinder(model)
         self.weights: dict[Slot, HeldWeight] = {}
         self.stepping: Optimizer | None = None
@@ -94,9 +93,10 @@ class _Holder:
             return
         self.steps, self.stepped = self.steps + 1, owned
         if (share := share_to_keep(self.schedule, self.steps)) is not None:
+            by_slot = {_unmasked(slot): pair for pair in pairs for slot in pair[1].slots}
             for held, shard in pairs:
-                if held.ramp is not None:
-                    held.advance(shard, share, self.group)
+                if (ramp := held.ramp) is not None:
+                    held.advance(shard, share, self.group, by_slot[ramp.length] if ramp.length else None)
 
     def finish(self) -> None:
         try:
@@ -108,20 +108,20 @@ class _Holder:
             for held in self.weights.values():
                 held.release()
 
-    def _pairs(self, shards: list[Shard], masks: dict[Slot, Tensor] | None = None) -> Pairs:
+    def _pairs(self, shards: list[Shard], masks: dict[Slot, Tensor] | None = None) -> list[Pair]:
         pairs = []
         for shard in shards:
             slots = [_unmasked(slot) for slot in shard.slots]
             if (held := self.weights.get(slots[0])) is None:
                 ramp = next((self.ramps[slot] for slot in slots if slot in self.ramps), None)
                 zeros = (masks or {}).get(slots[0])
-                if ramp is None and zeros is None and not _is_trained_matrix(shard):
+                if not (ramp or zeros is not None or slots[0] in self.lengths or _is_trained_matrix(shard)):
                     continue
                 held = self.weights[slots[0]] = HeldWeight(shard, zeros, ramp)
             pairs.append((held, shard))
         return pairs
 
-    def _local_pairs(self, shards: list[Shard]) -> Pairs:
+    def _local_pairs(self, shards: list[Shard]) -> list[Pair]:
         """Those that need no other rank."""
         pairs = self._pairs(shards)
         return [(held, shard) for held, shard in pairs if not (held.sharding.groups or shard.sharding.groups)]
@@ -143,7 +143,7 @@ def _owned(optimizer: Optimizer, shards: list[Shard]) -> set[Slot]:
     return {shard.slots[0] for shard in shards if id(shard.parameter) in owned}
 
 
-def _changed(pairs: Pairs) -> set[HeldWeight]:
+def _changed(pairs: list[Pair]) -> set[HeldWeight]:
     """The weights that have changed on any rank."""
     by_groups: dict[tuple[Any, str], dict[HeldWeight, bool]] = defaultdict(dict)
     for held, shard in pairs:

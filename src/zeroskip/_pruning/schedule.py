@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import as_matrix, from_matrix
 from zeroskip._model.layers import Layer
-from zeroskip._model.tensors import live_masks
+from zeroskip._model.tensors import live_masks, normed_tensors
 from zeroskip._pruning.masks import Selector, Target
 from zeroskip._pruning.targets import Names, Sparsity, select_layers, unwrap
 from zeroskip._runtime.shards import Slot, is_fsdp1
@@ -64,6 +64,11 @@ class Ramp:
 
     def __init__(self, layer: Layer, target: Target):
         self.reshape, self.groups, self.target = layer.reshape, layer.groups, target
+        self.slot, self.length = _slot_of(layer), None
+        """Under weight_norm the slot holds the direction, and `length` is the other parameter's."""
+        if layer.attribute in normed_tensors(layer.module):
+            module, name = self.slot
+            self.length = module, "original0" if name == "original1" else f"{layer.attribute}_g"
         self.selectors: list[Selector] = []
         self.to_go = 1.0
 
@@ -96,7 +101,7 @@ def plan_ramps(model: Any, schedule: Schedule) -> dict[Slot, Ramp]:
         inner = inner.module if is_fsdp1(inner) else inner
         selection = select_layers(inner, schedule.sparsity, schedule.exclude, schedule.include)
         targets = selection.targets(schedule.pattern, schedule.sparsity)
-        ramps = {_slot_of(layer): Ramp(layer, target) for layer, target in targets.items()}
+        ramps = [Ramp(layer, target) for layer, target in targets.items()]
     if not selection.chosen:
         raise ZeroskipError(
             f"the schedule would prune no layer: {selection.left_dense}. Name some in `include`."
@@ -106,7 +111,7 @@ def plan_ramps(model: Any, schedule: Schedule) -> dict[Slot, Ramp]:
             f"layer {masked[0]!r} has a live mask from torch.ao.pruning. Make it permanent first, with "
             "squash_mask."
         )
-    return ramps
+    return {ramp.slot: ramp for ramp in ramps}
 
 
 def _slot_of(layer: Layer) -> Slot:

@@ -18,6 +18,8 @@ def pruned_zeros(weight: Tensor, slots: list[Slot], started_blank: bool) -> Tens
     if weight.ndim < 2 or is_blank(weight):
         return None
     zeros = weight == 0
+    if slots[0][1].endswith(("_g", "original0")) and weight.squeeze().ndim == 1:
+        return zeros if zeros.any() else None  # Each of weight_norm's lengths stands for a whole slice.
     tables = [module for module, _ in slots if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
     telling = zeros.squeeze()
     if telling.ndim > 1:
@@ -46,7 +48,7 @@ def pruned_zeros(weight: Tensor, slots: list[Slot], started_blank: bool) -> Tens
 def is_blank(weight: Tensor) -> bool:
     """Whether it is all zero, as LoRA's B starts, or an identity."""
     count = int(weight.count_nonzero())
-    return count == 0 or (count <= len(weight) and count == int((weight == 1).sum()))
+    return count == 0 or (count <= max(weight.shape[:1], default=0) and count == int((weight == 1).sum()))
 
 
 def is_same_pruning(held: Tensor, found: Tensor) -> bool:
