@@ -4,7 +4,6 @@ import gc
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -16,6 +15,7 @@ from zeroskip._graph import acceleration, explanation, inspection, sharding
 from zeroskip._graph.estimates import timings_for_pruning
 from zeroskip._graph.record import is_accelerated, make_plain, plain_twin, record_of
 from zeroskip._io.loading import Placement, load_model
+from zeroskip._io.paths import as_path
 from zeroskip._io.request import Request
 from zeroskip._io.saving import save_model
 from zeroskip._model.batches import Forward
@@ -143,7 +143,7 @@ def to_dense(model: Model) -> Model:
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a pruned or accelerated model as one safetensors file, with every sparse layer packed."""
     record = record_of(model := unwrap(model))
-    save_model(model, _as_path(path), record.request.within_limits() if record else None)
+    save_model(model, as_path(path), record.request.within_limits() if record else None)
 
 
 def load(
@@ -162,7 +162,7 @@ def load(
     """
     _check_dtype(dtype)
     given = unwrap(model_or_factory) if isinstance(model_or_factory, nn.Module) else model_or_factory
-    model, request = load_model(_as_path(path), given, device, dtype, make_plain)
+    model, request = load_model(as_path(path), given, device, dtype, make_plain)
     return cast(Model, model if request is None else acceleration.accelerate_loaded(model, request))
 
 
@@ -179,9 +179,3 @@ def shard(layer: nn.Module, group: Any, dim: int, *, gather: bool = True) -> nn.
 def _check_dtype(dtype: Any) -> None:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ZeroskipError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
-
-
-def _as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ZeroskipError(f"the path must be a string or a Path, not a {type(path).__name__}.")
-    return Path(path).expanduser()

@@ -75,17 +75,18 @@ def test_an_image_of_an_unknown_range_is_refused(tmp_path, values, cause):
 
 
 def test_text_is_decoded_rightly_or_refused(tmp_path):
-    path, text = tmp_path / "text.txt", "тест"
+    path, text = tmp_path / "text.txt", "т ст"
     texts = Texts(lambda: lambda text: {"input_ids": list(map(ord, text))}, 4, 2**16, True, False)
-    for encoding in ("cp1251", "utf-16"):
+    for encoding in ("cp1251", "utf-16-le"):
         path.write_text(text, encoding)
         assert texts._replace(encoding=encoding).read(path, 1).data["input_ids"].tolist() == [
             list(map(ord, text))
         ]
         with pytest.raises(zs.ZeroskipError, match="--encoding"):
             texts.read(path, 1)
-    path.write_text(text, "utf-8-sig")
-    assert texts.read(path, 1).data["input_ids"][0, 0] == ord(text[0])
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        path.write_text(text, encoding)
+        assert texts.read(path, 1).data["input_ids"][0, 0] == ord(text[0])
     with pytest.raises(zs.ZeroskipError, match="ids past"):
         texts._replace(vocabulary=9).read(path, 1)
 

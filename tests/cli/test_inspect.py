@@ -2,6 +2,7 @@ import pytest
 import torch
 from command_line import CNN, error, report, small_cnn, succeed
 from PIL import Image
+from torch import nn
 
 import zeroskip as zs
 from zeroskip._cli.mask_plot import mask_panels
@@ -47,3 +48,14 @@ def test_a_drawn_mask_has_its_groups_together():
 
 def test_the_plot_is_checked_first():
     assert "must end in .png" in error("inspect no_such_module:factory --plot masks.txt")
+
+
+def test_a_checkpoint_alone_lists_every_kind_of_layer(tmp_path):
+    normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(16, 16, 3))
+    model = nn.Sequential(normed, nn.Conv3d(16, 16, 2), nn.MultiheadAttention(16, 2), nn.GRU(16, 16))
+    names = [row.name for row in zs.prune(model, "2:4", include="*").layers]
+    others = {"experts.w": model[3].weight_hh_l0.view(3, 16, 16), "positions": torch.ones(2, 3, 4)}
+    torch.save(model.state_dict() | others, tmp_path / "all.pt")
+    rows = report("inspect", tmp_path / "all.pt", "--plot", tmp_path / "masks.png")["layers"]
+    assert {row["name"]: row["pattern"] for row in rows} == dict.fromkeys([*names, "experts.w"], "2:4")
+    assert rows[0]["shape"] == [16, 16, 3]

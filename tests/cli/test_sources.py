@@ -7,7 +7,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from command_line import report, small_mlp
+from command_line import error, report, small_mlp
 
 import zeroskip as zs
 from zeroskip._cli.sources import ModelRequest, open_model
@@ -111,7 +111,7 @@ def test_a_transformers_folder_with_text(tmp_path, build, noun):
     model, out = build(), tmp_path / "out.safetensors"
     save_with_tokenizer(model, tmp_path)
     assert_same_weights(open_model(ModelRequest(str(tmp_path))).model, model)
-    flags = "--pattern 2:4 --tokens 8 --batch 4 --device cpu --encoding utf-16"
+    flags = "--pattern 2:4 --tokens 8 --batch 4 --device cpu"
     found = report("optimize", tmp_path, flags, "--calibration", tmp_path / "text.txt", "-o", out)
     assert noun in found["judged_on"]
     assert 0.5 in {layer.sparsity for layer in zs.explain(zs.load(out, build)).layers}
@@ -206,3 +206,29 @@ def test_a_transformer_takes_wrapped_weights_with_their_pretraining_heads(tmp_pa
 def test_a_bad_name(name, cause):
     with pytest.raises(zs.ZeroskipError, match=cause):
         open_model(ModelRequest(name))
+
+
+@pytest.mark.parametrize("name", ["~no such user/x", "~no such user/x.pt", "~no such user/x.py:build"])
+def test_the_home_of_an_unknown_user(name, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "restored after the test")
+    assert name in " ".join(error("inspect", repr(name), "--plot", tmp_path / "masks.png").split())
+
+
+def test_an_adapter_beside_the_weights_is_not_passed_over(tmp_path):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+    model.save_pretrained(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(zs.ZeroskipError, match="PEFT adapter"):
+        open_model(ModelRequest(str(tmp_path)))
+    assert_same_weights(open_model(ModelRequest(str(tmp_path), tmp_path / "model.safetensors")).model, model)
+
+
+def audio_model():
+    return torch.nn.Conv1d(2, 4, 3)
+
+
+def test_a_first_layer_that_does_not_tell_the_input_size():
+    request = ModelRequest(f"{__name__}:audio_model")
+    with pytest.raises(zs.ZeroskipError, match=r"Conv1d of 2 input channels.*--input-shape"):
+        open_model(request)
+    assert open_model(request._replace(input_shape=(2, 9))).inputs.random(3).shape == (3, 2, 9)

@@ -81,6 +81,8 @@ def test_what_numpy_and_scipy_write_comes_back(read, rows, columns, density, mir
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
         lambda text: "\ufeff" + text,
+        lambda text: text.encode("utf-16"),
+        lambda text: gzip.compress(("\ufeff" + text).encode("utf-16-be")),
         lambda text: "\n" + text.replace("\n", "\n \n\n"),
         lambda text: text.replace(" ", " \t ").replace("\n", "  \n "),
         lambda text: text.replace(" ", "\xa0"),
@@ -165,7 +167,6 @@ BAD_FILES = {
         csr_file(shape=[2, 10**12]),
         gzip.compress(BANNER.encode() + b"%\n" * 10**6),
     ],
-    "in UTF-8": [MTX.encode("utf-16")],
     "far longer": [gzip.compress(MTX.encode() + b" " * 10**7)],
     "out of the range": [
         MTX.replace("1 1 1.5", "0 1 1.5"),

@@ -251,3 +251,15 @@ def test_the_report_of_prune_follows_the_same_rules_and_advises_no_tighter_patte
     assert report.interval == pytest.approx(again.interval)
     assert "lower sparsity" in report.advice
     assert "2:4" not in report.advice
+
+
+def test_samples_are_counted_where_the_tokens_come_first():
+    model, x = nn.TransformerEncoderLayer(8, 2, 8), torch.randn(100, 2, 8)
+    result = zs.compare(model, model, [x, x])
+    assert (result.samples, result.predictions, result.verdict) == (4, 400, "fair")
+    assert zs.prune(model, "2:4", calibration=[x] * 8).comparison.samples == 2
+
+    def turning(model, batch):
+        return model(batch.transpose(0, 1)).transpose(0, 1)
+
+    assert zs.compare(model, model, [x], forward=turning).samples == 100

@@ -1,5 +1,6 @@
 """`zeroskip inspect`."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +18,12 @@ from zeroskip._cli.sources import cast_model, names_checkpoint, open_model
 from zeroskip._cli.targets import check_output, files_of
 from zeroskip._graph.inspection import DEFAULT_PATTERNS
 from zeroskip._model.batches import move
+from zeroskip._model.layers import EXPERTS
+
+_WEIGHT = re.compile(r"weight(_[ih][hr](_l\d+(_reverse)?)?)?$")
+# Under weight_norm the direction has the weight's zeros.
+_DIRECTION = re.compile(r"parametrizations\.(\w+)\.original1$|(weight\w*)_v$")
+_CONVS: dict[int, Any] = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
 
 
 def inspect(
@@ -66,10 +73,17 @@ def _layers_in(path: str) -> nn.Module:
     """A module that cannot run, with a layer for each weight of the checkpoint under its own name."""
     root = nn.Module()
     for name, weight in zs.read_checkpoint(path).items():
-        if not name.endswith("weight") or weight.ndim not in (2, 4) or not weight.is_floating_point():
+        name = _DIRECTION.sub(r"\1\2", name)
+        are_experts = weight.ndim == 3 and min(weight.shape) > 1 and EXPERTS.search(name)
+        if not (
+            (_WEIGHT.search(name) or are_experts) and 2 <= weight.ndim <= 5 and weight.is_floating_point()
+        ):
             continue
+        weight = weight.flatten(0, 1) if are_experts else weight
         with torch.device("meta"):
-            layer = nn.Linear(1, 1, bias=False) if weight.ndim == 2 else nn.Conv2d(1, 1, 1, bias=False)
+            layer = (
+                nn.Linear(1, 1, bias=False) if weight.ndim == 2 else _CONVS[weight.ndim](1, 1, 1, bias=False)
+            )
         layer.weight = nn.Parameter(weight)
         *outer, own = name.removesuffix(".weight").split(".")
         parent: Any = root

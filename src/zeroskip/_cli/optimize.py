@@ -11,7 +11,7 @@ import zeroskip as zs
 from zeroskip._bench.timing import cudnn_search
 from zeroskip._bench.whole import race_dense
 from zeroskip._cli import options
-from zeroskip._cli.inputs import UTF_8, Inputs
+from zeroskip._cli.inputs import Inputs
 from zeroskip._cli.mask_plot import mask_panels
 from zeroskip._cli.optimize_report import Optimization
 from zeroskip._cli.output import progress_bars, say, show, stage
@@ -45,8 +45,8 @@ def optimize(
         Path | None, typer.Option(help="A folder of images, a text file, or a .npy file of samples.")
     ] = None,
     encoding: Annotated[
-        str, typer.Option(help="Of that text file, such as utf-16 or cp1251.", show_default="UTF-8")
-    ] = UTF_8,
+        str | None, typer.Option(help="Of that text file, such as cp1251.", show_default="UTF-8 or UTF-16")
+    ] = None,
     samples: Annotated[
         int, typer.Option(min=1, help="How many to calibrate on. Half as many more judge the result.")
     ] = 256,

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from zeroskip._errors import ZeroskipError
 from zeroskip._io.checkpoint_folder import USUAL_NAMES, find_files, main_file
 from zeroskip._io.container import check_target, is_container
+from zeroskip._io.paths import as_path
 
 
 def check_output(path: Path, suffixes: Sequence[str] = (), inputs: Iterable[Path | None] = ()) -> None:
@@ -31,8 +32,8 @@ def check_output(path: Path, suffixes: Sequence[str] = (), inputs: Iterable[Path
 
 def files_of(model: str, weights: Path | None) -> list[Path]:
     """What the name of a model and `--weights` lead to. A factory may read anything else."""
-    named = [Path(model).expanduser(), *([weights] if weights else [])]
-    files = [*named, Path(model.rpartition(":")[0]).expanduser()]
+    named = [as_path(model), *([weights] if weights else [])]
+    files = [*named, as_path(model.rpartition(":")[0])]
     for path in named:
         with suppress(ZeroskipError, OSError):  # Opening it will say why.
             files += find_files(path).shards
@@ -46,7 +47,7 @@ def check_model_output(path: Path, model: str, weights: Path | None, calibration
             f"writing {path} would replace a file that zeroskip did not save, and that may be an input. "
             "Choose another name, or remove it."
         )
-    for given in (Path(model).expanduser(), weights):
+    for given in (as_path(model), weights):
         for target in (path.absolute(), path.resolve()):
             if given is not None and _hides(target, given):
                 raise ZeroskipError(

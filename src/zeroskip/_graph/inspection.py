@@ -164,7 +164,8 @@ def _layer(
     weight: LayerWeight, note: str, estimator: Estimator | None, times: Mapping[str, Mapping[str, float]]
 ) -> InspectedLayer:
     name, dense = weight.layer.name, weight.layer.weight
-    facts = name, tuple(dense.shape), weight.pattern, weight.sparsity, dense.nbytes, _packed_bytes(weight)
+    shape = dense.shape if weight.layer.reshape.is_matrix else weight.layer.parameter.shape
+    facts = name, tuple(shape), weight.pattern, weight.sparsity, dense.nbytes, _packed_bytes(weight)
     if estimator is None:
         return InspectedLayer(*facts, note)
     if not (time := estimator.dense_times.get(name)):

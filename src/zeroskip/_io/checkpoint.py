@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from zeroskip._io.checkpoint_files import plain_tensor, read_contents
 from zeroskip._io.checkpoint_folder import find_files
 from zeroskip._io.checkpoint_masks import apply_masks
 from zeroskip._io.checkpoint_quantized import dequantize, read_quantization
+from zeroskip._io.paths import as_path
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net", "module")
 _DEEPEST_WRAPPING = 4
@@ -32,7 +32,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Tensor]:
             f"read_checkpoint takes the path of a file or folder, not a {type(path).__name__}."
         )
     try:
-        files = find_files(Path(path).expanduser())
+        files = find_files(as_path(path))
         quantization = read_quantization(files.shards[0].parent / "config.json")
         contents = read_contents(files)
         state = decompress(_without_prefixes(_tensors(_unwrapped(contents))))

@@ -28,6 +28,11 @@ class Files(NamedTuple):
 def find_files(path: Path) -> Files:
     if path.is_dir():
         path /= main_file([each.name for each in path.iterdir() if not each.is_dir()])
+        if path.stem != "adapter_model" and path.with_name("adapter_config.json").is_file():
+            raise ZeroskipError(
+                f"the folder holds a PEFT adapter, which {path.name} lacks. Save what merge_and_unload() "
+                f"gives in a folder of its own, or name {path.name} as the weights to leave the adapter out."
+            )
     if path.suffix.lower() == ".json":
         return _indexed(path)
     for index in sorted(path.parent.glob("*.index.json")):

@@ -2,10 +2,10 @@
 
 import gzip
 import io
+import json
 import os
 import zipfile
 import zlib
-from pathlib import Path
 from typing import IO, cast
 
 import numpy as np
@@ -16,6 +16,7 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._io.matrix_entries import Entries
 from zeroskip._io.matrix_numpy import read_npy, read_npz
 from zeroskip._io.matrix_text import read_text
+from zeroskip._io.paths import as_path
 
 _DAMAGE = (EOFError, zlib.error, zipfile.BadZipFile, gzip.BadGzipFile)
 
@@ -31,7 +32,7 @@ def read_matrix(path: str | os.PathLike[str], *, dtype: torch.dtype = torch.floa
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1):
         raise ZeroskipError(f"dtype is {dtype!r}. Use torch.float16, bfloat16, float32 or float64.")
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with as_path(path).open("rb") as file:
             return _dense(_read(file), dtype)
     except _DAMAGE as error:
         raise ZeroskipError(
@@ -53,7 +54,7 @@ def _read(file: IO[bytes]) -> Entries | np.ndarray:
     if start.startswith(b"\x93NUMPY"):
         return read_npy(file)
     # A comment may be in any encoding. Anywhere else, an error shows the byte.
-    with io.TextIOWrapper(file, "utf-8-sig", errors="backslashreplace") as text:
+    with io.TextIOWrapper(file, json.detect_encoding(start[:3]), errors="backslashreplace") as text:
         return read_text(text)
 
 

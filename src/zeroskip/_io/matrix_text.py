@@ -42,7 +42,7 @@ def read_text(file: IO[str]) -> Entries | np.ndarray:
         return _smtx(text, sizes)
     raise ZeroskipError(
         f"it starts with {first[:40]!r}, so it is no .mtx ('%%MatrixMarket matrix ...') or .smtx ('rows, "
-        "columns, entries') in UTF-8, nor a .npz or .npy file."
+        "columns, entries'), nor a .npz or .npy file."
     )
 
 

@@ -121,7 +121,7 @@ def compare(
         for batch in track(iterate_batches(batches, "batches"), "Comparing", length_of(batches)):
             try:
                 # Both draw the same random numbers, and either may write into its input.
-                with repeatable():
+                with repeatable(), tally.pairing.watching():
                     wanted = run_batch(reference, map_tensors(batch, Tensor.clone), forward)
                 got = run_batch(model, map_tensors(batch, Tensor.clone), forward)
             except (RuntimeError, TypeError, IndexError) as error:
@@ -152,10 +152,10 @@ class Tally:
     def __init__(self, reference: nn.Module):
         self.samples = 0
         self.outputs: dict[str, Differences] = {}
-        self._pairing = Pairing(reference)
+        self.pairing = Pairing(reference)
 
     def add(self, batch: Any, reference: Any, output: Any) -> None:
-        pairs = self._pairing.pairs(batch, reference, output)
+        pairs = self.pairing.pairs(batch, reference, output)
         for pair in pairs:
             if len(pair.owners):
                 self.outputs.setdefault(pair.name, Differences(pair)).add(pair)

@@ -34,7 +34,7 @@ _KINDS: dict[LayerKind, Any] = {
     "attention": nn.MultiheadAttention,
     "recurrent": nn.RNNBase | nn.RNNCellBase,
 }
-_EXPERTS = re.compile(r"[Ee]xpert|Mo[Ee]|MOE|(^|[._])moe")
+EXPERTS = re.compile(r"[Ee]xpert|Mo[Ee]|MOE|(^|[._])moe")
 
 
 def layer_kind(module: nn.Module) -> LayerKind | None:
@@ -156,7 +156,7 @@ def _weight_attributes(path: str, module: Any, kind: LayerKind) -> list[str]:
         and min(tensor.shape) > 1
         and not isinstance(module, nn.utils.parametrize.ParametrizationList)
         and (
-            _EXPERTS.search(f"{path.rpartition('.')[2]}.{name}.{type(module).__name__}")
+            EXPERTS.search(f"{path.rpartition('.')[2]}.{name}.{type(module).__name__}")
             or getattr(module, "num_experts", None) == len(tensor)
         )
     ]

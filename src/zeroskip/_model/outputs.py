@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -45,6 +46,21 @@ class Pairing:
         self._has_decoder = getattr(config, "is_encoder_decoder", False)
         problem = getattr(config, "problem_type", None)
         self._has_no_top = problem in ("regression", "multi_label_classification")
+        self._sequence_first = [x for x in modules if getattr(x, "batch_first", None) is False]
+        self._sequences: set[tuple[int, ...]] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around the model's run. Only what its layers get tells whether a batch is [tokens, samples]."""
+
+        def note(_: nn.Module, args: Any, kwargs: Any) -> None:
+            self._sequences.update(x.shape[:2] for x in list(tensors_in((args, kwargs)))[:1] if x.ndim == 3)
+
+        self._sequences.clear()
+        with ExitStack() as hooks:
+            for module in self._sequence_first:
+                hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+            yield
 
     def pairs(self, batch: Any, reference: Any, output: Any) -> list[Pair]:
         wanted, got = dict(_named(reference)), dict(_named(output))
@@ -59,7 +75,8 @@ class Pairing:
         if len(wanted) > 1 and "loss" in got and got["loss"].isfinite().all():
             del wanted["loss"]
         tensors = [value for value in wanted.values() if isinstance(value, Tensor)]
-        count = _sample_count(batch, tensors)
+        sizes = next((tensor.shape[:2] for tensor in tensors_in(batch) if tensor.ndim), torch.Size())
+        count = max(1, sizes[1]) if sizes in self._sequences else _sample_count(batch, tensors)
         return [pair for name in wanted for pair in self._paired(name, wanted[name], got[name], batch, count)]
 
     def _paired(self, name: str, wanted: Any, got: Any, batch: Any, count: int) -> Iterator[Pair]:
@@ -81,7 +98,7 @@ class Pairing:
         if self._has_decoder and not name.startswith("encoder"):
             tokens = _decoder_tokens(batch)
         if values.ndim > 2 and len(values) != count == values.shape[1]:
-            values = values.transpose(0, 1)  # The state of an RNN.
+            values = values.transpose(0, 1)  # Tokens come first, or the layers of an RNN's state.
         elif values.ndim == 0:
             values = values.expand(count, 1)
         elif values.ndim == 1 and len(values) % count == 0:

@@ -94,9 +94,9 @@ def judge(
     ends = {flow.tail(layer).end or flow.calls[layer][0].mark: layer for layer in running}
     errors: dict[Layer, float] = defaultdict(float)
     sizes: dict[Layer, float] = defaultdict(float)
-    tally: Tally | None = Tally(stage.model)
+    tally, is_comparable = Tally(stage.model), True
     for batch in track(batches, "Judging"):
-        with Run(stage, batch, {}) as dense, Run(stage, batch, changes) as pruned:
+        with tally.pairing.watching(), Run(stage, batch, {}) as dense, Run(stage, batch, changes) as pruned:
             marker = Marker()
             for first, second in zip(dense.operations(), pruned.operations(), strict=False):
                 if (first.name, first.site) != (second.name, second.site):
@@ -108,9 +108,9 @@ def judge(
                         sizes[layer] += float(wanted.square().sum())
             outputs = dense.finish(), pruned.finish()
         try:
-            if tally is not None:
+            if is_comparable:
                 tally.add(batch, *outputs)
         except ZeroskipError:
-            tally = None
-    comparison = tally.result() if tally and tally.outputs else None
+            is_comparable = False
+    comparison = tally.result() if is_comparable and tally.outputs else None
     return comparison, {layer: math.sqrt(errors[layer] / size) for layer, size in sizes.items() if size > 0}

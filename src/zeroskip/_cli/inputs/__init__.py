@@ -2,6 +2,6 @@
 
 from zeroskip._cli.inputs.images import Images
 from zeroskip._cli.inputs.samples import Arrays, Inputs, Samples
-from zeroskip._cli.inputs.texts import UTF_8, Texts
+from zeroskip._cli.inputs.texts import Texts
 
-__all__ = ["UTF_8", "Arrays", "Images", "Inputs", "Samples", "Texts"]
+__all__ = ["Arrays", "Images", "Inputs", "Samples", "Texts"]

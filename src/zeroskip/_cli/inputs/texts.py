@@ -1,5 +1,7 @@
 """Token ids from a text file."""
 
+import io
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +12,6 @@ from torch import Tensor
 from zeroskip._cli.inputs.samples import Samples, shuffled
 from zeroskip._errors import ZeroskipError
 
-UTF_8 = "utf-8-sig"
 _MOST_CHARACTERS = 2**24
 # More than any tokenizer needs, so that enough text is tokenized and not the whole file.
 _CHARACTERS_A_TOKEN = 12
@@ -23,7 +24,7 @@ class Texts(NamedTuple):
     continuous: bool
     """Whether the text is cut into equal passages, as for a language model. If not, a line is a sample."""
     has_decoder: bool
-    encoding: str = UTF_8
+    encoding: str | None = None
 
     def random(self, batch: int) -> dict[str, Tensor]:
         return self._arguments({"input_ids": torch.randint(self.vocabulary, (batch, self.tokens))})
@@ -55,13 +56,16 @@ class Texts(NamedTuple):
         return {**encoded, "decoder_input_ids": encoded["input_ids"]} if self.has_decoder else encoded
 
 
-def _read_text(path: Path, encoding: str) -> str:
+def _read_text(path: Path, encoding: str | None) -> str:
     if path.is_dir():
         raise ZeroskipError(f"{path} is a folder, and this model takes text. Name a text file.")
-    remedy = "Save it as UTF-8, or name its encoding, as in --encoding utf-16 or cp1251."
+    remedy = "Save it as UTF-8, or name its encoding, as in --encoding cp1251."
     try:
-        with path.open(encoding=encoding) as file:
-            text = file.read(_MOST_CHARACTERS)
+        with path.open("rb") as file:
+            # Three bytes hold a byte-order mark. With more, binary data could be taken for UTF-16.
+            encoding = encoding or json.detect_encoding(file.peek()[:3])
+            with io.TextIOWrapper(file, encoding) as decoded:
+                text = decoded.read(_MOST_CHARACTERS)
     except (UnicodeError, LookupError) as error:
         raise ZeroskipError(f"cannot decode {path}: {error}. {remedy}") from error
     if "\0" in text or not text.strip():

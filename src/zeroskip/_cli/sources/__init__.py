@@ -13,6 +13,7 @@ from zeroskip._cli.sources.source import ModelRequest, Source, cast_model
 from zeroskip._cli.sources.vision import open_timm, open_torchvision, torchvision_names
 from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
+from zeroskip._io.paths import as_path
 
 __all__ = ["ModelRequest", "Source", "cast_model", "names_checkpoint", "open_model"]
 
@@ -36,7 +37,7 @@ def open_model(request: ModelRequest) -> Source:
 
 
 def _open(request: ModelRequest) -> Source:
-    name, path = request.name, Path(request.name).expanduser()
+    name, path = request.name, as_path(request.name)
     if (path / "config.json").is_file():
         return _open_folder(request, path)
     if names_checkpoint(name):

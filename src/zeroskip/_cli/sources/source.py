@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from zeroskip._cli.inputs import UTF_8, Inputs
+from zeroskip._cli.inputs import Inputs
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import main_output, model_dtype, run_batch, tensors_in
 
@@ -22,7 +22,7 @@ class ModelRequest(NamedTuple):
     """A transformers model is loaded in it, to save memory. Any other comes in float32."""
     input_shape: tuple[int, ...] | None = None
     tokens: int = 128
-    encoding: str = UTF_8
+    encoding: str | None = None
 
     @property
     def downloads_weights(self) -> bool:
