@@ -220,7 +220,7 @@ def test_routed_and_shared_layers_with_a_forward_of_the_users():
         model, "2:4", calibration=iter(batches), include="*", forward=lambda m, b: m(b[1], scale=2)
     )
     assert [layer.sparsity for layer in report.layers] == [0.5] * 4
-    assert [layer.reason.split(":")[0] for layer in report.layers] == ["not refitted", "", "", "by magnitude"]
+    assert [layer.reason.split(":")[0] for layer in report.layers] == ["", "", "", "by magnitude"]
     assert not hasattr(model, "hidden")
 
 

@@ -41,6 +41,14 @@ class Recurrent(nn.Module):
         return pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]
 
 
+class Stepping(Recurrent):
+    def forward(self, x):
+        states = [None]
+        for token in x.unbind(1):
+            states.append(self.rnn(token, states[-1]))
+        return torch.stack(states[1:], 1)
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
@@ -65,6 +73,8 @@ KINDS = {
     "narrow-memory": (lambda: Attending(16, is_cross=True), TOKENS),
     "lstm": (lambda: Recurrent(nn.LSTM(32, 16, 2, batch_first=True, bidirectional=True)), TOKENS),
     "gru": (lambda: Recurrent(nn.GRU(32, 16, bias=False), packs=True), TOKENS),
+    "projected": (lambda: Recurrent(nn.LSTM(32, 32, proj_size=16, bidirectional=True)), TOKENS),
+    "cell": (lambda: Stepping(nn.GRUCell(32, 16)), TOKENS),
     "experts": (Experts, TOKENS),
     "batched-experts": (BatchedExperts, TOKENS),
     "weight-norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(32, 32, 3)), LINE),
@@ -114,7 +124,10 @@ def test_a_kind_from_pruning_to_the_file(kind, tmp_path, no_unpacking):
         torch.testing.assert_close(zs.to_dense(each).state_dict(), model.state_dict(), rtol=0, atol=0)
         rows = zs.explain(each).layers
         assert [(row.name, row.pattern) for row in rows] == [(row.name, "2:4") for row in report.layers]
-        assert all(row.packed == ("norm" not in kind and kind not in ("lstm", "gru")) for row in rows)
+        assert all(
+            row.packed == ("norm" not in kind and kind not in ("lstm", "gru", "projected", "cell"))
+            for row in rows
+        )
         assert kind in ON_KERNELS or all(row.kernel == "dense" for row in rows)
     fast.load_state_dict(blind.state_dict())
     torch.testing.assert_close(fast(x), blind(x))

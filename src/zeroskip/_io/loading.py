@@ -139,8 +139,9 @@ def _assign(
     for name, own in holders.items():
         value, own = values.pop(name), list(dict.fromkeys(own))
         if isinstance(value, StoredWeight):
-            layer = layers.get(own[0][:2]) if keep_packed and len(own) == 1 else None
-            if layer and why_unpackable(layer) is None and layer.reshape == reshapes[name]:
+            if layer := layers.get(own[0][:2]) if len(own) == 1 else None:
+                layer.note_transposed(bool(reshapes[name].transposed_groups))
+            if keep_packed and layer and why_unpackable(layer) is None and layer.reshape == reshapes[name]:
                 pack_layer(layer, value)
                 continue
             value = reshapes[name].to_module(value.to_dense()).contiguous()

@@ -5,6 +5,7 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, cast
 
 from torch import Tensor, nn
@@ -35,6 +36,7 @@ _KINDS: dict[LayerKind, Any] = {
     "recurrent": nn.RNNBase | nn.RNNCellBase,
 }
 EXPERTS = re.compile(r"[Ee]xpert|Mo[Ee]|MOE|(^|[._])moe")
+_SEEN = "_zeroskip_transposed"
 
 
 def layer_kind(module: nn.Module) -> LayerKind | None:
@@ -117,8 +119,13 @@ class Layer:
     def is_transposed(self) -> bool:
         """Whether the module has the inputs before the outputs."""
         if self.kind == "experts":
-            return _are_experts_transposed(self.module)
+            return _are_experts_transposed(self.module, self.attribute)
         return self.kind in ("gpt2_conv1d", "conv_transpose")
+
+    def note_transposed(self, is_transposed: bool) -> None:
+        """For experts, whose class does not tell. The module keeps it for `save` and `accelerate`."""
+        if self.kind == "experts" and is_transposed != self.is_transposed:
+            vars(self.module).setdefault(_SEEN, {})[self.attribute] = is_transposed
 
 
 def check_model(model: object, name: str = "the model") -> None:
@@ -162,16 +169,27 @@ def _weight_attributes(path: str, module: Any, kind: LayerKind) -> list[str]:
     ]
 
 
-def _are_experts_transposed(module: Any) -> bool:
+def _are_experts_transposed(module: Any, attribute: str) -> bool:
     """Whether they are [experts, in, out]. It tells only the axis that a pattern runs along."""
-    if isinstance(said := getattr(module, "is_transposed", None), bool):
+    if isinstance(
+        said := vars(module).get(_SEEN, {}).get(attribute, getattr(module, "is_transposed", None)), bool
+    ):
         return said
     if {"gate_up_proj", "down_proj"} <= module._parameters.keys():
         return module.gate_up_proj.shape[1] != 2 * module.down_proj.shape[2]
-    codes = [inspect.unwrap(type(module).forward).__code__]
-    for code in codes:
-        codes += filter(inspect.iscode, code.co_consts)
-    return not any("linear" in code.co_names for code in codes)
+    return _reads_as_transposed(getattr(type(module), "forward", None), attribute)
+
+
+@lru_cache(maxsize=256)
+def _reads_as_transposed(forward: Any, attribute: str) -> bool:
+    """A guess from the text of `forward`, for where no data has shown it."""
+    try:
+        source, own = inspect.getsource(forward), rf"self\.{re.escape(attribute)}\b(\[[^]]*\])?"
+    except (OSError, TypeError):
+        return False
+    if found := re.search(rf"einsum\(\s*.[^,]*,[\w ]*(\w) *->([\w. ]*).,([^()]|\([^()]*\))*{own}", source):
+        return found[1] in found[2]
+    return ("linear(" in source) == bool(re.search(rf"{own}\.(T|mT|t|transpose|permute)\b", source))
 
 
 def leading_embedding(model: nn.Module) -> nn.Embedding | None:

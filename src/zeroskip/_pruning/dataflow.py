@@ -22,6 +22,8 @@ _PLACEMENTS = {"index_add", "index_put", "scatter", "scatter_add"}
 _POOLS = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
 _REORDERED = ("linear", "gpt2_conv1d", "conv2d")
 _ELEMENTWISE = {*ELEMENTWISE, "imul", "rmul", *SUMS, *_COPIES}
+_MOST_REPEATED = 16
+"""Sampling all the calls of a layer takes a pass over the data for that layer alone."""
 
 Mark = tuple[Site | None, int, str]
 """Finds an operation again in another run: the last site before it, the operations since, and its name."""
@@ -75,6 +77,8 @@ class Tail:
     residual: Mark | None = None
     """The operation whose result is added, where that result exists before the layer runs."""
     is_routed: bool = False
+    calls: int = 1
+    """More than one if all its calls are sampled, as for a recurrent cell."""
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,9 @@ class Dataflow:
                 inputs = [makers.get(tensor) for tensor in tensors if id(tensor) not in stage.tensors]
                 name, mark = operation.name.strip("_"), marker.see(operation)
                 node = Node(index, name, mark, operation.site, inputs, weights, bool(operation.kwargs))
-                self._record(node)
-                for result in _results(run):
+                results = _results(run)
+                self._record(node, is_use=bool(results) or name != "get")  # Not reading the device, say.
+                for result in results:
                     makers[result], node.shape = node, () if result.is_nested else tuple(result.shape)
         for tensor in tensors_in(run.output):
             if tensor in makers:
@@ -110,8 +115,8 @@ class Dataflow:
         unused = [x for x in idle if not x.is_plain or not self._uses[id(x.parameter)]]
         self._idle_widths = {layer.weight.shape[1] for layer in unused}
 
-    def _record(self, node: Node) -> None:
-        if node.name != "get":  # Reading an attribute, such as the device.
+    def _record(self, node: Node, is_use: bool) -> None:
+        if is_use:
             self._uses.update(map(id, node.weights))
         for source in dict.fromkeys(node.inputs):
             if source is not None:
@@ -131,7 +136,9 @@ class Dataflow:
 
     def tail(self, layer: Layer) -> Tail:
         if not self.runs_once(layer) or self.calls[layer][0].is_routed:
-            return Tail(is_routed=True)
+            repeated = sum(isinstance(site, Layer) and len(calls) > 1 for site, calls in self.calls.items())
+            is_affordable = repeated <= _MOST_REPEATED or layer.kind == "recurrent"
+            return Tail(is_routed=True, calls=len(self.calls.get(layer, [None])) if is_affordable else 1)
         start = end = self.calls[layer][0]
         norm = None
         source, user = _next_step(start)

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import sys
-from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -74,6 +74,17 @@ class Lane:
         own = self.own.operation
         twin = self.dense.advance({own.site}) if self.dense else None
         return self.dense if twin is not None and twin.input.shape == own.input.shape else None
+
+
+def each_call(lanes: Sequence[Lane], calls: int) -> Iterator[Lane]:
+    """The lanes, or for a layer with several calls new ones that stop at each. Use each before the next."""
+    for lane in lanes:
+        if calls == 1:
+            yield lane
+            continue
+        with Run(lane.own.run.stage, lane.batch, lane.own.run.changes) as run:
+            again = Lane(lane.batch, Cursor(run, ()), None, lane.seed, lane.share / calls)
+            yield from (again for each in run.operations() if each.site is lane.own.operation.site)
 
 
 def visit(

@@ -66,6 +66,8 @@ def prune(
         keeping_buffers(twin),
     ):
         flow = None if data is None else Dataflow(stage, data.fit[0])
+        if data and flow and _correct_experts(stage, flow, model):
+            flow = Dataflow(stage := Stage(twin, forward, compute, excluded), data.fit[0])
         order = [site.name for site in flow.calls if isinstance(site, Layer)] if flow else []
         if flow and not order:
             raise ZeroskipError(
@@ -84,6 +86,17 @@ def prune(
         warnings.warn(_NOTHING_PRUNED, stacklevel=3)
     apply_changes(job.changes.values, twin, model)
     return report
+
+
+def _correct_experts(stage: Stage, flow: Dataflow, model: nn.Module) -> bool:
+    """Notes the experts that the run has shown to lie the other way round than was guessed, if any."""
+    crossed = {x.name for x in stage.crossed} - {site.name for site in flow.calls}
+    wrong = [x for x in find_layers(stage.model) if x.kind == "experts" and x.name in crossed]
+    for layer, is_transposed in [(x, not x.is_transposed) for x in wrong]:
+        path = layer.name if layer.attribute == "weight" else layer.name.rpartition(".")[0]
+        for module in (layer.module, model.get_submodule(path)):
+            replace(layer, module=module).note_transposed(is_transposed)
+    return bool(wrong)
 
 
 @dataclass

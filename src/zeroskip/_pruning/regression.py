@@ -9,7 +9,7 @@ from zeroskip._pruning import norms
 from zeroskip._pruning.changes import Changes, check_finite
 from zeroskip._pruning.coupled import CoupledProblem
 from zeroskip._pruning.dataflow import Tail
-from zeroskip._pruning.lockstep import Cursor, Lane
+from zeroskip._pruning.lockstep import Cursor, Lane, each_call
 from zeroskip._pruning.samples import Sampler
 from zeroskip._pruning.solver import Moments, Problem
 
@@ -23,14 +23,13 @@ class Regression:
     def __init__(self, layer: Layer, tail: Tail, lanes: list[Lane], changes: Changes):
         self.layer, self.tail = layer, tail
         bias = lanes[0].own.operation.bias
-        self.bias = (
-            bias if bias is layer.module._parameters.get(layer.attribute.replace("weight", "bias")) else None
-        )
-        """The layer's own bias, if the call adds it."""
+        own = layer.module._parameters.get(layer.attribute.replace("weight", "bias"))
+        self.bias = bias if bias is own and tail.calls == 1 else None
+        """The layer's own bias, if its one call adds it."""
         self.is_centred = self.bias is not None or tail.norm is not None
         self._moments = [Moments(self.is_centred) for _ in range(layer.groups)]
         self._repairs: Tensor | float = 0.0
-        for lane in lanes:
+        for lane in each_call(lanes, tail.calls):
             self._add(lane, changes)
 
     @property

@@ -18,7 +18,7 @@ from zeroskip._pruning.calibration import first_half
 from zeroskip._pruning.changes import Changes
 from zeroskip._pruning.dataflow import Dataflow
 from zeroskip._pruning.importance import Importance, soft_chances
-from zeroskip._pruning.lockstep import visit
+from zeroskip._pruning.lockstep import each_call, visit
 from zeroskip._pruning.masks import Selector, Target
 from zeroskip._pruning.regression import Regression
 from zeroskip._pruning.stage import Stage
@@ -69,7 +69,7 @@ def survey(
     with closing(visit(stage, batches[: max(_FEWEST_BATCHES, len(batches) // 3)], patterns, {})) as stops:
         for layer, lanes in track(stops, "Measuring sensitivity", len(patterns)):
             regression = Regression(layer, flow.tail(layer), lanes[1:] or lanes, Changes())
-            test = lanes[0].sampler().inputs()
+            test = torch.cat([x.sampler().inputs() for x in each_call(lanes[:1], regression.tail.calls)])
             if regression.count and len(test):
                 own = _LayerSurvey(regression, test, importance.rows(layer))
                 curves[layer] = own.curves(patterns[layer], trial)

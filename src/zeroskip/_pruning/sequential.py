@@ -1,6 +1,6 @@
 """Prunes with calibration data, layer after layer, so that each layer can repair what earlier ones lost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,7 @@ from zeroskip._pruning.changes import Changes, check_finite
 from zeroskip._pruning.channels import order_channels
 from zeroskip._pruning.dataflow import Dataflow, Feeders
 from zeroskip._pruning.importance import Importance
-from zeroskip._pruning.lockstep import Lane, visit
+from zeroskip._pruning.lockstep import Lane, each_call, visit
 from zeroskip._pruning.masks import Target, kept_count, weight_mask
 from zeroskip._pruning.norms import match_statistics
 from zeroskip._pruning.regression import Regression
@@ -78,10 +78,15 @@ class SequentialPruner:
     def _prune(self, layer: Layer, lanes: list[Lane]) -> None:
         target, refits = self.targets[layer], self.request.method == "second-order"
         # What a layer sees in one of its calls says too little about the others to move its weights.
-        if refits and len(self.flow.calls.get(layer, ())) <= 1:
+        calls = self.flow.tail(layer).calls
+        if refits and len(self.flow.calls.get(layer, ())) <= calls:
             self._refit(layer, lanes)
         elif target.sparsity:
-            if (weight := _prune_by_activation(layer, target, lanes, self.request.time_limit)) is not None:
+            if (
+                weight := _prune_by_activation(
+                    layer, target, each_call(lanes, calls), self.request.time_limit
+                )
+            ) is not None:
                 self.changes.put_weight(layer, weight)
             if refits:
                 self.remarks[layer] = "not refitted: it runs more than once"
@@ -130,7 +135,9 @@ def prune_by_magnitude(layer: Layer, target: Target, device: torch.device, time_
     return torch.where(weight_mask(weight.abs(), target, layer.groups, time_limit), weight, 0)
 
 
-def _prune_by_activation(layer: Layer, target: Target, lanes: list[Lane], time_limit: float) -> Tensor | None:
+def _prune_by_activation(
+    layer: Layer, target: Target, lanes: Iterable[Lane], time_limit: float
+) -> Tensor | None:
     """Scores a weight by its size times the norm of its input. None if no input ever differs from zero."""
     energy = torch.stack([lane.sampler().inputs().square().sum(0) for lane in lanes]).sum(0)
     if not check_finite(energy, layer.name).any():

@@ -88,6 +88,8 @@ class Stage:
         """Parts have the name of the whole."""
         self.ranks: dict[Site, tuple[int, ...]] = {}
         """Where batches have parted ways, the lowest goes first: experts, and then the earliest defined."""
+        self.crossed: set[Layer] = set()
+        """Those that were seen multiplied as the transpose of what they are taken for."""
         places = {module: place for place, module in enumerate(model.modules())}
         for whole in find_layers(model):
             self.layers += (parts := self._parts(whole))
@@ -106,6 +108,12 @@ class Stage:
         """Whether it is a buffer that a run has been seen to change."""
         return id(tensor) in self._versions and self._versions[id(tensor)] != version_of(tensor)
 
+    def is_weight(self, tensor: Tensor) -> bool:
+        """Whether it is a layer's matrix, or those of a mixture's experts."""
+        if id(tensor) in self.slices:
+            return tensor.ndim == 3
+        return id(tensor) in self._sites and tensor.ndim == 2
+
     def site_of(self, operation: Operation) -> Site | None:
         """By the weight, not by the module: some models call F.linear on a layer's weight themselves."""
         if operation.name == "batch_norm":
@@ -115,11 +123,12 @@ class Stage:
             return None
         position, keyword, is_transposed = _PRODUCTS[operation.name]
         site = self._sites.get(id(operation.argument(position, keyword)))
-        is_fit = isinstance(site, Layer) and (site.is_transposed, site.is_conv) == (
-            is_transposed,
-            operation.is_conv,
-        )
-        return site if is_fit else None
+        if not isinstance(site, Layer) or site.is_conv != operation.is_conv:
+            return None
+        if site.is_transposed != is_transposed:
+            self.crossed.add(site)
+            return None
+        return site
 
     def call(self, model: nn.Module, batch: Any) -> Any:
         """Feeds copies, since a model may write to its input."""

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import (
@@ -24,6 +25,7 @@ from zeroskip._model.batches import (
 )
 from zeroskip._model.copies import copy_model
 from zeroskip._pruning.lowering import LOWERINGS
+from zeroskip._pruning.products import Weights
 from zeroskip._pruning.stage import Operation, Stage
 from zeroskip._pruning.threads import Helper
 from zeroskip._runtime.subclass import is_inside_vmap
@@ -192,7 +194,8 @@ class _Abandoned(BaseException):
 class _Handover(TorchFunctionMode):
     def __init__(self, ask: Callable[[Operation], Any], stage: Stage):
         super().__init__()
-        self.ask, self.device_type, self.slices = ask, stage.device.type, stage.slices
+        self.ask, self.device_type, self.stage = ask, stage.device.type, stage
+        self.transposes = WeakTensorKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -206,7 +209,9 @@ class _Handover(TorchFunctionMode):
         if func not in LOWERINGS:
             return self._hand_over(func, *args, **kwargs)
         with self:
-            return LOWERINGS[func](self._hand_over, lambda x: self.slices.get(id(x)), func, *args, **kwargs)
+            return LOWERINGS[func](
+                Weights(self.stage, self._hand_over, self.transposes), func, *args, **kwargs
+            )
 
     def _hand_over(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         mixed = torch.is_autocast_enabled(self.device_type)

@@ -103,7 +103,7 @@ def _dense_by_default(model: nn.Module, layers: list[Layer], call_order: Sequenc
     if len(by_name) > 1 and order:
         if order[-1].kind not in ("recurrent", "experts"):
             reasons[order[-1].name] = "last layer"
-        if (layers[0].is_conv or leading_embedding(model) is None) and order[0].kind != "experts":
+        if (order[0].is_conv or leading_embedding(model) is None) and order[0].kind != "experts":
             reasons[order[0].name] = "first layer"
     reasons |= dict.fromkeys(adapters, "a LoRA matrix")
     return reasons | {name: f"tied to {other}" for name, other in tied_weights(model).items()}
