@@ -47,3 +47,11 @@ def test_onnx(tmp_path):
     torch.testing.assert_close(torch.from_numpy(y), call(model, x))
     with pytest.raises(zs.ZeroskipError, match="to_dense"):
         torch.onnx.export(fast, (x,), tmp_path / "model.onnx", dynamo=False)
+
+
+def test_layers_of_different_formats_are_exported():
+    model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(3)))
+    for layer, *pattern in zip(model, ["unstructured", "2:4", "vector:4"], [0.8, None, 0.5], strict=True):
+        pruned(layer, *pattern)
+    fast, x = tuned_for(model.eval(), None), torch.randn(3, 32)
+    torch.testing.assert_close(call(torch.export.export(fast, (x,)).module(), x), call(model, x))

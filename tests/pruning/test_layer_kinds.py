@@ -226,3 +226,60 @@ def test_an_offloaded_model_is_pruned_as_one_in_memory(tmp_path):
     for row in zs.explain(fast).layers[:-1]:
         assert "offloads" in row.reason if "layers.1" in row.name else row.packed
     assert (tmp_path / "model.safetensors").read_bytes() == on_disk
+
+
+@pytest.mark.filterwarnings("ignore:Attempting to save")
+def test_a_tied_offloaded_weight_is_pruned_and_saved(tmp_path):
+    model = causal_model(tiny_config("LlamaConfig", tie_word_embeddings=True))
+    model.save_pretrained(tmp_path)
+    places = dict.fromkeys(["model.layers", "model.norm", "model.rotary_emb"], "cpu")
+    places |= dict.fromkeys(["model.embed_tokens", "lm_head"], "disk")
+    offloaded = type(model).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "off")
+    for each in (model, offloaded):
+        zs.prune(each, "2:4", include="lm_head")
+    offloaded.save_pretrained(tmp_path / "pruned")
+    torch.testing.assert_close(
+        type(model).from_pretrained(tmp_path / "pruned").state_dict(), model.state_dict()
+    )
+
+
+def test_subclasses_that_use_or_drop_attention_s_weight(tmp_path):
+    class Own(nn.MultiheadAttention):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(
+                *F.linear(x, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
+            )
+
+    model, x = Own(32, 2), correlated(16, TOKENS)
+    del model.out_proj.weight
+    assert [row.reason for row in zs.prune(model, "2:4", calibration=x).layers] == [""]
+    model.in_proj_weight = None
+    zs.save(model, tmp_path / "model")
+    assert not find_layers(model)
+
+
+def test_an_expert_s_tokens_are_no_weight():
+    model = Experts()
+    model.prompt_tokens = nn.Parameter(torch.ones(3, 4, 32))
+    assert [layer.name for layer in find_layers(model)] == ["w"]
+
+
+def test_a_batch_is_not_cut_through_its_mask():
+    batch = {"src": torch.randn(12, 4, 8), "src_mask": torch.zeros(12, 12)}
+    assert zs.prune(nn.TransformerEncoderLayer(8, 2, 8), "2:4", calibration=batch).sparsity > 0.1
+
+
+def test_both_copies_of_a_head_that_peft_trains_stay_dense():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["1"], modules_to_save=["2"])
+    model = peft.get_peft_model(nn.Sequential(*(nn.Linear(8, 8) for _ in range(3))), config)
+    assert [row.name for row in zs.prune(model, "2:4").layers if row.sparsity == 0.5] == [
+        "base_model.model.1.base_layer"
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+def test_a_model_with_a_scripted_part_is_saved(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 8), torch.jit.trace(nn.Linear(8, 8), torch.ones(8)))
+    zs.save(model, tmp_path / "model")
+    torch.testing.assert_close(zs.read_checkpoint(tmp_path / "model"), model.state_dict())

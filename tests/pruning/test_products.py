@@ -7,6 +7,7 @@ from torch import nn
 
 import zeroskip as zs
 from zeroskip._model.layers import find_layers
+from zeroskip._pruning import dataflow
 
 # Each gives [experts, tokens, out]. These take [experts, out, in].
 AS_LINEAR = {
@@ -83,3 +84,17 @@ def test_channels_that_a_transpose_reads_too_are_not_reordered():
     model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
     report = zs.prune(model, "2:4", calibration=[of_rank_four()], include="*", permute=True, forward=forward)
     assert not report.layers[1].reason
+
+
+@pytest.mark.parametrize("budget", [False, True])
+def test_every_call_of_a_layer_counts(budget, monkeypatch):
+    def forward(model, x):
+        return model(0 * x) + model(x)
+
+    model, x = nn.Linear(16, 16), of_rank_four()
+    wanted = forward(model, x)
+    zs.prune(model, "unstructured", 0.5, calibration=x.split(32), forward=forward, budget=budget)
+    assert (forward(model, x) - wanted).norm() < 0.1 * wanted.norm()
+    monkeypatch.setattr(dataflow, "_MOST_REPEATED", 0)
+    report = zs.prune(model, "2:4", calibration=[x], forward=lambda model, x: model(model(x)))
+    assert "not refitted" in report.layers[0].reason

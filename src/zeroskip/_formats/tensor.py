@@ -165,6 +165,10 @@ class PackedWeight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({self.pattern}, shape={tuple(self.shape)}, {self.dtype}, {self.device})"
 
+    def __dir__(self) -> list[str]:
+        """torch.export follows only those inner tensors whose names the model's first packed weight lists."""
+        return [*{*super().__dir__(), *(f"inner_{x}" for each in FORMATS.values() for x in each.part_names)}]
+
     def __deepcopy__(self, memo: Any) -> Tensor:
         return nn.Parameter(self, False) if isinstance(self, nn.Parameter) else self.like()
 

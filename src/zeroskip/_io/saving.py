@@ -74,7 +74,7 @@ def _check_state_is_tensors(model: nn.Module) -> None:
     for prefix, module in model.named_modules():
         state: dict[str, Any] = {}
         module._save_to_state_dict(state, "", keep_vars=True)
-        if extra := set(state) - set(module._parameters) - set(module._buffers):
+        if extra := {key for key in state if key not in module._parameters and key not in module._buffers}:
             raise ZeroskipError(
                 f"module {prefix!r} keeps {min(extra)!r} outside its parameters and buffers, where a "
                 "file cannot hold it. Register it as a buffer, or use torch.save."

@@ -5,14 +5,14 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, cast
 
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.reshape import Reshape
-from zeroskip._model.tensors import current_tensor, stored_tensor
+from zeroskip._model.tensors import current_tensor, has_tensor, stored_tensor
 
 LayerKind = Literal[
     "linear",
@@ -36,6 +36,7 @@ _KINDS: dict[LayerKind, Any] = {
     "recurrent": nn.RNNBase | nn.RNNCellBase,
 }
 EXPERTS = re.compile(r"[Ee]xpert|Mo[Ee]|MOE|(^|[._])moe")
+_NO_WEIGHT = re.compile(r"bias|embed|token|prompt|queries|latents|keys|scale|table|(^|_)pos(_|$)")
 _SEEN = "_zeroskip_transposed"
 
 
@@ -139,7 +140,8 @@ def find_layers(model: nn.Module) -> list[Layer]:
     layers = []
     for path, module in model.named_modules():
         kind = layer_kind(module) or "experts"
-        for attribute in _weight_attributes(path, module, kind):
+        # A subclass may have done away with a weight, or may set it only as it runs.
+        for attribute in filter(partial(has_tensor, module), _weight_attributes(path, module, kind)):
             name = path if attribute == "weight" else f"{path}.{attribute}".lstrip(".")
             layers.append(Layer(name, module, kind, attribute))
     return layers
@@ -161,6 +163,7 @@ def _weight_attributes(path: str, module: Any, kind: LayerKind) -> list[str]:
         and tensor.is_floating_point()
         and tensor.ndim == 3
         and min(tensor.shape) > 1
+        and not _NO_WEIGHT.search(name)
         and not isinstance(module, nn.utils.parametrize.ParametrizationList)
         and (
             EXPERTS.search(f"{path.rpartition('.')[2]}.{name}.{type(module).__name__}")

@@ -18,7 +18,8 @@ class Offloaded(NamedTuple):
 
     def write(self, value: Tensor) -> None:
         """It then lies in memory: the file behind it may be the user's own checkpoint."""
-        self.hook.weights_map = ChainMap({self.key: value.cpu()}, self.hook.weights_map)
+        # A copy for each name of a tied weight, since `save_pretrained` refuses offloaded ones that are one.
+        self.hook.weights_map = ChainMap({self.key: value.to("cpu", copy=True)}, self.hook.weights_map)
 
 
 def device_hooks(module: nn.Module) -> list[Any]:

@@ -46,7 +46,9 @@ class Pairing:
         self._has_decoder = getattr(config, "is_encoder_decoder", False)
         problem = getattr(config, "problem_type", None)
         self._has_no_top = problem in ("regression", "multi_label_classification")
-        self._sequence_first = [x for x in modules if getattr(x, "batch_first", None) is False]
+        self._sequence_first = [
+            x for x in modules if isinstance(x, nn.MultiheadAttention | nn.RNNBase) and not x.batch_first
+        ]
         self._sequences: set[tuple[int, ...]] = set()
 
     @contextmanager

@@ -39,6 +39,10 @@ def stored_tensor(module: nn.Module, name: str) -> Tensor:
     return getattr(module, f"{name}_orig" if f"{name}_orig" in module._parameters else name)
 
 
+def has_tensor(module: nn.Module, name: str) -> bool:
+    return name in _parametrizations(module) or isinstance(getattr(module, name, None), Tensor)
+
+
 def is_writable(module: nn.Module, name: str) -> bool:
     return module._parameters.get(name) is not None or name in _resolvable(module)
 

@@ -14,6 +14,8 @@ MAX_PIECES = 512
 _MAX_BYTES = 2**29
 _PIECE_VALUES = 2_500_000
 _PIECE_TOKENS = 2048
+_TOKEN_MASKS = ("src_mask", "tgt_mask", "attn_mask")
+"""PyTorch's masks of tokens by tokens, whose first axis may be as long as the input's."""
 _HELD_OUT = 8
 """One sample in this many is kept out of the fit."""
 
@@ -59,6 +61,8 @@ def gather(batches: Any, *, opaque: bool) -> Calibration:
 
 def sample_count(batch: Any) -> int:
     """The length that the batch's tensors share. 1 where they share none, or may be one unbatched sample."""
+    if isinstance(batch, Mapping) and any(batch.get(name) is not None for name in _TOKEN_MASKS):
+        return 1
     tensors = list(tensors_in(batch))
     lengths = {len(tensor) if tensor.ndim else 0 for tensor in tensors}
     return max(1, lengths.pop()) if len(lengths) == 1 and tensors[0].ndim > 1 else 1

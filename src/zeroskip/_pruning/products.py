@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import zip_longest
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -42,15 +43,15 @@ class Weights(NamedTuple):
             return self.whole(F.linear, x, self.transposes[weight])
         return self.whole(torch.matmul, x, weight)
 
-    def transpose(self, function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = self.whole(function, tensor, *args, **kwargs)
-        if self.knows(tensor):
-            probe = torch.empty((2, 3, 4)[-tensor.ndim :], device="meta")
-            is_swap = self.whole(function, probe, *args, **kwargs).shape == (2, 4, 3)[-tensor.ndim :]
-            if is_swap and tensor in self.transposes:
-                return self.transposes[tensor]
+    def transpose(self, function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = self.whole(function, input, *args, **kwargs)
+        if self.knows(input):
+            probe = torch.empty((2, 3, 4)[-input.ndim :], device="meta")
+            is_swap = self.whole(function, probe, *args, **kwargs).shape == (2, 4, 3)[-input.ndim :]
+            if is_swap and input in self.transposes:
+                return self.transposes[input]
             if is_swap:
-                self.transposes[result] = tensor
+                self.transposes[result] = input
         return result
 
 
@@ -91,6 +92,10 @@ def _biased(weights: Weights, function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _linear(weights: Weights, function: Any, input: Tensor, weight: Tensor, bias: Any = None) -> Any:
+    slices = weights.stage.slices
+    if id(weight) in slices and (bias is None or id(bias) in slices):  # Attention's q, k and v.
+        parts = zip_longest(slices[id(weight)], slices.get(id(bias), ()))
+        return torch.cat([weights.whole(function, input, *part) for part in parts], -1)
     if not weights.knows(weight) or weights.stage.is_weight(weight):
         return weights.whole(function, input, weight, bias)
     product = weights.times(input, weight.mT)

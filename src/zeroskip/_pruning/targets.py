@@ -26,6 +26,8 @@ from zeroskip._pruning.masks import Target, check_sparsity, parse_target
 Names = str | Iterable[str]
 Sparsity = float | Mapping[str, float] | None
 
+_PEFT_COPY = re.compile(r"\.(original_module|modules_to_save\.[^.]+)")
+
 
 @dataclass
 class Selection:
@@ -102,7 +104,9 @@ def _dense_by_default(model: nn.Module, layers: list[Layer], call_order: Sequenc
     order = [by_name[name] for name in call_order or by_name if name in by_name]
     if len(by_name) > 1 and order:
         if order[-1].kind not in ("recurrent", "experts"):
-            reasons[order[-1].name] = "last layer"
+            # peft keeps the original beside each copy of a head that it trains.
+            head = _PEFT_COPY.sub("", order[-1].name)
+            reasons |= {name: "last layer" for name in by_name if _PEFT_COPY.sub("", name) == head}
         if (order[0].is_conv or leading_embedding(model) is None) and order[0].kind != "experts":
             reasons[order[0].name] = "first layer"
     reasons |= dict.fromkeys(adapters, "a LoRA matrix")
