@@ -18,10 +18,13 @@ AS_LINEAR = {
     "bmm": lambda x, w: torch.bmm(x.expand(3, -1, -1), w.transpose(1, 2)),
     "weight first": lambda x, w: (w @ x.T).mT,
     "einsum": lambda x, w: torch.einsum("eoi, tei -> eto", w, x[:, None].expand(-1, 3, -1)),
+    "gathered": lambda x, w: torch.einsum("ti,taoi->ato", x, w[x[:, :3].argsort()[:, :2]]),
+    "gathered bmm": lambda x, w: torch.bmm(w[x[:, :3].argmax(1)], x[..., None]).permute(2, 0, 1),
 }
 TRANSPOSED = {
     "unbound": lambda x, w: torch.stack([x @ each for each in w.unbind()]),
     "linear": lambda x, w: torch.stack([F.linear(x, w[e].T, x[0]) for e in range(3)]),
+    "gathered matmul": lambda x, w: (x[:, None] @ w[x[:, :3].argmax(1)]).transpose(0, 1),
     "broadcast": lambda x, w: x @ w,
     "baddbmm": lambda x, w: torch.baddbmm(x, x.expand(3, -1, -1), w),
     "ellipsis": lambda x, w: torch.einsum("...i,eio->e...o", x, w),

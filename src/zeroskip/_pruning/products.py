@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from itertools import zip_longest
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from zeroskip._pruning.stage import Stage
 
-_EQUATION = re.compile(r"([a-z]*(?:\.\.\.)?[a-z]*),([a-z]{2,3})->([a-z.]*)")
+_EQUATION = re.compile(r"([a-z]*(?:\.\.\.)?[a-z]*),([a-z]{2,})->([a-z.]*)")
 
 
 class Weights(NamedTuple):
@@ -24,21 +24,35 @@ class Weights(NamedTuple):
     """Runs an operation as it is."""
     transposes: WeakTensorKeyDictionary
     """The weight that each is the transpose of."""
+    gathers: WeakTensorKeyDictionary
+    """The experts and the index behind each tensor that has an expert's weight for every token."""
 
     def knows(self, tensor: Any) -> bool:
-        return isinstance(tensor, Tensor) and (self.stage.is_weight(tensor) or tensor in self.transposes)
+        return isinstance(tensor, Tensor) and (
+            self.stage.is_weight(tensor) or tensor in self.transposes or tensor in self.gathers
+        )
 
     def experts(self, tensor: Any) -> list[Tensor] | None:
         if not self.knows(tensor) or tensor.ndim != 3:
             return None
         source = self.transposes.get(tensor, tensor)
-        return [each if source is tensor else each.mT for each in self.stage.slices[id(source)]]
+        slices = self.stage.slices.get(id(source))
+        return [each if source is tensor else each.mT for each in slices] if slices else None
 
     def times(self, x: Tensor, weight: Tensor) -> Tensor:
         """`x @ weight`. A transpose may be older than the fit, so the weight itself takes its place."""
         if (experts := self.experts(weight)) is not None:
             inputs = x.expand(*x.shape[:-3], len(experts), *x.shape[-2:]).unbind(-3)
             return torch.stack(list(map(self.times, inputs, experts)), -3)
+        if (source := self.transposes.get(weight, weight)) in self.gathers:
+            parts, index = self.gathers[source]
+            index = index.to(x.device).expand(torch.broadcast_shapes(index.shape, x.shape[:-2]))
+            x, y = x.expand(*index.shape, *x.shape[-2:]), None
+            for each in index.unique().tolist():
+                part = self.times(x[index == each], parts[each] if source is weight else parts[each].mT)
+                y = part.new_zeros(*index.shape, *part.shape[-2:]) if y is None else y
+                y[index == each] = part
+            return cast(Tensor, y)
         if weight in self.transposes:
             return self.whole(F.linear, x, self.transposes[weight])
         return self.whole(torch.matmul, x, weight)
@@ -46,8 +60,8 @@ class Weights(NamedTuple):
     def transpose(self, function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = self.whole(function, input, *args, **kwargs)
         if self.knows(input):
-            probe = torch.empty((2, 3, 4)[-input.ndim :], device="meta")
-            is_swap = self.whole(function, probe, *args, **kwargs).shape == (2, 4, 3)[-input.ndim :]
+            probe = torch.empty([*range(2, 2 + input.ndim)], device="meta")
+            is_swap = self.whole(function, probe, *args, **kwargs).shape == probe.mT.shape
             if is_swap and input in self.transposes:
                 return self.transposes[input]
             if is_swap:
@@ -57,12 +71,16 @@ class Weights(NamedTuple):
 
 def _index(weights: Weights, function: Any, tensor: Tensor, index: Any) -> Any:
     first, *rest = index if isinstance(index, tuple) and index else (index,)
-    is_one = (isinstance(first, Integral) and not isinstance(first, bool)) or (
-        isinstance(first, Tensor) and not first.ndim and first.dtype != torch.bool
-    )
+    is_number = isinstance(first, Integral) and not isinstance(first, bool)
+    are_numbers = isinstance(first, Tensor) and first.dtype in (torch.int32, torch.int64) and first.numel()
     is_all = all(each is ... or (isinstance(each, slice) and each == slice(None)) for each in rest)
-    experts = weights.experts(tensor) if is_one and is_all else None
-    return weights.whole(function, tensor, index) if experts is None else experts[int(first)]
+    experts = weights.experts(tensor) if (is_number or are_numbers) and is_all else None
+    if experts and (is_number or not first.ndim):
+        return experts[int(first)]
+    result = weights.whole(function, tensor, index)
+    if experts:
+        weights.gathers[result] = experts, first % len(experts)
+    return result
 
 
 def _unbind(weights: Weights, function: Any, input: Tensor, dim: int = 0) -> Any:
@@ -112,20 +130,18 @@ def _einsum(weights: Weights, function: Any, *args: Any) -> Any:
     if not (found := _EQUATION.fullmatch(equation)):
         return weights.whole(function, *args)
     given, own, wanted = found.groups()
-    expert, inner, outer = own[:-2], own[-2], own[-1]
+    lead, inner, outer = own[:-2], own[-2], own[-1]
     if outer in given:
         inner, outer, weight = outer, inner, weight.mT
     if outer in given or inner not in given or inner in wanted or len(set(own)) < len(own):
         return weights.whole(function, *args)
-    rest = given.replace(inner, "").replace(expert, "")
-    has_own_inputs = bool(expert) and expert in given
-    x = weights.whole(function, f"{given}->{expert * has_own_inputs}{rest}{inner}", x)
-    if (experts := weights.experts(weight)) is None:
-        y = weights.times(x, weight)
-    else:
-        inputs = (x if has_own_inputs else x[None]).expand(len(experts), *x.shape[has_own_inputs:])
-        y = torch.stack(list(map(weights.times, inputs.unbind(), experts)))
-    return weights.whole(function, f"{expert}{rest}{outer}->{wanted}", y).contiguous()
+    rest = "".join(each for each in given if each not in own)
+    x = weights.whole(function, f"{given}->{''.join(each for each in lead if each in given)}{rest}{inner}", x)
+    x = x[tuple(slice(None) if each in given else None for each in lead)]
+    tokens = x.shape[len(lead) : -1]
+    y = weights.times(x.reshape(*x.shape[: len(lead)], tokens.numel(), x.shape[-1]), weight)
+    y = y.reshape(*y.shape[:-2], *tokens, y.shape[-1])
+    return weights.whole(function, f"{lead}{rest}{outer}->{wanted}", y).contiguous()
 
 
 def _by_name(lowering: Any, *names: str) -> dict[Any, Callable[..., Any]]:

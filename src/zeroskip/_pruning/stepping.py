@@ -195,7 +195,7 @@ class _Handover(TorchFunctionMode):
     def __init__(self, ask: Callable[[Operation], Any], stage: Stage):
         super().__init__()
         self.ask, self.device_type, self.stage = ask, stage.device.type, stage
-        self.transposes = WeakTensorKeyDictionary()
+        self.views = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -209,9 +209,7 @@ class _Handover(TorchFunctionMode):
         if func not in LOWERINGS:
             return self._hand_over(func, *args, **kwargs)
         with self:
-            return LOWERINGS[func](
-                Weights(self.stage, self._hand_over, self.transposes), func, *args, **kwargs
-            )
+            return LOWERINGS[func](Weights(self.stage, self._hand_over, *self.views), func, *args, **kwargs)
 
     def _hand_over(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         mixed = torch.is_autocast_enabled(self.device_type)
