@@ -73,7 +73,8 @@ def _arrange(problem: Problem) -> tuple[str, list[_Axis], tuple[int, int]]:
         if short.size <= _LONGEST_SHORT_AXIS:
             return "stream", [short, long, *axes[1:]], (_RUN, 1)
         return "transpose", [first, across, *axes[1:]], (4 * _RUN, 8 * _RUN)
-    return "pool" if problem.pool else "stream", axes, (1 if first.role in (_ROW, _COLUMN) else _RUN, 1)
+    entry = "pool" if problem.pool else "stream_channels" if first.role == _CHANNEL else "stream"
+    return entry, axes, (1 if first.role in (_ROW, _COLUMN) else _RUN, 1)
 
 
 def _merged_axes(problem: Problem) -> list[_Axis]:

@@ -83,21 +83,68 @@ INLINE Run residual_run(const Arguments& a, const Index& index, int count) {
   return load_run(a.operands.residual + index.offset(a.residual_strides), a.residual_strides[0], count);
 }
 
-// Applies all of the epilogue but the pool to the run that starts at `index` of x.
-INLINE Run apply_epilogue(const Arguments& a, const Index& index, int count, Run run, const Run& residual) {
+// The scale and the bias of each element of a run.
+struct Terms {
+  float scale[RUN], bias[RUN];
+  __device__ Affine operator()(int i) const { return {scale[i], bias[i]}; }
+};
+
+INLINE void load_floats(float (&values)[RUN], const float* source, int count) {
+  if (count == RUN && (u64)source % 16 == 0) {
+#pragma unroll
+    for (int i = 0; i < RUN; i += 4) {
+      const float4 four = *(const float4*)(source + i);
+      values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < RUN; i++)
+      if (i < count) values[i] = source[i];
+  }
+}
+
+// Of the run that starts at `index`. Loaded one by one, a run of channels would cost more than its values.
+INLINE Terms terms_at(const Arguments& a, const Index& index, int count) {
+  const Operands& operands = a.operands;
+  const int channel = index.get(a.channel_axis);
+  const Affine shared = a.channel_axis > 0 ? affine_of(operands, a.bias_is_float, channel) : Affine{};
+  Terms terms;
+#pragma unroll
+  for (int i = 0; i < RUN; i++) terms.scale[i] = shared.scale, terms.bias[i] = shared.bias;
+  if (a.channel_axis != 0) return terms;
+  if (operands.scale) load_floats(terms.scale, operands.scale + channel, count);
+  if (operands.bias && a.bias_is_float) {
+    load_floats(terms.bias, (const float*)operands.bias + channel, count);
+  } else if (operands.bias) {
+    const Run bias = load_run((const Element*)operands.bias + channel, 1, count);
+#pragma unroll
+    for (int i = 0; i < RUN; i++) terms.bias[i] = to_float(bias.elements[i]);
+  }
+  return terms;
+}
+
+// All of the epilogue but the pool. `affine(i)` is that of the run's element i.
+template <typename AffineAt>
+INLINE Run apply_epilogue(const Arguments& a, AffineAt affine, Run run, const Run& residual) {
   const Operands& operands = a.operands;
   if (!operands.scale && !operands.bias && !operands.residual && a.activation == IDENTITY) return run;
-  int channel = index.get(a.channel_axis);
-  Affine affine = affine_of(operands, a.bias_is_float, channel);
   float values[RUN];
 #pragma unroll
-  for (int i = 0; i < RUN; i++) {
-    if (i > 0 && a.channel_axis == 0 && i < count) affine = affine_of(operands, a.bias_is_float, channel + i);
-    values[i] = affine(to_float(run.elements[i])) + to_float(residual.elements[i]);
-  }
+  for (int i = 0; i < RUN; i++) values[i] = affine(i)(to_float(run.elements[i])) + to_float(residual.elements[i]);
 #pragma unroll
   for (int i = 0; i < RUN; i++) run.elements[i] = to_element(activate(values[i], a.activation));
   return run;
+}
+
+// Without the registers that Terms takes.
+INLINE Run apply_epilogue(const Arguments& a, const Index& index, int count, Run run, const Run& residual) {
+  const int channel = index.get(a.channel_axis);
+  Affine affine;
+  auto load = [&](int i) {
+    if (i == 0 || (a.channel_axis == 0 && i < count)) affine = affine_of(a.operands, a.bias_is_float, channel + i);
+    return affine;
+  };
+  return apply_epilogue(a, load, run, residual);
 }
 
 INLINE Index index_of(const Arguments& a, u32 number) {
@@ -106,16 +153,22 @@ INLINE Index index_of(const Arguments& a, u32 number) {
   return {{first.rest, second.rest, third.rest, third.whole}};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) stream(const __grid_constant__ Arguments a) {
+template <bool RUNS_OF_CHANNELS>
+INLINE void stream_run(const Arguments& a) {
   Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x);
   index.along[0] *= RUN;
   await_previous_kernel();
   if (index.along[3] >= a.sizes[3]) return;
   int count = min(RUN, a.sizes[0] - index.along[0]);
   Run run = load_run(a.operands.x + index.offset(a.x_strides), a.x_strides[0], count);
-  run = apply_epilogue(a, index, count, run, residual_run(a, index, count));
+  const Run residual = residual_run(a, index, count);
+  run = RUNS_OF_CHANNELS ? apply_epilogue(a, terms_at(a, index, count), run, residual) : apply_epilogue(a, index, count, run, residual);
   store_run(a.operands.y + index.offset(a.y_strides), a.y_strides[0], count, run);
 }
+
+extern "C" __global__ void __launch_bounds__(THREADS) stream(const __grid_constant__ Arguments a) { stream_run<false>(a); }
+
+extern "C" __global__ void __launch_bounds__(THREADS) stream_channels(const __grid_constant__ Arguments a) { stream_run<true>(a); }
 
 INLINE bool is_aligned(const Element* first_run, i64 stride) { return ((u64)first_run | stride * sizeof(Element)) % 16 == 0; }
 
@@ -198,7 +251,7 @@ INLINE Run larger(Run a, const Run& b) {
 }
 
 // A run lies along the batch or the channels. Where y runs fastest along a pooled axis, `run` is 1.
-extern "C" __global__ void __launch_bounds__(THREADS, 5) pool(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, DTYPE == 2 ? 4 : 5) pool(const __grid_constant__ Arguments a) {
   Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x);
   index.along[0] *= a.run;
   await_previous_kernel();
@@ -207,6 +260,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 5) pool(const __grid_const
   Element* destination = a.operands.y + index.offset(a.y_strides);
   int top = index.get(a.row_axis) * a.pool_stride - a.pool_padding;
   int left = index.get(a.column_axis) * a.pool_stride - a.pool_padding;
+  const Terms terms = terms_at(a, index, count);
   Run best;
 #pragma unroll
   for (int i = 0; i < RUN; i++) best.elements[i] = to_element(MINUS_INFINITY);
@@ -224,7 +278,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 5) pool(const __grid_const
       }
 #pragma unroll
       for (int i = 0; i < 3; i++)
-        best = larger(best, apply_epilogue(a, places[i], count, runs[i], residual_run(a, places[i], count)));
+        if (first + i < a.pool_size) best = larger(best, apply_epilogue(a, terms, runs[i], residual_run(a, places[i], count)));
     }
   store_run(destination, a.y_strides[0], count, best);
 }
