@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from activation_cases import DEVICE, DTYPES, LAYERS, POOLED_LAYERS, check, sparse_random
 from hypothesis import given, settings
 from layer_cases import Case, cases
+from model_cases import dictate_times
 from torch import nn
 
 import zeroskip as zs
@@ -96,8 +97,7 @@ def test_accelerate_fuses_a_pool_into_a_dense_layer(monkeypatch):
         return 1.0 if operation.kernel == "ecr" else 100.0
 
     seen = []
-    monkeypatch.setattr("zeroskip._graph.timing.tune", tune)
-    monkeypatch.setattr("zeroskip._graph.acceleration.clock_microseconds", lambda *_: [1.0, 2.0])
+    dictate_times(monkeypatch, tune)
     layers = [nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 48, 3), nn.ReLU(), nn.MaxPool2d(2)]
     model, x = nn.Sequential(*layers).to(DEVICE).eval(), torch.randn(1, 3, 20, 20, device=DEVICE)
     fast = zs.accelerate(model, x)

@@ -19,7 +19,7 @@ from zeroskip._kernels import DENSE
 from zeroskip._kernels.layout import Layout
 from zeroskip._ops import Operation, to_layout
 from zeroskip._ops.batch_norm import norm_terms, scale_and_shift
-from zeroskip._ops.feature_maps import concatenate, concatenate_growing, spatial_mean
+from zeroskip._ops.feature_maps import concatenate, concatenate_growing, new_state, spatial_mean
 from zeroskip._ops.fused import fused_layer, stacked_layers
 from zeroskip._ops.layer_norm import layer_norm
 from zeroskip._runtime.dynamo import value_of
@@ -92,7 +92,11 @@ class _Rewriter:
     def keep_layout(self, group: LayoutGroup, layout: Layout) -> None:
         """Has the ops between the steps keep the group's layout, where PyTorch's own would not."""
         for series in growing_concatenations(group) if layout == "feature_major" else []:
-            state = [self._call(series[0], dict), series[-1].meta["spec"].shape[1]] if len(series) > 1 else []
+            state = (
+                [self._call(series[0], new_state), series[-1].meta["spec"].shape[1]]
+                if len(series) > 1
+                else []
+            )
             for node in series:
                 maps = list(vocabulary.input_of(node))
                 self._replace([node], concatenate_growing if state else concatenate, maps, *state)

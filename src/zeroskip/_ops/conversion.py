@@ -17,6 +17,8 @@ from zeroskip._runtime.subclass import is_traced
 
 def to_layout(x: Tensor, layout: Layout, *, is_linear: bool) -> Tensor:
     """`x` in `layout`, with no copy if its memory is in that order already."""
+    if x.requires_grad and torch.is_grad_enabled():  # A launch would drop the gradient.
+        return empty_in(x, layout, is_linear).copy_(x)
     if not is_traced(x):
         x = x.resolve_neg()
         return _plan(x.shape, x.stride(), x.data_ptr() % 16, x.dtype, x.device, layout, is_linear)(x)

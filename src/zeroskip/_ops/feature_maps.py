@@ -20,6 +20,11 @@ def concatenate(maps: Sequence[Tensor]) -> Tensor:
     return torch.cat([each.permute(1, 2, 3, 0) for each in maps]).permute(3, 0, 1, 2)
 
 
+def new_state() -> dict[str, Any]:
+    """Not `dict` itself, which Inductor takes for an op of that name."""
+    return {}
+
+
 def concatenate_growing(maps: Sequence[Tensor], state: dict[str, Any], most_channels: int) -> Tensor:
     """For a list that grows from call to call, as in DenseNet: only the new maps are copied.
 
