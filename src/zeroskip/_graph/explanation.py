@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rich.console import RenderableType
-from torch import nn
+from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight
@@ -16,6 +16,7 @@ from zeroskip._graph.record import Decision, decision_of, record_of, state_of
 from zeroskip._graph.weights import sparsity_of
 from zeroskip._html import Bar
 from zeroskip._kernels import DENSE
+from zeroskip._kernels.problem import ACTIVATIONS
 from zeroskip._model.layers import Layer, find_layers
 from zeroskip._ops.dispatch import resolve
 from zeroskip._ops.operation import simplified
@@ -132,9 +133,10 @@ def _explain_layer(layer: Layer, is_captured: bool) -> LayerExplanation:
         reason = "not timed since it was moved, cast or given another weight"
         if kernel == DENSE and packed is not None and packed.stored.is_sparse:
             reason = f"unpacked on each call; {reason}"
-        made = Decision(
-            pattern if sparsity else "dense", kernel, reason, made.fused, input_zeros=made.input_zeros
-        )
+        fused = made.fused
+        if made.call and not _fuses(weight, activation := made.call.operation.activation):
+            fused = fused[: fused.index(activation)]
+        made = Decision(pattern if sparsity else "dense", kernel, reason, fused, input_zeros=made.input_zeros)
     dense_bytes = weight.numel() * weight.element_size()
     return LayerExplanation(
         layer.name,
@@ -159,8 +161,15 @@ def _running_kernel(weight: PackedWeight | None, made: Decision) -> str:
         return DENSE if weight is None else "any"
     was_cast = made.state[1] != weight.dtype  # If not, the layer may compute in autocast's dtype.
     x, epilogue = made.call.samples(weight.device, weight.dtype if was_cast else made.call.x.dtype)
-    x, epilogue = simplified(made.call.operation, x, epilogue)
-    return resolve(made.call.operation, x, weight.stored, epilogue, weight.description)[2].name
+    operation = made.call.operation
+    operation = operation if _fuses(weight, operation.activation) else operation._replace(activation=None)
+    x, epilogue = simplified(operation, x, epilogue)
+    return resolve(operation, x, weight.stored, epilogue, weight.description)[2].name
+
+
+def _fuses(weight: Tensor, activation: str | None) -> bool:
+    """A CPU's kernels know more activations than a GPU's."""
+    return weight.is_cpu or activation in ACTIVATIONS
 
 
 def _row(layer: LayerExplanation, longest: float) -> list[str | Bar]:

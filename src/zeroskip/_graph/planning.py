@@ -23,7 +23,6 @@ from zeroskip._graph.vocabulary import is_pool
 from zeroskip._graph.weights import LayerWeight
 from zeroskip._kernels import DENSE, FAMILIES
 from zeroskip._kernels.layout import Layout
-from zeroskip._kernels.problem import ACTIVATIONS
 from zeroskip._progress import track
 
 # A sparse kernel has to beat dense by more than the timer's noise.
@@ -215,12 +214,7 @@ class Planner:
         # cuBLAS adds the bias by itself, so a Linear gains nothing from a fused pass that follows it.
         gains_by_fusion = not step.is_linear and bool(step.fused)
         is_plain = is_dense and in_own_layouts and not gains_by_fusion
-        spec = trials[0].call
-        if (
-            step.activation not in ACTIVATIONS
-        ):  # `explain` may put this call to a GPU's kernels, after a move.
-            spec = spec._replace(operation=spec.operation._replace(activation=None))
-        return StepPlan(step, spec, sizes, is_plain, call.zeros)
+        return StepPlan(step, trials[0].call, sizes, is_plain, call.zeros)
 
     def _measure(self, trial: Trial, call: LayerCall) -> Measured:
         settings, weight, elements = self._settings, trial.weight, math.prod(trial.shape)
