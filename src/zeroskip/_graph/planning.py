@@ -141,9 +141,11 @@ class Planner:
 
     def _plan_group(self, group: LayoutGroup) -> GroupPlan:
         best, least = None, math.inf
+        # A CPU times each layer with warm caches, which flatters the layouts that it has to copy from.
+        margin = MARGIN if group.steps[0].x.device.type == "cpu" else 1.0
         for layout in self.layouts(group):
             pools = sum(pool_microseconds(node, layout) for node in group.passing if is_pool(node))
-            if faster := self._plan_in(group, layout, least - pools):
+            if faster := self._plan_in(group, layout, margin * least - pools):
                 best, least = faster, faster.microseconds + pools
         assert best is not None
         for plan in best.steps:

@@ -24,8 +24,24 @@ _plans: dict[Any, Any] = {}
 def norm_terms(vectors: Sequence[Any], epsilons: Sequence[float]) -> Sequence[Tensor]:
     """Each norm's scale, and then each one's shift. `vectors` holds five for each, as the kernel has them."""
     sizes = [each.shape[0] for each in vectors[::VECTORS]]
-    compute = torch.ops.zeroskip.norm_terms if is_traced(vectors[0]) else _terms
-    return compute(list(vectors), list(epsilons)).split(sizes * 2)
+    if is_traced(vectors[0]):
+        return torch.ops.zeroskip.norm_terms(list(vectors), list(epsilons)).split(sizes * 2)
+    if not vectors[0].is_cpu:
+        return _terms(list(vectors), list(epsilons)).split(sizes * 2)
+    # Comparing the values takes a CPU a third as long as computing and splitting the terms.
+    key = *sizes, *epsilons, *[each is None for each in vectors]
+    values, known = torch.cat([each for each in vectors if each is not None]), _plans.get(key)
+    if known is None or not torch.equal(values, known[0]):
+        with torch.inference_mode(False), torch.no_grad():
+            known = _remember(key, (values, _terms(list(vectors), list(epsilons)).split(sizes * 2)))
+    return known[1]
+
+
+def _remember(key: Any, value: Any) -> Any:
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    _plans[key] = value
+    return value
 
 
 def _terms(vectors: list[Any], epsilons: list[float]) -> Tensor:
@@ -35,9 +51,7 @@ def _terms(vectors: list[Any], epsilons: list[float]) -> Tensor:
             *epsilons,
         )
         if (plan := _plans.get(key)) is None:
-            if len(_plans) >= _MOST_PLANS:
-                _plans.clear()
-            plan = _plans[key] = prepare_terms(vectors, epsilons), _fake_terms(vectors).shape
+            plan = _remember(key, (prepare_terms(vectors, epsilons), _fake_terms(vectors).shape))
         if plan[0] is not None:
             plan[0](terms := vectors[0].new_empty(plan[1], dtype=torch.float32))
             return terms
