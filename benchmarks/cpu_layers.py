@@ -17,7 +17,6 @@ import torch
 import zeroskip as zs
 from zeroskip._bench.cases import Conv, Linear
 from zeroskip._bench.environment import device_name
-from zeroskip._formats import store
 from zeroskip._formats.patterns import from_matrix
 from zeroskip._runtime.native import instruction_set
 from zeroskip._runtime.timer import race
@@ -52,7 +51,7 @@ def speed_up(layer, make_mask, *, verbose):
     """Ours takes and gives the standard layout. Dense has unpruned weights, and converts nothing."""
     x, weight = torch.randn(layer.input_shape), torch.randn(layer.weight_shape)
     pruned = weight * make_mask(weight)
-    sparse = partial(layer.sparse, x, store(pruned), "cpu")
+    sparse = partial(layer.sparse, x, zs.pack(pruned), "cpu")
     torch.testing.assert_close(sparse(), layer.dense(x, pruned), rtol=1e-4, atol=1e-3)
     dense = [partial(layer.dense, x, weight)]
     if isinstance(layer, Conv):

@@ -53,7 +53,7 @@ def reorderings(folder: Path) -> None:
     for case in float32_cases(folder):
         plain, weight = sparse_weight(case, GPU)
         x = random_tensor(case.layer.input_shape, "feature_major", case.dtype, GPU)
-        y, reference = case.layer.sparse(x, weight, "tetris"), Reference(case, x, plain)
+        y, reference = case.layer.sparse(x, zs.PackedWeight(weight), "tetris"), Reference(case, x, plain)
         problem = describe(case.layer.operation, x, weight)
         assert isinstance(weight, BitmaskWeight)
         guesses = sorted(TetrisFamily().guesses(Work.of(problem, weight)), key=lambda guess: guess[0])
@@ -75,7 +75,7 @@ def errors(folder: Path) -> None:
         x = random_tensor(case.layer.input_shape, "standard", case.dtype, GPU)
         exact = case.layer.dense(x.double(), plain.double())
         with float32_precision(tf32=False), cudnn_search(True):
-            results = case.layer.sparse(x, weight, "tetris"), case.layer.dense(x, plain)
+            results = case.layer.sparse(x, zs.PackedWeight(weight), "tetris"), case.layer.dense(x, plain)
         ours, cudnn = (float((each - exact).abs().max()) for each in results)
         print(f"{case.layer}: worst error {ours:.2e}, cuDNN's {cudnn:.2e}", flush=True)
 
@@ -101,10 +101,10 @@ def csr_microseconds(layer: Linear, plain: Tensor) -> float:
     weight = store(plain, "unstructured")
     x = random_tensor(layer.input_shape, "feature_major", plain.dtype, GPU)
     tune(layer.operation._replace(kernel="csr"), x, weight)
-    y = layer.sparse(x, weight, "csr")
+    y = layer.sparse(x, zs.PackedWeight(weight), "csr")
     Reference(LayerCase(layer, None), x, plain).check(y, "csr")
     copies = range(copies_for(weight.nbytes + x.nbytes + y.nbytes, GPU))
-    calls = [partial(layer.sparse, x.clone(), weight.to(copy=True), "csr") for _ in copies]
+    calls = [partial(layer.sparse, x.clone(), zs.PackedWeight(weight.to(copy=True)), "csr") for _ in copies]
     for call in calls:
         call()
     return cold_microseconds(calls, GPU)

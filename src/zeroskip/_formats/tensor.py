@@ -85,6 +85,8 @@ class PackedWeight(Tensor):
     """For a layer whose tensor is neither a matrix nor a Conv2d's."""
     rows: tuple[int, int] | None
     """The range of a matrix's rows that it is a view of."""
+    filter_size: tuple[int, ...]
+    """Its height and width, which `shape` takes microseconds to tell."""
     inner_names: Sequence[str] = ()
     recent: Any
     """Repeats the last call of `F.linear` for less, or gives None if its arguments are not alike."""
@@ -108,7 +110,11 @@ class PackedWeight(Tensor):
         with torch.inference_mode(False):  # It may be a view of a weight that was made outside that mode.
             weight: Any = subclass.make_wrapper(cls, shape, strides, dtype=source.dtype, device=source.device)
         weight.stored, weight.is_transposed, weight.recent = source, is_transposed, None
-        weight.reshape_to, weight.rows = reshape_to, rows
+        weight.reshape_to, weight.rows, weight.filter_size = (
+            reshape_to,
+            rows,
+            tuple(source.shape[2:]) or (1, 1),
+        )
         weight.description = description or describe(source)
         weight.inner_names = [f"inner_{name}" for name in source.part_names]
         vars(weight).update({f"inner_{name}": part for name, part in source.parts.items()})

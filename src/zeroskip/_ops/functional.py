@@ -14,6 +14,8 @@ from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Epilogue, Pair, 
 from zeroskip._ops.library import run
 from zeroskip._ops.operation import Operation
 
+_INTEGERS: Any = int, Integral  # The second alone takes a microsecond to check.
+_OPTIONAL = type(None), Tensor
 _LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 
 
@@ -71,7 +73,7 @@ def convolve(
         residual = None if epilogue.residual is None else epilogue.residual[None]
         batched = Epilogue(epilogue.scale, epilogue.bias, residual)
         return convolve(operation, x[None], weight, batched, *geometry, **named)[0]
-    convolution, (bottom, right) = convolution_of((1, 1, *weight.shape[2:])[-2:], *geometry, **named)
+    convolution, (bottom, right) = convolution_of(weight.filter_size, *geometry, **named)
     _, activation, pool, layout, kernel, casts_weight, _ = operation
     if (bottom or right) and x.ndim == 4:
         layout, x = layout or layout_of(x, is_linear=False), F.pad(x, (0, right, 0, bottom))
@@ -82,7 +84,7 @@ def convolution_of(
     filter: Sequence[int], stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
 ) -> tuple[Convolution, Pair]:
     """With the padding that the bottom and the right need beyond that of every side."""
-    if not isinstance(groups, Integral) or int(groups) < 1:
+    if not isinstance(groups, _INTEGERS) or int(groups) < 1:
         raise ZeroskipError(f"groups must be a positive integer, not {groups!r}.")
     strides, dilations, extra = _pair("stride", stride, 1), _pair("dilation", dilation, 1), (0, 0)
     if isinstance(padding, str):
@@ -107,11 +109,9 @@ def _check_types(x: Any, w: Any, bias: Any, residual: Any, kernel: Any) -> None:
         raise ZeroskipError(f"the weight's shape, {list(w.shape)}, is not that of a Linear or a Conv2d.")
     if w.is_transposed:
         raise ZeroskipError("the weight is transposed, as [in, out]. Pass its .T.")
-    if not (
-        isinstance(x, Tensor) and isinstance(bias, Tensor | None) and isinstance(residual, Tensor | None)
-    ):
+    if not (isinstance(x, Tensor) and isinstance(bias, _OPTIONAL) and isinstance(residual, _OPTIONAL)):
         raise ZeroskipError("the input must be a tensor, and the bias and the residual tensors or None.")
-    if not isinstance(kernel, str | None):
+    if not (kernel is None or isinstance(kernel, str)):
         raise ZeroskipError(f"kernel must be a name such as 'vector', or None, not {kernel!r}.")
 
 
@@ -131,12 +131,11 @@ def _layout(name: str | None) -> Layout | None:
 
 
 def _pair(name: str, value: Any, least: int) -> Pair:
-    values = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if len(values) not in (1, 2) or not all(
-        isinstance(each, Integral) and int(each) >= least for each in values
-    ):
+    values = value if isinstance(value, (tuple, list)) else (value,)
+    first, last = (values[0], values[-1]) if len(values) in (1, 2) else (None, None)
+    if not (isinstance(first, _INTEGERS) and isinstance(last, _INTEGERS) and min(first, last) >= least):
         raise ZeroskipError(f"{name} must be one or two integers of {least} or more, not {value!r}.")
-    return int(values[0]), int(values[-1])
+    return int(first), int(last)
 
 
 def _named_padding(name: str, filter: Sequence[int], stride: Pair, dilation: Pair) -> tuple[Pair, Pair]:
