@@ -117,6 +117,7 @@ def test_layers_that_read_one_token_are_stacked_and_held_once(monkeypatch):
 
 def test_a_fusion_that_changes_the_result_is_dropped(monkeypatch):
     dictate_times(monkeypatch, times())
+    monkeypatch.setattr("zeroskip._ops.batch_norm._plans", {})
     monkeypatch.setattr(
         "zeroskip._ops.batch_norm._terms_in_torch", lambda vectors, _: torch.cat(vectors[::5] * 2)
     )
