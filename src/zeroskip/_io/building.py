@@ -15,6 +15,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._model.offload import device_hooks
 from zeroskip._model.tensors import live_masks
 
 # An RNN keeps `_flat_weights` in step with its parameters.
@@ -24,7 +25,7 @@ _FILLED = ("_parameters", "_buffers", "_modules", "_flat_weights")
 def model_to_fill(given: Any) -> nn.Module:
     model = given if isinstance(given, nn.Module) else _build(given)
     for name, module in model.named_modules():
-        if getattr(vars(module).get("_hf_hook"), "offload", False):
+        if any(hook.offload for hook in device_hooks(module)):
             raise ZeroskipError(
                 f"a device_map offloads {name!r}, and would fetch its old weights on every call. Build the "
                 "model without one, and pass `device`."

@@ -27,9 +27,10 @@ def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
         entry = entries[name] = {"role": slot.role}
         if (first := first_names.setdefault(id(slot.tensor), name)) != name:
             entry["same_as"] = first
-        elif (
-            packed := _packed(name, slot.tensor, layer := layers.get(id(slot.tensor)))
-        ) is None or not layer:
+            continue
+        _check_savable(name, slot.tensor)
+        layer = layers.get(id(slot.tensor))
+        if layer is None or (packed := _packed(layer)) is None:
             tensors[name] = slot.tensor.to_dense()
         else:
             entry["packed"] = {
@@ -51,14 +52,18 @@ def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
     write_container(path, manifest, tensors)
 
 
-def _packed(name: str, tensor: Tensor, layer: Layer | None) -> StoredWeight | None:
-    """The layer's tensor without its zeros, or None if it is to be stored as it is."""
+def _check_savable(name: str, tensor: Tensor) -> None:
     if tensor.is_meta:
         raise ZeroskipError(f"{name!r} is on the meta device and has no values to save. Load it first.")
     is_plain = type(tensor.data) in (Tensor, PackedWeight) and tensor.layout == torch.strided
     if not is_plain or tensor.is_quantized:
         raise ZeroskipError(f"{name!r} is not an ordinary tensor, so it cannot be saved. Convert it first.")
-    if layer is None or tensor.ndim < 2 or not tensor.is_floating_point() or not tensor.numel():
+
+
+def _packed(layer: Layer) -> StoredWeight | None:
+    """The layer's parameter without its zeros, or None if it is to be stored as it is."""
+    tensor = layer.parameter
+    if tensor.ndim < 2 or not tensor.is_floating_point() or not tensor.numel():
         return None
     weight = layer.reshape.to_weight(tensor.detach())
     if isinstance(weight, PackedWeight) and weight.stored.is_sparse and not weight.is_transposed:

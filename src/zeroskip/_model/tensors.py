@@ -44,7 +44,7 @@ def has_tensor(module: nn.Module, name: str) -> bool:
 
 
 def is_writable(module: nn.Module, name: str) -> bool:
-    return module._parameters.get(name) is not None or name in _resolvable(module)
+    return module._parameters.get(name) is not None or name in (*live_masks(module), *normed_tensors(module))
 
 
 def write_tensor(module: nn.Module, name: str, value: Tensor) -> None:
@@ -89,10 +89,6 @@ def resolve_weight_norm(model: nn.Module) -> None:
     for module in list(model.modules()):
         for name in normed_tensors(module):
             _resolve(module, name)
-
-
-def _resolvable(module: nn.Module) -> list[str]:
-    return [*live_masks(module), *normed_tensors(module)]
 
 
 def _resolve(module: nn.Module, name: str) -> None:

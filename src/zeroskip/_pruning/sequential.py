@@ -82,11 +82,8 @@ class SequentialPruner:
         if refits and len(self.flow.calls.get(layer, ())) <= calls:
             self._refit(layer, lanes)
         elif target.sparsity:
-            if (
-                weight := _prune_by_activation(
-                    layer, target, each_call(lanes, calls), self.request.time_limit
-                )
-            ) is not None:
+            weight = _prune_by_activation(layer, target, each_call(lanes, calls), self.request.time_limit)
+            if weight is not None:
                 self.changes.put_weight(layer, weight)
             if refits:
                 self.remarks[layer] = "not refitted: it runs more than once"
