@@ -285,6 +285,19 @@ def test_indices_are_checked_even_when_the_checksums_match(path):
         zs.load(path, GatedMlp)
 
 
+def test_a_table_is_not_loaded_into_a_layer_of_its_shape(path):
+    zs.save(nn.Sequential(nn.Embedding(8, 8)), path)
+    with pytest.raises(zs.ZeroskipError, match="another architecture"):
+        zs.load(path, nn.Sequential(nn.Linear(8, 8, bias=False)))
+
+
+def test_version_1_lists_no_conv1d(path):
+    zs.save(model := nn.Sequential(nn.Conv1d(4, 4, 3)), path)
+    tensors, manifest = contents(path)
+    rewrite(path, tensors, manifest | {"layers": {}}, version="1")
+    assert_equal_state(zs.load(path, lambda: nn.Sequential(nn.Conv1d(4, 4, 3))), model)
+
+
 def test_what_a_later_release_wrote_asks_for_an_upgrade(path):
     zs.save(pruned(GatedMlp()), path)
     tensors, manifest = contents(path)

@@ -94,6 +94,7 @@ class Container:
                 f"its format version is {metadata[_VERSION_KEY][:20]!r}, and this release reads up to "
                 f"version {VERSION}. Upgrade zeroskip."
             )
+        self.version = int(metadata[_VERSION_KEY])
         text = metadata.get(_MANIFEST_KEY, "")
         if metadata.get(_DIGEST_KEY) != _digest(text):
             raise damaged("its manifest does not match its checksum")

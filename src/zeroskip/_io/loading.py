@@ -18,13 +18,14 @@ from zeroskip._io.container import Container, damaged, open_container, reading_m
 from zeroskip._io.request import Request
 from zeroskip._model.batches import model_device, parse_device
 from zeroskip._model.copies import without_live_masks
-from zeroskip._model.layers import find_layers
+from zeroskip._model.layers import find_layers, layer_kind
 from zeroskip._model.reshape import Reshape
 from zeroskip._progress import track
 
 Device = torch.device | str | int
 Placement = Device | Mapping[str, Device] | None
 
+_KINDS_OF_VERSION_1 = ("linear", "conv2d", "gpt2_conv1d")
 _UNDER_MASK = re.compile(r"(\w+)_orig$|parametrizations\.(\w+)\.original$")
 
 
@@ -99,9 +100,10 @@ def _checked_slots(container: Container, model: nn.Module) -> dict[str, Slot]:
             raise mismatch(f"the file has no {name!r}")
     saved = manifest["layers"]
     for name, layer in describe_layers(model).items():
+        if container.version == 1 and layer_kind(model.get_submodule(name)) not in _KINDS_OF_VERSION_1:
+            continue
         for key, value in layer.items():
-            # Version 1 does not list every kind of layer.
-            if (found := saved.get(name, layer).get(key)) != value:
+            if (found := saved.get(name, {}).get(key)) != value:
                 raise mismatch(f"layer {name!r} has {key} {found} in the file and {value} in the model")
     return slots
 
