@@ -108,6 +108,14 @@ def test_a_cpu_fuses_a_mobile_block_and_follows_edits(monkeypatch, activation, n
     assert_same(fast, model, x)
 
 
+def test_explain_drops_what_only_a_cpu_fuses_after_a_move(monkeypatch):
+    dictate_times(monkeypatch, lambda operation, *_: 1 + (operation.kernel != "dense"))
+    layers = [nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.ReLU6(), nn.Linear(12, 8), nn.Hardswish()]
+    fast = zs.accelerate(pruned(nn.Sequential(*layers), "2:4"), images(), compile=False)
+    assert [each.fused for each in zs.explain(fast).layers] == [("batch_norm", "relu6"), ()]
+    assert [each.fused for each in zs.explain(fast.to("meta")).layers] == [("batch_norm",), ()]
+
+
 def test_a_round_trip(tmp_path):
     check_round_trip(vgg, pruned(vgg()), images(2, 32), tmp_path / "model")
 

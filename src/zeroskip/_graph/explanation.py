@@ -134,7 +134,7 @@ def _explain_layer(layer: Layer, is_captured: bool) -> LayerExplanation:
         if kernel == DENSE and packed is not None and packed.stored.is_sparse:
             reason = f"unpacked on each call; {reason}"
         fused = made.fused
-        if made.call and not _fuses(weight, activation := made.call.operation.activation):
+        if fused and not _fuses(weight, activation := made.call.operation.activation):
             fused = fused[: fused.index(activation)]
         made = Decision(pattern if sparsity else "dense", kernel, reason, fused, input_zeros=made.input_zeros)
     dense_bytes = weight.numel() * weight.element_size()
