@@ -224,3 +224,15 @@ def test_a_schedule_prunes_under_weight_norm_as_it_does_a_plain_layer_even_whole
         train(normed)
     assert normed(x).isfinite().all()
     assert torch.equal(normed.weight == 0, plain.weight == 0)
+
+
+def test_a_checkpoint_that_is_copied_in_through_data_brings_its_zeros():
+    model, resumed = (thin(nn.Linear(12, 16)) for _ in range(2))
+    with zs.hold_masks(model):
+        train(model)
+        for own, saved in zip(model.parameters(), resumed.parameters(), strict=True):
+            own.data.copy_(saved)
+        train(model)
+    trained_by_hand(resumed)
+    assert torch.equal(zeros_of(model), zeros_of(resumed))
+    torch.testing.assert_close(model.weight, resumed.weight.float())

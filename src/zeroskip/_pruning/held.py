@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from zeroskip._pruning.schedule import Ramp
 from zeroskip._pruning.zeros import is_blank, is_same_pruning, pruned_zeros
-from zeroskip._runtime.shards import Shard, Sharding, Slot
+from zeroskip._runtime.shards import Shard, Slot
 from zeroskip._runtime.subclass import version_of
 
 _MEMORY = 0.5
@@ -37,10 +37,8 @@ class HeldWeight:
         """Whether anything but an optimizer's step has written to the weight, or replaced it."""
         if self._stamp is None or shard.sharding != self.sharding:
             return True
-        now = _stamp(shard)
-        if isinstance(now, Tensor):
-            return now.device != self._stamp.device or not torch.equal(now, self._stamp)
-        return now != self._stamp
+        (identity, samples), (old_identity, old_samples) = _stamp(shard), self._stamp
+        return identity != old_identity or not (samples.is_meta or torch.equal(samples, old_samples))
 
     def read(self, shard: Shard) -> None:
         """Takes the zeros of a weight that is sparse. One that has become dense gets its old zeros back."""
@@ -119,15 +117,12 @@ class HeldWeight:
         parameter: Any = getattr(*slot, None)
         if id(parameter) != identity or self.zeros is None or gradient.is_sparse:
             return gradient
-        if self.has_changed(Shard(parameter, Sharding(parameter.shape), parameter, None)):
-            # A checkpoint may have brought other zeros. Then the optimizer's step does the masking.
-            held = self.zeros if self.pruned is None else self.pruned
-            if held.shape != parameter.shape or not is_same_pruning(
-                held.to(parameter.device), parameter == 0
-            ):
-                return gradient
+        if self.zeros.shape != parameter.shape:
+            return gradient
+        # A checkpoint may have brought other zeros. Then the optimizer's step does the rest of the masking.
+        zeros = self.zeros.to(gradient.device) & (parameter == 0)
         # Not a product: under loss scaling a gradient may be infinite.
-        return torch.where(self.zeros.to(gradient.device), 0, gradient)
+        return torch.where(zeros, 0, gradient)
 
 
 Pair = tuple[HeldWeight, Shard]
@@ -142,10 +137,16 @@ def _norms(direction: Tensor, length: Shard) -> Tensor:
     return direction.square().sum_to_size(length.sharding.shape).sqrt()
 
 
-def _stamp(shard: Shard) -> Any:
-    """FSDP writes a checkpoint past the version counter, so there some values stand in for it."""
-    if not shard.is_whole:
-        values = shard.values.detach().flatten()
-        return values[:: len(values) // _SAMPLES | 1].clone()
-    parameter = shard.parameter
-    return id(parameter), parameter.data_ptr(), version_of(parameter), parameter.requires_grad
+def _stamp(shard: Shard) -> tuple[Any, Tensor]:
+    """FSDP and an edit through `.data` write past the version counter, so some values are kept too."""
+    values, parameter = shard.values.detach().flatten(), shard.parameter
+    identity: Any = values.device
+    if shard.is_whole:
+        identity = (
+            identity,
+            id(parameter),
+            parameter.data_ptr(),
+            version_of(parameter),
+            parameter.requires_grad,
+        )
+    return identity, values[:: len(values) // _SAMPLES | 1].clone()
