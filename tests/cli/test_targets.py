@@ -57,3 +57,13 @@ def test_an_input_is_never_the_output(command, cause):
 @pytest.mark.parametrize("flags", ["-o own/pruned.safetensors", "--weights hf -o hf/pruned.safetensors"])
 def test_an_earlier_result_or_a_harmless_name_will_do(flags):
     assert "No module named" in error(OPTIMIZE, "no_such_module:build", flags)
+
+
+@pytest.mark.parametrize(
+    "reading", ["zs.load(FILE, model)", "model.load_state_dict(zs.read_checkpoint(FILE))"]
+)
+def test_a_result_that_the_factory_reads_is_an_input(reading):
+    lines = ["import torch, zeroskip as zs", "FILE = 'own/pruned.safetensors'", "def build():"]
+    lines += ["    model = torch.nn.Linear(2, 2)", f"    {reading}", "    return model"]
+    Path("resuming.py").write_text("\n".join(lines))
+    assert "replace an input" in error(OPTIMIZE, "resuming.py:build -o own/pruned.safetensors")

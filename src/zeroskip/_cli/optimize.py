@@ -18,6 +18,7 @@ from zeroskip._cli.output import progress_bars, say, show, stage
 from zeroskip._cli.page import PAGE_SUFFIXES, write_page
 from zeroskip._cli.sources import cast_model, open_model
 from zeroskip._cli.targets import check_model_output, check_output, files_of
+from zeroskip._io.container import noting_opened
 from zeroskip._io.request import dtype_name
 from zeroskip._model.batches import move
 from zeroskip._model.copies import copy_model
@@ -102,7 +103,9 @@ def optimize(
 
     with progress_bars():
         with stage(f"Loading {model}"):
-            source = open_model(request)
+            with noting_opened() as opened:  # A factory may load an earlier result.
+                source = open_model(request)
+            check_output(output, inputs=opened)
             pruned = source.model.to(place)
             if pattern is None:
                 _check_has_zeros(pruned, model)

@@ -79,7 +79,7 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
         with safe_open(path, "pt") as file:
             if is_container(file):
                 with reading_manifest():
-                    return Container(file).state_dict()
+                    return Container(file, path).state_dict()
             # Copies, since a tensor that maps its file breaks when that file is written again.
             return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except ZeroskipError:

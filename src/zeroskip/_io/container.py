@@ -10,6 +10,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ _NONSENSE = (
     RecursionError,
     SafetensorError,
 )
+
+_opened = ContextVar[list[Path]]("opened")
 
 
 def check_target(path: Path) -> None:
@@ -81,9 +84,20 @@ def is_container(file: Any) -> bool:
     return any(key.startswith("zeroskip.") for key in file.metadata() or {})
 
 
+@contextmanager
+def noting_opened() -> Iterator[list[Path]]:
+    """Lists the saved models that the block reads."""
+    token = _opened.set([])
+    try:
+        yield _opened.get()
+    finally:
+        _opened.reset(token)
+
+
 class Container:
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, path: Path) -> None:
         self._file = file
+        _opened.get([]).append(path.absolute())
         metadata = file.metadata() or {}
         if _VERSION_KEY not in metadata:
             raise ZeroskipError(
@@ -190,7 +204,7 @@ def open_container(path: Path) -> Iterator[Container]:
         except SafetensorError as error:
             raise ZeroskipError(f"it is damaged or not a safetensors file ({error}).") from error
         with file:
-            yield Container(file)
+            yield Container(file, path)
     except (ZeroskipError, OSError) as error:
         raise ZeroskipError(f"cannot load {path}: {error}") from error
 
