@@ -17,9 +17,11 @@ from zeroskip._kernels.csr.decode import Decode
 from zeroskip._kernels.csr.gaps import Gaps
 from zeroskip._kernels.csr.token_major import TokenMajor
 from zeroskip._kernels.dense import MatrixProduct
+from zeroskip._kernels.depthwise.depthwise import Depthwise
 from zeroskip._kernels.ecr import listed, masked, resident
 from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Pool
 from zeroskip._kernels.scnn.scatter import Scatter
+from zeroskip._kernels.stem.stem import Stem
 from zeroskip._kernels.two_four.warp import Warp
 from zeroskip._kernels.two_four.warpgroup import Warpgroup
 from zeroskip._kernels.unstructured import direct as unstructured
@@ -62,6 +64,8 @@ ON_ANY_GPU = {
     "ecr/masked.cu": ("ecr", "dense", IMAGES, "standard", masked.Masked(masked.SHAPES[-1], (1, 1), 4, 1)),
     "ecr/resident.cu": ("ecr", "dense", TOKENS, "standard", resident.Resident(1, 8, 1, 8, 1)),
     "scnn/scatter.cu": ("scnn", "unstructured", IMAGES, "standard", Scatter(4, 4, 32, 16, 1)),
+    "stem/stem.cu": ("stem", "dense", (8, 3, 8, 8), "standard", Stem(4, 8)),
+    "depthwise/depthwise.cu": ("depthwise", "dense", IMAGES, "channels_last", Depthwise(2, 7)),
 }
 ON_HOPPER = {
     "vector/pipelined.cu": ("vector", "vector:32", TOKENS, "feature_major", PIPELINED),
@@ -120,12 +124,12 @@ def driver_of(monkeypatch):
 
 
 def run(family, pattern, shape, layout, config, **options):
-    is_linear = len(shape) == 2
-    weight = torch.randn((64, shape[1]) if is_linear else (64, shape[1], 3, 3)).half()
+    is_linear, groups = len(shape) == 2, shape[1] if family == "depthwise" else 1
+    weight = torch.randn((64, shape[1]) if is_linear else (64, shape[1] // groups, 3, 3)).half()
     if pattern != "dense":
         weight *= zs.mask(weight, pattern, None if pattern == "2:4" else 0.75)
     weight, x = store(weight, pattern), in_layout(torch.randn(shape).half(), layout)
-    operation = Operation(None if is_linear else Convolution(padding=(1, 1)), **options)
+    operation = Operation(None if is_linear else Convolution(padding=(1, 1), groups=groups), **options)
     y_shape = output_shape(operation, x, weight.shape)
     y = x.new_empty_strided(y_shape, output_strides(operation, x, y_shape))
     FAMILIES[family].prepare(describe(operation, x, weight), weight, config)(x, NO_EPILOGUE, y)

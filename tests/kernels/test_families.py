@@ -73,6 +73,8 @@ def test_one_family_is_meant_for_each_weight(monkeypatch, pattern, shape, meant)
         (conv("feature_major", "cuda", groups=4), ["vector"]),
         (conv("feature_major", "cuda", groups=8), []),
         (conv("channels_last", "cuda"), []),
+        (conv("channels_last", "cuda", groups=64), ["depthwise"]),
+        (replace(conv("channels_last", "cuda"), x=buffer((8, 3, 10, 10), "standard")), ["stem"]),
     ],
 )
 def test_which_families_gain_on_an_unpruned_conv(on_h100, problem, gaining):

@@ -197,7 +197,7 @@ class Estimator:
         weight = self._imagine(step.name, pattern, sparsity)
         trial = Trial(step, weight, step.x.shape, layout)
         if pattern == _DENSE:
-            timings = [trial.time_dense(), *trial.time_widened()]
+            timings = [trial.time_dense(), *trial.time_unpruned()]
         else:
             timings = [] if weight.sparse is None else trial.time_sparse(trial.packed("sparse"))
         fastest = min((each.microseconds * self._fit_of(each) for each in timings), default=math.inf)

@@ -89,9 +89,10 @@ def _unplanned(weight: LayerWeight, goal: str) -> Decision:
 
 def _reason(weight: LayerWeight, plan: StepPlan, size: Measured, goal: str) -> str:
     chosen = size.chosen
-    if chosen.form == "widened":
+    if chosen.kernel != DENSE and chosen.form == FAMILIES[chosen.kernel].unpruned_form:
         cause = "not pruned" if weight.sparse is None else "its own pattern ran slower"
-        return f"{cause}; all columns kept, gains by fusion and layout"
+        how = "all columns kept, gains by fusion and layout" if chosen.form == "widened" else "a dense kernel"
+        return f"{cause}; {how}"
     if FAMILIES[chosen.kernel].skips_input_zeros:
         return f"skips the zeros in its {'weight and in its ' if chosen.form == 'sparse' else ''}input"
     if weight.sparse is None:

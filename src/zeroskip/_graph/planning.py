@@ -230,7 +230,7 @@ class Planner:
                 return self._measure_for_memory(trial, timings, refusals)
         # Long vectors gain nothing from being made longer.
         if not timings or weight.sparse is None or weight.sparse.pattern.rows < 32:
-            timings += trial.time_widened()
+            timings += trial.time_unpruned()
         dense = self._time_dense(trial)
         timings += trial.time_skipping("dense", call, [*timings, dense])
         fastest = min(timings, key=lambda each: each.microseconds, default=dense)

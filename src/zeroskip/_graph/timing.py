@@ -107,20 +107,21 @@ class Trial:
             and family.least_microseconds(problem, packed, call.zeros) <= best
         ]
 
-    def time_widened(self) -> list[Timing]:
-        """These kernels fuse everything, and read a layout that PyTorch's convolution would have copied."""
+    def time_unpruned(self) -> list[Timing]:
+        """Kernels that skip nothing here, but fuse everything and read layouts that PyTorch would copy."""
+        if self.step.is_linear:
+            return []
         filters, channels, *taps = self.weight.layer.weight.shape
         is_thin = taps == [1, 1] and min(filters, channels) <= _THIN and self.layout == "channels_last"
         is_on_cpu = self.step.x.device.type == "cpu"
-        may_gain = (is_thin or not self.weight.sparse) if is_on_cpu else self.layout == "feature_major"
-        if self.step.is_linear or not may_gain:
-            return []
+        may_widen = (is_thin or not self.weight.sparse) if is_on_cpu else self.layout == "feature_major"
         problem = self._problem(self.packed("sparse" if self.weight.sparse else "dense"))
-        hopeful = [family for family in FAMILIES.values() if family.gains_on_unpruned(problem)]
         return [
-            Timing("widened", family.name, self.time(packed, family.name))
-            for family in hopeful
-            if not family.refusal(problem, packed := self.packed("widened"))
+            Timing(form, name, self.time(packed, name))
+            for name, family in FAMILIES.items()
+            if ((form := family.unpruned_form) == "dense" or may_widen)
+            and family.gains_on_unpruned(problem)
+            and not family.refusal(problem, packed := self.packed(form))
         ]
 
     def held_bytes(self, timing: Timing) -> int:

@@ -4,10 +4,12 @@ from zeroskip._kernels.cpu import CpuFamily
 from zeroskip._kernels.csr import CsrFamily
 from zeroskip._kernels.cusparselt import CusparseltFamily
 from zeroskip._kernels.dense import DenseFamily
+from zeroskip._kernels.depthwise import DepthwiseFamily
 from zeroskip._kernels.ecr import EcrFamily
 from zeroskip._kernels.problem import Family
 from zeroskip._kernels.scnn import ScnnFamily
 from zeroskip._kernels.split import SplitFamily
+from zeroskip._kernels.stem import StemFamily
 from zeroskip._kernels.tetris import TetrisFamily
 from zeroskip._kernels.two_four import TwoFourFamily
 from zeroskip._kernels.vector import VectorFamily
@@ -25,6 +27,8 @@ _IN_ORDER: list[Family] = [
     SplitFamily(_TWO_FOUR, _CSR, _TETRIS),
     CpuFamily(),
     DenseFamily(),
+    StemFamily(),
+    DepthwiseFamily(),
     EcrFamily(),
     ScnnFamily(),
 ]

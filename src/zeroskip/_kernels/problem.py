@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zeroskip._formats import StoredWeight
+from zeroskip._formats import Form, StoredWeight
 from zeroskip._kernels.layout import Quad, Strided
 from zeroskip._runtime.gpu import Gpu, gpu_of
 
@@ -172,6 +172,8 @@ class Family(ABC):
     """Whether its speed depends on the input's values. It then runs only where it is named."""
     reach: float = math.inf
     """It should serve inputs of up to this many times the size at which it was timed."""
+    unpruned_form: Form = "widened"
+    """How it reads a weight whose zeros it does not skip: as vectors with every column kept, or dense."""
 
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         """Why it cannot serve, in words for the user. None if it can."""
@@ -204,7 +206,7 @@ class Family(ABC):
         return 0
 
     def gains_on_unpruned(self, problem: Problem) -> bool:
-        """Whether it is worth timing on a conv weight stored as vectors with every column kept."""
+        """Whether it is worth timing against the library on a conv with no zeros to skip."""
         return False
 
     def is_meant_for(self, weight: StoredWeight) -> bool:

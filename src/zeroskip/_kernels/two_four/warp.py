@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from zeroskip._formats import TwoFourWeight
+from zeroskip._kernels.channels_last import channels_last_staging, has_channel_runs
 from zeroskip._kernels.cuda import Grid, KernelConfig, layer_bytes
 from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_staging, prepare_staged
-from zeroskip._kernels.two_four.channels_last import channels_last_staging, has_channel_runs
 from zeroskip._kernels.two_four.weight import tile_rows, weight_fields
 from zeroskip._runtime.nvrtc import Variant
 

@@ -8,11 +8,11 @@ from typing import Literal, get_args
 from torch import Tensor
 
 from zeroskip._formats import TwoFourWeight
+from zeroskip._kernels.channels_last import channels_last_staging, matrix_pitch
 from zeroskip._kernels.cuda import KernelConfig, divisor_bytes, layer_bytes
 from zeroskip._kernels.layout import ALIGNMENT, Strided, round_up
 from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_staging, prepare_staged
-from zeroskip._kernels.two_four.channels_last import channels_last_staging, matrix_pitch
 from zeroskip._kernels.two_four.weight import tile_rows, weight_fields
 from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.gpu import hopper_shared_bytes

@@ -1,4 +1,4 @@
-"""Tensors whose channels lie in aligned 16-byte runs, which plain 2:4 reads and writes as they are."""
+"""Tensors whose channels lie in aligned 16-byte runs, which some kernels read and write as they are."""
 
 from functools import lru_cache
 
