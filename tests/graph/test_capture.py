@@ -257,3 +257,21 @@ def test_a_block_that_turns_autocast_off_still_does():
     fast = zs.accelerate(pruned(Convs(body)), maps(2), goal="memory")
     with torch.autocast("cpu", torch.bfloat16):
         assert fast(maps(2)).dtype == torch.float32
+
+
+def test_an_adaptive_pool_to_the_same_size_is_only_a_copy():
+    class Pools(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(16, 16, 1)
+
+        def forward(self, x):
+            y = self.conv(x)
+            return F.adaptive_avg_pool2d(y, 6).mul_(2) + y.sum()
+
+    model = pruned(Pools())
+    fast = tuned_for(model, None)
+    assert_same(fast, model, torch.randn(2, 16, 6, 6))
+    assert "adaptive_avg_pool2d" not in calls_in(fast)
+    for size in (9, 12, 6):
+        assert_same(fast, model, torch.randn(3, 16, size, size))

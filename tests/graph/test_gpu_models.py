@@ -10,12 +10,14 @@ from model_cases import (
     TinyResNet,
     assert_same,
     call,
+    dictate_times,
     images,
     layers_of,
     pruned,
     tiny_resnet,
     tuned_for,
 )
+from torch import nn
 
 import zeroskip as zs
 from zeroskip._ops.batch_norm import norm_terms
@@ -39,6 +41,26 @@ def test_a_cnn_runs_on_the_sparse_kernels_at_any_batch(layout):
     fast = tuned_for(model, layout)
     for batch in (8, 1, 3):
         assert_same(fast, model, photos(batch), HALF)
+
+
+def test_a_stem_and_a_depthwise_conv_run_on_their_own_kernels(monkeypatch, tmp_path):
+    def build():
+        depthwise = nn.Conv2d(16, 16, 5, padding=2, groups=16), nn.BatchNorm2d(16), nn.SiLU()
+        return nn.Sequential(TinyResNet().stem, *depthwise, nn.Conv2d(16, 32, 1))
+
+    dictate_times(
+        monkeypatch, lambda operation, *_: 1.0 if operation.kernel in ("stem", "depthwise") else 9.0
+    )
+    model = pruned(build(), "2:4", None, skip=["0.0"]).cuda().half()
+    fast = zs.accelerate(model, photos(), cuda_graph=True, compile=False)
+    layers = layers_of(fast)
+    assert (layers["0.0"].kernel, layers["0.0"].fused) == ("stem", ("batch_norm", "relu", "max_pool"))
+    assert (layers["1"].kernel, layers["1"].reason) == ("depthwise", "not pruned; a dense kernel")
+    zs.save(fast, tmp_path / "model.safetensors")
+    for each in (fast, zs.load(tmp_path / "model.safetensors", build, device="cuda")):
+        for x in (photos(), photos(3), images(1, 37).cuda().half()):
+            assert_same(each, model, x, HALF)
+    assert_same(fast.cpu().float(), model.cpu(), images(), HALF)
 
 
 def test_the_user_can_capture_it_in_a_graph():

@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from model_cases import assert_same, call, calls_in, pruned, tuned_for
+from model_cases import assert_same, call, calls_in, dictate_times, layers_of, pruned, tuned_for
 from torch import nn
 
 import zeroskip as zs
@@ -54,6 +54,25 @@ def test_one_token_shares_launches(pattern, device, dtype, tolerance):
         fast = tuned_for(model, None, stack_kernel="any")
         assert_same(fast, model, example, tolerance)
         assert [calls_in(fast).count(name) for name in ("stacked_layers", "layer")] == [stacks, layers]
+
+
+@pytest.mark.parametrize(("device", "dtype", "tolerance"), DEVICES)
+def test_unpruned_layers_share_launches_too(device, dtype, tolerance):
+    model, x = Block().to(device, dtype), torch.randn(1, 64).to(device, dtype)
+    fast = tuned_for(model, None, stack_kernel="dense")
+    assert_same(fast, model, x, tolerance)
+    assert calls_in(fast).count("stacked_layers") == 2
+
+
+@pytest.mark.gpu
+def test_a_gpu_plans_that_for_unpruned_layers(monkeypatch):
+    dictate_times(monkeypatch, lambda *_: 1.0)
+    model, x = Block().cuda().half(), torch.randn(9, 64).cuda().half()
+    fast = zs.accelerate(model, x[:1], compile=False, cuda_graph=True)
+    assert layers_of(fast)["k"].reason.startswith("not pruned; in one launch")
+    assert len({each.weight.inner_values.untyped_storage().data_ptr() for each in (fast.q, fast.v)}) == 1
+    for tokens in (1, 1, 1, 9):
+        assert_same(fast, model, x[:tokens], 1e-2)
 
 
 def test_a_stack_shares_the_memory_of_weights_that_lie_side_by_side():

@@ -123,7 +123,7 @@ def driver_of(monkeypatch):
     forget_plans()
 
 
-def run(family, pattern, shape, layout, config, **options):
+def run(family, pattern, shape, layout, config, /, **options):
     is_linear, groups = len(shape) == 2, shape[1] if family == "depthwise" else 1
     weight = torch.randn((64, shape[1]) if is_linear else (64, shape[1] // groups, 3, 3)).half()
     if pattern != "dense":
@@ -158,12 +158,17 @@ def test_a_kernel_takes_the_arguments_that_it_is_given(driver_of, gpu, name):
 
 @pytest.mark.parametrize("gpu", [H100, A100], ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize(
-    ("entry", "shape", "pool"),
-    [("transpose", TOKENS, None), ("stream", IMAGES, None), ("pool", IMAGES, Pool(3, 2, 1))],
+    ("entry", "shape", "options"),
+    [
+        ("transpose", TOKENS, {}),
+        ("stream", IMAGES, {}),
+        ("pool", IMAGES, {"pool": Pool(3, 2, 1)}),
+        ("pool_extremes", IMAGES, {"pool": Pool(3, 2, 1), "layout": "feature_major"}),
+    ],
 )
-def test_each_epilogue_kernel_does(driver_of, gpu, entry, shape, pool):
+def test_each_epilogue_kernel_does(driver_of, gpu, entry, shape, options):
     driver = driver_of(gpu)
-    run("vector", "vector:32", shape, "standard", Transposed(32, 1, 8, 64, 128), pool=pool)
+    run("vector", "vector:32", shape, "standard", Transposed(32, 1, 8, 64, 128), **options)
     assert driver.launches[-1][:2] == ("epilogue/epilogue.cu", entry)
 
 

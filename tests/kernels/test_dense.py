@@ -2,15 +2,16 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from layer_cases import ACTIVATIONS, Case, cases, check_family, in_layout, vector_mask
 from unstructured_cases import DTYPES, uneven_mask
 
 from zeroskip._formats import store
 from zeroskip._kernels.epilogue import prepare_epilogue
-from zeroskip._kernels.problem import Epilogue
+from zeroskip._kernels.problem import Convolution, Epilogue, Pool
 from zeroskip._kernels.unstructured import unpack
-from zeroskip._ops import to_layout
+from zeroskip._ops import Operation, to_layout
 from zeroskip._ops.operation import describe
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -59,6 +60,25 @@ def test_a_transposing_copy_finishes(dtype, tokens):
     problem = describe(case.operation._replace(layout="standard"), x, weight, Epilogue(None, bias, residual))
     prepare_epilogue(problem)(x, Epilogue(None, bias, residual), y)
     assert torch.equal(y, (x.float() + bias + residual).relu().to(dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("layout", ["channels_last", "feature_major"])
+@pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.parametrize("pool", [Pool(2, 2, 0), Pool(2, 1, 1), Pool(3, 2, 1), Pool(5, 3, 2), Pool(9, 9, 0)])
+def test_a_pool_follows_scales_of_any_sign_and_keeps_nan(dtype, layout, activation, pool):
+    x = torch.randint(-9, 10, (8, 24, 11, 13), device="cuda").to(dtype)
+    x.view(-1)[::397], x.view(-1)[1::401], x.view(-1)[2::409] = torch.nan, torch.inf, -torch.inf
+    x, (scale, bias) = in_layout(x, layout), torch.randint(-2, 3, (2, 24), device="cuda").float()
+    operation, weight = Operation(Convolution(), activation, pool), store(x.new_ones(24, 24, 1, 1), "dense")
+    for epilogue in (Epilogue(scale, bias), Epilogue(None, bias), Epilogue()):
+        wanted = x.double() * (1 if epilogue.scale is None else scale[:, None, None])
+        wanted = ACTIVATIONS[activation](wanted + (0 if epilogue.bias is None else bias[:, None, None]))
+        wanted = F.max_pool2d(wanted, *pool).to(dtype)
+        y = in_layout(torch.full_like(wanted, 99), layout)
+        prepare_epilogue(describe(operation, x, weight, epilogue))(x, epilogue, y)
+        torch.testing.assert_close(y, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.gpu

@@ -33,11 +33,11 @@ def check(case, dtype, **options):
 
 
 @st.composite
-def stems(draw):
+def stems(draw, channels):
     def pair(least, most):
         return draw(st.tuples(st.integers(least, most), st.integers(least, most)))
 
-    channels, taps, dilation = draw(st.integers(1, 4)), pair(1, 7), pair(1, 2)
+    taps, dilation = pair(1, 7), pair(1, 2)
     image = [d * (k - 1) + 9 + extra for k, d, extra in zip(taps, dilation, pair(0, 70), strict=True)]
     return Case(
         (draw(st.integers(1, 5)), channels, *image),
@@ -54,10 +54,11 @@ def stems(draw):
 
 
 @pytest.mark.gpu
-@settings(max_examples=120)
-@given(stems())
-def test_small_integers_match_exactly(case):
-    check(case, torch.float16, integers=True)
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+@settings(max_examples=30)
+@given(st.data())
+def test_small_integers_match_exactly(channels, data):
+    check(data.draw(stems(channels)), torch.float16, integers=True)
 
 
 @pytest.mark.gpu

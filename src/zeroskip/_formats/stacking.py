@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._formats.base import StoredWeight
+from zeroskip._formats.dense import DenseWeight
 from zeroskip._formats.packing import store
 from zeroskip._formats.two_four import TwoFourWeight
 from zeroskip._formats.vector import VectorWeight
@@ -26,7 +27,9 @@ def can_stack(weights: Sequence[StoredWeight]) -> bool:
     if isinstance(first, VectorWeight):
         return first.length >= _ROW_MULTIPLE
     rows = max(_ROW_MULTIPLE, first.pattern.rows)
-    return isinstance(first, TwoFourWeight) and all(each.shape[0] % rows == 0 for each in weights)
+    return isinstance(first, TwoFourWeight | DenseWeight) and all(
+        each.shape[0] % rows == 0 for each in weights
+    )
 
 
 def stack(weights: Sequence[StoredWeight]) -> StoredWeight:

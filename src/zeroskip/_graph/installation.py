@@ -95,13 +95,14 @@ def _reason(weight: LayerWeight, plan: StepPlan, size: Measured, goal: str) -> s
         return f"{cause}; {how}"
     if FAMILIES[chosen.kernel].skips_input_zeros:
         return f"skips the zeros in its {'weight and in its ' if chosen.form == 'sparse' else ''}input"
+    if size.is_stacked:
+        cause = "not pruned;" if weight.sparse is None else "fastest,"
+        return f"{cause} in one launch with the layers that read the same input"
     if weight.sparse is None:
         return "not pruned" if weight.sparsity < 0.01 else "too few zeros to pack"
     if chosen.form == "sparse" and chosen.kernel == DENSE:
         cause = "no faster kernel keeps it small" if size.timings else _no_kernel(weight, size)
         return f"unpacked on each call: {cause}"
-    if size.is_stacked:
-        return "fastest, in one launch with the layers that read the same input"
     if chosen.form == "sparse":
         is_slower = plan.dense_microseconds is not None and chosen.microseconds > plan.dense_microseconds
         if goal == "memory":

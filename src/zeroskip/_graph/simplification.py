@@ -37,7 +37,14 @@ def simplified(graph: Graph) -> Graph:
     for node in graph.nodes:
         node.meta["spec"] = Spec.traced(value_of(node))
     for node in list(graph.nodes):
-        for rule in (_drop_idle_dropout, _follow_in_place, _as_gelu, _as_linear, _open_attention):
+        for rule in (
+            _drop_idle_dropout,
+            _skip_idle_pool,
+            _follow_in_place,
+            _as_gelu,
+            _as_linear,
+            _open_attention,
+        ):
             if rule(node):
                 break
     _mark_changed(graph)
@@ -88,6 +95,17 @@ def _drop_idle_dropout(node: Node) -> bool:
     if is_idle := is_dropout and argument(node, 2, "training") is False and spec_of(node) is not None:
         node.replace_all_uses_with(input_of(node))
         node.graph.erase_node(node)
+    return is_idle
+
+
+def _skip_idle_pool(node: Node) -> bool:
+    """VGG and AlexNet pool adaptively to the size that they have already, which PyTorch does slowly."""
+    if name_of(node) != "adaptive_avg_pool2d" or spec_of(node) is None:
+        return False
+    x = input_of(node)
+    is_static = all(type(size) is int for each in (x, node) for size in value_of(each).shape[-2:])
+    if is_idle := is_static and spec_of(x) == spec_of(node):
+        _replace([node], _before(node, torch.clone, x))
     return is_idle
 
 

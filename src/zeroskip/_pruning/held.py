@@ -33,12 +33,15 @@ class HeldWeight:
         self._stamp: Any = None
         self._hook: RemovableHandle | None = None
 
-    def has_changed(self, shard: Shard) -> bool:
-        """Whether anything but an optimizer's step has written to the weight, or replaced it."""
+    def has_changed(self, shard: Shard) -> bool | Tensor:
+        """Whether anything but an optimizer's step has written to the weight, or replaced it.
+
+        A tensor is left unread, so that one wait for the GPU can serve all the weights.
+        """
         if self._stamp is None or shard.sharding != self.sharding:
             return True
         (identity, samples), (old_identity, old_samples) = _stamp(shard), self._stamp
-        return identity != old_identity or not (samples.is_meta or torch.equal(samples, old_samples))
+        return identity != old_identity or (not samples.is_meta and (samples != old_samples).any())
 
     def read(self, shard: Shard) -> None:
         """Takes the zeros of a weight that is sparse. One that has become dense gets its old zeros back."""

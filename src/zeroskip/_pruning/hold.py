@@ -146,8 +146,10 @@ def _owned(optimizer: Optimizer, shards: list[Shard]) -> set[Slot]:
 def _changed(pairs: list[Pair]) -> set[HeldWeight]:
     """The weights that have changed on any rank."""
     by_groups: dict[tuple[Any, str], dict[HeldWeight, bool]] = defaultdict(dict)
-    for held, shard in pairs:
-        by_groups[shard.sharding.groups, shard.sharding.device][held] = held.has_changed(shard)
+    for (held, shard), flag in zip(
+        pairs, _read([held.has_changed(shard) for held, shard in pairs]), strict=True
+    ):
+        by_groups[shard.sharding.groups, shard.sharding.device][held] = flag
     changed: set[HeldWeight] = set()
     for (groups, device), weights in by_groups.items():
         flags = torch.tensor([*weights.values()], dtype=torch.int32, device=device)
@@ -155,3 +157,13 @@ def _changed(pairs: list[Pair]) -> set[HeldWeight]:
             dist.all_reduce(flags, group=group)
         changed.update(held for held, flag in zip(weights, flags.tolist(), strict=True) if flag)
     return changed
+
+
+def _read(flags: list[bool | Tensor]) -> list[bool]:
+    """Waits once for each device."""
+    tensors = [each for each in flags if isinstance(each, Tensor)]
+    values = {
+        device: iter(torch.stack([each for each in tensors if each.device == device]).tolist())
+        for device in {each.device for each in tensors}
+    }
+    return [next(values[each.device]) if isinstance(each, Tensor) else each for each in flags]

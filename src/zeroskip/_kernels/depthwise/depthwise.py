@@ -57,17 +57,7 @@ class Depthwise(KernelConfig):
         )
 
 
-CONFIGS = (
-    Depthwise(2, 7),
-    Depthwise(4, 7),
-    Depthwise(1, 7),
-    Depthwise(2, 4),
-    Depthwise(4, 4),
-    Depthwise(2, 14),
-    Depthwise(1, 14),
-    Depthwise(7, 2),
-    Depthwise(7, 4),
-)
+CONFIGS = (Depthwise(2, 7), Depthwise(4, 4), Depthwise(4, 7), Depthwise(1, 7))
 
 
 def _by_warps(weight: StoredWeight) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._kernels.cuda import Grid, cuda_step, divisor_bytes, has_cuda_kernels, variant_for
+from zeroskip._kernels.cuda import HALF_DTYPES, Grid, cuda_step, divisor_bytes, has_cuda_kernels, variant_for
 from zeroskip._kernels.problem import ACTIVATIONS, NO_POOL, Epilogue, Problem, Step
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.arguments import Long
@@ -73,8 +73,19 @@ def _arrange(problem: Problem) -> tuple[str, list[_Axis], tuple[int, int]]:
         if short.size <= _LONGEST_SHORT_AXIS:
             return "stream", [short, long, *axes[1:]], (_RUN, 1)
         return "transpose", [first, across, *axes[1:]], (4 * _RUN, 8 * _RUN)
+    if problem.pool and _pools_by_extremes(problem, axes):
+        return "pool_extremes", axes, (_RUN, 1)
     entry = "pool" if problem.pool else "stream_channels" if first.role == _CHANNEL else "stream"
     return entry, axes, (1 if first.role in (_ROW, _COLUMN) else _RUN, 1)
+
+
+def _pools_by_extremes(problem: Problem, axes: list[_Axis]) -> bool:
+    first, *others = axes
+    is_monotonic = problem.residual is None and problem.activation in (None, "relu")
+    is_in_runs = first.x_stride == 1 and first.role not in (_ROW, _COLUMN) and first.size % _RUN == 0
+    is_aligned = problem.x.aligned and all(axis.x_stride % _RUN == 0 for axis in others)
+    has_pairs = problem.dtype in HALF_DTYPES and problem.target.capability >= (8, 0)
+    return is_monotonic and is_in_runs and is_aligned and has_pairs
 
 
 def _merged_axes(problem: Problem) -> list[_Axis]:

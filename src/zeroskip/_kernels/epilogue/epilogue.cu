@@ -282,3 +282,47 @@ extern "C" __global__ void __launch_bounds__(THREADS, DTYPE == 2 ? 4 : 5) pool(c
     }
   store_run(destination, a.y_strides[0], count, best);
 }
+
+#if DTYPE != 2 && __CUDA_ARCH__ >= 800
+// Reads a window in squares of SIDE runs, all in flight at once. Reading an edge twice changes no extreme.
+template <int SIDE>
+INLINE void find_extremes(const Arguments& a, const Element* x, int top, int left, Run& least, Run& most) {
+  const i64 row_stride = a.x_strides[a.row_axis], column_stride = a.x_strides[a.column_axis];
+  const int last_row = min(top + a.pool_size, a.height) - 1, last_column = min(left + a.pool_size, a.width) - 1;
+  for (int row = max(top, 0); row <= last_row; row += SIDE)
+    for (int column = max(left, 0); column <= last_column; column += SIDE) {
+#pragma unroll
+      for (int i = 0; i < SIDE * SIDE; i++) {
+        const i64 offset = min(row + i / SIDE, last_row) * row_stride + min(column + i % SIDE, last_column) * column_stride;
+        const Run run = *(const Run*)(x + offset);
+        most = larger(most, run);
+#pragma unroll
+        for (int w = 0; w < RUN_WORDS; w++) least.words[w] = smaller_pair(least.words[w], run.words[w]);
+      }
+    }
+}
+
+// `pool` for whole, aligned runs and a monotonic epilogue, which then need only see a window's extremes.
+extern "C" __global__ void __launch_bounds__(THREADS) pool_extremes(const __grid_constant__ Arguments a) {
+  Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x);
+  index.along[0] *= RUN;
+  await_previous_kernel();
+  if (index.along[3] >= a.sizes[3]) return;
+  const int top = index.get(a.row_axis) * a.pool_stride - a.pool_padding;
+  const int left = index.get(a.column_axis) * a.pool_stride - a.pool_padding;
+  Index map = index;
+  map.set(a.row_axis, 0), map.set(a.column_axis, 0);
+  const Element* x = a.operands.x + map.offset(a.x_strides);
+  Run least, most;
+#pragma unroll
+  for (int i = 0; i < RUN; i++) least.elements[i] = to_element(-MINUS_INFINITY), most.elements[i] = to_element(MINUS_INFINITY);
+  if (a.pool_size <= 2)
+    find_extremes<2>(a, x, top, left, least, most);
+  else
+    find_extremes<3>(a, x, top, left, least, most);
+  const Terms terms = terms_at(a, index, RUN);
+  most = apply_epilogue(a, terms, most, {});
+  if (a.operands.scale) most = larger(most, apply_epilogue(a, terms, least, {}));  // It may be negative.
+  store_run(a.operands.y + index.offset(a.y_strides), a.y_strides[0], RUN, most);
+}
+#endif
