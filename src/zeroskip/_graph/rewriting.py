@@ -12,6 +12,7 @@ from zeroskip._formats import PackedWeight
 from zeroskip._formats.stacking import can_stack
 from zeroskip._formats.tensor import UNTUNED, Tuning
 from zeroskip._graph import vocabulary
+from zeroskip._graph.attention import fuse_attention
 from zeroskip._graph.groups import LayoutGroup, find_groups, growing_concatenations
 from zeroskip._graph.simplification import is_rewritable, replace_nodes, simplified
 from zeroskip._graph.steps import Step, find_steps
@@ -55,6 +56,7 @@ def rewrite(graph: Graph) -> None:
     for step in rewriter.stack_siblings(steps):
         rewriter.fuse(step, layouts.get(step))
     rewriter.compute_terms()
+    fuse_attention(graph)
 
 
 def _tuning_of(step: Step) -> Tuning:

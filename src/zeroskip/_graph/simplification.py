@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from zeroskip._graph import vocabulary
-from zeroskip._graph.attention import simplify_masks
+from zeroskip._graph.attention_masks import simplify_masks
 from zeroskip._graph.specs import Spec
 from zeroskip._graph.vocabulary import argument, input_of, name_of, spec_of
 from zeroskip._runtime.dynamo import copy_graph, is_module_state, memory_of, value_of
