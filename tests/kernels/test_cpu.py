@@ -259,6 +259,17 @@ def test_channels_in_the_lanes(target, case):
     )
 
 
+@pytest.mark.parametrize("layout", ["channels_last", "standard"])
+@pytest.mark.parametrize("image", [(2, 3), (7, 7), (11, 13)])
+def test_a_large_weight_meets_several_tiles_at_a_time(target, image, layout):
+    convolution = Convolution(padding=(1, 1))
+    case = Case(
+        (1, 99, *image), (90, 99, 3, 3), convolution, layout, "channels_last", True, True, "channels_last"
+    )
+    options = {"wanted": lambda config: config == Direct(), "integers": True}
+    check_family("cpu", case, torch.ones(case.weight), "dense", torch.float32, "cpu", **options)
+
+
 @settings(max_examples=40)
 @given(cases() | channels_last_cases(), st.booleans(), st.data())
 def test_nothing_outside_the_tensors_is_touched(target, case, at_end, data):

@@ -6,6 +6,8 @@
 
 // The sums of a tile: this many positions, times two vectors of filters.
 enum { POSITIONS = 6, SUMS = 2 * POSITIONS };
+// A weight too large for L2 meets this many tiles at a time, one block of filters after another.
+enum { MOST_TILES = 10, LARGE_WEIGHT_BYTES = 1 << 18 };
 
 // Input k of position p is x[p][offsets[k]].
 typedef struct {
@@ -22,33 +24,45 @@ INLINE i64 positions_of(const ChannelsLast* layer) {
   return layer->batch * layer->output_height * layer->output_width;
 }
 
-static void multiply_patches(const ChannelsLast* layer, const Operands* given, const Patches* patches) {
+// For the block of filters from `next` on. Meanwhile it fetches `step` bytes for each input, from `ahead` on.
+INLINE void multiply_patches(const ChannelsLast* layer, const Operands* operands, const Patches* patches, i64 next,
+                             const char* ahead, i64 step) {
+  const i64 depth = depth_of(layer), filters = layer->filters;
+  const float* weights = layer->weights + next * depth;
+  vec sums[SUMS] = {0};
+  for (i64 k = 0; k < depth; k++, weights += 2 * LANES) {
+    const vec low = load(weights), high = load(weights + LANES);
+    const i64 offset = patches->offsets[k];
+    if (step) __builtin_prefetch(ahead + k * step, 0, 2);
+    UNROLL for (int p = 0; p < POSITIONS; p++) {
+      vec x = splat(patches->x[p][offset]);
+      sums[2 * p] += x * low, sums[2 * p + 1] += x * high;
+    }
+  }
+  // The last vectors may overlap those before.
+  const i64 first[2] = {smaller(next, filters - LANES), smaller(next + LANES, filters - LANES)};
+  UNROLL for (int half = 0; half < 2; half++) {
+    vec scale = operands->scale ? load(operands->scale + first[half]) : splat(1);
+    vec bias = operands->bias ? load(operands->bias + first[half]) : splat(0);
+    UNROLL for (int i = half; i < SUMS; i += 2) sums[i] = sums[i] * scale + bias;
+  }
+  if (operands->residual) {
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] += load(operands->residual + patches->residual[i / 2] + first[i % 2]);
+  }
+  activate_all(sums, SUMS, layer->activation);
+  UNROLL for (int i = 0; i < SUMS; i++) store(operands->y + patches->y[i / 2] + first[i % 2], sums[i]);
+}
+
+// Inside a model the weight comes from memory, so each tile fetches its share of the next block.
+static void multiply_tiles(const ChannelsLast* layer, const Operands* given, const Patches* tiles, i64 count) {
   const Operands operands = *given;
-  const i64 depth = depth_of(layer), filters = layer->filters, activation = layer->activation;
-  const float* weights = layer->weights;
-  for (i64 next = 0; next < filters; next += 2 * LANES) {
-    vec sums[SUMS] = {0};
-    for (i64 k = 0; k < depth; k++, weights += 2 * LANES) {
-      const vec low = load(weights), high = load(weights + LANES);
-      const i64 offset = patches->offsets[k];
-      UNROLL for (int p = 0; p < POSITIONS; p++) {
-        vec x = splat(patches->x[p][offset]);
-        sums[2 * p] += x * low, sums[2 * p + 1] += x * high;
-      }
-    }
-    // The last vectors may overlap those before.
-    const i64 first[2] = {smaller(next, filters - LANES), smaller(next + LANES, filters - LANES)};
-    UNROLL for (int half = 0; half < 2; half++) {
-      vec scale = operands.scale ? load(operands.scale + first[half]) : splat(1);
-      vec bias = operands.bias ? load(operands.bias + first[half]) : splat(0);
-      UNROLL for (int i = half; i < SUMS; i += 2) sums[i] = sums[i] * scale + bias;
-    }
-    if (operands.residual) {
-      UNROLL for (int i = 0; i < SUMS; i++)
-        sums[i] += load(operands.residual + patches->residual[i / 2] + first[i % 2]);
-    }
-    activate_all(sums, SUMS, activation);
-    UNROLL for (int i = 0; i < SUMS; i++) store(operands.y + patches->y[i / 2] + first[i % 2], sums[i]);
+  const i64 depth = depth_of(layer), step = (2 * LANES * sizeof(float) + count - 1) / count;
+  for (i64 next = 0; next < layer->filters; next += 2 * LANES) {
+    const char* ahead = (const char*)(layer->weights + (next + 2 * LANES) * depth);
+    if (count == 1)
+      multiply_patches(layer, &operands, tiles, next, 0, 0);
+    else
+      for (i64 i = 0; i < count; i++) multiply_patches(layer, &operands, tiles + i, next, ahead + i * depth * step, step);
   }
 }
 
@@ -57,8 +71,12 @@ static void copy_patch(const ChannelsLast* layer, const float* x, i64 top, i64 l
   for (i64 r = 0, row = top; r < layer->filter_height; r++, row += layer->dilation_y) {
     for (i64 s = 0, column = left; s < layer->filter_width; s++, column += layer->dilation_x) {
       bool is_inside = row >= 0 && row < layer->height && column >= 0 && column < layer->width;
-      for (i64 channel = 0; channel < layer->channels; channel++)
-        *to++ = is_inside ? x[row * layer->x.row + column * layer->x.column + channel * layer->x.channel] : 0;
+      const i64 start = row * layer->x.row + column * layer->x.column, channels = layer->channels;
+      i64 channel = 0;
+      for (; layer->x.channel == 1 && channel + LANES <= channels; channel += LANES)
+        store(to + channel, is_inside ? load(x + start + channel) : splat(0));
+      for (; channel < channels; channel++) to[channel] = is_inside ? x[start + channel * layer->x.channel] : 0;
+      to += channels;
     }
   }
 }
@@ -68,13 +86,16 @@ static void run_direct_tiles(i64 begin, i64 end, void* context) {
   Job* job = context;
   const ChannelsLast* layer = job->plan;
   const i64 depth = depth_of(layer), positions = positions_of(layer);
-  float* copies = (float*)scratch(job, POSITIONS * depth * sizeof(float));
+  const i64 most = depth * layer->filters * sizeof(float) > LARGE_WEIGHT_BYTES ? MOST_TILES : 1;
+  const i64 rounds = (end - begin + most - 1) / most, at_once = (end - begin + rounds - 1) / rounds;
+  float* copies = (float*)scratch(job, at_once * POSITIONS * depth * sizeof(float));
   if (!copies) return;
   const i64 last_top = layer->height - 1 - (layer->filter_height - 1) * layer->dilation_y;
   const i64 last_left = layer->width - 1 - (layer->filter_width - 1) * layer->dilation_x;
   i64 column = begin * POSITIONS % layer->output_width, line = begin * POSITIONS / layer->output_width;
   i64 row = line % layer->output_height, sample = line / layer->output_height;
-  for (i64 tile = begin; tile < end; tile++) {
+  Patches waiting[MOST_TILES];
+  for (i64 tile = begin, count = 0; tile < end; tile++) {
     Patches patches;
     i64 images[POSITIONS], tops[POSITIONS], lefts[POSITIONS];
     bool is_inside = true;
@@ -91,9 +112,11 @@ static void run_direct_tiles(i64 begin, i64 end, void* context) {
     }
     patches.offsets = layer->offsets + (is_inside ? 0 : depth);
     for (int p = 0; p < POSITIONS && !is_inside; p++) {
-      patches.x[p] = copies + p * depth;
-      copy_patch(layer, job->operands.x + images[p], tops[p], lefts[p], copies + p * depth);
+      float* copy = copies + (count * POSITIONS + p) * depth;
+      copy_patch(layer, job->operands.x + images[p], tops[p], lefts[p], copy);
+      patches.x[p] = copy;
     }
-    multiply_patches(layer, &job->operands, &patches);
+    waiting[count++] = patches;
+    if (count == at_once || tile + 1 == end) multiply_tiles(layer, &job->operands, waiting, count), count = 0;
   }
 }
