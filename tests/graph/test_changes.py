@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
 import zeroskip as zs
+from zeroskip._ops.batch_norm import norm_terms
 from zeroskip._runtime.dynamo import MOST_TRACES
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -270,3 +271,21 @@ def test_an_error_is_the_models_own():
     fast = tuned_for(pruned(Net([(len(CONSTRUCTS), 1)])), None)
     with pytest.raises(IndexError, match="out of range"):
         fast(torch.randn(2, 16, 8, 8))
+
+
+def test_the_terms_of_a_norm_follow_its_vectors_wherever_they_lie():
+    memory = torch.rand(3, 16) + 0.5
+    mean, variance, weight = memory[0, :8].detach(), memory[1, ::2], memory[2, :1].expand(8)
+    changes = [
+        lambda: None,
+        lambda: memory[1, 14].add_(1),
+        lambda: memory[2, 0].neg_(),
+        lambda: setattr(mean, "data", memory[0, ::2]),
+        lambda: setattr(mean, "data", torch.rand(8)),
+        lambda: setattr(mean, "data", mean.data.view(torch.float16)[:8].zero_()),
+    ]
+    for change in changes:
+        change()
+        scale, shift = norm_terms([mean, variance, weight, None, None], [0.1])
+        torch.testing.assert_close(scale, weight / (variance + 0.1).sqrt())
+        torch.testing.assert_close(shift, -mean * scale)

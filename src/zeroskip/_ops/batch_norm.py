@@ -14,7 +14,7 @@ from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._ops.conversion import to_layout
 from zeroskip._ops.library import register
 from zeroskip._ops.operation import activate
-from zeroskip._runtime.memory import tensor_maker
+from zeroskip._runtime.memory import ValueSnapshot, tensor_maker
 from zeroskip._runtime.subclass import is_traced
 
 _MOST_PLANS = 256
@@ -23,18 +23,23 @@ _plans: dict[Any, Any] = {}
 
 def norm_terms(vectors: Sequence[Any], epsilons: Sequence[float]) -> Sequence[Tensor]:
     """Each norm's scale, and then each one's shift. `vectors` holds five for each, as the kernel has them."""
-    sizes = [each.shape[0] for each in vectors[::VECTORS]]
     if is_traced(vectors[0]):
-        return torch.ops.zeroskip.norm_terms(list(vectors), list(epsilons)).split(sizes * 2)
+        return _split(torch.ops.zeroskip.norm_terms(list(vectors), list(epsilons)), vectors)
     if not vectors[0].is_cpu:
-        return _terms(list(vectors), list(epsilons)).split(sizes * 2)
-    # Comparing the values takes a CPU a third as long as computing and splitting the terms.
-    key = *sizes, *epsilons, *[each is None for each in vectors]
-    values, known = torch.cat([each for each in vectors if each is not None]), _plans.get(key)
-    if known is None or not torch.equal(values, known[0]):
+        return _split(_terms(list(vectors), list(epsilons)), vectors)
+    # Comparing the values takes a CPU far less time than computing and splitting the terms.
+    present = [each for each in vectors if each is not None]
+    key = *epsilons, *map(id, vectors)
+    known = _plans.get(key)
+    if known is None or not known[0].holds_for(present):
         with torch.inference_mode(False), torch.no_grad():
-            known = _remember(key, (values, _terms(list(vectors), list(epsilons)).split(sizes * 2)))
+            terms = _split(_terms(list(vectors), list(epsilons)), vectors)
+        known = _remember(key, (ValueSnapshot(present), terms))
     return known[1]
+
+
+def _split(terms: Tensor, vectors: Sequence[Any]) -> Sequence[Tensor]:
+    return terms.split([each.shape[0] for each in vectors[::VECTORS]] * 2)
 
 
 def _remember(key: Any, value: Any) -> Any:
