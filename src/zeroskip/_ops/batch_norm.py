@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zeroskip._kernels.batch_norm import VECTORS, prepare_terms
 from zeroskip._kernels.epilogue import prepare_epilogue
@@ -34,7 +34,9 @@ def norm_terms(vectors: Sequence[Any], epsilons: Sequence[float]) -> Sequence[Te
     if known is None or not known[0].holds_for(present):
         with torch.inference_mode(False), torch.no_grad():
             terms = _split(_terms(list(vectors), list(epsilons)), vectors)
-        known = _remember(key, (ValueSnapshot(present), terms))
+        if all(type(each) in (Tensor, nn.Parameter) for each in present):  # A subclass may have no memory.
+            _remember(key, (ValueSnapshot(present), terms))
+        return terms
     return known[1]
 
 
