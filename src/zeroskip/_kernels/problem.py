@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zeroskip._formats import Form, StoredWeight
+from zeroskip._formats import DenseWeight, Form, StoredWeight
 from zeroskip._kernels.layout import Quad, Strided
 from zeroskip._runtime.gpu import Gpu, gpu_of
 
@@ -159,6 +159,13 @@ Step = Callable[[Tensor, Epilogue, Tensor], object]
 Of x, residual and y only the memory counts: their shapes and strides are the problem's, and the tensors
 may have another rank. A step runs on the current stream, never waits for it, and keeps no state.
 """
+
+
+def why_not_dense(weight: StoredWeight) -> str | None:
+    """The refusal of a family that reads only dense weights."""
+    if isinstance(weight, DenseWeight):
+        return None
+    return f"it needs pack(weight, 'dense'), and the pattern is {weight.pattern}"
 
 
 class Family(ABC):

@@ -10,7 +10,7 @@ from zeroskip._kernels.channels_last import channels_last_buffer
 from zeroskip._kernels.cuda import HALF_DTYPES, MOST_POSITIONS, why_not_cuda
 from zeroskip._kernels.depthwise.depthwise import CONFIGS, Depthwise
 from zeroskip._kernels.layout import Strided
-from zeroskip._kernels.problem import Family, Problem, Step
+from zeroskip._kernels.problem import Family, Problem, Step, why_not_dense
 from zeroskip._kernels.staging import Staging, prepare_staged
 from zeroskip._runtime import nvrtc
 
@@ -24,8 +24,8 @@ class DepthwiseFamily(Family):
     unpruned_form = "dense"
 
     def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
-        if not isinstance(weight, DenseWeight):
-            return f"it needs pack(weight, 'dense'), and the pattern is {weight.pattern}"
+        if reason := why_not_dense(weight):
+            return reason
         if not _is_depthwise(problem):
             return (
                 "it takes depthwise convolutions of an even number of channels, 3 x 3, 5 x 5 or 7 x 7, at "

@@ -13,7 +13,7 @@ from zeroskip._kernels.ecr.masked import Masked, masked_configs
 from zeroskip._kernels.ecr.resident import Resident, resident_configs
 from zeroskip._kernels.ecr.weight import input_major, input_major_elements
 from zeroskip._kernels.output_tile import microseconds_at, prepare_tiled, tiled_problem, why_not_tiled
-from zeroskip._kernels.problem import Family, Problem, Step
+from zeroskip._kernels.problem import Family, Problem, Step, why_not_dense
 from zeroskip._kernels.ranking import shortlist
 
 Config = Listed | Masked | Resident
@@ -31,8 +31,8 @@ class EcrFamily(Family):
     reach = 2  # With more positions the tensor cores soon overtake it.
 
     def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
-        if not isinstance(weight, DenseWeight):
-            return f"it needs pack(weight, 'dense'), and the pattern is {weight.pattern}"
+        if reason := why_not_dense(weight):
+            return reason
         return why_not_tiled(problem, input_major_elements(weight, problem.convolution.groups))
 
     def least_microseconds(self, problem: Problem, weight: StoredWeight, input_zeros: float) -> float:

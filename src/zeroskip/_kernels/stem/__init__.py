@@ -5,13 +5,13 @@ pass for the epilogue and the pool. Once the other layers are sparse, that is mu
 """
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 
 from zeroskip._formats import DenseWeight, StoredWeight
 from zeroskip._kernels.channels_last import channels_last_buffer, has_channel_runs
 from zeroskip._kernels.cuda import HALF_DTYPES, MOST_POSITIONS, why_not_cuda
 from zeroskip._kernels.layout import ALIGNMENT
-from zeroskip._kernels.problem import Family, Problem, Step
+from zeroskip._kernels.problem import Family, Problem, Step, why_not_dense
 from zeroskip._kernels.staging import Staging, inner_problem, prepare_staged
 from zeroskip._kernels.stem.stem import MOST_CHANNELS, MOST_FILTERS, MOST_TAPS, Stem, stem_configs
 from zeroskip._runtime import nvrtc
@@ -22,8 +22,8 @@ class StemFamily(Family):
     unpruned_form = "dense"
 
     def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
-        if not isinstance(weight, DenseWeight):
-            return f"it needs pack(weight, 'dense'), and the pattern is {weight.pattern}"
+        if reason := why_not_dense(weight):
+            return reason
         if not _is_stem(problem):
             return (
                 f"it takes convolutions of up to {MOST_CHANNELS} channels and {MOST_TAPS} taps, in one "
@@ -32,17 +32,22 @@ class StemFamily(Family):
         if reason := why_not_cuda(problem, HALF_DTYPES, tensor_cores=True) or nvrtc.why_unavailable():
             return reason
         batch, _, height, width = problem.unpooled_shape
-        is_too_large = batch * height * width > MOST_POSITIONS or not self.configs(problem, weight)
+        is_too_large = batch * height * width > MOST_POSITIONS or not _configs(problem)
         return "its output or its windows are too large" if is_too_large else None
 
     def gains_on_unpruned(self, problem: Problem) -> bool:
         return problem.gpu is not None and _is_stem(problem)
 
-    def configs(self, problem: Problem, weight: DenseWeight) -> list[Stem]:
-        return stem_configs(inner_problem(problem, _staging(problem)))
+    def configs(self, problem: Problem, weight: DenseWeight) -> tuple[Stem, ...]:
+        return _configs(problem)
 
     def prepare(self, problem: Problem, weight: DenseWeight, config: Stem) -> Step:
         return prepare_staged(problem, _staging(problem), partial(config.prepare, weight=weight))
+
+
+@lru_cache(maxsize=256)  # Each refusal asks too.
+def _configs(problem: Problem) -> tuple[Stem, ...]:
+    return tuple(stem_configs(inner_problem(problem, _staging(problem))))
 
 
 def _is_stem(problem: Problem) -> bool:
