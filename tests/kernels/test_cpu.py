@@ -278,7 +278,7 @@ def test_nothing_outside_the_tensors_is_touched(target, case, at_end, data):
     def prepare_walled(*arguments):
         def step(x, epilogue, y):
             x, *others, walled_y = (
-                each if each is None else against_a_wall(each, at_end) for each in (x, *epilogue, y)
+                each if each is None else against_a_wall(each, at_end) for each in (x, *epilogue[:3], y)
             )
             prepare(*arguments)(x, epilogue._make(others), walled_y)
             y.copy_(walled_y)

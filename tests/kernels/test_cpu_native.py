@@ -172,7 +172,7 @@ def test_neon_under_emulation(monkeypatch, tmp_path):
         tables = {getattr(kind, name).offset: each for name, each in fields.items() if torch.is_tensor(each)}
 
         def step(x, epilogue, y):
-            tensors = (x, *epilogue, y)
+            tensors = (x, *epilogue[:3], y)
             blocks = [bytes(plan), *map(memory, [*tensors, *tables.values()])]
             message = b"".join(len(block).to_bytes(8, "little") + block for block in blocks)
             y = subprocess.check_output([ARM_EMULATOR, runner, entry, *map(str, tables)], input=message)

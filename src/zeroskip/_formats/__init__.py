@@ -4,6 +4,7 @@ from zeroskip._formats.base import StoredWeight
 from zeroskip._formats.bitmask import BitmaskWeight
 from zeroskip._formats.dense import DenseWeight
 from zeroskip._formats.packing import FORMATS, Form, from_parts, in_form, store
+from zeroskip._formats.quantized import QuantizedWeight
 from zeroskip._formats.tensor import PackedWeight, pack
 from zeroskip._formats.two_four import TwoFourWeight
 from zeroskip._formats.vector import VectorWeight
@@ -14,6 +15,7 @@ __all__ = [
     "DenseWeight",
     "Form",
     "PackedWeight",
+    "QuantizedWeight",
     "StoredWeight",
     "TwoFourWeight",
     "VectorWeight",

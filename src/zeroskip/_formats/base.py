@@ -23,7 +23,7 @@ class StoredWeight(ABC):
     format: ClassVar[str]
     """The name that files give this format."""
     part_names: ClassVar[tuple[str, ...]]
-    """The tensors that hold it. `values` is the only one in floating point."""
+    """The tensors that hold it. `values` is the only one that a cast changes."""
 
     def __init__(
         self, shape: Sequence[int], pattern: Pattern, parts: Mapping[str, Tensor], saves_memory: bool = False

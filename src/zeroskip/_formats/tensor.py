@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.base import StoredWeight
-from zeroskip._formats.packing import FORMATS, Form, from_parts, store
-from zeroskip._formats.patterns import parse_pattern
+from zeroskip._formats.packing import FORMATS, Form, assembled, from_parts, part_names, store
+from zeroskip._formats.patterns import check_weight
+from zeroskip._formats.quantized import SCALES, QuantizedWeight, Scheme
 from zeroskip._formats.unpacked import Unpacked, refuse_change
 from zeroskip._model.reshape import Reshape
+from zeroskip._model.rounding import Quantization, checked_precision
 from zeroskip._runtime import subclass
 from zeroskip._runtime.subclass import never_traced, tree_map_only, without_overrides
 
@@ -61,13 +63,18 @@ class Description(NamedTuple):
     shape: tuple[int, ...]
     saves_memory: bool
     tuning: Tuning
+    scheme: Scheme | None
+    input_key: str | None
+    """Where it rounds its input: equal for weights that do so alike."""
 
     @staticmethod
     @lru_cache(maxsize=4096)
     def parse(text: str) -> "Description":
-        name, pattern, shape, saves_memory, (device_type, itemsize, choices, *rest), _ = json.loads(text)
+        name, pattern, shape, saves_memory, (device_type, itemsize, choices, *rest), scheme, key, _ = (
+            json.loads(text)
+        )
         tuning = Tuning(device_type, itemsize, tuple(Choice(*each) for each in choices), *rest)
-        return Description(name, pattern, tuple(shape), saves_memory, tuning)
+        return Description(name, pattern, tuple(shape), saves_memory, tuning, scheme and Scheme(*scheme), key)
 
 
 class PackedWeight(Tensor):
@@ -129,13 +136,18 @@ class PackedWeight(Tensor):
         return str(self.stored.pattern)
 
     @property
+    def precision(self) -> str | None:
+        """ "int8", "fp8" or "int8-weights", or None if the values are those of its dtype."""
+        return self.stored.scheme.precision if isinstance(self.stored, QuantizedWeight) else None
+
+    @property
     def sparsity(self) -> float:
         """The share of the dense weight that is zero."""
         return self.stored.sparsity
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """Bytes of values and indices."""
+        """Bytes of values, indices and scales."""
         return self.stored.nbytes
 
     @property
@@ -173,7 +185,8 @@ class PackedWeight(Tensor):
 
     def __dir__(self) -> list[str]:
         """torch.export follows only those inner tensors whose names the model's first packed weight lists."""
-        return [*{*super().__dir__(), *(f"inner_{x}" for each in FORMATS.values() for x in each.part_names)}]
+        names = [*SCALES, *(name for each in FORMATS.values() for name in each.part_names)]
+        return [*{*super().__dir__(), *(f"inner_{name}" for name in names)}]
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return nn.Parameter(self, False) if isinstance(self, nn.Parameter) else self.like()
@@ -192,9 +205,10 @@ class PackedWeight(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, strides: Any) -> Any:
         description, is_transposed, reshape, rows = context
-        name, pattern, shape, saves_memory, _ = Description.parse(description)
+        name, pattern, shape, saves_memory, _, scheme, _ = Description.parse(description)
         parts = {key.removeprefix("inner_"): part for key, part in inner.items()}
-        stored = FORMATS[name](shape, parse_pattern(pattern), parts, saves_memory)
+        stored = assembled(name, shape, pattern, parts, scheme)
+        stored.saves_memory = saves_memory
         view = {"is_transposed": is_transposed, "reshape_to": reshape and Reshape(*reshape), "rows": rows}
         return PackedWeight(stored, description=description, strides=strides, **view)
 
@@ -229,35 +243,49 @@ class PackedWeight(Tensor):
             return tree_map_only(Tensor, lambda v: Unpacked.of(v) if type(v) is Tensor else v, views)
 
 
-def pack(weight: Tensor, pattern: str | None = None) -> PackedWeight:
-    """Stores a Linear or Conv2d weight without its zeros. Nothing is pruned and nothing is lost.
+def pack(weight: Tensor, pattern: str | None = None, *, precision: str | None = None) -> PackedWeight:
+    """Stores a Linear or Conv2d weight without its zeros. Nothing is pruned.
 
     With no `pattern`, finds the structure of the zeros and takes the pattern with the fastest kernels.
     A vector pattern holds any weight: it stores the zeros that lie inside a kept vector. "2:4" and
     "V:2:M" raise where the weight does not follow them.
+
+    Nothing is lost, unless a `precision` is named: "int8", "fp8" or "int8-weights". The values are then
+    rounded to nearest, with a scale for each row.
     """
-    with torch.inference_mode(False):
-        return PackedWeight(store(weight.to_dense() if isinstance(weight, PackedWeight) else weight, pattern))
+    with torch.inference_mode(False), torch.no_grad():
+        check_weight(dense := weight.to_dense() if isinstance(weight, PackedWeight) else weight)
+        rounding = None if precision is None else Quantization.nearest(dense, checked_precision(precision))
+        return PackedWeight(store(dense, pattern, rounding))
 
 
 def describe(stored: StoredWeight, tuning: Tuning = UNTUNED) -> str:
     sizes = [int(stored.parts[name].numel()) for name in stored.part_names]  # For guards to compare.
-    return json.dumps([stored.format, str(stored.pattern), stored.shape, stored.saves_memory, tuning, sizes])
+    rounding: tuple[Any, Any] = None, None
+    if isinstance(stored, QuantizedWeight):
+        is_readable = stored.rounds_input and not stored.parts["values"].is_meta
+        has_key = is_readable and not subclass.is_traced(stored.parts["values"])
+        rounding = stored.scheme, stored.input_key if has_key else None
+    own = stored.format, str(stored.pattern), stored.shape, stored.saves_memory
+    return json.dumps([*own, tuning, *rounding, sizes])
 
 
 def stored_from(parts: Sequence[Tensor], description: Description) -> StoredWeight:
     """The weight that an op was given in pieces. Its plans and arrangements last as long as the pieces do."""
-    names = FORMATS[description.format].part_names
+    names = part_names(description.format, description.scheme)
     values = parts[names.index("values")]
     own = _wrapped.get(id(values))
-    if own is not None and all(own.parts.get(name) is part for name, part in zip(names, parts, strict=True)):
+    is_own = own is not None and getattr(own, "scheme", None) == description.scheme
+    if is_own and own and all(own.parts.get(name) is part for name, part in zip(names, parts, strict=True)):
         return own
     state = description, [(part.data_ptr(), subclass.version_of(part)) for part in parts]
     if id(values) not in _rebuilt:
         weakref.finalize(values, _rebuilt.pop, id(values), None)
     if _rebuilt.get(id(values), (None,))[0] != state:
         aliases = {name: part.detach() for name, part in zip(names, parts, strict=True)}
-        stored = from_parts(description.format, description.shape, description.pattern, aliases)
+        stored = from_parts(
+            description.format, description.shape, description.pattern, aliases, description.scheme
+        )
         stored.saves_memory = description.saves_memory
         _rebuilt[id(values)] = state, stored
     return _rebuilt[id(values)][1]

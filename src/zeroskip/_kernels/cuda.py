@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._kernels.problem import ACTIVATIONS, Epilogue, Problem, Step
+from zeroskip._model.rounding import FP8
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.arguments import Field, Long, lay_out
 from zeroskip._runtime.launch import Launch
@@ -23,6 +24,7 @@ from zeroskip._runtime.tensor_map import TensorMap
 _INCLUDE_FOLDER = Path(__file__).with_name("include")
 
 DTYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
+_TYPE_CODES = DTYPE_CODES | {torch.int8: 3, FP8: 4}
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 LARGEST_FILTER = 15
@@ -60,6 +62,21 @@ def variant_for(source: Path, dtype: torch.dtype, activation: str | None, **cons
     return Variant.of(
         source, _INCLUDE_FOLDER, DTYPE=DTYPE_CODES[dtype], SMOOTH_ACTIVATION=smooth, **constants
     )
+
+
+def type_constants(problem: Problem) -> dict[str, int]:
+    """What eight_bits.cuh needs. There are none unless a tensor has eight bits."""
+    if not problem.is_eight_bit:
+        return {}
+    residual = problem.residual_dtype if problem.residual else problem.output_dtype
+    types = {"X_TYPE": problem.dtype, "RESIDUAL_TYPE": residual, "Y_TYPE": problem.output_dtype}
+    return {name: _TYPE_CODES[dtype] for name, dtype in types.items()}
+
+
+def addresses(epilogue: Epilogue, y: Tensor) -> list[int]:
+    """The end of `Operands` in eight bits."""
+    scale, bias, residual, scales = epilogue
+    return [0 if each is None else each.data_ptr() for each in (scale, bias, residual, y, *scales)]
 
 
 def divisor_bytes(*values: int) -> bytes:
@@ -117,10 +134,23 @@ def cuda_step(
 ) -> Step:
     """Launches a kernel whose one argument holds the descriptor of x if any, `Operands`, then `fields`."""
     fixed, maps = lay_out(*fields), x_map is not None
-    launch = Launch(variant, device, pointers=5, fixed=fixed, entry=entry, tensor_maps=maps, **grid._asdict())
+    pointers = 9 if "X_TYPE" in dict(variant.constants) else 5
+    launch = Launch(
+        variant, device, pointers=pointers, fixed=fixed, entry=entry, tensor_maps=maps, **grid._asdict()
+    )
+    if pointers == 9:
+        return _with_scales(launch, x_map, fields)
     if x_map is None:
         return CudaStep(launch.on_five_pointers(), device.index, fields, launch)
     return CudaStep(lambda stream, x, *others: launch.on(stream, x_map(x), x, *others), device.index, fields)
+
+
+def _with_scales(launch: Launch, x_map: TensorMap | None, fields: Sequence[Field]) -> Step:
+    def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> object:
+        launch(*([x_map(x.data_ptr())] if x_map else []), x.data_ptr(), *addresses(epilogue, y))
+        return fields  # Naming them here keeps their tensors alive as long as the step.
+
+    return step
 
 
 class KernelConfig:
@@ -138,7 +168,8 @@ class KernelConfig:
 
     def variant(self, problem: Problem, **chosen: int) -> Variant:
         own = {name: getattr(self, name.lower()) for name in self.constants} | self.other_constants(problem)
-        return variant_for(self._source, problem.dtype, problem.activation, **own, **chosen)
+        own |= type_constants(problem) | chosen
+        return variant_for(self._source, problem.float_dtype, problem.activation, **own)
 
     def step(self, problem: Problem, grid: Grid, *fields: Field, x_map: TensorMap | None = None) -> Step:
         return cuda_step(self.variant(problem), problem.device, grid, *fields, x_map=x_map)
@@ -157,7 +188,7 @@ class CudaStep:
     """What `launch` starts, unless it needs a tensor map too."""
 
     def __call__(self, x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
-        scale, bias, residual = epilogue
+        scale, bias, residual, _ = epilogue
         self.launch(
             current_stream(self.device_index),
             x.data_ptr(),

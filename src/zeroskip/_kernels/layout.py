@@ -96,6 +96,11 @@ def strides_for(shape: Sequence[int], layout: Layout, *, is_linear: bool) -> tup
     return 1, height * width * batch, width * batch, batch
 
 
+def alignment_of(dtype: torch.dtype) -> int:
+    """The elements that a kernel's tensor of this dtype is aligned to."""
+    return max(ALIGNMENT, 16 // dtype.itemsize)
+
+
 def round_up(count: int, multiple: int) -> int:
     return (count + multiple - 1) // multiple * multiple
 

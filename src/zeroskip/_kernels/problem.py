@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zeroskip._formats import DenseWeight, Form, StoredWeight
 from zeroskip._kernels.layout import Quad, Strided
+from zeroskip._model.rounding import LARGEST
 from zeroskip._runtime.gpu import Gpu, gpu_of
 
 Pair = tuple[int, int]
@@ -45,7 +46,10 @@ NO_POOL = Pool(1, 1, 0)
 
 @dataclass(frozen=True)
 class Problem:
-    """y = pool(activation(conv(x, weight) * scale + bias + residual)), with every size and stride known."""
+    """y = pool(activation(conv(x, weight) * scale + bias + residual)), with every size and stride known.
+
+    `Scales` says what changes where a tensor has eight bits.
+    """
 
     x: Strided
     y: Strided
@@ -57,7 +61,7 @@ class Problem:
     has_scale: bool = False
     """A scale is always float32."""
     bias_dtype: torch.dtype | None = None
-    """float32 or `dtype`. None without a bias."""
+    """float32 or `float_dtype`. None without a bias."""
     residual: Strided | None = None
     activation: str | None = None
     pool: Pool | None = None
@@ -65,12 +69,31 @@ class Problem:
     weight_dtype: torch.dtype = None  # type: ignore[assignment]
     output_dtype: torch.dtype = None  # type: ignore[assignment]
     """Both default to `dtype` when the problem is made, so `replace(dtype=...)` must name them too."""
+    has_rounded_residual: bool = False
+    """Whether the residual has the weight's eight bits. Otherwise it has `float_dtype`."""
+    float_dtype: torch.dtype = None  # type: ignore[assignment]
+    """Of whichever of y, the residual and the bias are not in eight bits. It defaults to `output_dtype`."""
+    sample_scales: int = 0
+    """The length of `Scales.sample`: the batch, 1 for all of it, or 0 without any."""
 
     def __post_init__(self) -> None:
         if self.weight_dtype is None:
             object.__setattr__(self, "weight_dtype", self.dtype)
         if self.output_dtype is None:
             object.__setattr__(self, "output_dtype", self.dtype)
+        if self.output_dtype not in LARGEST:
+            object.__setattr__(self, "float_dtype", self.output_dtype)
+        elif self.float_dtype is None:
+            object.__setattr__(self, "float_dtype", torch.float32)
+
+    @property
+    def is_eight_bit(self) -> bool:
+        """Whether any tensor but the weight has eight bits."""
+        return self.dtype in LARGEST or self.output_dtype in LARGEST or self.has_rounded_residual
+
+    @property
+    def residual_dtype(self) -> torch.dtype:
+        return self.weight_dtype if self.has_rounded_residual else self.float_dtype
 
     @property
     def gpu(self) -> Gpu | None:
@@ -99,7 +122,9 @@ class Problem:
 
     @property
     def has_epilogue(self) -> bool:
-        return any((self.has_scale, self.bias_dtype, self.residual, self.activation, self.pool))
+        return any(
+            (self.is_eight_bit, self.has_scale, self.bias_dtype, self.residual, self.activation, self.pool)
+        )
 
     @property
     def unpooled_shape(self) -> Quad:
@@ -130,7 +155,15 @@ class Problem:
 
     def _viewed(self, view: Callable[[Strided], Strided | None]) -> "Problem | None":
         x, y, residual = view(self.x), view(self.y), self.residual and view(self.residual)
-        if self.is_pointwise and self.pool is None and x and y and (residual or self.residual is None):
+        keeps_samples = self.sample_scales <= 1 or (x and x.shape[0] == self.x.shape[0])
+        if (
+            self.is_pointwise
+            and self.pool is None
+            and x
+            and y
+            and (residual or self.residual is None)
+            and keeps_samples
+        ):
             return replace(self, x=x, y=y, residual=residual)
         return None
 
@@ -143,12 +176,33 @@ def convolved_size(image: Sequence[int], filter: Sequence[int], convolution: Con
     return height, width
 
 
+class Scales(NamedTuple):
+    """What the numbers of eight-bit tensors stand for. Each is a contiguous float32 vector, or absent.
+
+        v = product * weight[channel] * sample[n] * scale + bias + residual * residual[channel]
+        y = round(pool(activation(v)) / output[channel])
+
+    A product of eight-bit operands always has `weight`, and has `residual` and `output` exactly where that
+    tensor has eight bits. `round` is `in_eight_bits` of _model/rounding.py.
+    """
+
+    weight: Tensor | None = None
+    sample: Tensor | None = None
+    """For each token or image of the batch, or one for all. It may be NaN."""
+    residual: Tensor | None = None
+    output: Tensor | None = None
+
+
+NO_SCALES = Scales()
+
+
 class Epilogue(NamedTuple):
     """The tensors that join a product before its activation: `product * scale + bias + residual`."""
 
     scale: Tensor | None = None
     bias: Tensor | None = None
     residual: Tensor | None = None
+    scales: Scales = NO_SCALES
 
 
 NO_EPILOGUE = Epilogue()
@@ -190,7 +244,7 @@ class Family(ABC):
         return self.own_refusal(problem, weight)
 
     def takes_dtypes(self, x: torch.dtype, weight: torch.dtype, y: torch.dtype) -> bool:
-        return x == weight == y
+        return x == weight == y and x not in LARGEST
 
     def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         """Any reason but the mix of dtypes."""

@@ -21,7 +21,7 @@ def staged_launches(
     launch, index, nbytes = _in_turn(copy_in, inner, copy_out), inner.device_index, x_bytes + y_bytes
 
     def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> object:
-        scale, bias, residual = epilogue
+        scale, bias, residual, _ = epilogue
         if current_device() != index:
             return elsewhere(x, epilogue, y)
         stream = current_stream(index)

@@ -5,12 +5,13 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from zeroskip._kernels.cuda import CudaStep
 from zeroskip._kernels.epilogue import prepare_epilogue
 from zeroskip._kernels.layout import ALIGNMENT, Layout, Quad, Strided, round_up, strides_for
-from zeroskip._kernels.problem import NO_EPILOGUE, Epilogue, Problem, Step
+from zeroskip._kernels.problem import NO_EPILOGUE, NO_SCALES, Convolution, Epilogue, Problem, Scales, Step
 from zeroskip._kernels.staged_launches import staged_launches
 from zeroskip._runtime.memory import tensor_maker
 
@@ -85,29 +86,35 @@ def inner_problem(problem: Problem, staging: Staging) -> Problem:
     inner = replace(problem, x=staging.x or problem.x)
     if staging.y is None:
         return inner
-    activation = problem.activation if problem.residual is None else None
-    return replace(inner, y=staging.y, residual=None, activation=activation, pool=None)
+    inner = replace(inner, y=staging.y, residual=None, pool=None, has_rounded_residual=False)
+    if problem.residual is None:
+        return inner
+    return replace(inner, activation=None, output_dtype=problem.float_dtype)
 
 
 def prepare_staged(problem: Problem, staging: Staging, prepare: Callable[[Problem], Step]) -> Step:
-    inner = prepare(inner_problem(problem, staging))
+    inner = prepare(own := inner_problem(problem, staging))
     if staging == Staging():
         return inner
     copy_in = staging.x and _copy_in(problem, staging.x)
-    copy_out = staging.y and _copy_out(problem, staging.y)
-    new_x, new_y = (each and tensor_maker(*each[:2], problem.dtype, problem.device) for each in staging)
+    copy_out = staging.y and _copy_out(problem, staging.y, own.output_dtype)
+    buffers = list(zip(staging, (own.dtype, own.output_dtype), strict=True))
+    new_x, new_y = (each and tensor_maker(*each[:2], dtype, problem.device) for each, dtype in buffers)
 
     def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         if copy_in and new_x:
             given, x = x, new_x()
             copy_in(given, NO_EPILOGUE, x)
         if copy_out and new_y:
-            inner(x, epilogue._replace(residual=None), staged := new_y())
-            copy_out(staged, Epilogue(residual=epilogue.residual), y)
+            scale, bias, residual, scales = epilogue
+            early = scales if residual is None else Scales(scales.weight, scales.sample)
+            late = NO_SCALES if residual is None else Scales(None, None, scales.residual, scales.output)
+            inner(x, Epilogue(scale, bias, None, early), staged := new_y())
+            copy_out(staged, Epilogue(None, None, residual, late), y)
         else:
             inner(x, epilogue, y)
 
-    if not (
+    if problem.is_eight_bit or not (
         isinstance(copy_in, CudaStep | None)
         and isinstance(inner, CudaStep)
         and isinstance(copy_out, CudaStep | None)
@@ -124,11 +131,17 @@ def _copy_in(problem: Problem, place: Strided) -> Step:
 
 
 @lru_cache(maxsize=256)
-def _copy_out(problem: Problem, place: Strided) -> Step:
-    copy = Problem(
-        Strided.of(problem.unpooled_shape, place.strides), problem.y, problem.dtype, problem.device
+def _copy_out(problem: Problem, place: Strided, dtype: torch.dtype) -> Step:
+    copy = replace(
+        problem,
+        x=Strided.of(problem.unpooled_shape, place.strides),
+        dtype=dtype,
+        filter=(1, 1),
+        convolution=Convolution(),
+        has_scale=False,
+        bias_dtype=None,
+        activation=None if problem.residual is None else problem.activation,
+        allow_tf32=False,
+        sample_scales=0,
     )
-    activation = None if problem.residual is None else problem.activation
-    return prepare_epilogue(
-        replace(copy, residual=problem.residual, activation=activation, pool=problem.pool)
-    )
+    return prepare_epilogue(copy)

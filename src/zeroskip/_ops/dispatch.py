@@ -40,9 +40,9 @@ def run_eagerly(
     operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue, description: str
 ) -> Tensor:
     plan = plan_for(operation, x, weight, epilogue, description)
-    learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *epilogue))
+    learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *epilogue[:3]))
     if learns or is_forward_ad():
-        return _WithoutBackward.apply(plan, x, *epilogue)
+        return _WithoutBackward.apply(plan, x, *epilogue[:3])
     return plan(x, epilogue)
 
 
@@ -50,7 +50,7 @@ def plan_for(
     operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue, description: str
 ) -> Plan:
     # The key holds all that `check_call` and the kernels look at, so a hit needs no checks.
-    dtype, (scale, bias, residual) = x.dtype, epilogue
+    dtype, (scale, bias, residual, _) = x.dtype, epilogue
     key = (
         operation,
         description,
@@ -120,7 +120,7 @@ class _WithoutBackward(torch.autograd.Function):
     """Lets a forward pass run with gradients on, and refuses to give a wrong gradient."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, x: Tensor, *epilogue: Tensor | None) -> Tensor:
+    def forward(ctx: Any, plan: Plan, x: Tensor, *epilogue: Any) -> Tensor:
         return plan(x, Epilogue(*epilogue))
 
     @staticmethod

@@ -74,10 +74,15 @@ def convolve(
         batched = Epilogue(epilogue.scale, epilogue.bias, residual)
         return convolve(operation, x[None], weight, batched, *geometry, **named)[0]
     convolution, (bottom, right) = convolution_of(weight.filter_size, *geometry, **named)
-    _, activation, pool, layout, kernel, casts_weight, _ = operation
+    _, activation, pool, layout, kernel, casts_weight, _, floats = operation
     if (bottom or right) and x.ndim == 4:
         layout, x = layout or layout_of(x, is_linear=False), F.pad(x, (0, right, 0, bottom))
-    return run(Operation(convolution, activation, pool, layout, kernel, casts_weight), x, weight, epilogue)
+    return run(
+        Operation(convolution, activation, pool, layout, kernel, casts_weight, None, floats),
+        x,
+        weight,
+        epilogue,
+    )
 
 
 def convolution_of(

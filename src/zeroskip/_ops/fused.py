@@ -43,7 +43,7 @@ def stacked_layers(x: Tensor, weights: Sequence[PackedWeight], dtype: torch.dtyp
 
 
 def _in_torch(operation: Operation, x: Tensor, weight: Any, epilogue: Epilogue) -> Tensor:
-    (scale, bias, residual), (rows, channels, *taps) = epilogue, weight.stored.shape
+    (scale, bias, residual, _), (rows, channels, *taps) = epilogue, weight.stored.shape
     matrix, per_channel = weight.inner_values.to(x.dtype), (-1, *[1] * len(taps))
     with torch.autocast(x.device.type, enabled=False):
         if operation.convolution is None:

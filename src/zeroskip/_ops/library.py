@@ -54,7 +54,7 @@ def _run_traced(operation: Operation, x: Tensor, weights: Sequence[Any], epilogu
     # In plain lists, since the compiler passes a named tuple on empty.
     fields = [[*field] if isinstance(field, tuple) else field for field in operation]
     settings = _encode(fields, [weight.description for weight in weights])
-    tensors = [x, *epilogue]
+    tensors = [x, *epilogue[:3]]
     learning = [
         each for each in tensors if torch.is_grad_enabled() and each is not None and each.requires_grad
     ]
@@ -86,7 +86,7 @@ def _encode(operation: list[Any], descriptions: list[str]) -> str:
 
 @lru_cache(maxsize=4096)
 def _decode(settings: str) -> tuple[Operation, list[Description], str]:
-    (geometry, activation, pool, *rest, rows), described = json.loads(settings)
+    (geometry, activation, pool, *rest, rows, _), described = json.loads(settings)
     convolution = geometry and Convolution(*map(tuple, geometry[:3]), geometry[3])  # type: ignore[call-arg, arg-type]
     texts = list(map(json.dumps, described))
     operation = Operation(convolution, activation, pool and Pool(*pool), *rest)._replace(

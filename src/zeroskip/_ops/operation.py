@@ -28,6 +28,8 @@ class Operation(NamedTuple):
     """Whether the weight follows the input's dtype, as under autocast."""
     rows: tuple[int, int] | None = None
     """The range of the weight's rows to use, if not all."""
+    float_dtype: torch.dtype | None = None
+    """Of whichever of the output and the residual is not in eight bits. None follows the input."""
 
     @property
     def is_linear(self) -> bool:
@@ -71,9 +73,9 @@ def simplified(operation: Operation, x: Tensor, epilogue: Epilogue) -> tuple[Ten
         tensor = tensor.resolve_neg()
         return tensor.contiguous() if operation.is_linear and not has_flat_tokens(tensor) else tensor
 
-    *terms, residual = epilogue
+    *terms, residual, scales = epilogue
     scale, bias = (None if each is None else each.resolve_neg().contiguous() for each in terms)
-    return plain(x), Epilogue(scale, bias, None if residual is None else plain(residual))
+    return plain(x), Epilogue(scale, bias, None if residual is None else plain(residual), scales)
 
 
 def strided(
@@ -97,7 +99,8 @@ def describe(
             tensor.shape, tensor.stride(), is_linear=operation.is_linear, address=tensor.data_ptr()
         )
 
-    shape, (scale, bias, residual) = output_shape(operation, x, weight.shape), epilogue
+    shape, (scale, bias, residual, scales) = output_shape(operation, x, weight.shape), epilogue
+    floats = operation.float_dtype or x.dtype
     return Problem(
         x=place(x),
         y=strided(shape, output_strides(operation, x, shape), is_linear=operation.is_linear),
@@ -111,6 +114,10 @@ def describe(
         activation=operation.activation,
         pool=operation.pool,
         weight_dtype=weight.dtype,
+        output_dtype=floats if scales.output is None else weight.dtype,
+        has_rounded_residual=scales.residual is not None,
+        float_dtype=floats,
+        sample_scales=0 if scales.sample is None else len(scales.sample),
         allow_tf32=x.dtype == torch.float32 and x.is_cuda and allows_tf32(operation),
     )
 
@@ -123,7 +130,7 @@ def check_call(
     else:
         _check_convolution(operation, operation.convolution, x, weight)
     unpooled = output_shape(operation._replace(pool=None), x, weight.shape)
-    scale, bias, residual = epilogue
+    scale, bias, residual, _ = epilogue
     dtype = x.dtype if operation.casts_weight else weight.dtype
     _check_tensor("the input", x, weight, x.shape, (dtype,))
     _check_tensor("the scale", scale, weight, weight.shape[:1], (torch.float32,))

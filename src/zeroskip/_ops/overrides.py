@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats.tensor import HANDLERS, PackedWeight
-from zeroskip._kernels.problem import NO_EPILOGUE, Epilogue
+from zeroskip._kernels.problem import NO_EPILOGUE, NO_SCALES, Epilogue
 from zeroskip._ops.dispatch import Plan, plan_for
 from zeroskip._ops.functional import as_2d, convolve
 from zeroskip._ops.library import run
@@ -47,7 +47,11 @@ def _repeater(plan: Plan, x: Tensor, bias: Tensor | None) -> Callable[..., Tenso
 
     def with_bias(x: Tensor, _: Any, bias: Any = None) -> Tensor | None:
         is_same = is_alike(x, bias) and not x.data_ptr() & 15
-        return plan(x, new_tuple(Epilogue, (None, bias, None))) if is_same and not is_forward_ad() else None
+        return (
+            plan(x, new_tuple(Epilogue, (None, bias, None, NO_SCALES)))
+            if is_same and not is_forward_ad()
+            else None
+        )
 
     return without_bias if bias is None else with_bias
 

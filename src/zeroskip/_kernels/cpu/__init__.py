@@ -62,7 +62,7 @@ def _prepare_in_float32(problem: Problem, prepare: Callable[[Problem], Step]) ->
     residual_span = problem.residual.span if problem.residual else 0
 
     def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
-        scale, bias, residual = epilogue
+        scale, bias, residual, _ = epilogue
         result = y.new_empty(y_span, dtype=torch.float32)
         bias = None if bias is None else bias.float()
         residual = None if residual is None else residual.as_strided((residual_span,), (1,)).float()

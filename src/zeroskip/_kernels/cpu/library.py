@@ -85,7 +85,7 @@ def native_step(entry: str, kind: type[ctypes.Structure], **fields: int | Tensor
     function, plan = getattr(_library(), entry), ctypes.byref(structure)
 
     def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
-        scale, bias, residual = epilogue
+        scale, bias, residual, _ = epilogue
         if function(
             plan,
             x.data_ptr(),

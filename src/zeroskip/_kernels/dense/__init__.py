@@ -6,6 +6,7 @@ It serves every layer on every device. A sparse weight is unpacked anew for each
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +14,13 @@ from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.dense.cpu_epilogue import apply_on_cpu
+from zeroskip._kernels.dense.eight_bits import eight_bit_configs
 from zeroskip._kernels.epilogue import prepare_epilogue
 from zeroskip._kernels.layout import Layout, Strided, strides_for
 from zeroskip._kernels.problem import Convolution, Epilogue, Family, Pair, Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, prepare_staged
 from zeroskip._kernels.unstructured.unpack import can_unpack, prepare_unpacking
+from zeroskip._model.rounding import LARGEST
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,11 @@ class DenseFamily(Family):
     name = "dense"
 
     def takes_dtypes(self, x: torch.dtype, weight: torch.dtype, y: torch.dtype) -> bool:
-        return x == y
+        return x == weight if x in LARGEST else x == y
 
-    def configs(self, problem: Problem, weight: StoredWeight) -> list[MatrixProduct | LibraryConvolution]:
+    def configs(self, problem: Problem, weight: StoredWeight) -> list[Any]:
+        if problem.is_eight_bit:
+            return eight_bit_configs(problem, weight)
         product = [MatrixProduct()] if _position_axes(problem) else []
         if product and problem.x.shape[2:] == (1, 1):
             return [*product]
@@ -45,9 +50,9 @@ class DenseFamily(Family):
             layouts.reverse()
         return [*product, *map(LibraryConvolution, layouts)]
 
-    def prepare(
-        self, problem: Problem, weight: StoredWeight, config: MatrixProduct | LibraryConvolution
-    ) -> Step:
+    def prepare(self, problem: Problem, weight: StoredWeight, config: Any) -> Step:
+        if problem.is_eight_bit:
+            return config.prepare(problem, weight)
         matrix = _matrix_source(problem, weight)
         if isinstance(config, MatrixProduct):
             return _prepare_product(problem, matrix)

@@ -9,7 +9,7 @@ from zeroskip._kernels.problem import Epilogue, Problem
 
 def apply_on_cpu(problem: Problem, product: Tensor, epilogue: Epilogue, y: Tensor) -> None:
     """The product is the problem's x, and may be y. It is overwritten."""
-    scale, bias, residual = epilogue
+    scale, bias, residual, _ = epilogue
     result = problem.x.view(product).to(torch.promote_types(product.dtype, torch.float32))
     if scale is not None:
         result.mul_(scale[:, None, None])

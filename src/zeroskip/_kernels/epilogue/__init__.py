@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zeroskip._kernels.cuda import HALF_DTYPES, Grid, cuda_step, divisor_bytes, has_cuda_kernels, variant_for
 from zeroskip._kernels.problem import ACTIVATIONS, NO_POOL, Epilogue, Problem, Step
+from zeroskip._model.rounding import LARGEST, in_eight_bits
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.arguments import Long
 
@@ -42,7 +43,7 @@ class _Axis(NamedTuple):
 @lru_cache(maxsize=256)
 def prepare_epilogue(problem: Problem) -> Step:
     """A step for a problem whose x is the product already. Without a pool, x may be y."""
-    if not has_cuda_kernels(problem):
+    if problem.is_eight_bit or problem.weight_dtype in LARGEST or not has_cuda_kernels(problem):
         return partial(_epilogue_in_torch, problem)
     entry, axes, reach = _arrange(problem)
     sizes, x_strides, residual_strides, y_strides, roles = zip(*axes, strict=True)
@@ -104,16 +105,27 @@ def _merged_axes(problem: Problem) -> list[_Axis]:
 
 
 def _epilogue_in_torch(problem: Problem, x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
-    scale, bias, residual = epilogue
+    scale, bias, residual, scales = epilogue
     result = problem.x.view(x)
+    if problem.is_eight_bit or problem.weight_dtype in LARGEST:
+        result = result.float()
+    if scales.weight is not None:
+        result = result * scales.weight[:, None, None]
+    if scales.sample is not None:
+        result = result * scales.sample[:, None, None, None]
     if scale is not None:
         result = result * scale[:, None, None]
     if bias is not None:
         result = result + bias[:, None, None]
     if residual is not None and problem.residual is not None:
-        result = result + problem.residual.view(residual)
+        added = problem.residual.view(residual)
+        result = result + (
+            added if scales.residual is None else added.float() * scales.residual[:, None, None]
+        )
     if problem.activation is not None:
         result = _TORCH_ACTIVATIONS[problem.activation](result)
     if problem.pool is not None:
         result = F.max_pool2d(result, *problem.pool)
+    if scales.output is not None:
+        result = in_eight_bits(result / scales.output[:, None, None], y.dtype)
     problem.y.view(y).copy_(result)

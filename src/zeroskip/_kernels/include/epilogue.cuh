@@ -1,14 +1,17 @@
 // The operands of a step, and what happens to a sum before it is stored.
 #pragma once
-#include "common.cuh"
+#include "eight_bits.cuh"
 
 // The addresses that change from call to call. `scale`, `bias` and `residual` may be null.
 struct Operands {
-  const Element* x;
+  const XElement* x;
   const float* scale;
   const void* bias;  // float or Element
-  const Element* residual;
-  Element* y;
+  const ResidualElement* residual;
+  YElement* y;
+#if HAS_SCALES  // `Scales` in _kernels/problem.py.
+  const float *weight_scale, *sample_scale, *residual_scale, *output_scale;
+#endif
 };
 
 enum Activation { IDENTITY, RELU, GELU, GELU_TANH, SILU };

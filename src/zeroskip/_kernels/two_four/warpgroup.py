@@ -132,7 +132,7 @@ class Warpgroup(KernelConfig):
         )
 
         def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> object:
-            scale, bias, residual = epilogue
+            scale, bias, residual, _ = epilogue
             x_address, residual_address = x.data_ptr(), 0 if residual is None else residual.data_ptr()
             launch(
                 values_map,

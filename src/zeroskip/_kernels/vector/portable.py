@@ -75,7 +75,7 @@ class Portable:
 
         def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
             with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
-                launch(x, *epilogue, y, **arguments)
+                launch(x, *epilogue[:3], y, **arguments)
 
         return step
 

@@ -1,0 +1,28 @@
+"""Rounds a layer's input to eight bits, as `round_input` of _model/rounding.py defines it."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+from torch import Tensor
+
+from zeroskip._kernels.problem import Problem
+from zeroskip._model.rounding import round_input
+
+Rounding = Callable[[Tensor, Tensor, Tensor, Tensor], object]
+"""rounding(x, input_scales, y, sample_scales) writes the last two. As for a step, only memory counts."""
+
+
+@lru_cache(maxsize=1024)
+def prepare_rounding(problem: Problem, is_static: bool) -> Rounding:
+    """For a problem with no epilogue, whose y has the shape of x and eight bits. Any strides will do."""
+    return partial(_round_in_torch, problem, is_static)
+
+
+def _round_in_torch(
+    problem: Problem, is_static: bool, x: Tensor, input_scales: Tensor, y: Tensor, sample_scales: Tensor
+) -> None:
+    rounded, found = round_input(
+        problem.x.view(x), input_scales, y.dtype, is_static=is_static, is_linear=False
+    )
+    problem.y.view(y).copy_(rounded)
+    sample_scales.copy_(found)
