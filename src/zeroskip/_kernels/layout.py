@@ -12,6 +12,8 @@ Layout = Literal["standard", "channels_last", "feature_major"]
 ALIGNMENT = 8
 """Elements in the 16 bytes that half-precision kernels move at a time."""
 
+_CACHE_LINE = 128
+
 Quad = tuple[int, int, int, int]
 
 
@@ -82,18 +84,28 @@ def layout_of(x: Tensor, *, is_linear: bool) -> Layout:
     return "feature_major" if x.permute(1, 2, 3, 0).is_contiguous() else "standard"
 
 
-def strides_for(shape: Sequence[int], layout: Layout, *, is_linear: bool) -> tuple[int, ...]:
-    """The strides of a new tensor. Feature-major rows of tokens are padded, so that each is aligned."""
+def strides_for(
+    shape: Sequence[int], layout: Layout, *, is_linear: bool, alignment: int = ALIGNMENT
+) -> tuple[int, ...]:
+    """The strides of a new tensor. Feature-major rows of tokens are padded to `alignment` elements."""
     if layout == "standard":
         return _contiguous_strides(shape)
     if is_linear:
         tokens = math.prod(shape[:-1])
-        pitch = round_up(tokens, ALIGNMENT) if tokens > ALIGNMENT else tokens
-        return (*_contiguous_strides(shape[:-1]), pitch)
+        return (
+            *_contiguous_strides(shape[:-1]),
+            row_pitch(tokens, alignment) if tokens > ALIGNMENT else tokens,
+        )
     batch, channels, height, width = shape
     if layout == "channels_last":
         return height * width * channels, 1, width * channels, channels
     return 1, height * width * batch, width * batch, batch
+
+
+def row_pitch(positions: int, alignment: int) -> int:
+    """Long rows of bytes start on cache lines, or each gather from them would touch one line more."""
+    is_long_row_of_bytes = alignment > ALIGNMENT and positions > 4 * _CACHE_LINE
+    return round_up(positions, _CACHE_LINE if is_long_row_of_bytes else alignment)
 
 
 def alignment_of(dtype: torch.dtype) -> int:
