@@ -33,6 +33,8 @@ class StoredWeight(ABC):
         self.parts = dict(parts)
         self._derived: dict[Hashable, Any] = {}
         self.plans: dict[Hashable, Any] = {}
+        self.constants: set[Hashable] = set()
+        """The keys of the derived tensors that hold a number which a call gave."""
         self.saves_memory = saves_memory
         """Whether a family leaves out the configurations that would hold it twice."""
         self.serial = next(_serials)
@@ -41,6 +43,11 @@ class StoredWeight(ABC):
     @property
     def is_sparse(self) -> bool:
         return self.pattern.kind != "dense"
+
+    @property
+    def rounds_input(self) -> bool:
+        """Whether its product has both operands in eight bits."""
+        return False
 
     @property
     def dtype(self) -> torch.dtype:

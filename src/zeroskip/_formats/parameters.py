@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from zeroskip._formats.base import StoredWeight
 from zeroskip._formats.packing import in_form
+from zeroskip._formats.quantized import QuantizedWeight
 from zeroskip._formats.tensor import UNTUNED, PackedWeight, Tuning, describe, set_data
 from zeroskip._formats.unpacked import Unpacked, refuse_change
-from zeroskip._model.layers import Layer
+from zeroskip._model.layers import Layer, layer_kind
+from zeroskip._model.quantized import attach, detach
 
 
 def packed_weights(module: nn.Module) -> dict[str, PackedWeight]:
@@ -37,6 +39,7 @@ def why_unpackable(layer: Layer) -> str | None:
 
 def pack_layer(layer: Layer, stored: StoredWeight, tuning: Tuning = UNTUNED) -> None:
     module, reshape = layer.module, layer.reshape
+    detach(layer)
     weight = PackedWeight(
         stored,
         description=describe(stored, tuning),
@@ -57,6 +60,8 @@ def unpack_layer(module: nn.Module, attribute: str | None = None) -> None:
     for name, weight in packed_weights(module).items():
         if attribute in (None, name):
             setattr(module, name, nn.Parameter(weight.to_dense(), requires_grad=False))
+            if isinstance(weight.stored, QuantizedWeight):
+                attach(Layer("", module, layer_kind(module) or "experts", name), weight.stored.quantization)
     if packed_weights(module):
         return
     if isinstance(vars(module).get("_apply"), _FreshApply):
@@ -86,7 +91,9 @@ class _FreshApply:
 
 def _repack(old: PackedWeight, dense: Tensor) -> None:
     dense = old.reshape_to.to_weight(dense) if old.reshape_to else dense
-    stored = in_form(dense.t() if old.is_transposed else dense, "sparse" if old.stored.is_sparse else "dense")
+    dense = dense.t() if old.is_transposed else dense
+    rounding = old.stored.quantization.holding(dense) if isinstance(old.stored, QuantizedWeight) else None
+    stored = in_form(dense, "sparse" if old.stored.is_sparse else "dense", rounding)
     stored.saves_memory = old.stored.saves_memory
     set_data(old, old.like(stored))
 

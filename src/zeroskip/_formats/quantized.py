@@ -47,11 +47,19 @@ class QuantizedWeight(StoredWeight):
         self.kind, self.scheme = kind, scheme
         vars(self).update(format=kind.format, part_names=(*kind.part_names, *SCALES))
 
-    @cached_property
+    @property
     def rounded(self) -> StoredWeight:
         """Its dtype is int8 or float8_e4m3fn."""
-        own = {name: self.parts[name] for name in self.kind.part_names}
-        return self.kind(self.shape, self.pattern, own, self.saves_memory)
+        self._rounded.saves_memory = self.saves_memory
+        return self._rounded
+
+    @cached_property
+    def _rounded(self) -> StoredWeight:
+        rounded = self.kind(
+            self.shape, self.pattern, {name: self.parts[name] for name in self.kind.part_names}
+        )
+        rounded.plans = self.plans  # Tuning it outdates these.
+        return rounded
 
     @property
     def quantization(self) -> Quantization:
@@ -86,7 +94,10 @@ class QuantizedWeight(StoredWeight):
             return self
         with torch.inference_mode(False):
             parts = {name: part.to(like.device, copy=copies) for name, part in self.parts.items()}
-        return self.with_parts(parts, like.dtype)
+        moved = self.with_parts(parts, like.dtype)
+        if "input_key" in vars(self):  # Working it out waits for the device.
+            moved.input_key = self.input_key
+        return moved
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (

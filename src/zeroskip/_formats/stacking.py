@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from zeroskip._formats.base import StoredWeight
 from zeroskip._formats.dense import DenseWeight
 from zeroskip._formats.packing import store
+from zeroskip._formats.quantized import QuantizedWeight
 from zeroskip._formats.two_four import TwoFourWeight
 from zeroskip._formats.vector import VectorWeight
 
@@ -64,6 +66,12 @@ def some_rows(weight: StoredWeight, start: int, stop: int) -> StoredWeight:
     """Made once. At 2:4, where a second copy would outweigh the dense weight, it shares the values."""
 
     def build() -> StoredWeight:
+        if isinstance(weight, QuantizedWeight):
+            rounding = replace(weight.quantization, scales=weight.parts["scales"][start:stop])
+            dense = weight.to(torch.float32).to_dense()[start:stop]
+            part = store(dense, None if weight.is_sparse else "dense", rounding).to(weight.dtype)
+            part.saves_memory = weight.saves_memory
+            return part
         pattern = "2:4" if type(weight) is TwoFourWeight else None if weight.is_sparse else "dense"
         part = store(weight.to_dense()[start:stop], pattern)
         own, whole = part.parts["values"], weight.parts["values"][start:stop]

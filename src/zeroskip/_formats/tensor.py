@@ -18,7 +18,7 @@ from zeroskip._formats.patterns import check_weight
 from zeroskip._formats.quantized import SCALES, QuantizedWeight, Scheme
 from zeroskip._formats.unpacked import Unpacked, refuse_change
 from zeroskip._model.reshape import Reshape
-from zeroskip._model.rounding import Quantization, checked_precision
+from zeroskip._model.rounding import Precision, Quantization, checked_precision
 from zeroskip._runtime import subclass
 from zeroskip._runtime.subclass import never_traced, tree_map_only, without_overrides
 
@@ -136,7 +136,7 @@ class PackedWeight(Tensor):
         return str(self.stored.pattern)
 
     @property
-    def precision(self) -> str | None:
+    def precision(self) -> Precision | None:
         """ "int8", "fp8" or "int8-weights", or None if the values are those of its dtype."""
         return self.stored.scheme.precision if isinstance(self.stored, QuantizedWeight) else None
 

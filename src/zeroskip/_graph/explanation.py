@@ -19,7 +19,6 @@ from zeroskip._kernels import DENSE
 from zeroskip._kernels.problem import ACTIVATIONS
 from zeroskip._model.layers import Layer, find_layers
 from zeroskip._ops.dispatch import resolve
-from zeroskip._ops.operation import simplified
 from zeroskip._report import Report, format_bytes, format_microseconds, table
 
 
@@ -163,7 +162,6 @@ def _running_kernel(weight: PackedWeight | None, made: Decision) -> str:
     x, epilogue = made.call.samples(weight.device, weight.dtype if was_cast else made.call.x.dtype)
     operation = made.call.operation
     operation = operation if _fuses(weight, operation.activation) else operation._replace(activation=None)
-    x, epilogue = simplified(operation, x, epilogue)
     return resolve(operation, x, weight.stored, epilogue, weight.description)[2].name
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zeroskip._formats import DenseWeight, Form, StoredWeight
+from zeroskip._formats import DenseWeight, Form, QuantizedWeight, StoredWeight
 from zeroskip._kernels.layout import Quad, Strided
 from zeroskip._model.rounding import LARGEST
 from zeroskip._runtime.gpu import Gpu, gpu_of
@@ -231,6 +231,8 @@ class Family(ABC):
     name: str
     skips_input_zeros: bool = False
     """Whether its speed depends on the input's values. It then runs only where it is named."""
+    unpacks: bool = False
+    """Whether it reads a weight only through `to_matrix`, and so takes any."""
     reach: float = math.inf
     """It should serve inputs of up to this many times the size at which it was timed."""
     unpruned_form: Form = "widened"
@@ -238,6 +240,8 @@ class Family(ABC):
 
     def refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         """Why it cannot serve, in words for the user. None if it can."""
+        if isinstance(weight, QuantizedWeight) and not self.unpacks:
+            return "its weight is in eight bits and its input is not"
         x, w, y = problem.dtype, problem.weight_dtype, problem.output_dtype
         if not self.takes_dtypes(x, w, y):
             return f"it does not mix an input in {x}, a weight in {w} and an output in {y}"

@@ -24,6 +24,11 @@ LARGEST = {torch.int8: 127.0, FP8: 448.0}
 """By eight-bit dtype. A range is scaled to this. Only an input that saturates becomes -128."""
 
 SMALLEST_SCALE = 2.0**-100
+# Holding a rounded weight in bfloat16 changes it by less.
+_MOST_GROWTH = 1.01
+
+UNSCALED = "dynamic unscaled"
+"""The end of the `rounding_key` of a weight that was rounded with no calibration."""
 
 
 def checked_precision(precision: Any) -> Precision:
@@ -57,6 +62,13 @@ class Quantization:
             input_scales = torch.ones(weight.shape[1], device=weight.device)
         largest = (weight.float() * per_weight(input_scales, weight.shape)).abs().flatten(1).amax(1)
         return cls(precision, scale_for(largest, dtype_of(precision)), input_scales, is_static)
+
+    def holding(self, weight: Tensor) -> "Quantization":
+        """On the weight's device, with a new scale for each row that has outgrown its own."""
+        scales, input_scales = self.scales.to(weight.device), self.input_scales.to(weight.device)
+        needed = Quantization.nearest(weight.detach(), self.precision, input_scales).scales
+        scales = torch.where(needed > _MOST_GROWTH * scales, needed, scales)
+        return Quantization(self.precision, scales, input_scales, self.is_static)
 
     def values_of(self, weight: Tensor) -> Tensor:
         """In eight bits, of an [out, in] or [out, in / groups, height, width] weight."""
@@ -106,5 +118,8 @@ def round_input(
 
 def rounding_key(dtype: torch.dtype, input_scales: Tensor, is_static: bool) -> str:
     """Equal where two layers round an input alike, so that they can share the result."""
-    digest = hashlib.sha256(input_scales.cpu().numpy().tobytes()).hexdigest()[:16]
-    return f"{'fp8' if dtype == FP8 else 'int8'} {'static' if is_static else 'dynamic'} {digest}"
+    name, scales = "fp8" if dtype == FP8 else "int8", input_scales.cpu()
+    if not is_static and bool((scales == 1).all()):
+        return f"{name} {UNSCALED}"
+    digest = hashlib.sha256(scales.numpy().tobytes()).hexdigest()[:16]
+    return f"{name} {'static' if is_static else 'dynamic'} {digest}"

@@ -7,19 +7,21 @@ import torch
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import StoredWeight, in_form
+from zeroskip._formats import StoredWeight
+from zeroskip._formats.packing import in_other_form
 from zeroskip._formats.stacking import some_rows
 from zeroskip._formats.tensor import Choice, Description
 from zeroskip._kernels import FAMILIES
-from zeroskip._kernels.problem import Epilogue, Family, Problem
+from zeroskip._kernels.problem import NO_SCALES, Epilogue, Family, Problem
+from zeroskip._ops.lowering import Lowered, lowered
 from zeroskip._ops.operation import (
     Operation,
     allows_tf32,
     check_call,
     describe,
+    output_dtype,
     output_shape,
     output_strides,
-    simplified,
 )
 from zeroskip._ops.tuning import choose
 from zeroskip._runtime.memory import tensor_maker
@@ -42,7 +44,7 @@ def run_eagerly(
     plan = plan_for(operation, x, weight, epilogue, description)
     learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *epilogue[:3]))
     if learns or is_forward_ad():
-        return _WithoutBackward.apply(plan, x, *epilogue[:3])
+        return _WithoutBackward.apply(plan, x, *epilogue)
     return plan(x, epilogue)
 
 
@@ -50,7 +52,7 @@ def plan_for(
     operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue, description: str
 ) -> Plan:
     # The key holds all that `check_call` and the kernels look at, so a hit needs no checks.
-    dtype, (scale, bias, residual, _) = x.dtype, epilogue
+    dtype, (scale, bias, residual, scales) = x.dtype, epilogue
     key = (
         operation,
         description,
@@ -60,6 +62,7 @@ def plan_for(
         bias is not None and (bias.shape, bias.is_contiguous(), bias.dtype, bias.device, bias.is_neg()),
         residual is not None and (residual.shape, residual.stride(), residual.dtype, residual.device),
         residual is not None and (residual.data_ptr() & 15, residual.is_neg()),
+        scales is not NO_SCALES and tuple([None if each is None else each.shape for each in scales]),
     )
     plan = weight.plans.get(key)
     if plan is None:
@@ -70,27 +73,29 @@ def plan_for(
     return plan
 
 
-def choice_for(description: str, x: Tensor) -> Choice:
+def choice_for(description: str, x: Tensor, dtype: torch.dtype | None = None) -> Choice:
     """What the layer was tuned to use for an input of this size."""
     tuning = Description.parse(description).tuning
-    choices = tuning.choices if tuning.holds_for(x.device, x.dtype) else ()
+    choices = tuning.choices if tuning.holds_for(x.device, dtype or x.dtype) else ()
     return next((each for each in choices if each.up_to is None or x.numel() <= each.up_to), Choice())
 
 
 def resolve(
     operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue, description: str
-) -> tuple[Problem, StoredWeight, Family, Any]:
-    """For a checked and simplified call: the form of the weight, the family and the configuration."""
-    kernel, form, _ = Choice(operation.kernel) if operation.kernel else choice_for(description, x)
+) -> tuple[Lowered, Problem, Family, Any]:
+    """For a checked call: what its kernel gets, the family and the configuration."""
+    dtype = operation.float_dtype or x.dtype
+    kernel, form, _ = Choice(operation.kernel) if operation.kernel else choice_for(description, x, dtype)
     own = weight
-    if form is not None or weight.dtype != x.dtype:
-        weight = own.derive(
-            (form, x.dtype), lambda: (in_form(own.to_dense(), form) if form else own).to(x.dtype)
-        )
-    problem = describe(operation, x, weight, epilogue)
+    # Eight-bit values serve any dtype as they are.
+    dtype = own.dtype if own.rounds_input else dtype
+    if form is not None or own.dtype != dtype:
+        weight = own.derive((form, dtype), lambda: (in_other_form(own, form) if form else own).to(dtype))
+    call = lowered(operation, x, weight, epilogue)
+    problem = describe(*call[:4])
     if operation.kernel is None and kernel is not None:
-        kernel = kernel if kernel in FAMILIES and not FAMILIES[kernel].refusal(problem, weight) else None
-    return problem, weight, *choose(problem, weight, kernel)
+        kernel = kernel if kernel in FAMILIES and not FAMILIES[kernel].refusal(problem, call.weight) else None
+    return call, problem, *choose(problem, call.weight, kernel)
 
 
 def _plan(
@@ -99,21 +104,20 @@ def _plan(
     weight = weight if operation.rows is None else some_rows(weight, *operation.rows)
     check_call(operation, x, weight, epilogue)
     shape = output_shape(operation, x, weight.shape)
-    new_output = tensor_maker(shape, output_strides(operation, x, shape), x.dtype, x.device)
+    dtype = output_dtype(operation, x, weight, epilogue)
+    new_output = tensor_maker(shape, output_strides(operation, x, shape), dtype, x.device)
     if 0 in shape or x.is_meta:
         return lambda *_: new_output()
-    simple_x, simple_epilogue = simplified(operation, x, epilogue)
-    problem, weight, family, config = resolve(operation, simple_x, weight, simple_epilogue, description)
-    step = family.prepare(problem, weight, config)
+    with torch.no_grad():
+        call, problem, family, config = resolve(operation, x, weight, epilogue, description)
+    step, operands = family.prepare(problem, call.weight, config), call.operands
 
     def plan(x: Tensor, epilogue: Epilogue) -> Tensor:
         y = new_output()
         step(x, epilogue, y)
         return y
 
-    if all(given is used for given, used in zip((x, *epilogue), (simple_x, *simple_epilogue), strict=True)):
-        return plan
-    return lambda x, epilogue: plan(*simplified(operation, x, epilogue))
+    return plan if operands is None else lambda x, epilogue: plan(*operands(x, epilogue))
 
 
 class _WithoutBackward(torch.autograd.Function):

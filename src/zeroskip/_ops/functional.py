@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, get_args
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,8 +12,10 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight
 from zeroskip._kernels.layout import Layout, layout_of
 from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Epilogue, Pair, Pool
+from zeroskip._model.rounding import LARGEST
 from zeroskip._ops.library import run
 from zeroskip._ops.operation import Operation
+from zeroskip._ops.scaled_calls import Scaling, run_scaled
 
 _INTEGERS: Any = int, Integral  # The second alone takes a microsecond to check.
 _OPTIONAL = type(None), Tensor
@@ -28,16 +31,27 @@ def linear(
     residual: Tensor | None = None,
     activation: str | None = None,
     layout: str | None = None,
+    input_scale: float | Tensor | None = None,
+    output_scale: float | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`activation(F.linear(x, w, bias) + residual)` with a packed weight.
 
     `kernel` forces one family of kernels and raises where it cannot serve. `activation` is "relu", "gelu",
     "gelu_tanh" or "silu". The output has the input's layout, unless `layout` is "standard" or
     "feature_major".
+
+    A weight with a precision rounds a floating input, by each token's largest value or by `input_scale`.
+    An input of int8 or float8_e4m3fn stands for `x * input_scale`. The output has `out_dtype`, which
+    defaults to the input's, or to the weight's for an input of eight bits. An output of eight bits stands
+    for `y * output_scale`.
     """
     _check_types(x, w, bias, residual, kernel)
     operation = Operation(None, _activation(activation), None, _layout(layout), kernel, rows=w.rows)
-    return run(operation, x, w, Epilogue(None, bias, residual))
+    epilogue = Epilogue(None, bias, residual)
+    if input_scale is output_scale is out_dtype is None and x.dtype not in LARGEST:
+        return run(operation, x, w, epilogue)
+    return run_scaled(run, operation, x, w, epilogue, Scaling(input_scale, output_scale, out_dtype))
 
 
 def conv2d(
@@ -54,6 +68,9 @@ def conv2d(
     activation: str | None = None,
     max_pool: int | Sequence[int] | None = None,
     layout: str | None = None,
+    input_scale: float | Tensor | None = None,
+    output_scale: float | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`max_pool(activation(F.conv2d(x, w, bias, ...) + residual))` with a packed weight.
 
@@ -62,7 +79,11 @@ def conv2d(
     """
     _check_types(x, w, bias, residual, kernel)
     operation = Operation(None, _activation(activation), _pool(max_pool), _layout(layout), kernel)
-    return convolve(operation, x, w, Epilogue(None, bias, residual), stride, padding, dilation, groups)
+    epilogue, geometry = Epilogue(None, bias, residual), (stride, padding, dilation, groups)
+    if input_scale is output_scale is out_dtype is None and x.dtype not in LARGEST:
+        return convolve(operation, x, w, epilogue, *geometry)
+    scaling = Scaling(input_scale, output_scale, out_dtype)
+    return run_scaled(lambda *call: convolve(*call, *geometry), operation, x, w, epilogue, scaling)
 
 
 def convolve(
@@ -71,7 +92,7 @@ def convolve(
     """The last arguments are those of `F.conv2d`."""
     if x.ndim == 3:
         residual = None if epilogue.residual is None else epilogue.residual[None]
-        batched = Epilogue(epilogue.scale, epilogue.bias, residual)
+        batched = Epilogue(epilogue.scale, epilogue.bias, residual, epilogue.scales)
         return convolve(operation, x[None], weight, batched, *geometry, **named)[0]
     convolution, (bottom, right) = convolution_of(weight.filter_size, *geometry, **named)
     _, activation, pool, layout, kernel, casts_weight, _, floats = operation

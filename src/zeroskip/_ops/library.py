@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import FORMATS, PackedWeight, StoredWeight
+from zeroskip._formats import PackedWeight, StoredWeight
+from zeroskip._formats.packing import part_names
+from zeroskip._formats.quantized import name_of
 from zeroskip._formats.stacking import stack
 from zeroskip._formats.tensor import Description, stored_from
-from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Epilogue, Pool
+from zeroskip._kernels.problem import NO_EPILOGUE, NO_SCALES, Convolution, Epilogue, Pool, Scales
+from zeroskip._model.rounding import dtype_of
 from zeroskip._ops.dispatch import NO_BACKWARD, plan_for, run_eagerly
 from zeroskip._ops.operation import Operation, output_shape, output_strides
+from zeroskip._ops.rounding import empty_rounded, round_eagerly
 from zeroskip._runtime.subclass import is_traced, run_while_tracing
 
 _library = torch.library.Library("zeroskip", "DEF")
@@ -53,13 +57,18 @@ def _run_traced(operation: Operation, x: Tensor, weights: Sequence[Any], epilogu
     parts = [getattr(weight, name) for weight in weights for name in weight.inner_names]
     # In plain lists, since the compiler passes a named tuple on empty.
     fields = [[*field] if isinstance(field, tuple) else field for field in operation]
+    fields[-1] = operation.float_dtype and name_of(operation.float_dtype)
     settings = _encode(fields, [weight.description for weight in weights])
     tensors = [x, *epilogue[:3]]
     learning = [
         each for each in tensors if torch.is_grad_enabled() and each is not None and each.requires_grad
     ]
     detached = [each.detach() if learning and each is not None else each for each in tensors]
-    y = torch.ops.zeroskip.layer(*detached, parts, settings)
+    scales = list(epilogue.scales)[1:]
+    if any(each is not None for each in scales):
+        y = torch.ops.zeroskip.scaled_layer(*detached, parts, settings, *scales)
+    else:
+        y = torch.ops.zeroskip.layer(*detached, parts, settings)
     for tensor in learning:
         y = _RefusesBackward.apply(y, tensor)
     return y
@@ -86,27 +95,32 @@ def _encode(operation: list[Any], descriptions: list[str]) -> str:
 
 @lru_cache(maxsize=4096)
 def _decode(settings: str) -> tuple[Operation, list[Description], str]:
-    (geometry, activation, pool, *rest, rows, _), described = json.loads(settings)
+    (geometry, activation, pool, *rest, rows, floats), described = json.loads(settings)
     convolution = geometry and Convolution(*map(tuple, geometry[:3]), geometry[3])  # type: ignore[call-arg, arg-type]
     texts = list(map(json.dumps, described))
     operation = Operation(convolution, activation, pool and Pool(*pool), *rest)._replace(
-        rows=rows and tuple(rows)
+        rows=rows and tuple(rows), float_dtype=floats and getattr(torch, floats)
     )
     return operation, list(map(Description.parse, texts)), texts[0]
 
 
-def _layer(x: Tensor, scale: Any, bias: Any, residual: Any, parts: list[Tensor], settings: str) -> Tensor:
+def _layer(
+    x: Tensor, scale: Any, bias: Any, residual: Any, parts: list[Tensor], settings: str, *scales: Any
+) -> Tensor:
     operation, descriptions, text = _decode(settings)
-    count, epilogue = len(FORMATS[descriptions[0].format].part_names), Epilogue(scale, bias, residual)
+    count = len(part_names(descriptions[0].format, descriptions[0].scheme))
+    epilogue = Epilogue(scale, bias, residual, Scales(None, *scales) if scales else NO_SCALES)
     weights = [stored_from(parts[i * count : (i + 1) * count], each) for i, each in enumerate(descriptions)]
     return plan_for(operation, x, _stacked(weights), epilogue, text)(x, epilogue)
 
 
 def _fake_layer(x: Tensor, *rest: Any) -> Tensor:
-    operation, descriptions, _ = _decode(rest[-1])
+    (operation, descriptions, _), scales = _decode(rest[4]), Scales(None, *rest[5:])
     rows = len(range(*operation.rows)) if operation.rows else sum(each.shape[0] for each in descriptions)
     shape = output_shape(operation, x, torch.Size((rows, *descriptions[0].shape[1:])))
-    return x.new_empty_strided(shape, output_strides(operation, x, shape))
+    scheme = descriptions[0].scheme
+    dtype = dtype_of(scheme.precision) if scheme and scales.output is not None else operation.float_dtype
+    return x.new_empty_strided(shape, output_strides(operation, x, shape), dtype=dtype)
 
 
 def _refuse_backward(*_: Any) -> Tensor:
@@ -117,6 +131,18 @@ register(
     "layer(Tensor x, Tensor? scale, Tensor? bias, Tensor? residual, Tensor[] parts, str settings) -> Tensor",
     _layer,
     _fake_layer,
+)
+register(
+    "scaled_layer(Tensor x, Tensor? scale, Tensor? bias, Tensor? residual, Tensor[] parts, str settings, "
+    "Tensor? sample_scales, Tensor? residual_scales, Tensor? output_scales) -> Tensor",
+    _layer,
+    _fake_layer,
+)
+register(
+    "round_input(Tensor x, Tensor scales, ScalarType dtype, bool is_static, str layout, bool is_linear) "
+    "-> (Tensor, Tensor)",
+    round_eagerly,
+    empty_rounded,
 )
 register(
     "refuse_backward(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import StoredWeight
+from zeroskip._formats import QuantizedWeight, StoredWeight
 from zeroskip._kernels.layout import Layout, Strided, layout_of, merged_stride, strides_for
 from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Epilogue, Pool, Problem, convolved_size
+from zeroskip._model.rounding import LARGEST, UNSCALED
 
 
 class Operation(NamedTuple):
@@ -43,6 +44,16 @@ def output_shape(operation: Operation, x: Tensor, weight_shape: torch.Size) -> t
     if operation.pool is not None:
         height, width = operation.pool.output_size(height), operation.pool.output_size(width)
     return x.shape[0], weight_shape[0], height, width
+
+
+def float_dtype(operation: Operation, x: Tensor, weight: StoredWeight) -> torch.dtype:
+    return operation.float_dtype or (weight.dtype if x.dtype in LARGEST else x.dtype)
+
+
+def output_dtype(operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue) -> torch.dtype:
+    return (
+        float_dtype(operation, x, weight) if epilogue.scales.output is None else weight.parts["values"].dtype
+    )
 
 
 def output_strides(operation: Operation, x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -130,12 +141,22 @@ def check_call(
     else:
         _check_convolution(operation, operation.convolution, x, weight)
     unpooled = output_shape(operation._replace(pool=None), x, weight.shape)
-    scale, bias, residual, _ = epilogue
+    scale, bias, residual, scales = epilogue
     dtype = x.dtype if operation.casts_weight else weight.dtype
-    _check_tensor("the input", x, weight, x.shape, (dtype,))
+    inputs, addends = (dtype,), (dtype,)
+    if isinstance(weight, QuantizedWeight) and weight.rounds_input:
+        dtype, own = float_dtype(operation, x, weight), weight.rounded.dtype
+        inputs = (x.dtype if x.is_floating_point() and x.itemsize > 1 else own,)
+        addends = (dtype if scales.residual is None else own,)
+        fits_any = weight.input_key.endswith(UNSCALED)
+        if operation.convolution and len(weight.parts["input_scales"]) != x.shape[1] and not fits_any:
+            raise ZeroskipError(
+                f"the weight was rounded for other groups than {operation.convolution.groups}."
+            )
+    _check_tensor("the input", x, weight, x.shape, inputs)
     _check_tensor("the scale", scale, weight, weight.shape[:1], (torch.float32,))
     _check_tensor("the bias", bias, weight, weight.shape[:1], (dtype, torch.float32))
-    _check_tensor("the residual", residual, weight, unpooled, (dtype,))
+    _check_tensor("the residual", residual, weight, unpooled, addends)
 
 
 def _check_linear(operation: Operation, x: Tensor, weight: StoredWeight) -> None:

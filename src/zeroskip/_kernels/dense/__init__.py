@@ -3,6 +3,7 @@
 It serves every layer on every device. A sparse weight is unpacked anew for each call.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -35,6 +36,7 @@ class LibraryConvolution:
 
 class DenseFamily(Family):
     name = "dense"
+    unpacks = True
 
     def takes_dtypes(self, x: torch.dtype, weight: torch.dtype, y: torch.dtype) -> bool:
         return x == weight if x in LARGEST else x == y
@@ -65,7 +67,7 @@ def _matrix_source(problem: Problem, weight: StoredWeight) -> Callable[[], Tenso
     if isinstance(weight, BitmaskWeight) and can_unpack(problem, weight):
         matrix = prepare_unpacking(weight)
     else:  # A twin, since the weight holds its plans and a cycle would delay freeing it.
-        matrix = type(weight)(weight.shape, weight.pattern, weight.parts).to_matrix
+        matrix = copy.copy(weight).to_matrix
     return matrix if problem.weight_dtype == problem.dtype else lambda: matrix().to(problem.dtype)
 
 

@@ -1,0 +1,96 @@
+"""Turns a call with a quantized weight into what a kernel takes: eight-bit operands and their scales."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeroskip._formats import QuantizedWeight, StoredWeight, VectorWeight, store
+from zeroskip._kernels.layout import Layout, layout_of
+from zeroskip._kernels.problem import Epilogue, Scales
+from zeroskip._model.rounding import LARGEST
+from zeroskip._ops.operation import Operation, float_dtype, simplified
+from zeroskip._ops.rounding import as_scales, round_eagerly, rounding_plan
+
+Operands = Callable[[Tensor, Epilogue], tuple[Tensor, Epilogue]]
+
+
+class Lowered(NamedTuple):
+    """A call as its kernel gets it."""
+
+    operation: Operation
+    x: Tensor
+    weight: StoredWeight
+    epilogue: Epilogue
+    operands: Operands | None = None
+    """Gives the kernel's x and epilogue for any call like this one. None if they are the call's own."""
+
+
+def lowered(operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epilogue) -> Lowered:
+    """For a checked call. It rounds x if that is called for."""
+    given = x, *epilogue
+    x, epilogue = simplified(operation, x, epilogue)
+    is_simple = all(old is new for old, new in zip(given, (x, *epilogue), strict=True))
+    simple: Operands | None = None if is_simple else lambda *own: simplified(operation, *own)
+    if not isinstance(weight, QuantizedWeight):
+        return Lowered(operation, x, weight, epilogue, simple)
+    if not weight.rounds_input:
+        return Lowered(operation, x, _widened(weight), epilogue, simple)
+    scaled = _scaling(operation, x, weight, epilogue.scales)
+    operands: Operands = scaled if is_simple else lambda *own: scaled(*simplified(operation, *own))
+    layout = operation.layout or layout_of(x, is_linear=operation.is_linear)
+    inner = operation._replace(layout=layout, float_dtype=float_dtype(operation, x, weight))
+    x, epilogue = scaled(x, epilogue)
+    return Lowered(inner, x, weight.rounded, epilogue, operands)
+
+
+def layout_for_rounding(weight: QuantizedWeight, x: Tensor, is_linear: bool) -> Layout:
+    """Rounding copies x anyway, so on a GPU it writes the layout that the weight's kernels read."""
+    if not x.is_cuda:
+        return layout_of(x, is_linear=is_linear)
+    if weight.kind is VectorWeight:
+        return "feature_major"
+    return "standard" if is_linear else "channels_last"
+
+
+def _widened(weight: QuantizedWeight) -> StoredWeight:
+    """Kernels for floating point run a copy. Where memory counts, it is unpacked for each call instead."""
+    if weight.saves_memory:
+        return weight
+    return weight.derive("widened", lambda: store(weight.to_dense(), str(weight.pattern)))
+
+
+def _scaling(operation: Operation, x: Tensor, weight: QuantizedWeight, given: Scales) -> Operands:
+    row_scales, input_scales = weight.parts["scales"], weight.parts["input_scales"]
+
+    def with_scales(epilogue: Epilogue, sample: Tensor | None) -> Epilogue:
+        scale, bias, residual, (_, _, of_residual, of_output) = epilogue
+        of_residual = None if of_residual is None else as_scales(of_residual)
+        of_output = None if of_output is None else as_scales(of_output)
+        return Epilogue(scale, bias, residual, Scales(row_scales, sample, of_residual, of_output))
+
+    if not operation.is_linear and len(input_scales) != x.shape[1]:  # `pack` cannot know the groups.
+        input_scales = weight.derive(x.shape[1], lambda: input_scales.new_ones(x.shape[1]))
+    if x.dtype in LARGEST:
+        return lambda x, epilogue: (x, with_scales(epilogue, epilogue.scales.sample))
+    dtype, is_linear = weight.rounded.dtype, operation.is_linear
+    layout = layout_for_rounding(weight, x, is_linear)
+    place = x.shape, x.stride(), x.data_ptr() % 16, x.dtype, x.device
+    rounding = rounding_plan(*place, dtype, weight.scheme.is_static, layout, is_linear)
+
+    def by_own_scales(x: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
+        values, sample = rounding(x, input_scales)
+        return values, with_scales(epilogue, sample)
+
+    def by_given_scales(x: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
+        sample, scales = epilogue.scales.sample, input_scales
+        assert sample is not None
+        if len(sample) == 1:
+            scales = input_scales * sample
+        else:
+            x = x.to(torch.float32) / sample.view((*x.shape[:-1], 1) if is_linear else (-1, 1, 1, 1))
+        values, one_or_nan = round_eagerly(x, scales, dtype, True, layout, is_linear)
+        return values, with_scales(epilogue, one_or_nan.mul_(sample))
+
+    return by_own_scales if given.sample is None else by_given_scales
