@@ -115,7 +115,7 @@ def test_a_layer_that_is_unpacked_for_a_prompt_is_not_for_one_token(monkeypatch)
     x = torch.randn(64, 256).to(model.weight)
     fast = zs.accelerate(model, x, goal="memory")
     assert "unpacked on each call" in zs.explain(fast).layers[0].reason
-    assert choice_for(fast.weight.description, x[:1]).kernel != "dense"
+    assert choice_for(fast.weight.description, x.device, x.dtype, x[0].numel()).kernel != "dense"
     assert_close(fast, model, x[:1])
 
 

@@ -74,7 +74,7 @@ def test_tune_for_keeps_two_forms(monkeypatch, further):
     monkeypatch.setattr(timing, "tune", None)  # An unseen size is not timed.
     for tokens, kernel in ((2, "cpu"), (9, "cpu"), (11, "dense"), (500, "dense")):
         assert_same(fast, model, x := torch.randn(tokens, 32))
-        assert choice_for(fast.weight.description, x).kernel == kernel
+        assert choice_for(fast.weight.description, x.device, x.dtype, x.numel()).kernel == kernel
 
 
 def test_a_size_that_the_chosen_kernel_refuses_still_runs(monkeypatch):

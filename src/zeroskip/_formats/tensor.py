@@ -18,7 +18,7 @@ from zeroskip._formats.patterns import check_weight
 from zeroskip._formats.quantized import SCALES, QuantizedWeight, Scheme
 from zeroskip._formats.unpacked import Unpacked, refuse_change
 from zeroskip._model.reshape import Reshape
-from zeroskip._model.rounding import Precision, Quantization, checked_precision
+from zeroskip._model.rounding import Precision, Quantization, checked_precision, dtype_of
 from zeroskip._runtime import subclass
 from zeroskip._runtime.subclass import never_traced, tree_map_only, without_overrides
 
@@ -196,6 +196,8 @@ class PackedWeight(Tensor):
         # Pickle would write the whole of a stack for each layer that is a view of it.
         parts = {name: getattr(self, name) for name in names}
         parts = {k: v.clone() if v.untyped_storage().nbytes() > v.nbytes else v for k, v in parts.items()}
+        if self.precision == "fp8":  # PyTorch cannot unpickle that dtype.
+            parts["inner_values"] = parts["inner_values"].view(torch.int8)
         return _unpickle, (parts, context, self.stride(), isinstance(self, nn.Parameter))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
@@ -297,6 +299,8 @@ _rebuilt: dict[int, tuple[Any, StoredWeight]] = {}
 
 
 def _unpickle(parts: dict[str, Tensor], context: Any, strides: Any, is_parameter: bool) -> Tensor:
+    if scheme := Description.parse(context[0]).scheme:
+        parts["inner_values"] = parts["inner_values"].view(dtype_of(scheme.precision))
     weight = PackedWeight.__tensor_unflatten__(parts, context, None, strides)
     return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 

@@ -22,7 +22,10 @@ from zeroskip._io.request import Request, describe_example
 from zeroskip._model.agreement import relative_error, repeatable
 from zeroskip._model.batches import Arguments, copied, example_arguments, model_device, model_dtype
 from zeroskip._model.copies import Model, copy_model
+from zeroskip._model.layers import find_layers
 from zeroskip._model.offload import offloaded_tensors
+from zeroskip._model.quantized import detach
+from zeroskip._model.rounding import FP8
 from zeroskip._ops.tuning import expire_disturbed
 from zeroskip._runtime.timer import race
 
@@ -32,6 +35,8 @@ Way = Mode | None
 # Far above rounding, and far below what a wrong graph gives.
 _TOLERANCES = {torch.float16: 0.03, torch.bfloat16: 0.1}
 _TOLERANCE = 0.01
+# A last bit can flip a rounding, and that flips more in the next layer, up to the noise of eight bits itself.
+_ROUNDED_TOLERANCES = {torch.int8: 0.1, FP8: 0.2}
 # How much slower than dense the whole model may measure, and how much a less simple way must gain.
 _NOISE, _LEAST_GAIN = 1.01, 1.02
 
@@ -76,6 +81,13 @@ def _checked_sizes(tune_for: Any) -> list[int | Arguments]:
     return [size if isinstance(size, int) else example_arguments(size) for size in sizes]
 
 
+def _unrounded(model: nn.Module) -> nn.Module:
+    """A twin whose layers do not round, unless they are packed. The maps between them still do."""
+    for layer in find_layers(twin := copy_model(model, share_weights=True)):
+        detach(layer)
+    return twin
+
+
 class _Search:
     """Only copies of `source` are run, so a model that keeps state starts from where it was."""
 
@@ -94,6 +106,7 @@ class _Search:
         # With nothing to time, packed layers stay so.
         self._goal = "memory" if example is None else request.goal
         self._weights = layer_weights(source, saves_memory=request.goal == "memory")
+        self._is_quantized = any(weight.quantization for weight in self._weights.values())
         self._is_on_gpu = model_device(source).type == "cuda"
         self._plans: list[GroupPlan] = []
         self._keep_dense = self._compiles = False
@@ -118,16 +131,20 @@ class _Search:
         return model
 
     def _plan(self, example: Arguments, sizes: Sequence[Any], may_unpack: bool) -> None:
-        calls, self._expected = observe_calls(self._source, feeding(example))
+        # The ops that round would hide the layers.
+        source = _unrounded(self._source) if self._is_quantized else self._source
+        calls, self._expected = observe_calls(source, feeding(example))
+        if self._is_quantized:
+            self._expected = run_example(copy_model(self._source, share_weights=True), feeding(example))
         # An offloaded model swaps its parameters as it runs, which no graph can follow.
         is_offloaded = offloaded_tensors(self._source)
-        graphs = [] if is_offloaded else observe_graphs(self._source, feeding(example), self._dense_capture)
+        graphs = [] if is_offloaded else observe_graphs(source, feeding(example), self._dense_capture)
         self._has_graphs = any(len(each.graph.nodes) for each in graphs)
         self._compiles = self._request.compile and any(
             gains_by_compiling(graph, {node for step in steps for node in step.nodes})
             for graph, steps in graphs
         )
-        others = [s if isinstance(s, int) else observe_calls(self._source, feeding(s))[0] for s in sizes]
+        others = [s if isinstance(s, int) else observe_calls(source, feeding(s))[0] for s in sizes]
         settings = Settings(self._goal, self._compiles, others, may_unpack)
         self._plans = Planner(calls, self._weights, settings).plan(
             groups_to_plan(graphs, calls, self._weights)
@@ -136,6 +153,8 @@ class _Search:
             plan_stacks(self._plans, self._weights)
         dtypes = {model_dtype(self._source), *(call.step.y.dtype for call in calls.values())}
         self._tolerance = max(_TOLERANCES.get(dtype, _TOLERANCE) for dtype in dtypes)  # type: ignore[arg-type]
+        for dtype in filter(None, {weight.eight_bit_dtype for weight in self._weights.values()}):
+            self._tolerance = max(self._tolerance, _ROUNDED_TOLERANCES[dtype])
 
     def _choose_way(self, *, against_dense: bool) -> None:
         ways = self._correct_ways()
@@ -157,7 +176,10 @@ class _Search:
             return
         self._record.dense_microseconds = times[0][-1]
         is_packed = any(not step.is_plain for plan in self._plans for step in plan.steps)
-        if is_packed and not self._keep_dense and any(each[best] > _NOISE * each[-1] for each in times):
+        has_lost = any(each[best] > _NOISE * each[-1] for each in times)
+        if has_lost and self._is_quantized:  # Floating point would give other results, so it cannot stand in.
+            self.note("It is slower than the same model in floating point, so quantizing does not pay here.")
+        elif has_lost and is_packed and not self._keep_dense:
             self.note("The plan with the fastest layers lost to dense as a whole.")
             self._keep_dense, self._capture = True, self._new_capture()
             self._choose_way(against_dense=True)
@@ -220,8 +242,10 @@ class _Search:
         )
         if not dense:
             self._install(model, way)
-        elif way is not None:
-            CapturedForward(model, capture)
+        else:
+            model = _unrounded(model)
+            if way is not None:
+                CapturedForward(model, capture)
 
         def on(example: Arguments) -> Callable[[], Any]:
             args, kwargs = copied(example)

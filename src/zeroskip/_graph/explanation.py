@@ -18,6 +18,7 @@ from zeroskip._html import Bar
 from zeroskip._kernels import DENSE
 from zeroskip._kernels.problem import ACTIVATIONS
 from zeroskip._model.layers import Layer, find_layers
+from zeroskip._model.quantized import quantization_of
 from zeroskip._ops.dispatch import resolve
 from zeroskip._report import Report, format_bytes, format_microseconds, table
 
@@ -41,6 +42,8 @@ class LayerExplanation:
     """Whether it holds its weight without the zeros."""
     bytes: int
     dense_bytes: int
+    precision: str | None = None
+    """"int8", "fp8" or "int8-weights", if it is quantized."""
 
     @property
     def speedup(self) -> float | None:
@@ -151,6 +154,7 @@ def _explain_layer(layer: Layer, is_captured: bool) -> LayerExplanation:
         packed=packed is not None and packed.stored.is_sparse,
         bytes=dense_bytes if packed is None else packed.stored.resident_bytes(),
         dense_bytes=dense_bytes,
+        precision=getattr(quantization_of(layer) if packed is None else packed, "precision", None),
     )
 
 
@@ -159,8 +163,10 @@ def _running_kernel(weight: PackedWeight | None, made: Decision) -> str:
     if weight is None or made.call is None or weight.is_meta:
         return DENSE if weight is None else "any"
     was_cast = made.state[1] != weight.dtype  # If not, the layer may compute in autocast's dtype.
-    x, epilogue = made.call.samples(weight.device, weight.dtype if was_cast else made.call.x.dtype)
+    x, epilogue = made.call.samples(weight.device, weight.dtype if was_cast else made.call.dtype)
     operation = made.call.operation
+    if was_cast and operation.float_dtype:
+        operation = operation._replace(float_dtype=weight.dtype)
     operation = operation if _fuses(weight, operation.activation) else operation._replace(activation=None)
     return resolve(operation, x, weight.stored, epilogue, weight.description)[2].name
 
@@ -174,7 +180,7 @@ def _row(layer: LayerExplanation, longest: float) -> list[str | Bar]:
     short = {"batch_norm": "bn", "residual": "add", "max_pool": "pool"}
     return [
         layer.name or "(the model)",
-        layer.pattern,
+        " ".join(filter(None, (layer.pattern, layer.precision))),
         "" if math.isnan(layer.sparsity) else f"{layer.sparsity:.0%}",
         "" if layer.input_zeros is None else f"{layer.input_zeros:.0%}",
         layer.kernel,

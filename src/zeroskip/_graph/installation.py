@@ -32,8 +32,8 @@ def install(
         weight, own = weights[layer.name], places[layer.name]
         if not keep_dense and any(not plan.is_plain for plan, _ in own):
             _pack(layer, weight, own[0][0], own[0][1] if len({layout for _, layout in own}) == 1 else None)
-        elif not own and goal == "memory" and weight.obstacle is None and weight.sparse is not None:
-            pack_layer(layer, weight.for_running("sparse"))
+        elif not own and _is_packed_untimed(weight, goal):
+            pack_layer(layer, weight.for_running("dense" if weight.sparse is None else "sparse"))
         else:
             unpack_layer(layer.module, layer.attribute)
         decision = _planned(weight, own[0][0], goal, keep_dense) if own else _unplanned(weight, goal)
@@ -76,8 +76,13 @@ def _planned(weight: LayerWeight, plan: StepPlan, goal: str, keep_dense: bool) -
     )
 
 
+def _is_packed_untimed(weight: LayerWeight, goal: str) -> bool:
+    is_wanted = weight.quantization is not None or (goal == "memory" and weight.sparse is not None)
+    return is_wanted and weight.obstacle is None
+
+
 def _unplanned(weight: LayerWeight, goal: str) -> Decision:
-    is_packed = goal == "memory" and weight.obstacle is None and weight.sparse is not None
+    is_packed = _is_packed_untimed(weight, goal)
     if weight.obstacle is None and not weight.layer.has_kernels:
         how = "unpacked on each call" if is_packed else "left as it is"
         return Decision(weight.pattern, DENSE, f"{how}: no sparse kernel runs this kind of layer")

@@ -5,10 +5,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from zeroskip._formats import TwoFourWeight
 from zeroskip._formats.tensor import Choice
 from zeroskip._graph.groups import LayoutGroup, find_groups
 from zeroskip._graph.observation import LayerCall, Subgraph
+from zeroskip._graph.rounded_edges import find_rounded_edges
 from zeroskip._graph.specs import CallSpec
 from zeroskip._graph.steps import Step
 from zeroskip._graph.timing import (
@@ -115,6 +115,10 @@ def groups_to_plan(
         for graph, steps in graphs
         for group in find_groups(graph, [s for s in steps if s.name in eligible])
     ]
+    for graph, steps in graphs:
+        find_rounded_edges(
+            graph, {s: key for s in steps if s.name in eligible and (key := weights[s.name].input_key)}
+        )
     eligible -= {step.name for group in groups for step in group.steps}
     return groups + [
         LayoutGroup(call.step.is_linear, [call.step]) for name, call in calls.items() if name in eligible
@@ -132,11 +136,10 @@ class Planner:
         return [self._plan_group(group) for group in track(groups, "Timing kernels")]
 
     def dense_microseconds(self, step: Step, group: LayoutGroup) -> float:
-        """The dense family's time in the layout that suits it."""
+        """The dense family's time in floating point, in the layout that suits it."""
         prefers_channels_last = group.is_free and not group.is_linear and step.x.device.type == "cuda"
-        trial = Trial(
-            step, self._weights[step.name], step.x.shape, "channels_last" if prefers_channels_last else None
-        )
+        weight = self._weights[step.name].in_floating_point()
+        trial = Trial(step, weight, step.x.shape, "channels_last" if prefers_channels_last else None)
         return trial.time_dense().microseconds
 
     def _plan_group(self, group: LayoutGroup) -> GroupPlan:
@@ -150,7 +153,8 @@ class Planner:
         assert best is not None
         for plan in best.steps:
             if self._settings.times_dense and self._may_run_dense(plan.step):
-                timed = [each.microseconds for each in plan.sizes[0].timings if each[:2] == ("dense", DENSE)]
+                own = [] if self._weights[plan.step.name].quantization else plan.sizes[0].timings
+                timed = [each.microseconds for each in own if each[:2] == ("dense", DENSE)]
                 plan.dense_microseconds = min([self.dense_microseconds(plan.step, group), *timed])
         return best
 
@@ -165,7 +169,7 @@ class Planner:
         if group.steps[0].x.device.type == "cuda":
             weights = [self._weights[step.name].sparse for step in group.steps]
             layouts: list[Layout | None] = ["feature_major", "channels_last"]
-            if all(each is None or isinstance(each, TwoFourWeight) for each in weights):
+            if all(each is None or each.pattern.kind in ("2:4", "V:2:M") for each in weights):
                 layouts.reverse()
             return [*layouts, None] if len(weights) == 1 else layouts
         return [None, "channels_last", "feature_major"]
@@ -215,7 +219,7 @@ class Planner:
         in_own_layouts = layout is None or not (step.inner_x or step.inner_y or step.inner_residual)
         # cuBLAS adds the bias by itself, so a Linear gains nothing from a fused pass that follows it.
         gains_by_fusion = not step.is_linear and bool(step.fused)
-        is_plain = is_dense and in_own_layouts and not gains_by_fusion
+        is_plain = is_dense and in_own_layouts and not gains_by_fusion and weight.quantization is None
         return StepPlan(step, trials[0].call, sizes, is_plain, call.zeros)
 
     def _measure(self, trial: Trial, call: LayerCall) -> Measured:
@@ -231,7 +235,11 @@ class Planner:
         # Long vectors gain nothing from being made longer.
         if not timings or weight.sparse is None or weight.sparse.pattern.rows < 32:
             timings += trial.time_unpruned()
-        dense = self._time_dense(trial)
+        if weight.eight_bit_dtype is None:
+            dense = self._time_dense(trial)
+        else:
+            dense, *slower = sorted(trial.time_unpacked(), key=lambda each: each.microseconds)
+            timings += slower
         timings += trial.time_skipping("dense", call, [*timings, dense])
         fastest = min(timings, key=lambda each: each.microseconds, default=dense)
         wins = fastest.microseconds < MARGIN * dense.microseconds
@@ -243,7 +251,7 @@ class Planner:
         is_merged = self._settings.compiles and step.feeds_other_ops and step.fused
         # Merged or not, an activation costs a CPU as much as a thin conv does.
         is_cpu_conv = step.x.device.type == "cpu" and not step.is_linear
-        if not is_merged or is_cpu_conv or trial.layout == "feature_major":
+        if not is_merged or is_cpu_conv or trial.weight.quantization or trial.layout == "feature_major":
             return dense
         y = step.nodes[0].meta["spec"]
         bias = step.bias if step.is_linear else None
@@ -277,7 +285,7 @@ class Planner:
                 self._held[key] = trial.held_bytes(timing) / packed.nbytes
             return self._held[key] * packed.nbytes
 
-        dense_bytes = packed.shape.numel() * packed.dtype.itemsize
+        dense_bytes = packed.shape.numel() * packed.parts["values"].itemsize
         for limit in (_OVER_PACKED * packed.nbytes, _SHARE_OF_DENSE * dense_bytes):
             for timing in sorted(timings, key=lambda each: each.microseconds):
                 if held_bytes(timing) <= limit + _SMALL_BYTES:

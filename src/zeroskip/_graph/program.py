@@ -19,7 +19,7 @@ from zeroskip._progress import track
 from zeroskip._runtime.dynamo import compile_with_inductor, is_module_state, memory_of, value_of
 from zeroskip._runtime.subclass import tree_leaves
 
-_LIBRARY_CALLS = ("linear", "conv2d", "matmul", "bmm", "addmm", "scaled_dot_product_attention")
+_LIBRARY_CALLS = ("linear", "conv2d", "matmul", "bmm", "addmm", "round_map", "scaled_dot_product_attention")
 # For an op between the layers: its fixed microseconds, and the bytes that memory moves in one. Then the
 # microseconds of such ops from which Inductor is worth the up to a minute that it takes.
 _GLUE = {"cuda": (2.0, 3e6, 20.0), "cpu": (1.0, 1e4, 300.0)}

@@ -10,10 +10,12 @@ from torch.fx import Graph, GraphModule, Node
 
 from zeroskip._formats import PackedWeight
 from zeroskip._formats.stacking import can_stack
-from zeroskip._formats.tensor import UNTUNED, Tuning
+from zeroskip._formats.tensor import UNTUNED, Description, Tuning
 from zeroskip._graph import vocabulary
 from zeroskip._graph.attention import fuse_attention
 from zeroskip._graph.groups import LayoutGroup, find_groups, growing_concatenations
+from zeroskip._graph.rounded_edges import find_rounded_edges
+from zeroskip._graph.rounded_operands import RoundedOperands
 from zeroskip._graph.simplification import is_rewritable, replace_nodes, simplified
 from zeroskip._graph.steps import Step, find_steps
 from zeroskip._kernels import DENSE
@@ -21,7 +23,7 @@ from zeroskip._kernels.layout import Layout
 from zeroskip._ops import Operation, to_layout
 from zeroskip._ops.batch_norm import norm_terms, scale_and_shift
 from zeroskip._ops.feature_maps import concatenate, concatenate_growing, new_state, spatial_mean
-from zeroskip._ops.fused import fused_layer, stacked_layers
+from zeroskip._ops.fused import eight_bit_layer, fused_layer, stacked_layers
 from zeroskip._ops.layer_norm import layer_norm
 from zeroskip._runtime.dynamo import value_of
 
@@ -47,14 +49,16 @@ def rewrite(graph: Graph) -> None:
     """In place, on a simplified graph."""
     steps = packed_steps(graph)
     groups = {group: layout for group in find_groups(graph, steps) if (layout := _layout_of(group))}
-    rewriter = _Rewriter(graph)
+    rewriter = _Rewriter(graph, steps)
     for group, layout in groups.items():
         rewriter.convert_at_borders(group, layout)
     for group, layout in groups.items():
         rewriter.keep_layout(group, layout)
     layouts = {step: layout for group, layout in groups.items() for step in group.steps}
-    for step in rewriter.stack_siblings(steps):
+    rewriter.rounded.replace_maps(layouts)
+    for step in sorted(rewriter.stack_siblings(steps), key=lambda step: step.runs_at):
         rewriter.fuse(step, layouts.get(step))
+    rewriter.rounded.drop_unused(graph)
     rewriter.compute_terms()
     fuse_attention(graph)
 
@@ -71,8 +75,12 @@ def _layout_of(group: LayoutGroup) -> Any:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, steps: list[Step]) -> None:
         self._graph = graph
+        self._keys = {
+            s: key for s in steps if (key := Description.parse(value_of(s.weight[0]).description).input_key)
+        }
+        self.rounded = RoundedOperands(self._keys, find_rounded_edges(graph, self._keys), self._call)
         self._norms: list[tuple[list[Any], float, Node, Node]] = []
 
     def convert_at_borders(self, group: LayoutGroup, layout: Layout) -> None:
@@ -142,11 +150,16 @@ class _Rewriter:
         weight = value_of(step.weight[0])
         wanted = layout if layout and step.inner_y else step.y.layout(step.is_linear)
         operation = Operation(step.convolution, step.activation, step.pool, wanted, casts_weight=True)
-        kernels = {choice.kernel for choice in _tuning_of(step).choices}
-        is_library = kernels <= {DENSE} and not weight.stored.is_sparse and layout != "feature_major"
         terms = (None, step.bias_node) if step.norm is None else self._terms(step.norm, step.bias_node)
-        function = fused_layer(operation, step.y.dtype, is_library)
-        operands = step.input_node, step.weight[0], *terms, step.residual_node
+        if step in self._keys:
+            function = eight_bit_layer(operation._replace(casts_weight=False, float_dtype=step.y.dtype))
+            x, *scales = self.rounded.of(step)
+        else:
+            kernels = {choice.kernel for choice in _tuning_of(step).choices}
+            is_plain = not weight.stored.is_sparse and weight.precision is None
+            is_library = kernels <= {DENSE} and is_plain and layout != "feature_major"
+            function, x, scales = fused_layer(operation, step.y.dtype, is_library), step.input_node, []
+        operands = x, step.weight[0], *terms, step.residual_node, *scales
         self._replace(step.nodes, function, *operands, at=step.addition)
 
     def compute_terms(self) -> None:

@@ -1,5 +1,6 @@
 """One rank's share of a packed Linear, for tensor parallelism."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import in_form
+from zeroskip._formats import QuantizedWeight, in_form
 from zeroskip._formats.parameters import pack_layer, packed_weight, why_unpackable
 from zeroskip._model.layers import Layer, layer_kind
+from zeroskip._model.quantized import quantization_of
+from zeroskip._model.rounding import Quantization
 from zeroskip._ops.dispatch import NO_BACKWARD
 
 
@@ -77,41 +80,48 @@ def shard(module: nn.Module, group: Any, dim: int, gather: bool) -> nn.Module:
     if rank < 0:
         raise ZeroskipError("this process is not in the group. Call shard only on the group's own ranks.")
     own = packed_weight(layer)
-    packed = in_form(layer.weight, "sparse") if own is None else own.stored
+    packed = in_form(layer.weight, "sparse", quantization_of(layer)) if own is None else own.stored
     weight, bias = packed.to_dense(), layer.bias
+    rounding = packed.quantization if isinstance(packed, QuantizedWeight) else None
     if dim == 0 and gather and packed.pattern.kind == "shuffled":
-        return _split_by_vectors(weight, bias, packed.parts["rows"].long(), group)
+        return _split_by_vectors(weight, bias, packed.parts["rows"].long(), group, rounding)
     if weight.shape[dim] % ranks:
         raise ZeroskipError(
             f"{ranks} ranks do not divide the {weight.shape[dim]} {('output', 'input')[dim]} features."
         )
     size = weight.shape[dim] // ranks
-    part = weight.narrow(dim, rank * size, size)
+    share = slice(rank * size, (rank + 1) * size)
     if dim == 1:
-        return ColumnShard(
-            _linear(part, None), group, rank * size, size, None if bias is None else bias.clone()
-        )
+        rounding = rounding and replace(rounding, input_scales=rounding.input_scales[share])
+        local = _linear(weight[:, share], None, rounding)
+        return ColumnShard(local, group, rank * size, size, None if bias is None else bias.clone())
+    rounding = rounding and replace(rounding, scales=rounding.scales[share])
     return RowShard(
-        _linear(part, None if bias is None else bias.narrow(0, rank * size, size)), group, gather, None
+        _linear(weight[share], None if bias is None else bias[share], rounding), group, gather, None
     )
 
 
-def _split_by_vectors(weight: Tensor, bias: Tensor | None, vectors: Tensor, group: Any) -> RowShard:
+def _split_by_vectors(
+    weight: Tensor, bias: Tensor | None, vectors: Tensor, group: Any, rounding: Quantization | None
+) -> RowShard:
     """Adjacent rows would cut through every vector, so whole vectors are dealt out, the longest first."""
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     vectors = F.pad(vectors, (0, 0, 0, -len(vectors) % ranks), value=-1)
     rows = vectors.unflatten(0, (-1, ranks)).transpose(0, 1).flatten(1)
     places = rows.flatten().argsort()[-len(weight) :]
     own = rows[rank]
-    local = _linear(weight[own].masked_fill_(own[:, None] < 0, 0), None if bias is None else bias[own])
+    rounding = rounding and replace(rounding, scales=rounding.scales[own])
+    local = _linear(
+        weight[own].masked_fill_(own[:, None] < 0, 0), None if bias is None else bias[own], rounding
+    )
     return RowShard(local, group, True, places)
 
 
-def _linear(weight: Tensor, bias: Tensor | None) -> nn.Module:
+def _linear(weight: Tensor, bias: Tensor | None, rounding: Quantization | None) -> nn.Module:
     local = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     if bias is not None:
         local.bias = nn.Parameter(bias.clone(), requires_grad=False)
-    pack_layer(Layer("", local, "linear"), in_form(weight, "sparse"))
+    pack_layer(Layer("", local, "linear"), in_form(weight, "sparse", rounding))
     return local
 
 

@@ -20,7 +20,13 @@ def plan_stacks(plans: Sequence[GroupPlan], weights: Mapping[str, LayerWeight]) 
         is_sparse = weights[plan.step.name].sparse is not None
         # Dense layers gain only where a launch has to fill a GPU.
         may_gain = is_sparse or plan.step.x.device.type == "cuda"
-        if plan.step.nodes and may_stack(plan.step) and may_gain and _one_token(plan):
+        if (
+            plan.step.nodes
+            and may_stack(plan.step)
+            and may_gain
+            and weights[plan.step.name].quantization is None
+            and _one_token(plan)
+        ):
             readers[plan.step.input_node, is_sparse].append(plan)
     for siblings in readers.values():
         siblings.sort(key=lambda each: each.step.nodes[0])

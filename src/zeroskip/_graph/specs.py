@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from zeroskip._kernels.layout import Layout, layout_of, strides_for
-from zeroskip._kernels.problem import Epilogue
+from zeroskip._kernels.problem import Epilogue, Scales
+from zeroskip._model.rounding import LARGEST, in_eight_bits
 from zeroskip._ops import Operation
 from zeroskip._runtime.dynamo import size_when_traced
 
@@ -36,6 +37,10 @@ class Spec:
     def is_one_token(self) -> bool:
         return math.prod(self.shape[:-1]) == 1
 
+    @property
+    def _span(self) -> int:
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
     def transposed(self) -> "Spec":
         """With its first two axes swapped."""
         shape, strides = ((*each[1::-1], *each[2:]) for each in (self.shape, self.strides))
@@ -60,9 +65,11 @@ class Spec:
 
     def sample(self, dtype: torch.dtype, zeros: float = 0.0) -> Tensor:
         """Random values, of which a share are zero."""
-        span = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        if dtype in LARGEST:
+            memory = replace(self, shape=(self._span,), strides=(1,)).sample(torch.float32, zeros)
+            return in_eight_bits(64 * memory, dtype).as_strided(self.shape, self.strides)
         generator = torch.Generator(self.device).manual_seed(0)
-        memory = torch.empty(span, dtype=dtype, device=self.device).uniform_(-1, 1, generator=generator)
+        memory = torch.empty(self._span, dtype=dtype, device=self.device).uniform_(-1, 1, generator=generator)
         if zeros:
             memory.sub_(2 * zeros - 1).relu_()
         return memory.as_strided(self.shape, self.strides)
@@ -74,15 +81,23 @@ class CallSpec(NamedTuple):
     operation: Operation
     x: Spec
     epilogue: tuple[Spec | None, ...]
+    scales: tuple[int, ...] = (0, 0, 0, 0)
+    """The length of each of `Scales`, or 0."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.operation.float_dtype or self.x.dtype
 
     def samples(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Epilogue]:
-        """What had x's dtype takes this one. A scale stays float32."""
+        """What had the call's dtype takes this one. A scale stays float32."""
 
         def sample(spec: Spec | None, is_scale: bool = False) -> Any:
-            follows = spec is not None and spec.dtype == self.x.dtype and not is_scale
+            follows = spec is not None and spec.dtype == self.dtype and not is_scale
             return spec and replace(spec, device=device).sample(dtype if follows else spec.dtype)
 
         scale, bias, residual = self.epilogue
-        return sample(self.x), Epilogue(
-            sample(scale, True), sample(bias, scale is not None), sample(residual)
+        ones = (
+            torch.ones(size, dtype=torch.float32, device=device) if size else None for size in self.scales
         )
+        terms = sample(scale, True), sample(bias, scale is not None), sample(residual)
+        return sample(self.x), Epilogue(*terms, Scales(*ones))

@@ -36,6 +36,16 @@ class Step:
     inner_residual: bool = False
     inner_y: bool = False
     """An inner tensor has the layout of the step's group, and any other has the dense model's."""
+    rounded_x: bool = False
+    """Whether x arrives in eight bits."""
+    residual_scales: Node | None = None
+    output_scales: Node | None = None
+    """Where that tensor has eight bits: the graph's input that holds its scales."""
+
+    @property
+    def runs_at(self) -> Node:
+        """With a residual, the layer waits for it."""
+        return self.addition or self.nodes[0]
 
     @property
     def is_linear(self) -> bool:
@@ -48,6 +58,7 @@ class Step:
             self.residual and "residual",
             self.activation,
             self.pool and "max_pool",
+            self.output_scales and "round",
         )
         return tuple(str(part) for part in parts if part)
 

@@ -20,6 +20,7 @@ from zeroskip._kernels import DENSE, FAMILIES
 from zeroskip._kernels.layout import Layout
 from zeroskip._kernels.problem import Epilogue, Problem
 from zeroskip._ops import Operation, refusals, run, to_layout, tune
+from zeroskip._ops.lowering import lowered
 from zeroskip._ops.operation import describe, output_shape, simplified
 from zeroskip._runtime.timer import timed
 
@@ -69,7 +70,17 @@ class Trial:
         shape = output_shape(operation._replace(pool=None), torch.empty(x.shape, device="meta"), weight_shape)
         inner = self.layout if step.inner_residual else None
         residual = step.residual and step.residual.resized(shape, inner, step.is_linear)
-        return CallSpec(operation, x, (term, term, residual) if step.norm else (None, bias, residual))
+        terms = (term, term) if step.norm else (None, bias)
+        if (own := self.weight.eight_bit_dtype) is None:
+            return CallSpec(operation, x, (*terms, residual))
+        x = replace(x, dtype=own) if step.rounded_x else x
+        residual = replace(residual, dtype=own) if residual and step.residual_scales else residual
+        samples = math.prod(x.shape[:-1]) if step.is_linear else x.shape[0]
+        of_residual, of_output = (
+            weight_shape[0] * bool(each) for each in (step.residual_scales, step.output_scales)
+        )
+        scales = 0, samples * (step.rounded_x and not of_output), of_residual, of_output
+        return CallSpec(operation._replace(float_dtype=dtype), x, (*terms, residual), scales)
 
     @cached_property
     def _tensors(self) -> tuple[Tensor, Epilogue]:
@@ -93,9 +104,16 @@ class Trial:
     def time_dense(self) -> Timing:
         return Timing("dense", DENSE, self.time(self.packed("dense"), DENSE))
 
+    def time_unpacked(self) -> list[Timing]:
+        """Every kernel for a dense weight in eight bits. The library's convs, which widen it, come last."""
+        packed = self.packed("dense")
+        able = [name for name, reason in self.refusals(packed).items() if reason is None]
+        kernels = [name for name in able if name != DENSE or self._problem(packed).is_pointwise] or [DENSE]
+        return [Timing("dense", kernel, self.time(packed, kernel)) for kernel in kernels]
+
     def time_skipping(self, form: Form, call: LayerCall, rivals: Sequence[Timing]) -> list[Timing]:
         """The kernels that skip the zeros in this call's input, where they have a chance against `rivals`."""
-        if self.step.x.device.type != "cuda" or call.zeros < MANY_ZEROS:
+        if self.step.x.device.type != "cuda" or self.weight.quantization or call.zeros < MANY_ZEROS:
             return []
         packed, best = self.packed(form), min((each.microseconds for each in rivals), default=math.inf)
         problem = self._problem(packed)
@@ -109,19 +127,22 @@ class Trial:
 
     def time_unpruned(self) -> list[Timing]:
         """Kernels that skip nothing here, but fuse everything and read layouts that PyTorch would copy."""
-        if self.step.is_linear:
+        is_rounded = self.weight.eight_bit_dtype is not None
+        if self.step.is_linear and not is_rounded:
             return []
         filters, channels, *taps = self.weight.layer.weight.shape
         is_thin = taps == [1, 1] and min(filters, channels) <= _THIN and self.layout == "channels_last"
         is_on_cpu = self.step.x.device.type == "cpu"
-        may_widen = (is_thin or not self.weight.sparse) if is_on_cpu else self.layout == "feature_major"
+        may_widen = (
+            (is_thin or is_rounded or not self.weight.sparse) if is_on_cpu else self.layout == "feature_major"
+        )
         problem = self._problem(self.packed("sparse" if self.weight.sparse else "dense"))
         return [
             Timing(form, name, self.time(packed, name))
             for name, family in FAMILIES.items()
-            if ((form := family.unpruned_form) == "dense" or may_widen)
+            if (not is_rounded if (form := family.unpruned_form) == "dense" else may_widen)
             and family.gains_on_unpruned(problem)
-            and not family.refusal(problem, packed := self.packed(form))
+            and not self.refusals(packed := self.packed(form))[name]
         ]
 
     def held_bytes(self, timing: Timing) -> int:
@@ -131,7 +152,7 @@ class Trial:
         return packed.resident_bytes()
 
     def _problem(self, packed: StoredWeight) -> Problem:
-        return describe(self.call.operation, self._tensors[0], packed, self._tensors[1])
+        return describe(*lowered(self.call.operation, self._tensors[0], packed, self._tensors[1])[:4])
 
     def _input_like(self, call: LayerCall) -> Tensor:
         """The call's own values. At another size only its share of zeros is kept."""

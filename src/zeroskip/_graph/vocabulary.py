@@ -12,7 +12,7 @@ from zeroskip._model.operations import ELEMENTWISE
 
 # These keep to PyTorch's conventions, so a name tells whether a function changes its arguments.
 _KNOWN_MODULES = {
-    *("torch", "torch.functional", "torch.nn.functional", "torch._ops.aten"),
+    *("torch", "torch.functional", "torch.nn.functional", "torch._ops.aten", "torch._ops.zeroskip"),
     *("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special"),
     *("_operator", "builtins", "math"),
 }
@@ -191,7 +191,14 @@ def _square(value: Any) -> int | None:
 
 
 def is_elementwise(node: Node) -> bool:
-    return name_of(node) in ELEMENTWISE and "out" not in node.kwargs
+    return (name_of(node) in ELEMENTWISE and "out" not in node.kwargs) or map_key(node) is not None
+
+
+def map_key(node: Node) -> str | None:
+    """The `rounding_key`, if the node is where a quantized model rounds a feature map."""
+    if name_of(node) != "round_map" or len(node.args) != 3 or len(getattr(spec_of(node), "shape", ())) != 4:
+        return None
+    return str(node.args[2]) if getattr(node.args[1], "op", None) == "placeholder" else None
 
 
 def is_pool(node: Node) -> bool:
@@ -219,6 +226,10 @@ def is_channel_concatenation(node: Node) -> bool:
     maps = input_of(node)
     kinds = {(len(spec.shape), spec.dtype) if (spec := spec_of(each)) else None for each in maps or [None]}
     return len(kinds) == 1 and None not in kinds
+
+
+def reads_only_shape(node: Node) -> bool:
+    return reads_only_metadata(node) and node.args[1:] != ("dtype",)
 
 
 def reads_only_metadata(node: Node) -> bool:

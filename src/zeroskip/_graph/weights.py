@@ -4,13 +4,17 @@ import copy
 import math
 from functools import cached_property
 
+import torch
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import Form, PackedWeight, StoredWeight, in_form
+from zeroskip._formats import Form, PackedWeight, QuantizedWeight, StoredWeight, in_form
+from zeroskip._formats.packing import in_other_form
 from zeroskip._formats.parameters import packed_weight, why_unpackable
 from zeroskip._model.layers import Layer, find_layers, tied_weights
 from zeroskip._model.offload import offloaded_tensors
+from zeroskip._model.quantized import quantization_of
+from zeroskip._model.rounding import dtype_of, rounding_key
 
 
 class LayerWeight:
@@ -22,16 +26,36 @@ class LayerWeight:
         self.obstacle = obstacle
         """Why the layer must stay as it is, or None."""
         self.kept: dict[Form, StoredWeight] = {}
+        own = getattr(packed_weight(layer), "stored", None)
+        self.quantization = own.quantization if isinstance(own, QuantizedWeight) else quantization_of(layer)
+
+    @property
+    def eight_bit_dtype(self) -> torch.dtype | None:
+        """Of its input, if it rounds that."""
+        rounding = self.quantization
+        return (
+            None if rounding is None or rounding.precision == "int8-weights" else dtype_of(rounding.precision)
+        )
+
+    @cached_property
+    def input_key(self) -> str | None:
+        rounding, dtype = self.quantization, self.eight_bit_dtype
+        return rounding_key(dtype, rounding.input_scales, rounding.is_static) if rounding and dtype else None
+
+    def in_floating_point(self) -> "LayerWeight":
+        twin = LayerWeight(self.layer, self.obstacle)
+        twin.quantization = None
+        return twin
 
     @cached_property
     def sparse(self) -> StoredWeight | None:
         """None where too little of the weight is zero."""
         if (own := packed_weight(self.layer)) is not None:
-            return own.stored
+            return own.stored if own.stored.is_sparse or self.quantization is None else None
         weight = self.layer.weight
         if type(weight) is not Tensor or not weight.is_floating_point() or not self.sparsity > 0:
             return None
-        packed = in_form(weight, "sparse")
+        packed = in_form(weight, "sparse", self.quantization)
         return packed if packed.is_sparse else None
 
     @cached_property
@@ -47,9 +71,14 @@ class LayerWeight:
         if form == "sparse":
             assert self.sparse is not None
             packed = copy.copy(self.sparse)
-            packed.saves_memory = self._saves_memory
-            return packed
-        return in_form(self.layer.weight.to_dense(), form)
+        elif self.quantization is None:
+            return in_form(self.layer.weight.to_dense(), form)
+        elif (own := packed_weight(self.layer)) is not None:
+            packed = in_other_form(own.stored, form)
+        else:
+            packed = in_form(self.layer.weight, form, self.quantization)
+        packed.saves_memory = self._saves_memory
+        return packed
 
     def for_running(self, form: Form) -> StoredWeight:
         if form not in self.kept:

@@ -116,6 +116,14 @@ def round_input(
     return in_eight_bits(scaled if is_static else scaled / sample_scales, dtype), sample_scales.flatten()
 
 
+def key_dtype(key: str) -> torch.dtype:
+    return FP8 if key.startswith("fp8") else torch.int8
+
+
+def is_static_key(key: str) -> bool:
+    return " static " in key
+
+
 def rounding_key(dtype: torch.dtype, input_scales: Tensor, is_static: bool) -> str:
     """Equal where two layers round an input alike, so that they can share the result."""
     name, scales = "fp8" if dtype == FP8 else "int8", input_scales.cpu()

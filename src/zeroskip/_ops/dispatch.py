@@ -73,11 +73,11 @@ def plan_for(
     return plan
 
 
-def choice_for(description: str, x: Tensor, dtype: torch.dtype | None = None) -> Choice:
+def choice_for(description: str, device: torch.device, dtype: torch.dtype, elements: int) -> Choice:
     """What the layer was tuned to use for an input of this size."""
     tuning = Description.parse(description).tuning
-    choices = tuning.choices if tuning.holds_for(x.device, dtype or x.dtype) else ()
-    return next((each for each in choices if each.up_to is None or x.numel() <= each.up_to), Choice())
+    choices = tuning.choices if tuning.holds_for(device, dtype) else ()
+    return next((each for each in choices if each.up_to is None or elements <= each.up_to), Choice())
 
 
 def resolve(
@@ -85,7 +85,9 @@ def resolve(
 ) -> tuple[Lowered, Problem, Family, Any]:
     """For a checked call: what its kernel gets, the family and the configuration."""
     dtype = operation.float_dtype or x.dtype
-    kernel, form, _ = Choice(operation.kernel) if operation.kernel else choice_for(description, x, dtype)
+    kernel, form, _ = (
+        Choice(operation.kernel) if operation.kernel else choice_for(description, x.device, dtype, x.numel())
+    )
     own = weight
     # Eight-bit values serve any dtype as they are.
     dtype = own.dtype if own.rounds_input else dtype

@@ -8,11 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import PackedWeight
-from zeroskip._kernels.problem import Convolution, Epilogue
+from zeroskip._kernels.layout import Layout
+from zeroskip._kernels.problem import Convolution, Epilogue, Scales
+from zeroskip._model.rounding import round_input
 from zeroskip._ops.conversion import to_layout
 from zeroskip._ops.dispatch import plan_for
 from zeroskip._ops.library import run, run_stacked
 from zeroskip._ops.operation import Operation, activate, simplified
+from zeroskip._ops.rounding import round_eagerly
+from zeroskip._runtime.gpu import gpu_of
 from zeroskip._runtime.subclass import is_traced
 
 _STACK = Operation(layout="standard", casts_weight=True)
@@ -35,6 +39,52 @@ def fused_layer(operation: Operation, dtype: torch.dtype, is_library: bool) -> C
         return run(operation, x, weight, epilogue)
 
     return layer
+
+
+def eight_bit_layer(operation: Operation) -> Callable[..., Tensor]:
+    """x has eight bits already. The output's scales may be given as the weight that will read it."""
+    dtype = operation.float_dtype
+
+    def layer(x: Tensor, weight: PackedWeight, scale: Any, bias: Any, residual: Any, *scales: Any) -> Tensor:
+        if bias is not None and bias.dtype is not dtype:
+            bias = bias.float()
+        sample, of_residual, of_output = scales
+        epilogue = Epilogue(scale, bias, residual, Scales(None, sample, of_residual, _scales_in(of_output)))
+        if not is_traced(x):
+            return plan_for(operation, x, weight.stored, epilogue, weight.description)(x, epilogue)
+        x, epilogue = simplified(operation, x, epilogue)
+        return run(operation, x, weight, epilogue)
+
+    return layer
+
+
+def input_rounding(
+    dtype: torch.dtype, is_static: bool, layout: Layout, is_linear: bool
+) -> Callable[..., Any]:
+    settings = dtype, is_static, layout, is_linear
+
+    def rounding(x: Tensor, scales: Any) -> tuple[Tensor, Tensor]:
+        scales = _scales_in(scales)
+        if not is_linear and len(scales) != x.shape[1]:  # `pack` cannot know the groups.
+            scales = scales.repeat(x.shape[1] // len(scales))
+        if not is_traced(x):
+            return round_eagerly(x, scales, *settings)
+        gpu = gpu_of(x.device)
+        if is_linear and layout == "standard" and gpu and (dtype == torch.int8 or gpu.capability >= (8, 9)):
+            # A compiler fuses this into the norm or the activation that makes x.
+            values, sample = round_input(x, scales, dtype, is_static=is_static, is_linear=True)
+            return values.contiguous(), sample
+        return torch.ops.zeroskip.round_input(x, scales, *settings)
+
+    return rounding
+
+
+def nan_flags(sample_scales: Tensor) -> Tensor:
+    return sample_scales * 0 + 1
+
+
+def _scales_in(holder: Any) -> Any:
+    return holder.inner_input_scales if hasattr(holder, "inner_names") else holder
 
 
 def stacked_layers(x: Tensor, weights: Sequence[PackedWeight], dtype: torch.dtype) -> Sequence[Tensor]:

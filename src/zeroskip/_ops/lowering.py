@@ -45,11 +45,11 @@ def lowered(operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epi
     return Lowered(inner, x, weight.rounded, epilogue, operands)
 
 
-def layout_for_rounding(weight: QuantizedWeight, x: Tensor, is_linear: bool) -> Layout:
+def layout_for_rounding(device: torch.device, own: Layout, has_vectors: bool, is_linear: bool) -> Layout:
     """Rounding copies x anyway, so on a GPU it writes the layout that the weight's kernels read."""
-    if not x.is_cuda:
-        return layout_of(x, is_linear=is_linear)
-    if weight.kind is VectorWeight:
+    if device.type != "cuda":
+        return own
+    if has_vectors:
         return "feature_major"
     return "standard" if is_linear else "channels_last"
 
@@ -75,7 +75,9 @@ def _scaling(operation: Operation, x: Tensor, weight: QuantizedWeight, given: Sc
     if x.dtype in LARGEST:
         return lambda x, epilogue: (x, with_scales(epilogue, epilogue.scales.sample))
     dtype, is_linear = weight.rounded.dtype, operation.is_linear
-    layout = layout_for_rounding(weight, x, is_linear)
+    layout = layout_for_rounding(
+        x.device, layout_of(x, is_linear=is_linear), weight.kind is VectorWeight, is_linear
+    )
     place = x.shape, x.stride(), x.data_ptr() % 16, x.dtype, x.device
     rounding = rounding_plan(*place, dtype, weight.scheme.is_static, layout, is_linear)
 
