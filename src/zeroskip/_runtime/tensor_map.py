@@ -44,15 +44,17 @@ def window_map(
     last: Sequence[int],
     steps: Sequence[int],
     pixels: int,
+    row_bytes: int,
 ) -> TensorMap:
-    """Copies 64 channels of `pixels` successive window corners of a (channel, column, row, sample) tensor.
+    """Copies `row_bytes` at `pixels` successive window corners of a (channel, column, row, sample) tensor.
 
     In (column, row), corners go by `steps` from `first` to `last`, which counts from the image's last pixel.
     """
     from cuda.bindings import driver
 
-    shape = list(first), list(last), 64, pixels, [driver.cuuint32_t(step) for step in (1, *steps, 1)]
-    return _map(driver.cuTensorMapEncodeIm2col, device, extent, shape, 128)
+    channels = row_bytes // extent.element_bytes
+    shape = list(first), list(last), channels, pixels, [driver.cuuint32_t(step) for step in (1, *steps, 1)]
+    return _map(driver.cuTensorMapEncodeIm2col, device, extent, shape, row_bytes)
 
 
 def _map(encode: Any, device: torch.device, extent: Extent, shape: Sequence[Any], swizzle: int) -> TensorMap:

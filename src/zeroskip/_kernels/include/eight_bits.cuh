@@ -49,11 +49,9 @@ template <int TYPE>
 INLINE float4 from_bytes(u32 bytes) {
   float4 wide;
   if constexpr (TYPE == INT8) {
-    // The compiler's own conversion of a byte goes through the slow special-function unit.
+    // A byte becomes the end of the mantissa of 2^23. That costs less than any conversion instruction.
     auto widened = [&](u32 place) {
-      int whole;
-      asm("prmt.b32 %0, %1, 0, %2;" : "=r"(whole) : "r"(bytes), "r"(0x8880 + 0x1111 * place));
-      return __int2float_rn(whole);
+      return __uint_as_float(__byte_perm(bytes ^ 0x80808080, 0x4b000000, 0x7440 + place)) - (0x800000 + 128.f);
     };
     wide = {widened(0), widened(1), widened(2), widened(3)};
   } else {

@@ -182,6 +182,7 @@ class Warpgroup(KernelConfig):
             last=(0, last[1]) if slides else last,
             steps=stride[::-1],
             pixels=self.width + 2 if slides else self.width,
+            row_bytes=128,
         )
 
     def _output_map(self, problem: Problem, place: Strided, rows: int, feature_major: bool) -> TensorMap:

@@ -34,8 +34,8 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
 template <int COUNT>
 struct Ring {
   u32 stage = 0, parity = 0;
-  __device__ void advance() {
-    if (++stage == COUNT) stage = 0, parity ^= 1;
+  __device__ void advance(u32 count = COUNT) {
+    if (++stage == count) stage = 0, parity ^= 1;
   }
 };
 
@@ -58,7 +58,14 @@ INLINE u64 swizzled_matrix(u32 address, u32 panel_bytes) {
   return (address & 0x3FFFF) >> 4 | (u64)(panel_bytes >> 4) << 16 | (u64)(1024 >> 4) << 32 | 1ull << 62;
 }
 
-// Where 16-byte piece `piece` of row `row` lies in such a matrix.
+// The same for rows of 32, 64 or 128 bytes that hold the columns of a product, under the swizzle of that size.
+template <int ROW_BYTES>
+INLINE u64 matrix_of_rows(u32 address) {
+  constexpr u64 SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
+  return (address & 0x3FFFF) >> 4 | 1 << 16 | (u64)(8 * ROW_BYTES >> 4) << 32 | SWIZZLE << 62;
+}
+
+// Where 16-byte piece `piece` of row `row` lies under the 128-byte swizzle.
 INLINE u32 swizzled_offset(u32 row, u32 piece, u32 panel_bytes) {
   return piece / 8 * panel_bytes + row * 128 + ((piece ^ row) & 7) * 16;
 }
@@ -78,7 +85,15 @@ INLINE void pin(float (&sums)[COUNT]) {
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+template <int COUNT>
+INLINE void pin(int (&sums)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(sums[i])::"memory");
+}
+
 // A product names each of its accumulators. SUMS_n is the text for n of them, and BIND_n their operands.
+// A kernel whose sums are integers defines BIND anew.
+#define BIND(sum) "+f"(sum)
 #define SUMS_4 "%0,%1,%2,%3"
 #define SUMS_8 SUMS_4 ",%4,%5,%6,%7"
 #define SUMS_16 SUMS_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -92,7 +107,7 @@ INLINE void pin(float (&sums)[COUNT]) {
 #define SUMS_128                                                                                     \
   SUMS_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113," \
           "%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define BIND_4(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3])
+#define BIND_4(d) BIND((d)[0]), BIND((d)[1]), BIND((d)[2]), BIND((d)[3])
 #define BIND_8(d) BIND_4(d), BIND_4(d + 4)
 #define BIND_16(d) BIND_8(d), BIND_8(d + 8)
 #define BIND_32(d) BIND_16(d), BIND_16(d + 16)
@@ -100,6 +115,7 @@ INLINE void pin(float (&sums)[COUNT]) {
 #define BIND_96(d) BIND_64(d), BIND_32(d + 64)
 #define BIND_128(d) BIND_64(d), BIND_64(d + 64)
 
+#if DTYPE != 2
 // sums[64, N] (+)= a[16, 64]^T b[16, N], both from shared memory with the 16 as their rows.
 #define DEFINE_MULTIPLY(N, COUNT, A, B, ADD)                                                         \
   INLINE void multiply(float (&sums)[COUNT], u64 a, u64 b, int add) {                                \
@@ -113,6 +129,7 @@ DEFINE_MULTIPLY(64, 32, "%32", "%33", "%34")
 DEFINE_MULTIPLY(128, 64, "%64", "%65", "%66")
 DEFINE_MULTIPLY(192, 96, "%96", "%97", "%98")
 DEFINE_MULTIPLY(256, 128, "%128", "%129", "%130")
+#endif
 
 // Four 8 x 8 matrices between shared memory and the layout of accumulators. Lane i gives row i's address.
 INLINE void load_matrices(u32 (&pairs)[4], u32 address) {

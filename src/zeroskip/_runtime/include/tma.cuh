@@ -70,10 +70,16 @@ INLINE void load_box(u32 destination, const TensorMap& map, u32 barrier, int inn
                  : "memory");
 }
 
+template <bool TO_PAIR = false>
 INLINE void load_box(u32 destination, const TensorMap& map, u32 barrier, int inner, int second, int third, int outer) {
-  asm volatile(LOAD_TENSOR("4d") " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination), "l"(&map), "r"(barrier),
-               "r"(inner), "r"(second), "r"(third), "r"(outer)
-               : "memory");
+  if (TO_PAIR)
+    asm volatile(LOAD_TENSOR("4d") ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(destination),
+                 "l"(&map), "r"(barrier), "r"(inner), "r"(second), "r"(third), "r"(outer), "h"((u16)3)
+                 : "memory");
+  else
+    asm volatile(LOAD_TENSOR("4d") " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination), "l"(&map), "r"(barrier),
+                 "r"(inner), "r"(second), "r"(third), "r"(outer)
+                 : "memory");
 }
 
 // Loads the pixel `right` and `down` of each window's corner, from the corner given onwards.
@@ -92,5 +98,8 @@ INLINE void store_box(const TensorMap& map, u32 source, int inner, int outer) {
 
 INLINE void stores_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Returns once this thread's committed stores have read their shared memory.
-INLINE void stores_await_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+// Returns once this thread's committed stores, but for the latest few, have read their shared memory.
+template <int STILL_READING = 0>
+INLINE void stores_await_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(STILL_READING) : "memory");
+}

@@ -2,6 +2,7 @@
 #pragma once
 #include "common.cuh"
 
+#if DTYPE != 2
 // sums[16, 8] += a[16, 16] b[16, 8].
 INLINE void multiply(float (&sums)[4], const u32 (&a)[4], u32 b_first, u32 b_second) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_TYPE "." PTX_TYPE
@@ -9,6 +10,7 @@ INLINE void multiply(float (&sums)[4], const u32 (&a)[4], u32 b_first, u32 b_sec
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_first), "r"(b_second));
 }
+#endif
 
 // Four 8 x 8 matrices from shared memory. Lane i gives row i's address, and gets column g of rows 2 q and
 // 2 q + 1 of each.
