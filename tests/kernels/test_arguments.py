@@ -19,8 +19,10 @@ from zeroskip._kernels.csr.token_major import TokenMajor
 from zeroskip._kernels.dense import MatrixProduct
 from zeroskip._kernels.depthwise.depthwise import Depthwise
 from zeroskip._kernels.ecr import listed, masked, resident
-from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Pool
+from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Pool, Problem
+from zeroskip._kernels.rounding import prepare_rounding
 from zeroskip._kernels.scnn.scatter import Scatter
+from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.stem.stem import Stem
 from zeroskip._kernels.two_four.warp import Warp
 from zeroskip._kernels.two_four.warpgroup import Warpgroup
@@ -142,6 +144,7 @@ def test_every_kernel_has_a_case():
         "batch_norm/terms.cu",
         "epilogue/epilogue.cu",
         "layer_norm/layer_norm.cu",
+        "rounding/rounding.cu",
     }
 
 
@@ -178,6 +181,16 @@ def test_layer_norm_does(driver_of, gpu):
     layer_norm.prepare_layer_norm(64, 256, (64, 1), 1, torch.half, CPU)(16, 32, 48, 64)
     ((_, _, arguments),) = driver.launches
     assert arguments.startswith(struct.pack("6q2if", 16, 32, 48, 64, 64, 1, 64, 256, 1.0))
+
+
+@pytest.mark.parametrize(
+    ("shape", "entries"), [((4, 512, 1, 1), ["kernel"]), ((2, 512, 64, 64), ["clear", "measure", "divide"])]
+)
+def test_rounding_does(driver_of, shape, entries):
+    driver, place = driver_of(H100), buffer(shape, "channels_last")
+    problem = Problem(place, place, torch.half, CPU, output_dtype=torch.int8)
+    prepare_rounding(problem, False)(*torch.ones(4, 1))
+    assert [entry for _, entry, _ in driver.launches] == entries
 
 
 def test_batch_norm_does(driver_of, monkeypatch):

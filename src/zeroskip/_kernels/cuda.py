@@ -24,7 +24,7 @@ from zeroskip._runtime.tensor_map import TensorMap
 _INCLUDE_FOLDER = Path(__file__).with_name("include")
 
 DTYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
-_TYPE_CODES = DTYPE_CODES | {torch.int8: 3, FP8: 4}
+TYPE_CODES = DTYPE_CODES | {torch.int8: 3, FP8: 4, torch.int32: 5}
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 LARGEST_FILTER = 15
@@ -70,7 +70,7 @@ def type_constants(problem: Problem) -> dict[str, int]:
         return {}
     residual = problem.residual_dtype if problem.residual else problem.output_dtype
     types = {"X_TYPE": problem.dtype, "RESIDUAL_TYPE": residual, "Y_TYPE": problem.output_dtype}
-    return {name: _TYPE_CODES[dtype] for name, dtype in types.items()}
+    return {name: TYPE_CODES[dtype] for name, dtype in types.items()}
 
 
 def addresses(epilogue: Epilogue, y: Tensor) -> list[int]:

@@ -1,11 +1,16 @@
 """Rounds a layer's input to eight bits, as `round_input` of _model/rounding.py defines it."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from torch import Tensor
 
+from zeroskip._kernels.cuda import MOST_POSITIONS
+from zeroskip._kernels.epilogue import can_convert
 from zeroskip._kernels.problem import Problem
+from zeroskip._kernels.rounding.rounding import tiling_for, with_positions_merged
 from zeroskip._model.rounding import round_input
 
 Rounding = Callable[[Tensor, Tensor, Tensor, Tensor], object]
@@ -15,6 +20,9 @@ Rounding = Callable[[Tensor, Tensor, Tensor, Tensor], object]
 @lru_cache(maxsize=1024)
 def prepare_rounding(problem: Problem, is_static: bool) -> Rounding:
     """For a problem with no epilogue, whose y has the shape of x and eight bits. Any strides will do."""
+    if can_convert(problem) and 0 < math.prod(problem.x.shape) <= MOST_POSITIONS:
+        merged = with_positions_merged(replace(problem, float_dtype=problem.dtype))
+        return tiling_for(merged).prepare(merged, is_static)
     return partial(_round_in_torch, problem, is_static)
 
 

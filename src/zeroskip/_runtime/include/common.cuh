@@ -53,10 +53,6 @@ INLINE u32 larger_pair(u32 a, u32 b) {
   asm("max.NaN." PTX_TYPE "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
-INLINE u32 smaller_pair(u32 a, u32 b) {
-  asm("min.NaN." PTX_TYPE "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
 #endif
 INLINE float low_of(u32 pair) { return to_float((Element)pair); }
 INLINE float high_of(u32 pair) { return to_float((Element)(pair >> 16)); }
