@@ -3,7 +3,7 @@
 The names in ``__all__`` are the whole public interface.
 """
 
-from zeroskip._api import accelerate, explain, inspect, load, prune, save, shard, to_dense
+from zeroskip._api import accelerate, explain, inspect, load, prune, quantize, save, shard, to_dense
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight, pack
 from zeroskip._io.checkpoint import read_checkpoint
@@ -30,6 +30,7 @@ __all__ = [
     "mask",
     "pack",
     "prune",
+    "quantize",
     "read_checkpoint",
     "read_matrix",
     "save",

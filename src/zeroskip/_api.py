@@ -21,7 +21,9 @@ from zeroskip._io.saving import save_model
 from zeroskip._model.batches import Forward
 from zeroskip._model.copies import Model, copy_model
 from zeroskip._model.layers import check_model
+from zeroskip._model.rounding import checked_precision
 from zeroskip._pruning.masks import SEARCH_SECONDS
+from zeroskip._pruning.quantize_report import QuantizeReport
 from zeroskip._pruning.summary import PruneReport
 from zeroskip._pruning.targets import Names, Sparsity, unwrap
 
@@ -96,6 +98,37 @@ def prune(
     )
     measure = partial(timings_for_pruning, forward=forward, device=device, dtype=dtype)
     return _pruning.prune(model, request, measure, calibration, exclude, include, forward, device)
+
+
+def quantize(
+    model: nn.Module,
+    precision: str,
+    *,
+    calibration: Iterable[Any] | None = None,
+    exclude: Names = (),
+    include: Names = (),
+    forward: Forward | None = None,
+) -> QuantizeReport:
+    """Rounds the model's layers to eight bits in place, after any pruning. Zeros stay zeros.
+
+    The model then computes the rounded arithmetic in plain PyTorch, and can be trained through it.
+    `accelerate` makes that fast. If it fails, the model is as it was.
+
+    Args:
+        model: any module. An image stem, the last layer, tied weights, convs with narrow groups and LoRA
+            matrices stay in floating point.
+        precision: "int8" or "fp8" for weights and inputs, or "int8-weights", which leaves inputs alone.
+        calibration: batches of typical inputs, to choose the inputs' scales and make up for rounding errors.
+            Without them weights are rounded to nearest, and each token or image is scaled as it comes.
+        exclude: names of layers, or of modules around them, that stay untouched. Wildcards work.
+        include: names of layers to round although they would stay in floating point by default.
+        forward: `lambda model, batch: output`, for batches that the model does not take as they are.
+    """
+    if is_accelerated(model := unwrap(model)):
+        raise ZeroskipError(
+            f"{type(model).__name__} is accelerated. Quantize what zeroskip.to_dense gives back."
+        )
+    return _pruning.quantize(model, checked_precision(precision), calibration, exclude, include, forward)
 
 
 def accelerate(

@@ -92,6 +92,6 @@ def check_finite(values: Tensor, name: str) -> Tensor:
     if not values.isfinite().all():
         raise ZeroskipError(
             f"the calibration data gives NaN or infinity at layer {name!r}. Check that it is scaled as in "
-            "training, or prune the model in float32."
+            "training, or convert the model to float32 first."
         )
     return values

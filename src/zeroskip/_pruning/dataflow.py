@@ -2,12 +2,15 @@
 
 import math
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import tensors_in
 from zeroskip._model.layers import Layer
 from zeroskip._model.operations import ELEMENTWISE
@@ -57,14 +60,32 @@ class Node:
     shape: tuple[int, ...] = ()
     users: list["Node | None"] = field(default_factory=list)
     """None stands for the model's output."""
+    reads: Any = None
+    """For a layer: the node that made its input. One of the model's own inputs gets a node for this."""
 
     def __post_init__(self) -> None:
         sources = [node for node in self.inputs if node is not None]
         self.follows_layer: bool = self.site is not None or any(node.follows_layer for node in sources)
+        self.depth: int = isinstance(self.site, Layer) + max((node.depth for node in sources), default=0)
+        """The most layers on a path that ends here."""
         picks = self.name in _PICKS and len(sources) > 1 and sources[0].follows_layer
         inherits = self.name not in _PLACEMENTS and any(node.is_routed for node in sources)
         self.is_routed: bool = picks or inherits
         """Whether its rows were picked by the data, as the tokens of an expert are."""
+
+
+@dataclass
+class ModuleCall:
+    """The one call of a module, with the nodes of its first argument and of its result."""
+
+    path: str
+    input: Node | None
+    start: int
+    stop: int = 0
+    output: Node | None = None
+
+    def holds(self, node: Node) -> bool:
+        return self.start <= node.index < self.stop
 
 
 @dataclass(frozen=True)
@@ -91,23 +112,26 @@ class Feeders:
 
 
 class Dataflow:
-    def __init__(self, stage: Stage, batch: Any):
+    def __init__(self, stage: Stage, batch: Any, with_modules: bool = False):
         self.calls: dict[Site, list[Node]] = {}
         """In the order of first use."""
         self._uses: Counter[int] = Counter()
-        makers = WeakTensorKeyDictionary()
-        marker = Marker()
-        with Run(stage, batch, {}) as run:
+        makers, marker = WeakTensorKeyDictionary(), Marker()
+        watch = _ModuleWatch(makers)
+        with watch.hooks(stage.model) if with_modules else ExitStack(), Run(stage, batch, {}) as run:
             for index, operation in enumerate(run.operations()):
                 tensors = list(tensors_in((operation.args, operation.kwargs)))
                 weights = [tensor for tensor in tensors if id(tensor) in stage.tensors]
                 inputs = [makers.get(tensor) for tensor in tensors if id(tensor) not in stage.tensors]
                 name, mark = operation.name.strip("_"), marker.see(operation)
                 node = Node(index, name, mark, operation.site, inputs, weights, bool(operation.kwargs))
+                watch.see(node, operation, tensors)
                 results = _results(run)
                 self._record(node, is_use=bool(results) or name != "get")  # Not reading the device, say.
                 for result in results:
                     makers[result], node.shape = node, () if result.is_nested else tuple(result.shape)
+        self.module_calls = watch.single_calls()
+        """Inner ones first."""
         for tensor in tensors_in(run.output):
             if tensor in makers:
                 makers[tensor].users.append(None)
@@ -123,6 +147,15 @@ class Dataflow:
                 source.users.append(node)
         if node.site is not None:
             self.calls.setdefault(node.site, []).append(node)
+
+    def order(self) -> list[str]:
+        """The names of the layers that ran, by first use."""
+        if not (names := [site.name for site in self.calls if isinstance(site, Layer)]):
+            raise ZeroskipError(
+                "the calibration data reaches none of the model's layers. A `forward` must call the model "
+                "that it is given."
+            )
+        return names
 
     def runs_once(self, site: Site) -> bool:
         return len(self.calls.get(site, ())) == 1
@@ -194,6 +227,57 @@ class Dataflow:
         if node.site is not None:
             return self._is_channel_norm(node, consumer)
         return not node.weights and node.name in _ELEMENTWISE | (_POOLS if is_conv else _RESHAPES)
+
+
+class _ModuleWatch:
+    """Notes which nodes enter and leave each module. Its hooks run in the model's thread, between nodes."""
+
+    def __init__(self, makers: WeakTensorKeyDictionary) -> None:
+        self._makers, self._given = makers, WeakTensorKeyDictionary()
+        self._count = 0
+        self._entered: dict[str, list[ModuleCall]] = {}
+        self._left: list[ModuleCall] = []
+
+    def hooks(self, model: nn.Module) -> ExitStack:
+        hooks = ExitStack()
+        for path, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                # Plain functions, which the copies of a model share.
+                hooks.enter_context(module.register_forward_pre_hook(self._hook(self._enter, path)))
+                hooks.enter_context(module.register_forward_hook(self._hook(self._leave, path)))
+        return hooks
+
+    def see(self, node: Node, operation: Operation, tensors: list[Tensor]) -> None:
+        self._count = node.index + 1
+        for tensor in tensors:
+            if tensor in self._given and tensor not in self._makers:
+                self._given[tensor].users.append(node)
+        if isinstance(node.site, Layer):
+            node.reads = self._source(operation.input)
+
+    def single_calls(self) -> list[ModuleCall]:
+        return [call for call in self._left if len(self._entered[call.path]) == 1]
+
+    @staticmethod
+    def _hook(method: Any, path: str) -> Any:
+        return lambda _, *values: method(path, *values)
+
+    def _enter(self, path: str, args: tuple[Any, ...]) -> None:
+        call = ModuleCall(path, self._source(args[0]) if args else None, self._count)
+        self._entered.setdefault(path, []).append(call)
+
+    def _leave(self, path: str, _: Any, output: Any) -> None:
+        call = self._entered[path][-1]
+        call.stop, call.output = self._count, self._source(output)
+        self._left.append(call)
+
+    def _source(self, tensor: Any) -> Node | None:
+        if not isinstance(tensor, Tensor):
+            return None
+        if tensor not in self._makers and tensor not in self._given:
+            shape = () if tensor.is_nested else tuple(tensor.shape)
+            self._given[tensor] = Node(-1, "input", (None, 0, ""), None, [], [], False, shape)
+        return self._makers.get(tensor) or self._given[tensor]
 
 
 def _results(run: Run) -> list[Tensor]:

@@ -17,6 +17,7 @@ from zeroskip._model.batches import Forward, evaluating, model_device, parse_dev
 from zeroskip._model.compare import Comparison
 from zeroskip._model.copies import copy_model, without_device_map, without_live_masks, without_weight_norm
 from zeroskip._model.layers import Layer, find_layers
+from zeroskip._model.quantized import is_quantized
 from zeroskip._progress import track
 from zeroskip._pruning.calibration import Calibration, gather
 from zeroskip._pruning.changes import Changes, apply_changes, keeping_buffers
@@ -52,6 +53,8 @@ def prune(
 ) -> PruneReport:
     """The work behind `zeroskip.prune`, which explains the arguments. `measure` times kernels for "auto"."""
     model, sparsity = unwrap(model), request.sparsity
+    if is_quantized(model):
+        raise ZeroskipError(f"{type(model).__name__} is quantized. Prune first, and then quantize.")
     with torch.inference_mode(False):
         twin = without_weight_norm(without_live_masks(without_device_map(model)))
         compute = model_device(twin) if device is None else parse_device(device)
@@ -68,12 +71,7 @@ def prune(
         flow = None if data is None else Dataflow(stage, data.fit[0])
         if data and flow and _correct_experts(stage, flow, model):
             flow = Dataflow(stage := Stage(twin, forward, compute, excluded), data.fit[0])
-        order = [site.name for site in flow.calls if isinstance(site, Layer)] if flow else []
-        if flow and not order:
-            raise ZeroskipError(
-                "the calibration data reaches none of the model's layers. A `forward` must call the model "
-                "that it is given."
-            )
+        order = flow.order() if flow else []
         job = _Job(
             stage, request, select_layers(twin, sparsity, exclude, include, order).in_parts(stage.layers)
         )

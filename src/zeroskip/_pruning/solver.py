@@ -14,6 +14,7 @@ from zeroskip._pruning.masks import Selector, Target
 
 _PENALTIES = tuple(0.1 * 20 ** (stage / 6) for stage in range(7))
 _STEPS_PER_PENALTY = 4
+_SUPPORT_PENALTY = 0.5
 _LEAST_RIDGE = 0.01
 _GRAM_BLOCK = 384
 _SMALLEST = 2.0**-23
@@ -88,6 +89,24 @@ class Problem:
     def solve_dense(self) -> Tensor:
         return self._weight(torch.cholesky_solve(self.goal.T, self._factor(0.0)).T, self.support)
 
+    def solve_on_support(self) -> Tensor:
+        """The refitted weight, whose zeros stay. It takes a few steps of ADMM from the weight as it is."""
+        if self.support.all():
+            return self.solve_dense()
+        sparse, inverse = self.start, self._inverse(_SUPPORT_PENALTY)
+        dual = torch.zeros_like(sparse)
+        for _ in range(_STEPS_PER_PENALTY):
+            dense = self._relax(sparse, dual, _SUPPORT_PENALTY, inverse)
+            sparse = dense * self.support
+            dual = dense - sparse
+        return self._weight(sparse, self.support)
+
+    def inverse_factor(self, order: Tensor) -> Tensor:
+        """The upper Cholesky factor of the inverse Hessian, with the columns in this order."""
+        lower = self._factor(0.0, order.flip(0))
+        identity = torch.eye(len(order), device=order.device)
+        return without_denormals(torch.linalg.solve_triangular(lower, identity, upper=False)).flip(0, 1)
+
     def solve(self, target: Target, channels: int, time_limit: float) -> Tensor:
         """The pruned and refitted weight. Zeros that the weight already had are not filled in."""
         selector = Selector(self.scores(), target, channels, time_limit / (len(_PENALTIES) - 1))
@@ -132,8 +151,8 @@ class Problem:
     def _inverse(self, penalty: float) -> Tensor:
         return without_denormals(torch.cholesky_inverse(self._factor(penalty)))
 
-    def _factor(self, penalty: float) -> Tensor:
-        shifted = self.hessian.clone()
+    def _factor(self, penalty: float, order: Tensor | None = None) -> Tensor:
+        shifted = self.hessian.clone() if order is None else self.hessian[order][:, order]
         shifted.diagonal().add_(penalty)
         factor, failed = torch.linalg.cholesky_ex(shifted)
         if failed:  # Rounding, under TF32 above all, can leave a singular Hessian a little indefinite.

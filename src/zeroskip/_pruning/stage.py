@@ -57,6 +57,14 @@ class Operation:
     def input(self) -> Tensor:
         return self.argument(1, "mat1") if self.name == "addmm" else self.argument(0, "input")
 
+    @input.setter
+    def input(self, x: Tensor) -> None:
+        position, keyword = (1, "mat1") if self.name == "addmm" else (0, "input")
+        if position < len(self.args):
+            self.args = (*self.args[:position], x, *self.args[position + 1 :])
+        else:
+            self.kwargs = self.kwargs | {keyword: x}
+
     @property
     def bias(self) -> Tensor | None:
         return self.argument(0, "input") if self.name == "addmm" else self.argument(2, "bias")

@@ -1,10 +1,10 @@
-"""Which layers of a model are pruned, to what, and why the others stay dense."""
+"""Which layers of a model are pruned or rounded, and why the others stay as they are."""
 
 import difflib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -27,6 +27,9 @@ Names = str | Iterable[str]
 Sparsity = float | Mapping[str, float] | None
 
 _PEFT_COPY = re.compile(r"\.(original_module|modules_to_save\.[^.]+)")
+_STANDARDISES = "it standardises its weight"
+_STEM_CHANNELS = 4
+_NARROWEST_GROUP = 16
 
 
 @dataclass
@@ -64,17 +67,57 @@ def select_layers(
     model: nn.Module, sparsity: Sparsity, exclude: Names, include: Names, call_order: Sequence[str] = ()
 ) -> Selection:
     """Applies the user's names and the defaults. `call_order`, where known, says what is first and last."""
-    layers = find_layers(model)
-    if not layers:
+    layers = _some_layers(model, "prune")
+    return _select(
+        model, layers, sparsity, exclude, include, _dense_by_default(model, layers, call_order), {}
+    )
+
+
+def select_rounded_layers(
+    model: nn.Module, exclude: Names, include: Names, call_order: Sequence[str] = ()
+) -> Selection:
+    """The same for `quantize`. A model with nothing else to round has its stem and its head rounded."""
+    layers = _some_layers(model, "quantize")
+    exclude, include = (list(x) if isinstance(x, Iterator) else x for x in (exclude, include))
+    barred = {x.name: "no eight-bit kernel runs this kind of layer" for x in layers if not x.has_kernels}
+    barred |= {x.name: "its weight is computed on every call" for x in layers if not x.is_plain}
+    barred |= {x.name: _STANDARDISES for x in layers if _standardises(x)}
+    defaults = _dense_by_default(model, layers, call_order, spares_first=False)
+    for layer in layers:
+        if layer.is_conv and layer.groups > 1 and layer.reshape.shape[0] < _NARROWEST_GROUP * layer.groups:
+            defaults.setdefault(layer.name, "its groups are narrow")
+        elif layer.is_conv and layer.reshape.shape[1] <= _STEM_CHANNELS:
+            defaults.setdefault(layer.name, "a stem")
+    selection = _select(model, layers, None, exclude, include, defaults, barred)
+    if selection.chosen or selection.excluded:
+        return selection
+    defaults = {name: why for name, why in defaults.items() if why not in ("a stem", "last layer")}
+    return _select(model, layers, None, exclude, include, defaults, barred)
+
+
+def _some_layers(model: nn.Module, verb: str) -> list[Layer]:
+    if not (layers := find_layers(model)):
         raise ZeroskipError(
-            f"{type(model).__name__} has no layer to prune, such as a Linear or a convolution."
+            f"{type(model).__name__} has no layer to {verb}, such as a Linear or a convolution."
         )
+    return layers
+
+
+def _select(
+    model: nn.Module,
+    layers: list[Layer],
+    sparsity: Sparsity,
+    exclude: Names,
+    include: Names,
+    defaults: Mapping[str, str],
+    barred: Mapping[str, str],
+) -> Selection:
+    """`include` overrides the reasons in `defaults`, but not those in `barred`."""
     excluded = _matching(model, layers, exclude, "exclude")
     modules = dict(model.named_modules())
     untouched = {memory_key(x) for name in excluded & modules.keys() for x in modules[name].parameters(False)}
     included = _matching(model, layers, include, "include")
     sparsities = _by_layer(model, layers, sparsity) if isinstance(sparsity, Mapping) else {}
-    defaults = _dense_by_default(model, layers, call_order)
     left_dense = {}
     for layer in layers:
         name = layer.name
@@ -85,6 +128,8 @@ def select_layers(
             left_dense[name] = "tied to an excluded module"
         elif not is_writable(layer.module, layer.attribute):
             left_dense[name] = "its weight is computed on every call"
+        elif name in barred:
+            left_dense[name] = barred[name]
         elif isinstance(sparsity, Mapping) and not sparsities.get(name):
             left_dense[name] = "given no sparsity"
         elif name in defaults and not asked_for:
@@ -95,10 +140,11 @@ def select_layers(
     return Selection(layers, chosen, left_dense, sparsities, excluded)
 
 
-def _dense_by_default(model: nn.Module, layers: list[Layer], call_order: Sequence[str]) -> dict[str, str]:
+def _dense_by_default(
+    model: nn.Module, layers: list[Layer], call_order: Sequence[str], spares_first: bool = True
+) -> dict[str, str]:
     reasons = {layer.name: "depthwise" for layer in layers if layer.is_depthwise}
-    # timm's StdConv2d subtracts each filter's mean before use, which fills the zeros in again.
-    reasons |= {x.name: "it standardises its weight" for x in layers if "StdConv" in type(x.module).__name__}
+    reasons |= {x.name: _STANDARDISES for x in layers if _standardises(x)}
     adapters = _lora_matrices(model, layers)
     by_name = {layer.name: layer for layer in layers if layer.name not in adapters}
     order = [by_name[name] for name in call_order or by_name if name in by_name]
@@ -107,10 +153,16 @@ def _dense_by_default(model: nn.Module, layers: list[Layer], call_order: Sequenc
             # peft keeps the original beside each copy of a head that it trains.
             head = _PEFT_COPY.sub("", order[-1].name)
             reasons |= {name: "last layer" for name in by_name if _PEFT_COPY.sub("", name) == head}
-        if (order[0].is_conv or leading_embedding(model) is None) and order[0].kind != "experts":
+        is_first = order[0].is_conv or leading_embedding(model) is None
+        if spares_first and is_first and order[0].kind != "experts":
             reasons[order[0].name] = "first layer"
     reasons |= dict.fromkeys(adapters, "a LoRA matrix")
     return reasons | {name: f"tied to {other}" for name, other in tied_weights(model).items()}
+
+
+def _standardises(layer: Layer) -> bool:
+    """timm's StdConv2d subtracts each filter's mean before use, which fills the zeros in again."""
+    return "StdConv" in type(layer.module).__name__
 
 
 def _lora_matrices(model: nn.Module, layers: list[Layer]) -> set[str]:

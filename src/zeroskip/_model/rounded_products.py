@@ -1,0 +1,73 @@
+"""A quantized layer's product in plain PyTorch. Gradients pass straight through the rounding."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zeroskip._model.rounding import FP8, Quantization, dtype_of, on_grid, per_weight, scale_for
+
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""Of an input, a weight and a bias."""
+
+_SATURATES = {torch.int8: 127.499, FP8: 464.0}
+"""From here on a value is no longer nearest to the largest one. bfloat16's own rounding stays below."""
+
+
+def holding(quantization: Quantization, weight: Tensor) -> Quantization:
+    """With a larger scale for each row that has outgrown its own."""
+    dtype, scales = dtype_of(quantization.precision), quantization.scales
+    scaled = weight.detach().float() * per_weight(quantization.input_scales, weight.shape)
+    largest = scaled.abs().flatten(1).amax(1)
+    fits = largest < _SATURATES[dtype] * scales
+    return replace(quantization, scales=torch.where(fits, scales, scale_for(largest, dtype)))
+
+
+def straight_through(scaled: Tensor, dtype: torch.dtype) -> Tensor:
+    """`on_grid`, with the gradient of a clamp."""
+    rounded = on_grid(scaled.detach(), dtype)
+    if not scaled.requires_grad:
+        return rounded
+    inside = scaled.clamp(-_SATURATES[dtype], _SATURATES[dtype])
+    return rounded + (inside - inside.detach())
+
+
+def input_on_grid(
+    x: Tensor, input_scales: Tensor, dtype: torch.dtype, is_static: bool, spatial: int
+) -> tuple[Tensor, Tensor]:
+    """q and t of `round_input`, in float32 and ready to broadcast. `spatial` axes follow the channels."""
+    scaled = x.float() / input_scales.view(-1, *[1] * spatial)
+    largest = scaled.detach().abs().amax(tuple(range(-1 - spatial, 0)), keepdim=True)
+    if is_static:
+        return straight_through(scaled, dtype), largest.clamp(max=0) + 1
+    sample_scales = scale_for(largest, dtype)
+    return straight_through(scaled / sample_scales, dtype), sample_scales
+
+
+def rounded_product(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    quantization: Quantization,
+    product: Product = F.linear,
+    rows: slice = slice(None),
+) -> Tensor:
+    """`product` in eight bits, for these `rows` of a weight that is [out, in, *taps]."""
+    kind, dtype, spatial = x.device.type, dtype_of(quantization.precision), weight.ndim - 2
+    is_mixed = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
+    if not is_mixed and x.dtype != weight.dtype:
+        return product(x, weight[rows], bias)  # For PyTorch's own error.
+    quantization = holding(quantization, weight)
+    steps = quantization.steps(weight.shape)
+    values = straight_through(weight.float() / steps, dtype)
+    if quantization.precision == "int8-weights":
+        return product(x, (values * steps).to(weight.dtype)[rows], bias)
+    x = x.to(torch.get_autocast_dtype(kind)) if is_mixed else x
+    q, sample_scales = input_on_grid(x, quantization.input_scales, dtype, quantization.is_static, spatial)
+    # Values of eight bits are exact in TF32 too, and their sums overflow float16.
+    with torch.autocast(kind if is_mixed else "cpu", enabled=False):
+        sums = product(q, values[rows], None)
+    y = sums * quantization.scales[rows].view(-1, *[1] * spatial) * sample_scales
+    return (y if bias is None else y + bias.float().view(-1, *[1] * spatial)).to(x.dtype)

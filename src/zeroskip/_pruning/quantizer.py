@@ -1,0 +1,193 @@
+"""`quantize`: all the work happens beside the model, which changes only once everything has succeeded."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeroskip._errors import ZeroskipError
+from zeroskip._model.batches import Forward, evaluating, model_device
+from zeroskip._model.compare import Comparison, Tally
+from zeroskip._model.copies import copy_model, without_device_map, without_live_masks
+from zeroskip._model.layers import Layer, find_layers, tied_weights
+from zeroskip._model.quantized import attach, detach, is_quantized, quantization_of, round_in_parents
+from zeroskip._model.rounding import Precision, Quantization
+from zeroskip._model.shortcuts import Shortcut, attach_shortcuts, detach_shortcuts, shortcuts_of
+from zeroskip._progress import track
+from zeroskip._pruning.calibration import gather
+from zeroskip._pruning.changes import apply_changes, keeping_buffers
+from zeroskip._pruning.dataflow import Dataflow
+from zeroskip._pruning.quantize_report import QuantizedLayer, QuantizeReport
+from zeroskip._pruning.sequential_rounding import SequentialRounder
+from zeroskip._pruning.stage import Stage
+from zeroskip._pruning.stepping import output_of
+from zeroskip._pruning.targets import Names, Selection, select_rounded_layers
+from zeroskip._pruning.threads import stopping_helpers
+
+_NOTHING_ROUNDED = "No layer was quantized: the report gives each one's reason. `include` overrides some."
+_NOT_MEASURED = (
+    "Accuracy was not measured. Pass `calibration`: it evens out a transformer's outlier channels, and lets "
+    "a CNN stay in eight bits between its layers."
+)
+
+
+@stopping_helpers
+def quantize(
+    model: nn.Module,
+    precision: Precision,
+    calibration: Iterable[Any] | None,
+    exclude: Names,
+    include: Names,
+    forward: Forward | None,
+) -> QuantizeReport:
+    """The work behind `zeroskip.quantize`, which explains the arguments."""
+    with torch.inference_mode(False):
+        twin = _in_floating_point(without_live_masks(without_device_map(model)))
+        # Bad names and weights fail before any data is read.
+        selection = select_rounded_layers(twin, exclude, include)
+        stage = Stage(twin, forward, model_device(model), selection.excluded)
+    data = None if calibration is None else gather(calibration, opaque=forward is not None)
+    with (
+        torch.inference_mode(False),
+        evaluating(twin),
+        torch.autocast(stage.device.type, enabled=False),
+        keeping_buffers(twin),
+    ):
+        flow = None if data is None else Dataflow(stage, data.fit[0], with_modules=True)
+        if flow is not None:
+            selection = select_rounded_layers(twin, exclude, include, flow.order())
+        rounder = SequentialRounder(
+            stage, precision, selection.in_parts(stage.layers).chosen, tied_weights(twin)
+        )
+        if data is not None and flow is not None:
+            rounder.fit(flow, data.fit, selection.excluded)
+        rounder.round_the_rest("" if data is None else "no calibration data was seen to enter it")
+        rounder.changes.join_parts(stage)
+        quantizations = _earlier(model) | _joined(rounder)
+        shortcuts = [x for x in shortcuts_of(model) if x.path in selection.excluded] + rounder.shortcuts
+        comparison = None
+        if data is not None and data.held_out and selection.chosen:
+            comparison = _judge(stage, rounder, quantizations, shortcuts, data.held_out)
+    report = _report(selection, rounder, quantizations, comparison, calibrated=data is not None)
+    report.shortcuts = len(shortcuts)
+    if data is not None and data.truncated:
+        report.notes.append("The calibration data was too long to hold, so only its beginning was used.")
+    if not selection.chosen:
+        warnings.warn(_NOTHING_ROUNDED, stacklevel=4)
+    apply_changes(rounder.changes.values, twin, model)
+    _install(model, quantizations, shortcuts)
+    return report
+
+
+def _in_floating_point(model: nn.Module) -> nn.Module:
+    """The model itself, or a copy around the same tensors that rounds nothing."""
+    if is_quantized(model):
+        for layer in find_layers(model := copy_model(model, share_tensors=True)):
+            detach(layer)
+        detach_shortcuts(model)
+        round_in_parents(model)
+    return model
+
+
+def _earlier(model: nn.Module) -> dict[str, Quantization]:
+    return {layer.name: own for layer in find_layers(model) if (own := quantization_of(layer)) is not None}
+
+
+def _joined(rounder: SequentialRounder) -> dict[str, Quantization]:
+    """By the name of the layer. Its parts have the same input scales."""
+    joined = {}
+    for name, parts in groupby(rounder.layers, lambda layer: layer.name):
+        own = [rounder.quantizations[part] for part in parts]
+        joined[name] = replace(own[0], scales=torch.cat([each.scales for each in own]))
+    return joined
+
+
+def _install(model: nn.Module, quantizations: Mapping[str, Quantization], shortcuts: list[Shortcut]) -> None:
+    for layer in find_layers(model):
+        if layer.name in quantizations:
+            attach(layer, quantizations[layer.name])
+    attach_shortcuts(model, shortcuts)
+    round_in_parents(model)
+
+
+def _judge(
+    stage: Stage,
+    rounder: SequentialRounder,
+    quantizations: Mapping[str, Quantization],
+    shortcuts: list[Shortcut],
+    batches: Sequence[Any],
+) -> Comparison | None:
+    """None if the model cannot be copied, or its outputs do not pair up."""
+    tally = Tally(stage.model)
+    try:
+        rounded = copy_model(stage.model, share_tensors=True, values=rounder.changes.values)
+        _install(rounded, quantizations, shortcuts)
+        stages = stage, Stage(rounded, stage.forward, stage.device)
+        for batch in track(batches, "Judging"):
+            with tally.pairing.watching():
+                outputs = [output_of(each, batch, {}) for each in stages]
+            tally.add(batch, *outputs)
+    except ZeroskipError:
+        return None
+    if not tally.outputs:
+        return None
+    comparison = tally.result()
+    comparison.advice = comparison.advise(
+        "Quantize the model again from its floating-point weights, with more calibration data or with the "
+        "layers of the largest error in `exclude`.",
+        "Or train through the rounding with zs.finetune(model, batches, {}).",
+    )
+    return comparison
+
+
+def _report(
+    selection: Selection,
+    rounder: SequentialRounder,
+    quantizations: Mapping[str, Quantization],
+    comparison: Comparison | None,
+    calibrated: bool,
+) -> QuantizeReport:
+    sizes = {layer.name: layer.parameter.numel() for layer in selection.layers}
+    parts = {name: list(own) for name, own in groupby(rounder.layers, lambda layer: layer.name)}
+    rows = [
+        _row(name, quantizations.get(name), parts.get(name, []), rounder, selection.left_dense.get(name))
+        for name in sizes
+    ]
+    notes = []
+    if not selection.chosen:
+        notes.append(_NOTHING_ROUNDED)
+    elif not calibrated:
+        notes.append("Accuracy was not measured." if rounder.precision == "int8-weights" else _NOT_MEASURED)
+    elif comparison is None:
+        notes.append("Agreement was not measured: there is no data to spare, or no output to compare.")
+    return QuantizeReport(
+        rows,
+        rounder.precision,
+        "second-order" if calibrated else "nearest",
+        sum(sizes[name] for name in quantizations) / max(1, sum(sizes.values())),
+        0,
+        comparison.agreement if comparison else None,
+        comparison,
+        notes,
+    )
+
+
+def _row(
+    name: str, own: Quantization | None, parts: list[Layer], rounder: SequentialRounder, reason: str | None
+) -> QuantizedLayer:
+    if own is None:
+        return QuantizedLayer(name, "float", "float", None, reason or "")
+    errors = [rounder.errors[part] for part in parts if part in rounder.errors]
+    remarks = dict.fromkeys(rounder.remarks[part] for part in parts if part in rounder.remarks)
+    return QuantizedLayer(
+        name,
+        own.precision,
+        "float" if own.precision == "int8-weights" else "static" if own.is_static else "dynamic",
+        fmean(errors) if errors else None,
+        f"quantized before; {reason}" if reason else "; ".join(remarks),
+    )
