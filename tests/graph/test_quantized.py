@@ -1,0 +1,93 @@
+"""Accelerated models that were quantized. They must give what their rounded arithmetic gives."""
+
+import copy
+
+import pytest
+import torch
+from model_cases import GatedMlp, call, calls_in, dictate_times, images, layers_of, pruned, tiny_resnet
+from torch import nn
+
+import zeroskip as zs
+from zeroskip._graph.capture import CapturedForward
+
+
+def accelerated(model, example, monkeypatch, **options):
+    dictate_times(monkeypatch, lambda operation, *_: 1.0 + (operation.kernel == "dense"))
+    fast = zs.accelerate(model, example, **{"compile": False} | options)
+    assert isinstance(fast.forward, CapturedForward)
+    assert not zs.explain(fast).notes
+    return fast
+
+
+def assert_alike(fast, model, x):
+    """A rounding may flip, which costs far less than eight bits do."""
+    ours, wanted = call(fast, x), call(model, x)
+    assert ours.isnan().equal(wanted.isnan())
+    assert (ours - wanted).nan_to_num().norm() <= 2e-3 * wanted.nan_to_num().norm()
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    torch.manual_seed(0)
+    model = tiny_resnet()
+    zs.quantize(model, "int8", calibration=[images(8), images(8)])
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        return model, accelerated(model, images(3), monkeypatch)
+
+
+def test_a_resnet_is_rounded_once_and_stays_in_eight_bits(resnet):
+    model, fast = resnet
+    assert_alike(fast, model, images(3))
+    names = calls_in(fast)
+    assert (names.count("rounding"), names.count("round_map")) == (1, 0)
+    layers = layers_of(fast)
+    assert layers["blocks.0.conv2"].fused == ("batch_norm", "residual", "relu", "round")
+    assert (layers["blocks.0.conv2"].precision, layers["stem.0"].precision) == ("int8", None)
+    assert "vector:16 int8" in str(zs.explain(fast))
+
+
+def test_nan_and_large_values_pass_through_eight_bits(resnet):
+    (model, fast), x = resnet, images(3)
+    x[1, 0, 5, 5], x[2] = torch.nan, 1e4 * x[2]
+    assert call(fast, x).isnan().all(1).tolist() == [False, True, False]
+    assert_alike(fast, model, x)
+
+
+def test_comes_back_quantized_and_takes_a_state_dict(resnet):
+    (model, fast), x = resnet, images(3)
+    assert call(zs.to_dense(fast), x).equal(call(model, x))
+    model, fast = copy.deepcopy(model), copy.deepcopy(fast)
+    model.blocks[0].conv1.weight.data.mul_(3)
+    fast.load_state_dict(model.state_dict())
+    assert_alike(fast, model, x)
+
+
+class Branches(nn.Module):
+    """The sum's first term is not quantized, so no flag tells of a NaN in it."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x, other):
+        return self.third(self.second(self.first(x).relu()) + other)
+
+
+def test_nan_in_a_residual_is_not_lost(monkeypatch):
+    model, example = pruned(Branches(), "2:4", None), (torch.randn(64, 32), torch.randn(64, 32))
+    zs.quantize(model, "int8", calibration=[example], include=["*"], forward=lambda m, batch: m(*batch))
+    fast = accelerated(model, example, monkeypatch)
+    assert layers_of(fast)["first"].fused == ("relu", "round")
+    example[0][2, 0] = example[1][5, 1] = torch.nan
+    assert call(fast, example).isnan().any(1).nonzero().flatten().tolist() == [2, 5]
+    assert_alike(fast, model, example)
+
+
+@pytest.mark.parametrize(("precision", "roundings"), [("fp8", 2), ("int8-weights", 0)])
+def test_layers_that_read_one_tensor_share_its_rounding(precision, roundings, monkeypatch):
+    model, x = pruned(GatedMlp(), "2:4", None), torch.randn(2, 5, 32)
+    zs.quantize(model, precision, include=["*"])
+    fast = accelerated(model, x, monkeypatch, goal="memory")
+    assert calls_in(fast).count("rounding") == roundings
+    assert {layer.precision for layer in zs.explain(fast).layers} == {precision}
+    assert_alike(fast, model, x)
