@@ -26,6 +26,7 @@ from zeroskip._model.layers import find_layers
 from zeroskip._model.offload import offloaded_tensors
 from zeroskip._model.quantized import detach
 from zeroskip._model.rounding import FP8
+from zeroskip._model.shortcuts import detach_shortcuts
 from zeroskip._ops.tuning import expire_disturbed
 from zeroskip._runtime.timer import race
 
@@ -243,7 +244,7 @@ class _Search:
         if not dense:
             self._install(model, way)
         else:
-            model = _unrounded(model)
+            detach_shortcuts(model := _unrounded(model))
             if way is not None:
                 CapturedForward(model, capture)
 

@@ -12,6 +12,7 @@ from zeroskip._graph.specs import CallSpec
 from zeroskip._io.request import Request
 from zeroskip._model.copies import Model, copy_model
 from zeroskip._model.layers import Layer
+from zeroskip._model.quantized import is_quantized, round_in_parents
 from zeroskip._model.tensors import resolve_masks
 
 RECORD = "_zeroskip_record"
@@ -71,6 +72,8 @@ def make_plain(model: nn.Module) -> None:
             del module._forward_pre_hooks[key]
         if isinstance(forward := vars(module).get("forward"), CapturedForward):
             forward.remove()
+    if is_quantized(model):
+        round_in_parents(model)
     for module in model.modules():
         if record := vars(module).pop(RECORD, None):
             for name, parameter in module.named_parameters():
