@@ -19,13 +19,13 @@ from zeroskip._kernels.csr.token_major import TokenMajor
 from zeroskip._kernels.dense import MatrixProduct
 from zeroskip._kernels.depthwise.depthwise import Depthwise
 from zeroskip._kernels.ecr import listed, masked, resident
+from zeroskip._kernels.mma.warp import Warp
+from zeroskip._kernels.mma.warpgroup import Warpgroup
 from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Pool, Problem
 from zeroskip._kernels.rounding import prepare_rounding
 from zeroskip._kernels.scnn.scatter import Scatter
 from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.stem.stem import Stem
-from zeroskip._kernels.two_four.warp import Warp
-from zeroskip._kernels.two_four.warpgroup import Warpgroup
 from zeroskip._kernels.unstructured import direct as unstructured
 from zeroskip._kernels.unstructured.tiled import Mapping, Tiled
 from zeroskip._kernels.vector.direct import Direct
@@ -54,7 +54,7 @@ VECTOR_TILES = Tiled(Mapping(True, 8, 1, 1), (8, 1, 8), 4, 1, 16)
 ON_ANY_GPU = {
     "vector/direct.cu": ("vector", "vector:32", TOKENS, "standard", Direct(32, 32, 1, 4, 1)),
     "vector/transposed.cu": ("vector", "vector:32", TOKENS, "standard", Transposed(32, 1, 8, 64, 128)),
-    "two_four/warp.cu": ("two_four", "2:4", TOKENS, "standard", Warp(16, 8, 1, 1, 8, 3)),
+    "mma/warp.cu": ("two_four", "2:4", TOKENS, "standard", Warp(16, 8, 1, 1, 8, 3)),
     "csr/decode.cu": ("csr", "unstructured", TOKEN, "standard", Decode(8, 1, 3, 8, 2)),
     "csr/gaps.cu": ("csr", "unstructured", TOKEN, "standard", Gaps(4, 3, 2)),
     "csr/token_major.cu": ("csr", "unstructured", TOKENS, "standard", TokenMajor()),
@@ -73,7 +73,7 @@ ON_HOPPER = {
     "vector/pipelined.cu": ("vector", "vector:32", TOKENS, "feature_major", PIPELINED),
     "vector/unfold.cu": ("vector", "vector:32", ODD_IMAGES, "feature_major", Unfolded(PIPELINED)),
     "vector/streamed.cu": ("vector", "vector:32", TOKENS, "feature_major", Streamed(32, 128, 64, 128, 2, 2)),
-    "two_four/warpgroup.cu": ("two_four", "2:4", TOKENS, "standard", Warpgroup(64, 16, blocks=2)),
+    "mma/warpgroup.cu": ("two_four", "2:4", TOKENS, "standard", Warpgroup(64, 16, blocks=2)),
 }
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from compile_checks import assert_compiles_cleanly
 
+from zeroskip._kernels.mma.choice import WARP_CONFIGS, WARPGROUP_CONFIGS
 from zeroskip._kernels.problem import ACTIVATIONS, Problem
-from zeroskip._kernels.two_four.choice import WARP_CONFIGS, WARPGROUP_CONFIGS
 
 SMALLEST_SHARED_MEMORY = 99 * 1024
 
@@ -16,7 +16,7 @@ def problem(dtype=torch.float16, activation="relu"):
 
 @pytest.mark.parametrize("config", WARPGROUP_CONFIGS, ids=str)
 def test_warpgroup(config):
-    assert config.stages >= 3
+    assert config.memory(problem()).stages >= 3
     variant = config.variant(problem(), FEATURE_MAJOR_Y=config.input == "gathered")
     assert_compiles_cleanly(variant, "sm_90a", "HGMMA.SP")
 
@@ -24,7 +24,7 @@ def test_warpgroup(config):
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("config", WARP_CONFIGS, ids=str)
 def test_warp(config, architecture):
-    assert config.shared_bytes + 8 * config.rows <= SMALLEST_SHARED_MEMORY
+    assert config.shared_bytes(problem()) + 16 * config.rows <= SMALLEST_SHARED_MEMORY
     assert_compiles_cleanly(config.variant(problem()), architecture, "HMMA.SP.16832")
 
 

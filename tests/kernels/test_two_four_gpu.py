@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from layer_cases import ACTIVATIONS, Case, assert_as_accurate, cases, check_family
 
 import zeroskip as zs
+from zeroskip._kernels.mma import choice
+from zeroskip._kernels.mma.warp import Warp
 from zeroskip._kernels.problem import Convolution, Pool
-from zeroskip._kernels.two_four import choice
-from zeroskip._kernels.two_four.warp import Warp
 
 pytestmark = pytest.mark.gpu
 

@@ -9,8 +9,8 @@ import zeroskip as zs
 from zeroskip._formats import store
 from zeroskip._kernels import problem
 from zeroskip._kernels.dense import LibraryConvolution
+from zeroskip._kernels.mma import choice as two_four
 from zeroskip._kernels.problem import Convolution
-from zeroskip._kernels.two_four import choice as two_four
 from zeroskip._ops import Operation, refusals, tune, tuning
 from zeroskip._ops.operation import describe
 from zeroskip._runtime.gpu import Gpu

@@ -4,6 +4,7 @@ from zeroskip._kernels.cpu import CpuFamily
 from zeroskip._kernels.csr import CsrFamily
 from zeroskip._kernels.cusparselt import CusparseltFamily
 from zeroskip._kernels.dense import DenseFamily
+from zeroskip._kernels.dense8 import Dense8Family
 from zeroskip._kernels.depthwise import DepthwiseFamily
 from zeroskip._kernels.ecr import EcrFamily
 from zeroskip._kernels.problem import Family
@@ -26,6 +27,7 @@ _IN_ORDER: list[Family] = [
     _TETRIS,
     SplitFamily(_TWO_FOUR, _CSR, _TETRIS),
     CpuFamily(),
+    Dense8Family(),
     DenseFamily(),
     StemFamily(),
     DepthwiseFamily(),

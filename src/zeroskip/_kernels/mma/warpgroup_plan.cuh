@@ -13,6 +13,8 @@ struct Arguments {
   Layer layer;
   int tile_rows, tile_positions;  // of a tile's ROWS x WIDTH sums, those that are results
   int x_is_matrix;
+  // Where a block keeps to its rows and a lap of the stages is whole tiles, the weights are loaded only once.
+  int used_stages, keeps_weights;
   // A unit is a tile, or the two tiles of a pair. A band is the rows whose weights stay in L2 as x passes.
   u32 units, whole_bands;
   Divisor by_band_units, by_band_height, by_last_band_height;
@@ -23,20 +25,28 @@ constexpr int ROWS = 64 * TEAMS * STACK;
 
 // A sliding input serves three steps. It is free again by the time that the stage of its next load is.
 constexpr int X_STAGES = INPUT == SLIDING ? (STAGES + 4) / 3 : STAGES;
-constexpr int X_BYTES = (INPUT == SLIDING ? WIDTH + 8 : WIDTH) * 128;
-constexpr int VALUE_BYTES = ROWS * 64, CODE_BYTES = ROWS * 8;
-constexpr int PANEL_BYTES = (PANEL_WIDTH + 15) / 16 * 16 * 128;
+constexpr int X_BYTES = (INPUT == SLIDING ? WIDTH + 8 : WIDTH) * STEP_BYTES;
+constexpr int VALUE_BYTES = ROWS * STEP_VALUES, CODE_BYTES = ROWS * 8 * STEP_CODES;
+
+constexpr int PARTS = WIDTH / PANEL_WIDTH, ROUNDS = STACK * PARTS;
+// A residual of y's size lies where y will, and any other behind it.
+constexpr int PANEL_ELEMENTS = (PANEL_WIDTH + 15) / 16 * 16 * 64;
+constexpr int RESIDUAL_AT = sizeof(ResidualElement) == sizeof(YElement) ? 0 : PANEL_ELEMENTS * sizeof(YElement);
+constexpr int SLOT_BYTES = RESIDUAL_AT + PANEL_ELEMENTS * sizeof(ResidualElement);
 
 struct Shared {
   u32 base;
-  __device__ u32 x(u32 stage) const { return base + stage * X_BYTES; }
-  __device__ u32 panel(u32 team) const { return x(X_STAGES) + team * PANEL_BYTES; }
+  __device__ u32 panel(u32 team) const { return base + team * SLOTS * SLOT_BYTES; }
   __device__ u32 values(u32 stage) const { return panel(TEAMS) + stage * VALUE_BYTES; }
-  __device__ u32 codes(u32 stage) const { return values(STAGES) + stage * CODE_BYTES; }
-  __device__ u32 full(u32 stage) const { return codes(STAGES) + 8 * stage; }
+  __device__ u32 x(u32 stage) const { return values(STAGES) + stage * X_BYTES; }
+  __device__ u32 codes(u32 stage) const { return x(X_STAGES) + stage * CODE_BYTES; }
+  __device__ u32 samples(u32 team) const { return codes(STAGES) + team * SAMPLE_SCALES * WIDTH * 4; }
+  __device__ u32 full(u32 stage) const { return samples(TEAMS) + 8 * stage; }
   __device__ u32 empty(u32 stage) const { return full(STAGES) + 8 * stage; }
-  __device__ u32 residual_landed(u32 team) const { return empty(STAGES) + 8 * team; }
+  __device__ u32 residual_landed(u32 slot) const { return empty(STAGES) + 8 * slot; }
 };
+
+INLINE u32 used_stages(const Arguments& a) { return HAS_SCALES ? a.used_stages : STAGES; }
 
 struct Tile {
   int row, start;

@@ -1,16 +1,24 @@
-"""Configurations and launcher of warp.cu, the mma.sp kernel. It takes every layer."""
+"""Configurations and launcher of warp.cu, the mma kernel. It takes every layer."""
 
 import math
 from dataclasses import dataclass
 from functools import partial
 
-from zeroskip._formats import TwoFourWeight
+from zeroskip._formats import StoredWeight
 from zeroskip._kernels.channels_last import channels_last_staging, has_channel_runs
 from zeroskip._kernels.cuda import Grid, KernelConfig, layer_bytes
 from zeroskip._kernels.layout import ALIGNMENT
+from zeroskip._kernels.mma.weight import (
+    STEP_BYTES,
+    aligned_values,
+    scaling_constants,
+    step_count,
+    tile_rows,
+    weight_bytes_in_step,
+    weight_fields,
+)
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_staging, prepare_staged
-from zeroskip._kernels.two_four.weight import tile_rows, weight_fields
 from zeroskip._runtime.nvrtc import Variant
 
 
@@ -25,23 +33,28 @@ class Warp(KernelConfig):
     """Warps that share out the steps."""
     stages: int
     gathers: bool = False
-    """Whether x is feature-major, and not channels-last."""
+    """Whether x is not channels-last: feature-major in half precision, and anything in eight bits."""
+    sparse: bool = True
 
-    constants = ("ROW_WARPS", "COLUMN_WARPS", "SPLITS", "STAGES", "GATHERS")
+    constants = ("ROW_WARPS", "COLUMN_WARPS", "SPLITS", "STAGES", "GATHERS", "SPARSE")
 
     @property
     def threads(self) -> int:
         return 32 * self.row_warps * self.column_warps * self.splits
 
-    @property
-    def shared_bytes(self) -> int:
-        depth = 64 * self.splits
-        x_bytes = depth * (2 * self.width | 16) if self.gathers else self.width * (2 * depth | 16)
-        stage_bytes = self.rows * (depth + 16 + 8 * self.splits) + x_bytes
+    def shared_bytes(self, problem: Problem) -> int:
+        """Without the terms of each row, which take up to 16 more."""
+        if self.gathers and not problem.is_eight_bit:
+            x_bytes = 64 * self.splits * (2 * self.width | 16)
+        else:
+            x_bytes = self.width * (STEP_BYTES * self.splits | 16)
+        stage_bytes = self.rows * (weight_bytes_in_step(problem, self.sparse) * self.splits + 16) + x_bytes
         return max(self.stages * stage_bytes, 4 * self.splits * self.rows * (self.width + 1))
 
     def staging(self, problem: Problem) -> Staging:
-        if self.gathers:
+        if self.gathers and problem.is_eight_bit:
+            staging = channels_last_staging(problem)._replace(x=None)
+        elif self.gathers:
             staging = aligned_staging(problem, allow_short_run=True)
         else:
             staging = channels_last_staging(problem)
@@ -50,28 +63,34 @@ class Warp(KernelConfig):
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
         rows, columns = self.rows // self.row_warps, self.width // self.column_warps
-        return {"ROW_TILES": rows // 16, "COLUMN_TILES": columns // 8}
+        tiles = {"ROW_TILES": rows // 16, "COLUMN_TILES": columns // 8}
+        return tiles | {"STEP_BYTES": STEP_BYTES} | scaling_constants(problem)
 
     def variants(self, problem: Problem) -> list[Variant]:
         return [self.variant(problem)]
 
-    def prepare(self, problem: Problem, weight: TwoFourWeight) -> Step:
+    def prepare(self, problem: Problem, weight: StoredWeight) -> Step:
         return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))
 
-    def _prepare(self, weight: TwoFourWeight, problem: Problem) -> Step:
+    def _prepare(self, weight: StoredWeight, problem: Problem) -> Step:
         rows = tile_rows(problem, weight, self.rows)
         row_tiles = math.ceil(weight.shape[0] / rows)
         along_rows = problem.y.strides[1] == 1
         tiling = (rows, row_tiles, along_rows, _has_whole_runs(problem, rows, along_rows))
-        grid = Grid(row_tiles * math.ceil(problem.y.positions / self.width), self.threads, self.shared_bytes)
-        fields = weight_fields(problem, weight, gathers=self.gathers)
+        tiles = row_tiles * math.ceil(problem.y.positions / self.width)
+        grid = Grid(tiles, self.threads, self.shared_bytes(problem))
+        fields = weight_fields(
+            problem, weight, aligned_values(weight), step_count(weight), gathers=self.gathers
+        )
         return self.step(problem, grid, *fields, layer_bytes(problem), *tiling)
 
 
 def _has_whole_runs(problem: Problem, rows: int, along_rows: bool) -> bool:
-    """Whether the kernel can write y, and read the residual, 16 bytes at a time."""
+    """Whether the kernel can write y, and read the residual, 8 elements at a time."""
     if along_rows:
         is_whole = rows % ALIGNMENT == problem.y.shape[1] % ALIGNMENT == 0
         return is_whole and all(map(has_channel_runs, problem.outputs))
+    if problem.is_eight_bit:
+        return False
     in_runs = aligned_staging(problem, allow_short_run=False).y is None
     return in_runs and (problem.x.strides[0] == 1 or problem.y.shape[2:] == (1, 1))

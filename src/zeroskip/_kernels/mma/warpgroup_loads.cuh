@@ -2,21 +2,28 @@
 #pragma once
 #include "warpgroup_plan.cuh"
 
-// The blocks of a pair take turns to load the weights.
-INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, int row, int step, u32 x_bytes) {
-  barrier_expect(shared.full(stage), VALUE_BYTES + CODE_BYTES + x_bytes);
-  if ((step ^ blockIdx.x) % PAIR) return;
-  load_box<PAIR == 2>(shared.values(stage), a.values_map, shared.full(stage), step * 32, row);
-  load_box<PAIR == 2>(shared.codes(stage), a.codes_map, shared.full(stage), row, step);
+// The blocks of a pair take turns to load the weights. Rows of eight bits come interleaved: of each 16, the even ones first.
+INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, int row, u32 column, int turn, u32 x_bytes) {
+  const u32 full = shared.full(stage), value = SPARSE ? column / 2 : column;
+  barrier_expect(full, VALUE_BYTES + CODE_BYTES + x_bytes);
+  if ((turn ^ blockIdx.x) % PAIR) return;
+  if (HAS_SCALES)
+    load_box<PAIR == 2>(shared.values(stage), a.values_map, full, value, 0, 0, (u32)row / 16);
+  else
+    load_box<PAIR == 2>(shared.values(stage), a.values_map, full, value, row);
+  if (SPARSE) load_box<PAIR == 2>(shared.codes(stage), a.codes_map, full, row, column / 64);
 }
 
 // Goes through a tile's steps. A sliding input takes the taps of a filter row one after another.
 struct Cursor {
   int r = 0, s = 0, chunk = 0;
 
-  __device__ int step(const Layer& layer, int chunks) const { return (r * layer.filter_width + s) * chunks + chunk; }
+  // A tap's last step may run on into the next tap's weights. It meets zeros there.
+  __device__ int column(const Layer& layer) const {
+    return (r * layer.filter_width + s) * layer.group_channels + chunk * STEP_COLUMNS;
+  }
   __device__ bool loads_x() const { return INPUT != SLIDING || s == 0; }
-  __device__ u32 x_bytes() const { return loads_x() ? (INPUT == SLIDING ? WIDTH + 2 : WIDTH) * 128 : 0; }
+  __device__ u32 x_bytes() const { return loads_x() ? (INPUT == SLIDING ? WIDTH + 2 : WIDTH) * STEP_BYTES : 0; }
   __device__ void advance(const Layer& layer, int chunks) {
     if (INPUT == SLIDING) {
       if (++s == 3 && (s = 0, ++chunk == chunks)) chunk = 0, r++;
@@ -29,19 +36,20 @@ struct Cursor {
 // One thread feeds the block.
 INLINE void produce_by_tma(const Arguments& a, Shared shared) {
   const Layer& layer = a.layer;
-  const int steps = a.weight.steps, chunks = (layer.group_channels + 63) / 64;
+  const int steps = a.weight.steps, chunks = (layer.group_channels + STEP_COLUMNS - 1) / STEP_COLUMNS;
   prefetch_map(a.x_map);
   Tile tile = tile_of(a, first_unit());
 
   // The first weights need not wait for the previous kernel.
-  int early = min(steps, STAGES);
+  int early = min(steps, (int)used_stages(a));
   Cursor ahead;
 #pragma unroll 1
   for (int i = 0; i < early; i++, ahead.advance(layer, chunks))
-    load_weights(a, shared, i, tile.row, ahead.step(layer, chunks), ahead.x_bytes());
+    load_weights(a, shared, i, tile.row, ahead.column(layer), i, ahead.x_bytes());
 
   Ring<STAGES> ring;
   Ring<X_STAGES> x_ring;
+  u32 has_lapped = 0;
   for (u32 unit = first_unit(); unit < a.units; tile = tile_of(a, unit += unit_stride()), early = 0) {
     const int first_channel = first_channel_of(a.weight, layer, tile.row);
     const Position out = position_of(layer, tile.start);
@@ -50,14 +58,18 @@ INLINE void produce_by_tma(const Arguments& a, Shared shared) {
     if (early) await_previous_kernel();
     Cursor cursor;
 #pragma unroll 1
-    for (int i = 0; i < steps; i++, cursor.advance(layer, chunks), ring.advance()) {
+    for (int i = 0; i < steps; i++, cursor.advance(layer, chunks), ring.advance(used_stages(a))) {
       if (i >= early) {
         barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
-        load_weights(a, shared, ring.stage, tile.row, cursor.step(layer, chunks), cursor.x_bytes());
+        has_lapped |= ring.parity;
+        if (HAS_SCALES && a.keeps_weights && has_lapped)
+          barrier_expect(shared.full(ring.stage), cursor.x_bytes());
+        else
+          load_weights(a, shared, ring.stage, tile.row, cursor.column(layer), i, cursor.x_bytes());
       }
       if (!cursor.loads_x()) continue;
-      const u32 x = shared.x(x_ring.stage), full = shared.full(ring.stage);
-      const int channel = first_channel + 64 * cursor.chunk;
+      const u32 x = shared.x(INPUT == SLIDING ? x_ring.stage : ring.stage), full = shared.full(ring.stage);
+      const int channel = first_channel + STEP_COLUMNS * cursor.chunk;
       x_ring.advance();
       if (INPUT == BOXES && a.x_is_matrix)
         load_box(x, a.x_map, full, channel, tile.start);
@@ -104,7 +116,7 @@ INLINE void produce_by_gathering(const Arguments& a, Shared shared) {
                                   : column_at(a.weight, next_columns, looked_up);
       }
       barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
-      if (warp == 0 && is_elected()) load_weights(a, shared, ring.stage, tile.row, step, 0);
+      if (warp == 0 && is_elected()) load_weights(a, shared, ring.stage, tile.row, 64 * step, step, 0);
       auto gather = [&](auto bytes_of) {
 #pragma unroll
         for (int i = 0; i < 16; i += AT_ONCE) {

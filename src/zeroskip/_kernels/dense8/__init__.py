@@ -1,0 +1,24 @@
+"""The "dense8" family: dense products in int8 and fp8, with the kernels in mma/. It skips no zeros.
+
+PyTorch has no fast convolution in eight bits, and its int8 matrix product is slow on Hopper.
+"""
+
+from zeroskip._formats import StoredWeight
+from zeroskip._kernels.mma.family import MmaFamily
+from zeroskip._kernels.problem import Problem, why_not_dense
+from zeroskip._model.rounding import LARGEST
+
+
+class Dense8Family(MmaFamily):
+    name = "dense8"
+    dtypes = tuple(LARGEST)
+    unpruned_form = "dense"
+
+    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+        return why_not_dense(weight) or super().own_refusal(problem, weight)
+
+    def gains_on_unpruned(self, problem: Problem) -> bool:
+        return problem.gpu is not None and problem.dtype in LARGEST
+
+    def is_promising(self, problem: Problem, weight: StoredWeight) -> bool:
+        return not problem.has_narrow_groups

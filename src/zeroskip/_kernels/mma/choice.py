@@ -1,0 +1,131 @@
+"""Which configurations can run a problem, and which is likely the fastest, for a `meta_weight`."""
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+
+from zeroskip._formats import StoredWeight
+from zeroskip._kernels.layout import ALIGNMENT, alignment_of
+from zeroskip._kernels.mma.estimate import Config, microseconds
+from zeroskip._kernels.mma.warp import Warp
+from zeroskip._kernels.mma.warpgroup import Warpgroup
+from zeroskip._kernels.mma.weight import STEP_BYTES, has_column_choice, tile_rows
+from zeroskip._kernels.problem import Problem
+from zeroskip._kernels.ranking import shortlist
+
+_MOST_CONFIGS = 5
+_MOST_SLOWDOWN = 1.5
+
+# Limits of TMA's windows.
+_LARGEST_STRIDE, _LARGEST_REACH = 8, 127
+
+WARPGROUP_CONFIGS = [
+    Warpgroup(256, 176, pair=2),
+    Warpgroup(256, 128),
+    Warpgroup(128, 256),
+    Warpgroup(128, 128),
+    Warpgroup(128, 128, blocks=2),
+    Warpgroup(128, 64),
+    Warpgroup(64, 128, blocks=2),
+    Warpgroup(64, 64, blocks=2),
+    Warpgroup(64, 16, blocks=2),
+    Warpgroup(256, 200, "sliding", pair=2),
+    Warpgroup(128, 256, "sliding"),
+    Warpgroup(128, 104, "sliding", blocks=2),
+    Warpgroup(64, 200, "sliding", blocks=2),
+    Warpgroup(256, 192, "gathered"),
+    Warpgroup(128, 256, "gathered"),
+    Warpgroup(64, 128, "gathered", blocks=2),
+]
+
+_WARP_SHAPES = [Warp(128, 128, 2, 4, 1, 3), Warp(64, 64, 2, 2, 2, 3), Warp(32, 16, 1, 1, 4, 4)]
+WARP_CONFIGS = [
+    *(replace(shape, gathers=gathers) for gathers in (False, True) for shape in _WARP_SHAPES),
+    Warp(32, 8, 1, 1, 4, 4),
+    Warp(16, 8, 1, 1, 8, 3),
+    Warp(16, 8, 1, 1, 4, 4, gathers=True),
+]
+
+# In int8 a width above 32 is a multiple of 16.
+EIGHT_BIT_WARPGROUP_CONFIGS = [
+    Warpgroup(256, 176, pair=2),
+    Warpgroup(256, 128),
+    Warpgroup(128, 256),
+    Warpgroup(128, 128),
+    Warpgroup(128, 128, blocks=2),
+    Warpgroup(128, 64, blocks=2),
+    Warpgroup(64, 128, blocks=2),
+    Warpgroup(64, 64, blocks=2),
+    Warpgroup(64, 16, blocks=2),
+    Warpgroup(256, 208, "sliding", pair=2),
+    Warpgroup(128, 208, "sliding"),
+    Warpgroup(128, 112, "sliding", blocks=2),
+    Warpgroup(64, 208, "sliding", blocks=2),
+    Warpgroup(64, 112, "sliding", blocks=2),
+]
+EIGHT_BIT_WARP_CONFIGS = [
+    Warp(128, 128, 2, 4, 1, 3),
+    Warp(128, 64, 4, 2, 1, 3),
+    Warp(64, 64, 2, 2, 1, 4),
+    Warp(32, 16, 1, 1, 4, 3),
+    Warp(16, 8, 1, 1, 8, 3),
+    Warp(64, 32, 2, 2, 1, 2, gathers=True),
+]
+
+
+@lru_cache(maxsize=1024)  # A model's layers are much alike, and all meet each new number of tokens.
+def able_configs(problem: Problem, weight: StoredWeight) -> tuple[Config, ...]:
+    warps, warpgroups = WARP_CONFIGS, WARPGROUP_CONFIGS
+    if problem.is_eight_bit:
+        sparse, step = weight.is_sparse, _step_bytes(problem)
+        warps = [replace(each, sparse=sparse) for each in EIGHT_BIT_WARP_CONFIGS]
+        warpgroups = [replace(each, sparse=sparse, step_bytes=step) for each in EIGHT_BIT_WARPGROUP_CONFIGS]
+    configs: list[Config] = [config for config in warps if _warp_can_run(config, problem, weight)]
+    if problem.target.is_hopper:
+        configs += [config for config in warpgroups if _warpgroup_can_run(config, problem, weight)]
+    return tuple(configs)
+
+
+@lru_cache(maxsize=1024)
+def ranked_configs(problem: Problem, weight: StoredWeight) -> list[Config]:
+    estimates = [(microseconds(config, problem, weight), config) for config in able_configs(problem, weight)]
+    return [config for _, config in shortlist(estimates, _MOST_CONFIGS, _MOST_SLOWDOWN)]
+
+
+def _step_bytes(problem: Problem) -> int:
+    """Half steps, where whole ones would end in much padding, or in another group's channels."""
+    channels = problem.group_channels
+    ends_in_half = 0 < channels % STEP_BYTES <= STEP_BYTES // 2
+    return (
+        STEP_BYTES // 2
+        if ends_in_half and (channels < 3 * STEP_BYTES or problem.convolution.groups > 1)
+        else STEP_BYTES
+    )
+
+
+def _warp_can_run(config: Warp, problem: Problem, weight: StoredWeight) -> bool:
+    if config.shared_bytes(problem) + 16 * config.rows > problem.target.shared_bytes:
+        return False
+    return config.gathers or _has_whole_chunks(problem, weight, alignment_of(problem.dtype))
+
+
+def _warpgroup_can_run(config: Warpgroup, problem: Problem, weight: StoredWeight) -> bool:
+    rows = tile_rows(problem, weight, config.rows)
+    if config.input == "gathered":
+        is_addressable = (problem.x.span + ALIGNMENT * math.prod(problem.x.shape[1:])) < ALIGNMENT * 2**31
+        return is_addressable and (rows == config.rows or (config.rows == 64 and rows >= 16))
+    stride, padding, dilation, _ = problem.convolution
+    reach = max(*padding, *((taps - 1) * step for taps, step in zip(problem.filter, dilation, strict=True)))
+    if config.input == "sliding" and (problem.filter[1], stride[1], padding[1], dilation[1]) != (3, 1, 1, 1):
+        return False
+    fits_windows = max(stride) <= _LARGEST_STRIDE and reach <= _LARGEST_REACH
+    # TMA gives zeros past a tap's last channel, so a dense step need only start on a run.
+    chunk = 64 if config.sparse or problem.convolution.groups > 1 else 16
+    fits_memory = config.memory(problem).stages >= (3 if config.input == "sliding" else 2)
+    return rows == config.rows and _has_whole_chunks(problem, weight, chunk) and fits_windows and fits_memory
+
+
+def _has_whole_chunks(problem: Problem, weight: StoredWeight, channels: int) -> bool:
+    """Whether x can be read `channels` at a time, with no read running on into another tap or group."""
+    is_one_run = problem.filter == (1, 1) and problem.convolution.groups == 1
+    return not has_column_choice(weight) and (is_one_run or weight.shape[1] % channels == 0)

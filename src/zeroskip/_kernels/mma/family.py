@@ -1,0 +1,61 @@
+"""What the families of these kernels have in common."""
+
+from collections.abc import Collection
+
+import torch
+
+from zeroskip._formats import StoredWeight
+from zeroskip._kernels.cuda import LARGEST_FILTER, MOST_POSITIONS, type_constants, why_not_cuda
+from zeroskip._kernels.layout import ALIGNMENT, round_up
+from zeroskip._kernels.mma.choice import Config, able_configs, ranked_configs
+from zeroskip._kernels.mma.weight import meta_weight, scaling_constants
+from zeroskip._kernels.precompiling import compile_for_every_size
+from zeroskip._kernels.problem import Family, Problem, Step
+from zeroskip._model.rounding import FP8, LARGEST
+from zeroskip._runtime import nvrtc
+
+# A sum of this many products of 127 and -128 still fits 32 bits.
+_MOST_INT8_PRODUCTS = 2**31 // (127 * 128)
+
+
+class MmaFamily(Family):
+    dtypes: Collection[torch.dtype]
+    """That x and the weight may both have."""
+
+    def takes_dtypes(self, x: torch.dtype, weight: torch.dtype, y: torch.dtype) -> bool:
+        return x == weight and (x == y or (x in LARGEST and y not in LARGEST))
+
+    def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
+        if reason := why_not_cuda(problem, self.dtypes, tensor_cores=True):
+            return reason
+        gpu = problem.target
+        if problem.dtype == FP8 and gpu.capability < (8, 9):
+            return f"in fp8 it needs an Ada or newer GPU (sm_89), and {gpu.name} is {gpu.architecture}"
+        if problem.is_eight_bit and problem.float_dtype == torch.float64:
+            return "it does not compute in torch.float64"
+        if problem.dtype == torch.int8 and weight.parts["values"].shape[1] > _MOST_INT8_PRODUCTS:
+            return f"its sums of 32 bits hold at most {_MOST_INT8_PRODUCTS} products"
+        if max(problem.filter) > LARGEST_FILTER:
+            return f"it takes filters of up to {LARGEST_FILTER} x {LARGEST_FILTER}"
+        batch, _, height, width = problem.unpooled_shape
+        if round_up(batch, ALIGNMENT) * height * width > MOST_POSITIONS:
+            return "it takes fewer than 2^31 tokens or output pixels"
+        return nvrtc.why_unavailable()
+
+    def configs(self, problem: Problem, weight: StoredWeight) -> list[Config]:
+        return list(ranked_configs(problem.flattened(), meta_weight(weight)))
+
+    def prepare(self, problem: Problem, weight: StoredWeight, config: Config) -> Step:
+        is_linear, problem = problem.x.shape[2:] == (1, 1), problem.flattened()
+        # In eight bits few layers have the same variants, and images seldom change their size.
+        if is_linear or not problem.is_eight_bit:
+            able = able_configs(problem, meta_weight(weight))
+            kind = (
+                able,
+                problem.is_eight_bit
+                and tuple((type_constants(problem) | scaling_constants(problem)).items()),
+            )
+            compile_for_every_size(
+                problem, kind, lambda form: [v for each in able for v in each.variants(form)]
+            )
+        return config.prepare(problem, weight)

@@ -1,0 +1,69 @@
+// The weight as both kernels see it: 2:4 if SPARSE, and else dense, which only eight bits can be.
+//
+// A step is STEP_BYTES of each position of x. Byte for byte, the operands lie alike in every type.
+#pragma once
+#include "hopper.cuh"
+#include "layer.cuh"
+#include "warp.cuh"
+
+#if X_TYPE == INT8
+typedef int Sum;
+#undef BIND
+#define BIND(sum) "+r"(sum)
+#else
+typedef float Sum;
+#endif
+
+constexpr int X_SIZE = sizeof(XElement), STEP_COLUMNS = STEP_BYTES / X_SIZE;
+
+// Of one row in a step: the bytes of its values, and its words of codes, each for 64 columns.
+constexpr int STEP_VALUES = SPARSE ? STEP_BYTES / 2 : STEP_BYTES, STEP_CODES = SPARSE ? STEP_COLUMNS / 64 : 0;
+
+// Written by `weight_fields` in weight.py.
+struct Weight {
+  const XElement* values;  // [rows, pitch]
+  const u64* codes;        // [code_words(), rows rounded up to even]
+  const int* columns;      // [ceil(rows / vector_rows), column_count], for a kernel that gathers
+  int rows, pitch, steps, column_count;
+  int vector_rows;  // that share their columns
+  int group_rows;   // that share their input channels
+
+  __device__ int code_words() const { return (pitch + 31) / 32; }
+};
+
+INLINE int first_channel_of(const Weight& weight, const Layer& layer, u32 row) {
+  return weight.group_rows == weight.rows ? 0 : row / weight.group_rows * layer.group_channels;
+}
+
+INLINE const int* columns_of(const Weight& weight, u32 row) {
+  return weight.columns + (i64)(row / weight.vector_rows) * weight.column_count;
+}
+
+INLINE int column_at(const Weight& weight, const int* columns, int k) {
+  return k < weight.column_count ? __ldg(columns + k) : -1;
+}
+
+// Bytes of the 16-byte run of elements from `first` that lie before `end`.
+INLINE int run_bytes(int first, int end) { return X_SIZE * max(0, min(16 / X_SIZE, end - first)); }
+
+// A warp's metadata for a word of codes of 16 rows, which lie at `address` in shared memory.
+#if HAS_SCALES
+// Lane 4 g + 2 c + h holds columns 32 c onwards of the product's row g + 8 h, which INTERLEAVED is row 2 g + h.
+template <bool INTERLEAVED = false>
+INLINE u32 load_metadata(u32 address) {
+  const u32 g = threadIdx.x % 32 / 4, c = threadIdx.x / 2 % 2, h = threadIdx.x % 2;
+  u32 metadata;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(metadata) : "r"(address + (INTERLEAVED ? 2 * g + h : g + 8 * h) * 8 + 4 * c) : "memory");
+  return metadata;
+}
+#else
+// Lane 4 g + q holds columns 16 q onwards, of row g in its low half and of row g + 8 in its high half. The
+// products of the step's two halves read lanes q < 2 and q >= 2.
+template <bool = false>
+INLINE u32 load_metadata(u32 address) {
+  u32 low, high;
+  address += threadIdx.x % 32 * 2;
+  asm volatile("ld.shared.u16 %0, [%2]; ld.shared.u16 %1, [%2 + 64];" : "=&r"(low), "=&r"(high) : "r"(address) : "memory");
+  return __byte_perm(low, high, 0x5410);
+}
+#endif

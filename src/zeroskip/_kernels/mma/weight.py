@@ -1,0 +1,94 @@
+"""The host's half of weight.cuh."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zeroskip._formats import StoredWeight, TwoFourWeight
+from zeroskip._formats.patterns import Pattern
+from zeroskip._formats.two_four import run_columns
+from zeroskip._kernels.problem import Problem
+from zeroskip._runtime.arguments import Field
+
+STEP_BYTES = 128
+"""Of each position of x, unless a configuration halves it."""
+
+
+def meta_weight(weight: StoredWeight) -> StoredWeight:
+    """A weight of the same sizes that holds no memory. Alike weights get the same one."""
+    parts = tuple((name, part.shape, part.dtype) for name, part in sorted(weight.parts.items()))
+    return _meta_weight(type(weight), weight.shape, weight.pattern, parts)
+
+
+@lru_cache(maxsize=1024)
+def _meta_weight(kind: Any, shape: torch.Size, pattern: Pattern, parts: tuple[Any, ...]) -> StoredWeight:
+    empty = {name: torch.empty(size, dtype=dtype, device="meta") for name, size, dtype in parts}
+    return kind(shape, pattern, empty)
+
+
+def has_column_choice(weight: StoredWeight) -> bool:
+    """Whether it is V:2:M, which only a kernel that gathers can run."""
+    return "columns" in weight.parts
+
+
+def column_count(weight: StoredWeight) -> int:
+    """The columns that a product goes through, with those that pad a tap to whole quads."""
+    return 4 * weight.quads if isinstance(weight, TwoFourWeight) else weight.matrix_shape[1]
+
+
+def step_count(weight: StoredWeight) -> int:
+    """Of whole steps, which may span taps."""
+    return math.ceil(column_count(weight) * weight.dtype.itemsize / STEP_BYTES)
+
+
+def weight_bytes_in_step(problem: Problem, sparse: bool, step: int = STEP_BYTES) -> int:
+    """Of one row's values and codes."""
+    return step // 2 + step // problem.dtype.itemsize // 8 if sparse else step
+
+
+def tile_rows(problem: Problem, weight: StoredWeight, most: int) -> int:
+    """The rows of a tile, up to `most`. They must all meet the same inputs."""
+    rows, length = weight.shape[0], weight.pattern.rows
+    shares = [length if has_column_choice(weight) else rows, rows // problem.convolution.groups]
+    return math.gcd(most, *(share for share in shares if share < rows))
+
+
+def has_sample_scales(problem: Problem) -> bool:
+    """Whether each sample has its own. One token counts, so that it needs no variant that more do not."""
+    return problem.sample_scales > 1 or (problem.sample_scales == 1 and problem.y.positions == 1)
+
+
+def scaling_constants(problem: Problem) -> dict[str, int]:
+    return {"SAMPLE_SCALES": has_sample_scales(problem)}
+
+
+def aligned_values(weight: StoredWeight, whole_rows: int = 1) -> Tensor:
+    """Rows of whole 16-byte runs, and a multiple of `whole_rows` of them. Only odd sizes need a copy."""
+    values = weight.parts["values"]
+    rows, row_bytes = len(values), values.shape[1] * values.itemsize
+    if row_bytes % 16 == rows % whole_rows == values.data_ptr() % 16 == 0:
+        return values
+    padding = (0, -row_bytes % 16, 0, -rows % 16)
+    return weight.derive(
+        "aligned values", lambda: F.pad(values.view(torch.uint8), padding).view(values.dtype)
+    )
+
+
+def weight_fields(
+    problem: Problem, weight: StoredWeight, values: Tensor, steps: int, *, gathers: bool
+) -> tuple[Field, ...]:
+    """`Weight` of weight.cuh. Only a kernel that gathers gets a table of columns."""
+    parts, rows = weight.parts, weight.shape[0]
+    columns = parts.get("columns") if gathers else None
+    if gathers and columns is None:
+        span = 4 if weight.is_sparse else 1
+        columns = weight.derive(
+            "all columns", lambda: run_columns(weight.shape, span, weight.device).view(1, -1)
+        )
+    sizes = (rows, values.shape[1], steps, column_count(weight))
+    vector_rows = weight.pattern.rows if has_column_choice(weight) else rows
+    return values, parts.get("codes"), columns, *sizes, vector_rows, rows // problem.convolution.groups
