@@ -65,6 +65,25 @@ def table(rows):
     return markdown(list(compress(header, used)), [compress(line, used) for line in lines])
 
 
+def peers(rows):
+    """A column for each other library."""
+    names = list(dict.fromkeys(name for row in rows for name in row["result"]["rivals"]))
+
+    def cells(row):
+        result = row["result"]
+        dense, times = result["dense_microseconds"], map(result["rivals"].get, names)
+        return [
+            f"`{row['name']}`",
+            f"{row['case']}, {result['layout'].replace('_', '-')}",
+            f"{result['microseconds']:,.1f}",
+            f"{dense:,.1f}",
+            f"**{result['speedup']:.2f}**",
+            *(f"{dense / time:.2f}" if isinstance(time, float) else "" for time in times),
+        ]
+
+    return markdown(["Row", "Case", "Time, us", "Dense, us", "Speed-up", *names], map(cells, rows))
+
+
 def summary(rows):
     speedups = {row["case"]: row["result"]["speedup"] for row in rows}
     slowest, fastest = (pick(speedups, key=speedups.get) for pick in (min, max))
@@ -89,8 +108,8 @@ def rewritten(page, rows):
     def block(match):
         opening, kind, patterns, end = match.groups()
         names = [name for pattern in patterns.split() for name in rows if fnmatchcase(name, pattern)]
-        render = {"table": table, "summary": summary, "machines": machines}[kind]
-        return opening + render([rows[name] for name in dict.fromkeys(names)]) + end
+        render = {"table": table, "peers": peers, "summary": summary, "machines": machines}[kind]
+        return opening + (render([rows[name] for name in dict.fromkeys(names)]) if names else "") + end
 
     return BLOCK.sub(block, page)
 

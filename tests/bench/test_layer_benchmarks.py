@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from command_line import report
 
 import zeroskip as zs
 from zeroskip._bench.cases import Conv, LayerCase, Linear
@@ -37,6 +38,42 @@ def test_a_kernel_that_writes_nothing_gets_no_figure(monkeypatch):
     monkeypatch.setattr(FAMILIES["dense"], "prepare", lambda *_: lambda *tensors: None)
     with pytest.raises(zs.ZeroskipError, match="wrong result"):
         measure_layer(replace(CASE, layer=Linear(32, 48, 5)), CPU)
+
+
+@pytest.mark.parametrize(
+    ("command", "types"),
+    [
+        ("linear --tokens 5 --pattern 2:4 --precision int8", "int8 to float32"),
+        ("conv --batch 2 --height 4 --pattern dense --precision fp8 --float-input", "float32 to fp8 to float32"),
+        ("linear --tokens 5 --pattern vector:16 --precision int8-weights", "int8-weights, float32"),
+    ],
+)
+def test_a_layer_in_eight_bits(command, types):
+    found = report("bench", command, "--in 32 --out 32 --device cpu --kernel dense")
+    assert found["case"].endswith(f", {types}")
+    assert found["packed_bytes"] < found["dense_bytes"] / 2
+    assert found["worst_error"] <= 1
+
+
+def test_an_eight_bit_kernel_that_forgets_a_scale_gets_no_figure(monkeypatch):
+    prepare = FAMILIES["dense"].prepare
+
+    def forgetful(*layer):
+        step = prepare(*layer)
+        return lambda x, given, y: step(x, given._replace(scales=given.scales._replace(sample=None)), y)
+
+    monkeypatch.setattr(FAMILIES["dense"], "prepare", forgetful)
+    with pytest.raises(zs.ZeroskipError, match="wrong result"):
+        measure_layer(replace(CASE, precision="int8"), CPU)
+
+
+@pytest.mark.gpu
+def test_eight_bit_rivals():
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs fp8")
+    case = LayerCase(Linear(256, 512, 24), "2:4", precision="fp8", layouts=("standard",), rivals=True)
+    rivals = measure_layer(case).rivals
+    assert [type(time) for time in rivals.values()] == [float] * 4, rivals
 
 
 def test_inputs_have_their_layout_and_no_padding():

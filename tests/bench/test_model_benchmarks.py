@@ -73,6 +73,13 @@ def test_both_sides_are_compiled_before_any_timing(device):
     assert result.microseconds == min(result.sparse_runs.values())
 
 
+@pytest.mark.usefixtures("_without_compiler")
+def test_a_quantized_model_is_checked_against_its_rounded_arithmetic():
+    found = report("bench model", CNN, "--batch 2 --pattern dense --precision int8 --device cpu")
+    assert found["case"].endswith("unpruned, int8, float32")
+    assert found["error"] <= found["quantization_error"] < 0.2
+
+
 @pytest.mark.gpu
 def test_the_graphed_rival_reads_its_input_and_returns_a_tensor_of_its_own():
     x = torch.ones(8, device="cuda")

@@ -8,7 +8,7 @@ import torch
 
 import zeroskip as zs
 from zeroskip._bench import suite
-from zeroskip._bench.cases import Conv, LayerCase, Linear, ModelCase, Row
+from zeroskip._bench.cases import Conv, LayerCase, Linear, Row
 from zeroskip._bench.rows import ROWS
 from zeroskip._bench.sweeps import mask_rows, paper_rows, tetris_rows
 
@@ -46,7 +46,7 @@ def test_a_file_with_floors_and_targets_resumes(tmp_path):
 
 
 def test_every_whole_model_has_an_unpruned_control():
-    cases = {row.name: row.case for row in ROWS if isinstance(row.case, ModelCase)}
+    cases = {row.name: row.case for row in ROWS if row.name.startswith("model/")}
     controls = {case for name, case in cases.items() if name.endswith("-unpruned")}
     assert {replace(case, pattern=None, sparsity=None) for case in cases.values()} == controls
     assert cases["model/swin_t-unpruned"].network == cases["model/swin_t-2:4"].network

@@ -13,6 +13,7 @@ from zeroskip._formats import PackedWeight
 from zeroskip._io.request import dtype_name
 from zeroskip._kernels.layout import Layout
 from zeroskip._kernels.problem import Convolution, Pair, convolved_size
+from zeroskip._model.rounding import Precision, dtype_of
 from zeroskip._ops import Operation, conv2d, linear
 
 
@@ -42,8 +43,8 @@ class Linear:
     def dense(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
 
-    def sparse(self, x: Tensor, weight: PackedWeight, kernel: str | None) -> Tensor:
-        return linear(x, weight, kernel=kernel)
+    def sparse(self, x: Tensor, weight: PackedWeight, kernel: str | None, scale: float | None) -> Tensor:
+        return linear(x, weight, kernel=kernel, input_scale=scale)
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,8 @@ class Conv:
     def dense(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.conv2d(x, weight, None, *self._convolution)
 
-    def sparse(self, x: Tensor, weight: PackedWeight, kernel: str | None) -> Tensor:
-        return conv2d(x, weight, None, *self._convolution, kernel=kernel)
+    def sparse(self, x: Tensor, weight: PackedWeight, kernel: str | None, scale: float | None) -> Tensor:
+        return conv2d(x, weight, None, *self._convolution, kernel=kernel, input_scale=scale)
 
     @property
     def _convolution(self) -> Convolution:
@@ -114,6 +115,15 @@ class LayerCase:
     """Whether to time other libraries' sparse kernels too."""
     input_zeros: float = 0.0
     """The share of the input that is zero, at random places."""
+    precision: Precision | None = None
+    """With one, `dtype` is that of the output and of the dense layer."""
+    rounds_input: bool = False
+    """Whether the input has `dtype` too, so that rounding it to the precision is timed."""
+
+    @property
+    def rounded_dtype(self) -> torch.dtype | None:
+        """What the input is multiplied in, if that is eight bits."""
+        return None if self.precision in (None, "int8-weights") else dtype_of(self.precision)
 
     def __str__(self) -> str:
         details = [
@@ -123,9 +133,16 @@ class LayerCase:
             percent(self.sparsity),
             f"{percent(self.input_zeros)} zero inputs" if self.input_zeros else None,
             "uneven groups" if self.uneven else None,
-            "tf32" if self.tf32 else dtype_name(self.dtype),
+            self._types,
         ]
         return ", ".join(detail for detail in details if detail)
+
+    @property
+    def _types(self) -> str:
+        floats = "tf32" if self.tf32 else dtype_name(self.dtype)
+        if self.rounded_dtype is None:
+            return f"{self.precision}, {floats}" if self.precision else floats
+        return f"{floats} to {self.precision} to {floats}" if self.rounds_input else f"{self.precision} to {floats}"
 
 
 @dataclass(frozen=True)
@@ -138,10 +155,12 @@ class ModelCase:
     dtype: torch.dtype = torch.float16
     compile_sparse: bool = False
     """Whether the accelerated model is also timed inside a further torch.compile."""
+    precision: Precision | None = None
+    """What `quantize` rounds it to. The dense model stays in `dtype`."""
 
     def __str__(self) -> str:
         pattern = self.pattern or ("unpruned" if self.network.is_random else None)
-        details = [self.network.name, f"batch {self.batch}", pattern, percent(self.sparsity)]
+        details = [self.network.name, f"batch {self.batch}", pattern, percent(self.sparsity), self.precision]
         return ", ".join([*filter(None, details), dtype_name(self.dtype)])
 
 

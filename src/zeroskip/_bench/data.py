@@ -13,7 +13,11 @@ from zeroskip._formats import StoredWeight, store
 from zeroskip._formats.patterns import as_matrix, from_matrix, parse_pattern
 from zeroskip._io.matrix import read_matrix
 from zeroskip._kernels.layout import Layout
+from zeroskip._model.rounding import LARGEST, Quantization, in_eight_bits
 from zeroskip._pruning import mask
+
+INPUT_SCALE = 1 / 32
+"""What a value of 1 stands for in an input of eight bits. int8 then spans four standard deviations."""
 
 
 def random_tensor(shape: tuple[int, ...], layout: Layout, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -25,9 +29,24 @@ def random_tensor(shape: tuple[int, ...], layout: Layout, dtype: torch.dtype, de
     return torch.randn(stored, dtype=dtype, device=device).movedim(-1, last)
 
 
+def random_values(shape: tuple[int, ...], layout: Layout, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """In eight bits. They stand for standard normal values at `INPUT_SCALE`."""
+    scaled = random_tensor(shape, layout, torch.float32, device) / INPUT_SCALE
+    return in_eight_bits(scaled.clamp_(min=-LARGEST[dtype]), dtype)
+
+
 def random_input(case: LayerCase, layout: Layout, device: torch.device) -> Tensor:
-    x = random_tensor(case.layer.input_shape, layout, case.dtype, device)
-    return x.masked_fill_(torch.rand(x.shape, device=device) < case.input_zeros, 0) if case.input_zeros else x
+    shape, rounded = case.layer.input_shape, case.rounded_dtype
+    if rounded is None:
+        x = random_tensor(shape, layout, case.dtype, device)
+        return x.masked_fill_(torch.rand(shape, device=device) < case.input_zeros, 0) if case.input_zeros else x
+    x = random_values(shape, layout, rounded, device)
+    if not case.rounds_input:
+        return x
+    # With the largest value in each sample, rounding gives these values back, and the check can be tight.
+    x = x.to(case.dtype)
+    x[(slice(None), *[0] * (x.ndim - 1))] = LARGEST[rounded]
+    return x.mul_(INPUT_SCALE)
 
 
 def random_weight(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -39,7 +58,10 @@ def sparse_weight(case: LayerCase, device: torch.device) -> tuple[Tensor, Stored
     """A pruned weight, as a plain tensor and packed."""
     shape = case.layer.weight_shape
     plain, packed = _pruned(shape, case.pattern, case.sparsity, case.uneven, case.matrix, device)
-    return plain.to(case.dtype), packed.to(case.dtype, copy=True)
+    if case.precision is None:
+        return plain.to(case.dtype), packed.to(case.dtype, copy=True)
+    packed = store(plain, str(packed.pattern), Quantization.nearest(plain, case.precision))
+    return packed.to_dense().to(torch.float32 if case.rounded_dtype else case.dtype), packed.to(case.dtype)
 
 
 def mask_in(matrix: Path) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,15 +11,16 @@ from rich.console import RenderableType
 from torch import Tensor
 
 from zeroskip._bench.cases import LayerCase
-from zeroskip._bench.data import random_input, sparse_weight
+from zeroskip._bench.data import INPUT_SCALE, random_input, sparse_weight
 from zeroskip._bench.dense import dense_microseconds
 from zeroskip._bench.reference import Reference
 from zeroskip._bench.rivals import rival_microseconds
 from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision, times_table
 from zeroskip._formats import PackedWeight, StoredWeight
 from zeroskip._kernels.layout import Layout
-from zeroskip._kernels.problem import NO_EPILOGUE
-from zeroskip._ops import Operation, refusals, tune
+from zeroskip._kernels.problem import NO_EPILOGUE, Epilogue, Scales
+from zeroskip._ops import refusals, tune
+from zeroskip._ops.lowering import lowered
 from zeroskip._ops.operation import describe, output_strides
 from zeroskip._ops.tuning import choose
 from zeroskip._report import Report, format_bytes
@@ -98,21 +99,31 @@ def measure_layer(case: LayerCase, device: torch.device | str = "cuda") -> Layer
         rivals=rivals,
         worst_error=worst_error,
         packed_bytes=packed.nbytes,
-        dense_bytes=plain.nbytes,
+        dense_bytes=plain.numel() * case.dtype.itemsize,
     )
 
 
 def _tuned_choices(case: LayerCase, weight: StoredWeight) -> Iterator[tuple[float, str, Layout]]:
     """Microseconds, kernel and layout."""
-    operation = case.layer.operation
+    operation, epilogue = case.layer.operation, _epilogue(case, weight.device)
     for layout in case.layouts:
         x = random_input(case, layout, weight.device)
-        for kernel in [case.kernel] if case.kernel else _sparse_kernels(operation, x, weight):
-            yield tune(operation._replace(kernel=kernel), x, weight), kernel, layout
+        for kernel in [case.kernel] if case.kernel else _sparse_kernels(refusals(operation, x, weight, epilogue)):
+            yield tune(operation._replace(kernel=kernel), x, weight, epilogue), kernel, layout
 
 
-def _sparse_kernels(operation: Operation, x: Tensor, weight: StoredWeight) -> list[str]:
-    able = [name for name, reason in refusals(operation, x, weight).items() if reason is None]
+def _input_scale(case: LayerCase) -> float | None:
+    return None if case.rounded_dtype is None or case.rounds_input else INPUT_SCALE
+
+
+def _epilogue(case: LayerCase, device: torch.device) -> Epilogue:
+    """What the public call makes of its `input_scale`."""
+    scale = _input_scale(case)
+    return NO_EPILOGUE if scale is None else Epilogue(scales=Scales(sample=torch.full((1,), scale, device=device)))
+
+
+def _sparse_kernels(reasons: dict[str, str | None]) -> list[str]:
+    able = [name for name, reason in reasons.items() if reason is None]
     return [name for name in able if name != "dense"] or able
 
 
@@ -124,34 +135,42 @@ class _Run:
         self._new_input = partial(random_input, case, layout, weight.device)
         # Tuning never saw this input, so memory that it left behind cannot pass for a result.
         self._x = self._new_input()
-        self._problem = describe(case.layer.operation, self._x, weight)
-        self._family, self.tuned_config = choose(self._problem, weight, kernel)
-        self.untuned_config = self._family.configs(self._problem, weight)[0]
+        self._scale, self._epilogue = _input_scale(case), _epilogue(case, weight.device)
+        call = lowered(case.layer.operation, self._x, weight, self._epilogue)
+        self._problem = describe(*call[:4])
+        self._family, self.tuned_config = choose(self._problem, call.weight, kernel)
+        self.untuned_config = self._family.configs(self._problem, call.weight)[0]
 
     def check(self, plain: Tensor) -> float:
-        reference = Reference(self._case, self._x, plain)
-        tuned = self._case.layer.sparse(self._x, PackedWeight(self._weight), self._kernel)
-        untuned = self._untuned_call(self._x, self._weight)
-        untuned()
+        case, x = self._case, self._x if self._scale is None else self._x.float() * self._scale
+        reference = Reference(case, x, plain)
+        tuned = case.layer.sparse(self._x, PackedWeight(self._weight), self._kernel, self._scale)
+        untuned = self._untuned_call(self._x, self._weight)()
         return max(
             reference.check(tuned, f"kernel {self._kernel!r} with {self.tuned_config}"),
-            reference.check(untuned.args[-1], f"kernel {self._kernel!r} with {self.untuned_config}"),
+            reference.check(untuned, f"kernel {self._kernel!r} with {self.untuned_config}"),
         )
 
     def microseconds(self) -> tuple[float, float]:
         """Tuned and untuned."""
         layer, device = self._case.layer, self._weight.device
-        nbytes = self._weight.nbytes + self._x.nbytes + math.prod(layer.output_shape) * self._x.itemsize
+        nbytes = self._weight.nbytes + self._x.nbytes + math.prod(layer.output_shape) * self._case.dtype.itemsize
         data = [(self._new_input(), copy.deepcopy(self._weight)) for _ in range(copies_for(nbytes, device))]
-        calls = [partial(layer.sparse, x, PackedWeight(weight), self._kernel) for x, weight in data]
+        calls = [partial(layer.sparse, x, PackedWeight(weight), self._kernel, self._scale) for x, weight in data]
         tuned = cold_microseconds(calls, device)
         if self.tuned_config == self.untuned_config:
             return tuned, tuned
         return tuned, cold_microseconds([self._untuned_call(*each) for each in data], device)
 
-    def _untuned_call(self, x: Tensor, weight: StoredWeight) -> partial[object]:
-        """Goes around the public call, which would recall the tuning. Its last argument is its output."""
-        layer = self._case.layer
-        y = x.new_empty_strided(layer.output_shape, output_strides(layer.operation, x, layer.output_shape))
-        step = self._family.prepare(self._problem, weight, self.untuned_config)
-        return partial(step, x, NO_EPILOGUE, y.fill_(math.nan))
+    def _untuned_call(self, x: Tensor, weight: StoredWeight) -> Callable[[], Tensor]:
+        """Goes around the public call, which would recall the tuning."""
+        operation, shape = self._case.layer.operation, self._case.layer.output_shape
+        y = x.new_empty_strided(shape, output_strides(operation, x, shape), dtype=self._case.dtype).fill_(math.nan)
+        _, _, values, _, operands = lowered(operation, x, weight, self._epilogue)
+        step = self._family.prepare(self._problem, values, self.untuned_config)
+
+        def call() -> Tensor:
+            step(*(operands(x, self._epilogue) if operands else (x, self._epilogue)), y)
+            return y
+
+        return call

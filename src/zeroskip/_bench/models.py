@@ -24,6 +24,7 @@ from zeroskip._report import Report
 from zeroskip._runtime.timer import Call, race
 
 _RACE_SECONDS = 0.3
+_CALIBRATION_BATCHES = 2
 
 
 @dataclass(repr=False)
@@ -47,6 +48,8 @@ class ModelResult(Report):
     """The worst output element's distance from float32's, over the root mean square of the output."""
     pytorch_error: float
     """The same for the pruned model as PyTorch runs it."""
+    quantization_error: float | None
+    """The same for the model before it was quantized."""
 
     def parts(self) -> Iterator[RenderableType]:
         times = {**self.sparse_runs, "dense, torch.compile with freezing": self.dense_microseconds}
@@ -63,6 +66,8 @@ class ModelResult(Report):
             f"Checked against the pruned model in float32: the worst element is off by {self.error:.2g} of "
             f"the output's size (PyTorch's own: {self.pytorch_error:.2g})."
         )
+        if self.quantization_error is not None:
+            yield f"Quantizing moved it by {self.quantization_error:.2g}. Roundings that flip can do as much."
         yield "This measures speed alone. `zeroskip optimize` also measures what pruning costs in accuracy."
 
 
@@ -78,6 +83,7 @@ class PreparedModel:
     accelerate_seconds: float
     error: float
     pytorch_error: float
+    quantization_error: float | None
 
 
 def measure_model(case: ModelCase, device: torch.device | str = "cuda") -> ModelResult:
@@ -96,7 +102,12 @@ def prepare_model(case: ModelCase, device: torch.device | str = "cuda") -> Prepa
         dense, converted = channels_last(_built(replace(case, pattern=None), device), example)
         dense_run = compiled(dense, converted), converted
         with cudnn_search(False):
-            wanted = main_output(call(copy_model(pruned).float(), move(unseen, device, torch.float32)))
+            wanted, noise = _in_float32(pruned, unseen, device), None
+            if case.precision is not None:
+                batches = [move(case.network.example(case.batch), device, case.dtype) for _ in range(_CALIBRATION_BATCHES)]
+                zs.quantize(pruned, case.precision, calibration=batches, include=_included(case), forward=call)
+                unrounded, wanted = wanted, _in_float32(pruned, unseen, device)
+                noise = _error(unrounded, wanted)
             pytorch_error = _error(call(pruned, unseen), wanted)
         start = time.perf_counter()
         # Chooses kernels as for a graph. Inside the timer's own capture it launches them one by one.
@@ -105,9 +116,9 @@ def prepare_model(case: ModelCase, device: torch.device | str = "cuda") -> Prepa
         runs = {"accelerated": (fast, example)}
         if case.compile_sparse:
             runs["accelerated, torch.compile"] = compiled(fast, example), example
-        error = max(_checked_error(call(model, unseen), wanted, pytorch_error) for model, _ in runs.values())
+        error = max(_checked_error(call(model, unseen), wanted, pytorch_error, noise) for model, _ in runs.values())
         dense_call = graphed(*dense_run, device)
-    return PreparedModel(case, device, runs, dense_run, dense_call, seconds, error, pytorch_error)
+    return PreparedModel(case, device, runs, dense_run, dense_call, seconds, error, pytorch_error, noise)
 
 
 def time_model(prepared: PreparedModel) -> ModelResult:
@@ -131,6 +142,7 @@ def time_model(prepared: PreparedModel) -> ModelResult:
         kernels=dict(Counter(str(layer.kernel) for layer in zs.explain(fast).layers)),
         error=prepared.error,
         pytorch_error=prepared.pytorch_error,
+        quantization_error=prepared.quantization_error,
     )
 
 
@@ -146,10 +158,18 @@ def _built(case: ModelCase, device: torch.device) -> nn.Module:
     with device if network.is_random else nullcontext():
         model = network.build().to(device, torch.float32).eval()
     if case.pattern is not None:
-        zs.prune(model, case.pattern, case.sparsity, include="*" if network.prune_ends else ())
+        zs.prune(model, case.pattern, case.sparsity, include=_included(case))
     if network.is_random:
         make_sane(model, lambda batch: move(network.example(batch), device, torch.float32))
     return model.to(case.dtype)
+
+
+def _included(case: ModelCase) -> tuple[str, ...]:
+    return ("*",) if case.network.prune_ends else ()
+
+
+def _in_float32(model: nn.Module, example: Any, device: torch.device) -> Tensor:
+    return main_output(call(copy_model(model).float(), move(example, device, torch.float32)))
 
 
 def _error(output: Any, wanted: Tensor) -> float:
@@ -157,7 +177,7 @@ def _error(output: Any, wanted: Tensor) -> float:
     return float(worst.nan_to_num(math.inf, math.inf))
 
 
-def _checked_error(output: Any, wanted: Tensor, pytorch_error: float) -> float:
+def _checked_error(output: Any, wanted: Tensor, pytorch_error: float, noise: float | None = None) -> float:
     dtype = main_output(output).dtype
     if not math.isfinite(pytorch_error):
         raise zs.ZeroskipError(
@@ -166,7 +186,7 @@ def _checked_error(output: Any, wanted: Tensor, pytorch_error: float) -> float:
         )
     error = _error(output, wanted)
     # In float32 PyTorch's own error is zero by definition, and sums in another order still differ.
-    if error > 3 * pytorch_error + 1e-3:
+    if error > max(3 * pytorch_error, 2 * (noise or 0)) + 1e-3:
         raise zs.ZeroskipError(
             f"the accelerated model gave a wrong result: an element is off by "
             f"{error:.3g} of the output's size, where PyTorch in {dtype} is off by {pytorch_error:.3g}."

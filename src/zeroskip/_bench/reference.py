@@ -11,6 +11,8 @@ from zeroskip._errors import ZeroskipError
 
 # TF32 keeps ten bits of both factors, and may truncate them.
 _TF32_EPSILON = 2.0**-9
+# Hopper's tensor cores truncate a running sum of fp8 products to about 14 bits, again and again.
+_FP8_SUMS_EPSILON = 2.0**-7
 
 
 class Reference:
@@ -22,6 +24,7 @@ class Reference:
         with float32_precision(tf32=False), without_cudnn():
             self._wanted = case.layer.dense(x.to(precise, memory_format=torch.contiguous_format), weight)
         rounding = _TF32_EPSILON if case.tf32 else torch.finfo(case.dtype).eps
+        rounding = max(rounding, _FP8_SUMS_EPSILON) if case.precision == "fp8" else rounding
         summing = torch.finfo(torch.float32).eps * math.sqrt(weight[0].numel())
         typical = weight.flatten(1).norm(dim=1).view(-1, *[1] * (x.ndim - 2))
         self._allowed = slack * (2 * rounding + 4 * summing) * (self._wanted.abs() + typical)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from zeroskip._bench.cases import LayerCase, Linear
 from zeroskip._bench.data import random_tensor
+from zeroskip._bench.eight_bit_rivals import eight_bit_rivals
 from zeroskip._bench.reference import Reference
 from zeroskip._bench.timing import cold_microseconds, copies_for
 from zeroskip._formats.patterns import parse_pattern
@@ -25,10 +26,11 @@ Rival = Callable[[Tensor, Tensor], Callable[[], Product]]
 def rival_microseconds(case: LayerCase, weight: Tensor) -> dict[str, float | str]:
     """The checked time of each library that applies, or else why it failed."""
     found: dict[str, float | str] = {}
-    for name, rival, layout in _applicable(case, weight.device):
+    floats = ((name, partial(_time, case, weight, rival, layout)) for name, rival, layout in _applicable(case, weight.device))
+    for name, time in eight_bit_rivals(case, weight) if case.rounded_dtype else floats:
         try:
             with warnings.catch_warnings(action="ignore"):  # They all warn of being prototypes.
-                found[name] = _time(case, weight, rival, layout)
+                found[name] = time()
         except Exception as error:  # Each has limits of its own on shapes, dtypes and versions.
             found[name] = f"{type(error).__name__}: {str(error).strip()[:200]}"
     return found

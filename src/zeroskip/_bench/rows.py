@@ -7,6 +7,7 @@ import torch
 from zeroskip._bench.cases import Conv, LayerCase, Linear, ModelCase, Row
 from zeroskip._bench.networks import bert_base, llama_blocks, torchvision_network
 from zeroskip._kernels.layout import Layout
+from zeroskip._model.rounding import Precision
 
 
 def _vector(layer: Linear | Conv, pattern: str = "shuffled:64", sparsity: float = 0.75) -> LayerCase:
@@ -36,6 +37,15 @@ def _csr_decode(tokens: int, sparsity: float) -> LayerCase:
 
 def _ecr_decode(zeros: float) -> LayerCase:
     return LayerCase(_decode(1), "dense", None, "ecr", ("standard",), input_zeros=zeros)
+
+
+def _eight_bit_row(name: str, case: LayerCase, precision: Precision) -> Row:
+    has_rivals = isinstance(case.layer, Linear) and not case.rounds_input
+    return Row(f"{precision}/{name}", replace(case, precision=precision, rivals=has_rivals))
+
+
+def _dense(layer: Linear | Conv) -> LayerCase:
+    return LayerCase(layer, "dense", layouts=("standard" if isinstance(layer, Linear) else "channels_last",))
 
 
 def _unpruned(cases: dict[str, ModelCase]) -> dict[str, ModelCase]:
@@ -77,6 +87,25 @@ _MODELS = {
     },
 }
 
+_LARGE_CONV = Conv(32, 512, 512, (28, 28))
+_EIGHT_BIT_LAYERS = {
+    "2:4-linear": _standard(_two_four(_CUBE)),
+    "2:4-14336x4096": _standard(_two_four(_decode(2048))),
+    "2:4-3072x768": _standard(_two_four(Linear(3072, 768, 6304))),
+    "2:4-decode-16": _standard(_two_four(_decode(16))),
+    "2:4-float-input": replace(_standard(_two_four(_CUBE)), rounds_input=True),
+    "2:4-conv": replace(_two_four(_LARGE_CONV), layouts=("channels_last",)),
+    "dense-linear": _dense(_CUBE),
+    "dense-conv": _dense(_LARGE_CONV),
+}
+_EIGHT_BIT_MODELS = {
+    "resnet50-unpruned-int8": ModelCase(_RESNET, None, precision="int8"),
+    "resnet50-2:4-int8": replace(_MODELS["resnet50-2:4"], precision="int8"),
+    "resnet50-int8": replace(_MODELS["resnet50"], precision="int8"),
+    "vit_b_16-2:4-int8": replace(_MODELS["vit_b_16-2:4"], precision="int8"),
+    "vit_b_16-2:4-fp8": replace(_MODELS["vit_b_16-2:4"], precision="fp8"),
+}
+
 # Neighbours that have the same mask make it once.
 ROWS = [
     Row("vector/linear", _vector(_CUBE)),
@@ -102,13 +131,21 @@ ROWS = [
     Row("two_four/decode-64", _two_four(_decode(64))),
     Row("two_four/decode-256", _two_four(_decode(256))),
     Row("two_four/conv-256", _two_four(Conv(32, 256, 256, (56, 56)))),
-    Row("two_four/conv-512", _two_four(Conv(32, 512, 512, (28, 28)))),
+    Row("two_four/conv-512", _two_four(_LARGE_CONV)),
     Row("two_four/linear-v256", _two_four(_CUBE, "256:2:8")),
     Row("two_four/linear-v128", _two_four(_CUBE, "128:2:8")),
     Row("clasp/linear-v8", _clasp(_CUBE, 8)),
     Row("clasp/linear-v4", _clasp(_CUBE, 4)),
     Row("clasp/linear-small", _clasp(Linear(2048, 512, 256), 8)),
     *(Row(f"model/{name}", case) for name, case in (_MODELS | _unpruned(_MODELS)).items()),
+    *(
+        _eight_bit_row(name, case, precision)
+        for name, case in _EIGHT_BIT_LAYERS.items()
+        for precision in ("int8", "fp8")
+    ),
+    _eight_bit_row("vector-linear", _vector(_CUBE), "int8"),
+    _eight_bit_row("vector-conv", _vector(_LARGE_CONV), "int8"),
+    *(Row(f"quantized/{name}", case) for name, case in _EIGHT_BIT_MODELS.items()),
     Row("rivals/2:4", replace(_two_four(_CUBE), rivals=True)),
     Row("rivals/2:4-decode-16", replace(_two_four(_decode(16)), rivals=True)),
     Row("rivals/block", replace(_vector(_CUBE, "block:64"), rivals=True)),

@@ -1,6 +1,6 @@
 """`zeroskip bench linear` and `conv`. Shfl-BW's benchmarks have other names for the flags; both work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from zeroskip._bench.cases import Conv, Layer, LayerCase, Linear
 from zeroskip._bench.data import mask_in
 from zeroskip._bench.layers import measure_layer
 from zeroskip._cli import options
+from zeroskip._cli.bench_options import PATTERN_HELP, BenchPrecision, mask_or_dense, precision_or_none
 from zeroskip._cli.output import progress_bars, show
 from zeroskip._errors import ZeroskipError
 from zeroskip._kernels.layout import Layout
@@ -39,7 +40,7 @@ class Flags:
     """What both commands take."""
 
     pattern: Annotated[
-        str | None, typer.Option(help=options.PATTERN_HELP, show_default=options.DEFAULT_PATTERN)
+        str | None, typer.Option(help=PATTERN_HELP, show_default=options.DEFAULT_PATTERN)
     ] = None
     sparsity: options.Sparsity = None
     uneven: Annotated[bool, typer.Option("--uneven", help="Let the groups' lengths vary threefold.")] = False
@@ -54,6 +55,10 @@ class Flags:
         LayoutChoice | None, typer.Option(help="Of the input and the output.", show_default=_USUAL_LAYOUT)
     ] = None
     dtype: options.Dtype = None
+    precision: BenchPrecision = None
+    float_input: Annotated[
+        bool, typer.Option("--float-input", help="With int8 or fp8, time the rounding of the input too.")
+    ] = False
     tf32: Annotated[bool, typer.Option("--tf32", help="Let both sides round float32 to TF32.")] = False
     device: options.Device = None
     as_json: options.Json = False
@@ -108,6 +113,9 @@ def _run(layer: Layer, flags: Flags, rivals: bool = False) -> None:
         raise ZeroskipError("--tf32 needs float32 and a GPU.")
     layouts = _layouts(layer, flags.layout, device)
     case = LayerCase(layer, *mask, flags.kernel, layouts, dtype, tf32, flags.uneven, flags.matrix, rivals)
+    case = replace(case, precision=precision_or_none(flags.precision), rounds_input=flags.float_input)
+    if case.rounds_input and case.rounded_dtype is None:
+        raise ZeroskipError("--float-input needs --precision int8 or fp8. Any other input is floating already.")
     with progress_bars():
         result = measure_layer(case, device)
     show(result, flags.as_json)
@@ -126,7 +134,7 @@ def _mask(flags: Flags) -> tuple[str | None, float | None]:
             raise ZeroskipError("--d is the share of weights kept, such as 0.25, and replaces --sparsity.")
         sparsity = 1 - flags.density
     if flags.matrix is None:
-        return options.mask_or_default(pattern, sparsity)
+        return mask_or_dense(pattern, sparsity)
     if sparsity is not None or flags.uneven:
         raise ZeroskipError("--matrix brings its own zeros. Leave --sparsity, --d and --uneven out.")
     return pattern, None

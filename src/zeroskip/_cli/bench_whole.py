@@ -15,6 +15,7 @@ from zeroskip._bench.rows import ROWS
 from zeroskip._bench.suite import run_suite, select
 from zeroskip._bench.sweeps import mask_rows, paper_rows, tetris_rows
 from zeroskip._cli import options
+from zeroskip._cli.bench_options import PATTERN_HELP, BenchPrecision, mask_or_dense, precision_or_none
 from zeroskip._cli.output import progress_bars, say, show
 from zeroskip._cli.sources import open_model
 from zeroskip._cli.targets import check_output
@@ -29,10 +30,11 @@ def model(
     pattern: Annotated[
         str | None,
         typer.Option(
-            help=options.PATTERN_HELP, show_default=f"{options.DEFAULT_PATTERN}, or the zeros of --weights"
+            help=PATTERN_HELP, show_default=f"{options.DEFAULT_PATTERN}, or the zeros of --weights"
         ),
     ] = None,
     sparsity: options.Sparsity = None,
+    precision: BenchPrecision = None,
     weights: Annotated[Path | None, typer.Option(help="A checkpoint.", show_default="random weights")] = None,
     compile_sparse: Annotated[
         bool, typer.Option("--compile-sparse", help="Also run the accelerated model under torch.compile.")
@@ -40,13 +42,15 @@ def model(
     as_json: options.Json = False,
 ) -> None:
     """Time a whole accelerated model against the dense one under torch.compile with freezing."""
+    rounding = precision_or_none(precision)
     if weights is None or pattern is not None or sparsity is not None:
-        pattern, sparsity = options.mask_or_default(pattern, sparsity)
+        pattern, sparsity = mask_or_dense(pattern, sparsity)
     source = open_model(workload.request(model, weights)._replace(random=True, dtype=torch.float32))
     source.check(source.inputs.random(1))
     build = partial(copy_model, source.model)
     network = Network(model, build, source.inputs.random, is_random=weights is None)
-    case = ModelCase(network, pattern, sparsity, workload.batch, workload.precision, compile_sparse)
+    pruning = None if pattern == "dense" else pattern
+    case = ModelCase(network, pruning, sparsity, workload.batch, workload.precision, compile_sparse, rounding)
     with progress_bars():
         result = measure_model(case, workload.place)
     show(result, as_json)

@@ -26,5 +26,14 @@ def tuned_cusparselt(weight: Tensor, right: Tensor) -> Callable[[], Callable[[Te
     return lambda: partial(torch._cslt_sparse_mm, torch._cslt_compress(weight), **settings)
 
 
+def cusparselt_algorithms(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, list[Callable[[Tensor, Tensor], Tensor]]]:
+    """The compressed weight, and a product `x @ weight.T` for each algorithm that the library may have."""
+
+    def product(algorithm: int, x: Tensor, compressed: Tensor) -> Tensor:
+        return torch._cslt_sparse_mm(compressed, x.t(), out_dtype=dtype, alg_id=algorithm).t()
+
+    return torch._cslt_compress(weight), [partial(product, algorithm) for algorithm in range(12)]
+
+
 def triton_bsr_product(weight: Tensor, right: Tensor) -> Tensor:
     return importlib.import_module("torch.sparse._triton_ops").bsr_dense_mm(weight, right)
