@@ -33,7 +33,7 @@ def read_rows():
         stored = json.loads(path.read_text(encoding="utf-8"))
         for row in stored["rows"]:
             if row["result"] is not None:
-                rows[row["name"]] = {**row, "environment": stored["environment"]}
+                rows[row["name"]] = {"environment": stored["environment"], **row}
     return rows
 
 

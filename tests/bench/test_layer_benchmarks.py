@@ -44,7 +44,10 @@ def test_a_kernel_that_writes_nothing_gets_no_figure(monkeypatch):
     ("command", "types"),
     [
         ("linear --tokens 5 --pattern 2:4 --precision int8", "int8 to float32"),
-        ("conv --batch 2 --height 4 --pattern dense --precision fp8 --float-input", "float32 to fp8 to float32"),
+        (
+            "conv --batch 2 --height 4 --pattern dense --precision fp8 --float-input",
+            "float32 to fp8 to float32",
+        ),
         ("linear --tokens 5 --pattern vector:16 --precision int8-weights", "int8-weights, float32"),
     ],
 )

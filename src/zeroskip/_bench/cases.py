@@ -43,7 +43,9 @@ class Linear:
     def dense(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
 
-    def sparse(self, x: Tensor, weight: PackedWeight, kernel: str | None, scale: float | None) -> Tensor:
+    def sparse(
+        self, x: Tensor, weight: PackedWeight, kernel: str | None, scale: float | None = None
+    ) -> Tensor:
         return linear(x, weight, kernel=kernel, input_scale=scale)
 
 
@@ -83,7 +85,9 @@ class Conv:
     def dense(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.conv2d(x, weight, None, *self._convolution)
 
-    def sparse(self, x: Tensor, weight: PackedWeight, kernel: str | None, scale: float | None) -> Tensor:
+    def sparse(
+        self, x: Tensor, weight: PackedWeight, kernel: str | None, scale: float | None = None
+    ) -> Tensor:
         return conv2d(x, weight, None, *self._convolution, kernel=kernel, input_scale=scale)
 
     @property
@@ -142,7 +146,11 @@ class LayerCase:
         floats = "tf32" if self.tf32 else dtype_name(self.dtype)
         if self.rounded_dtype is None:
             return f"{self.precision}, {floats}" if self.precision else floats
-        return f"{floats} to {self.precision} to {floats}" if self.rounds_input else f"{self.precision} to {floats}"
+        return (
+            f"{floats} to {self.precision} to {floats}"
+            if self.rounds_input
+            else f"{self.precision} to {floats}"
+        )
 
 
 @dataclass(frozen=True)

@@ -39,13 +39,15 @@ def random_input(case: LayerCase, layout: Layout, device: torch.device) -> Tenso
     shape, rounded = case.layer.input_shape, case.rounded_dtype
     if rounded is None:
         x = random_tensor(shape, layout, case.dtype, device)
-        return x.masked_fill_(torch.rand(shape, device=device) < case.input_zeros, 0) if case.input_zeros else x
+        return (
+            x.masked_fill_(torch.rand(shape, device=device) < case.input_zeros, 0) if case.input_zeros else x
+        )
     x = random_values(shape, layout, rounded, device)
     if not case.rounds_input:
         return x
     # With the largest value in each sample, rounding gives these values back, and the check can be tight.
     x = x.to(case.dtype)
-    x[(slice(None), *[0] * (x.ndim - 1))] = LARGEST[rounded]
+    (x[:, 0] if x.ndim == 2 else x[:, 0, 0, 0]).fill_(LARGEST[rounded])
     return x.mul_(INPUT_SCALE)
 
 

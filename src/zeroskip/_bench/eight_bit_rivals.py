@@ -43,9 +43,12 @@ def _time(case: LayerCase, weight: Tensor, rival: Rival, dtype: torch.dtype, tok
     own, products = rival(values, case.dtype)
     # They apply no scales, so only a small input keeps their output in range.
     x = in_eight_bits(torch.randn(shape, device=device), dtype)
-    copies = copies_for(own.nbytes + x.nbytes + math.prod(case.layer.output_shape) * case.dtype.itemsize, device)
+    copies = copies_for(
+        own.nbytes + x.nbytes + math.prod(case.layer.output_shape) * case.dtype.itemsize, device
+    )
     data = [(random_values(shape, "standard", dtype, device), own.clone()) for _ in range(copies)]
-    reference, times = Reference(case, x, values, _SLACK), []
+    reference = Reference(case, x, values, _SLACK)
+    times: list[float] = []
     for product in products:
         try:
             y = product(x, own)

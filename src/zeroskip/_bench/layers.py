@@ -108,7 +108,9 @@ def _tuned_choices(case: LayerCase, weight: StoredWeight) -> Iterator[tuple[floa
     operation, epilogue = case.layer.operation, _epilogue(case, weight.device)
     for layout in case.layouts:
         x = random_input(case, layout, weight.device)
-        for kernel in [case.kernel] if case.kernel else _sparse_kernels(refusals(operation, x, weight, epilogue)):
+        for kernel in (
+            [case.kernel] if case.kernel else _sparse_kernels(refusals(operation, x, weight, epilogue))
+        ):
             yield tune(operation._replace(kernel=kernel), x, weight, epilogue), kernel, layout
 
 
@@ -119,7 +121,11 @@ def _input_scale(case: LayerCase) -> float | None:
 def _epilogue(case: LayerCase, device: torch.device) -> Epilogue:
     """What the public call makes of its `input_scale`."""
     scale = _input_scale(case)
-    return NO_EPILOGUE if scale is None else Epilogue(scales=Scales(sample=torch.full((1,), scale, device=device)))
+    return (
+        NO_EPILOGUE
+        if scale is None
+        else Epilogue(scales=Scales(sample=torch.full((1,), scale, device=device)))
+    )
 
 
 def _sparse_kernels(reasons: dict[str, str | None]) -> list[str]:
@@ -154,9 +160,13 @@ class _Run:
     def microseconds(self) -> tuple[float, float]:
         """Tuned and untuned."""
         layer, device = self._case.layer, self._weight.device
-        nbytes = self._weight.nbytes + self._x.nbytes + math.prod(layer.output_shape) * self._case.dtype.itemsize
+        nbytes = (
+            self._weight.nbytes + self._x.nbytes + math.prod(layer.output_shape) * self._case.dtype.itemsize
+        )
         data = [(self._new_input(), copy.deepcopy(self._weight)) for _ in range(copies_for(nbytes, device))]
-        calls = [partial(layer.sparse, x, PackedWeight(weight), self._kernel, self._scale) for x, weight in data]
+        calls = [
+            partial(layer.sparse, x, PackedWeight(weight), self._kernel, self._scale) for x, weight in data
+        ]
         tuned = cold_microseconds(calls, device)
         if self.tuned_config == self.untuned_config:
             return tuned, tuned
@@ -165,7 +175,9 @@ class _Run:
     def _untuned_call(self, x: Tensor, weight: StoredWeight) -> Callable[[], Tensor]:
         """Goes around the public call, which would recall the tuning."""
         operation, shape = self._case.layer.operation, self._case.layer.output_shape
-        y = x.new_empty_strided(shape, output_strides(operation, x, shape), dtype=self._case.dtype).fill_(math.nan)
+        y = x.new_empty_strided(shape, output_strides(operation, x, shape), dtype=self._case.dtype).fill_(
+            math.nan
+        )
         _, _, values, _, operands = lowered(operation, x, weight, self._epilogue)
         step = self._family.prepare(self._problem, values, self.untuned_config)
 

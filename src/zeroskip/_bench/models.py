@@ -104,8 +104,13 @@ def prepare_model(case: ModelCase, device: torch.device | str = "cuda") -> Prepa
         with cudnn_search(False):
             wanted, noise = _in_float32(pruned, unseen, device), None
             if case.precision is not None:
-                batches = [move(case.network.example(case.batch), device, case.dtype) for _ in range(_CALIBRATION_BATCHES)]
-                zs.quantize(pruned, case.precision, calibration=batches, include=_included(case), forward=call)
+                batches = [
+                    move(case.network.example(case.batch), device, case.dtype)
+                    for _ in range(_CALIBRATION_BATCHES)
+                ]
+                zs.quantize(
+                    pruned, case.precision, calibration=batches, include=_included(case), forward=call
+                )
                 unrounded, wanted = wanted, _in_float32(pruned, unseen, device)
                 noise = _error(unrounded, wanted)
             pytorch_error = _error(call(pruned, unseen), wanted)
@@ -116,7 +121,9 @@ def prepare_model(case: ModelCase, device: torch.device | str = "cuda") -> Prepa
         runs = {"accelerated": (fast, example)}
         if case.compile_sparse:
             runs["accelerated, torch.compile"] = compiled(fast, example), example
-        error = max(_checked_error(call(model, unseen), wanted, pytorch_error, noise) for model, _ in runs.values())
+        error = max(
+            _checked_error(call(model, unseen), wanted, pytorch_error, noise) for model, _ in runs.values()
+        )
         dense_call = graphed(*dense_run, device)
     return PreparedModel(case, device, runs, dense_run, dense_call, seconds, error, pytorch_error, noise)
 

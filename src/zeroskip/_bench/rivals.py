@@ -26,7 +26,10 @@ Rival = Callable[[Tensor, Tensor], Callable[[], Product]]
 def rival_microseconds(case: LayerCase, weight: Tensor) -> dict[str, float | str]:
     """The checked time of each library that applies, or else why it failed."""
     found: dict[str, float | str] = {}
-    floats = ((name, partial(_time, case, weight, rival, layout)) for name, rival, layout in _applicable(case, weight.device))
+    floats = (
+        (name, partial(_time, case, weight, rival, layout))
+        for name, rival, layout in _applicable(case, weight.device)
+    )
     for name, time in eight_bit_rivals(case, weight) if case.rounded_dtype else floats:
         try:
             with warnings.catch_warnings(action="ignore"):  # They all warn of being prototypes.

@@ -39,9 +39,9 @@ class SparsityType(StrEnum):
 class Flags:
     """What both commands take."""
 
-    pattern: Annotated[
-        str | None, typer.Option(help=PATTERN_HELP, show_default=options.DEFAULT_PATTERN)
-    ] = None
+    pattern: Annotated[str | None, typer.Option(help=PATTERN_HELP, show_default=options.DEFAULT_PATTERN)] = (
+        None
+    )
     sparsity: options.Sparsity = None
     uneven: Annotated[bool, typer.Option("--uneven", help="Let the groups' lengths vary threefold.")] = False
     matrix: Annotated[
@@ -115,7 +115,9 @@ def _run(layer: Layer, flags: Flags, rivals: bool = False) -> None:
     case = LayerCase(layer, *mask, flags.kernel, layouts, dtype, tf32, flags.uneven, flags.matrix, rivals)
     case = replace(case, precision=precision_or_none(flags.precision), rounds_input=flags.float_input)
     if case.rounds_input and case.rounded_dtype is None:
-        raise ZeroskipError("--float-input needs --precision int8 or fp8. Any other input is floating already.")
+        raise ZeroskipError(
+            "--float-input needs --precision int8 or fp8. Any other input is floating already."
+        )
     with progress_bars():
         result = measure_layer(case, device)
     show(result, flags.as_json)

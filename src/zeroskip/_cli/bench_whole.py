@@ -29,9 +29,7 @@ def model(
     workload: options.Workload,
     pattern: Annotated[
         str | None,
-        typer.Option(
-            help=PATTERN_HELP, show_default=f"{options.DEFAULT_PATTERN}, or the zeros of --weights"
-        ),
+        typer.Option(help=PATTERN_HELP, show_default=f"{options.DEFAULT_PATTERN}, or the zeros of --weights"),
     ] = None,
     sparsity: options.Sparsity = None,
     precision: BenchPrecision = None,

@@ -26,7 +26,9 @@ def tuned_cusparselt(weight: Tensor, right: Tensor) -> Callable[[], Callable[[Te
     return lambda: partial(torch._cslt_sparse_mm, torch._cslt_compress(weight), **settings)
 
 
-def cusparselt_algorithms(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, list[Callable[[Tensor, Tensor], Tensor]]]:
+def cusparselt_algorithms(
+    weight: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, list[Callable[[Tensor, Tensor], Tensor]]]:
     """The compressed weight, and a product `x @ weight.T` for each algorithm that the library may have."""
 
     def product(algorithm: int, x: Tensor, compressed: Tensor) -> Tensor:
