@@ -65,7 +65,7 @@ class Quantized:
             self.model, precision, calibration=[self.input(16), self.input(16)] if calibrated else None
         )
         self.fast = zs.accelerate(self.model, self.input(16), **{"compile": False} | options)
-        assert precision in {layer.precision for layer in layers_of(self.fast).values() if layer.packed}
+        assert precision in {getattr(each, "precision", None) for each in self.fast.parameters()}
 
     def input(self, batch):
         return torch.randn(batch, *self.shape, device=DEVICE).to(self.dtype)

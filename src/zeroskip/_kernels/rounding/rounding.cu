@@ -239,9 +239,11 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, RESIDENT_BLOCKS) meas
   Patch patch(a);
   scan(a, patch, largest);
   __syncthreads();
-  for (int i = threadIdx.x; i < a.tile[SAMPLE]; i += blockDim.x)
-    if (largest[i] && patch.first_sample + i < a.sizes[SAMPLE])
-      atomicMax((u32*)a.sample_scales + patch.first_sample + i, __float_as_uint(scale_for(largest[i])));
+  for (int i = threadIdx.x; i < min(a.tile[SAMPLE], a.sizes[SAMPLE] - patch.first_sample); i += blockDim.x) {
+    u32* known = (u32*)a.sample_scales + patch.first_sample + i;
+    const u32 scale = __float_as_uint(scale_for(largest[i]));
+    if (largest[i] && scale > *(volatile u32*)known) atomicMax(known, scale);  // Atomics on one line take turns.
+  }
 }
 
 #if !IS_STATIC
