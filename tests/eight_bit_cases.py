@@ -35,7 +35,7 @@ def eight_bit_call(case, mask, pattern, types, device):
     def powers(count, around):
         return 2.0 ** (integers((count,), -1, 1) + around)
 
-    def rounded(shape, layout):
+    def rounded(shape, layout, dtype=dtype):
         values = integers(shape, -most - (dtype == torch.int8))
         laid = in_layout(values, layout)
         memory = laid.as_strided((laid.untyped_storage().nbytes() // 4,), (1,), 0).nan_to_num(most).to(dtype)
@@ -45,7 +45,8 @@ def eight_bit_call(case, mask, pattern, types, device):
     weight, ones = integers(case.weight) * mask.to(device), torch.ones(max(case.weight))
     exactly = Quantization(types.precision, ones[:rows], ones[: case.weight[1]])
     packed = store(weight.cpu(), pattern, exactly).to(device).rounded
-    operation, (x_values, x) = case.operation._replace(float_dtype=types.floats), rounded(case.x, case.layout)
+    operation = case.operation._replace(float_dtype=types.floats)
+    x_values, x = rounded(case.x, case.layout, types.floats if types.precision == "int8-weights" else dtype)
     typical = (most**2 // 3 * int(weight[0].numel() ** 0.5)).bit_length()
     samples = {None: None, "one": powers(1, 0), "each": powers(batch, 0)}[types.sample_scales]
     has_rounded_residual = case.residual and types.rounds_residual

@@ -11,14 +11,13 @@ from zeroskip._model.rounding import LARGEST
 
 class Dense8Family(MmaFamily):
     name = "dense8"
-    dtypes = tuple(LARGEST)
     unpruned_form = "dense"
 
     def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         return why_not_dense(weight) or super().own_refusal(problem, weight)
 
     def gains_on_unpruned(self, problem: Problem) -> bool:
-        return problem.gpu is not None and problem.dtype in LARGEST
+        return problem.gpu is not None and problem.weight_dtype in LARGEST
 
     def is_promising(self, problem: Problem, weight: StoredWeight) -> bool:
         return not problem.has_narrow_groups

@@ -9,7 +9,7 @@ from zeroskip._kernels.layout import ALIGNMENT, alignment_of
 from zeroskip._kernels.mma.estimate import Config, microseconds
 from zeroskip._kernels.mma.warp import Warp
 from zeroskip._kernels.mma.warpgroup import Warpgroup
-from zeroskip._kernels.mma.weight import STEP_BYTES, has_column_choice, tile_rows
+from zeroskip._kernels.mma.weight import STEP_BYTES, has_column_choice, has_scales, tile_rows
 from zeroskip._kernels.problem import Problem
 from zeroskip._kernels.ranking import shortlist
 
@@ -63,6 +63,14 @@ EIGHT_BIT_WARPGROUP_CONFIGS = [
     Warpgroup(64, 208, "sliding", blocks=2),
     Warpgroup(64, 112, "sliding", blocks=2),
 ]
+# For an int8 weight and an x in half precision.
+WIDENING_WARPGROUP_CONFIGS = [
+    Warpgroup(128, 192),
+    Warpgroup(128, 128),
+    Warpgroup(64, 64, blocks=2, step_bytes=256),
+    Warpgroup(64, 32, blocks=2, step_bytes=256),
+    Warpgroup(64, 16, blocks=2, step_bytes=256),
+]
 EIGHT_BIT_WARP_CONFIGS = [
     Warp(128, 128, 2, 4, 1, 3),
     Warp(128, 64, 4, 2, 1, 3),
@@ -80,6 +88,9 @@ def able_configs(problem: Problem, weight: StoredWeight) -> tuple[Config, ...]:
         sparse, step = weight.is_sparse, _step_bytes(problem)
         warps = [replace(each, sparse=sparse) for each in EIGHT_BIT_WARP_CONFIGS]
         warpgroups = [replace(each, sparse=sparse, step_bytes=step) for each in EIGHT_BIT_WARPGROUP_CONFIGS]
+    elif has_scales(problem):
+        warps = [replace(each, sparse=weight.is_sparse) for each in WARP_CONFIGS]
+        warpgroups = [replace(each, sparse=weight.is_sparse) for each in WIDENING_WARPGROUP_CONFIGS]
     configs: list[Config] = [config for config in warps if _warp_can_run(config, problem, weight)]
     if problem.target.is_hopper:
         configs += [config for config in warpgroups if _warpgroup_can_run(config, problem, weight)]
@@ -120,7 +131,8 @@ def _warpgroup_can_run(config: Warpgroup, problem: Problem, weight: StoredWeight
         return False
     fits_windows = max(stride) <= _LARGEST_STRIDE and reach <= _LARGEST_REACH
     # TMA gives zeros past a tap's last channel, so a dense step need only start on a run.
-    chunk = 64 if config.sparse or problem.convolution.groups > 1 else 16
+    step_columns = config.step_bytes // problem.dtype.itemsize
+    chunk = step_columns if problem.convolution.groups > 1 else 64 if config.sparse else 16
     fits_memory = config.memory(problem).stages >= (3 if config.input == "sliding" else 2)
     return rows == config.rows and _has_whole_chunks(problem, weight, chunk) and fits_windows and fits_memory
 

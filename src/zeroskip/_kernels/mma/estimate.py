@@ -74,7 +74,7 @@ def _warp_microseconds(config: Warp, problem: Problem, weight: StoredWeight) -> 
     loaded = 128 * min(config.width, positions) + weight_bytes
     latency = _WARP_TURN_LATENCY / config.splits / resident
     step = overlapped(read / _WARP_SHARED_RATE, loaded / _L2_RATE, latency)
-    steps = math.ceil(step_count(weight) / config.splits) * config.splits
+    steps = math.ceil(step_count(problem, weight) / config.splits) * config.splits
     output = 2 * config.rows * config.width * config.splits / _WARP_OUTPUT_RATE
     penalty = _BYTE_GATHER_PENALTY if problem.is_eight_bit else _GATHER_PENALTY
     busy = steps * step * (penalty if config.gathers else 1)

@@ -1,14 +1,12 @@
 """What the families of these kernels have in common."""
 
-from collections.abc import Collection
-
 import torch
 
 from zeroskip._formats import StoredWeight
-from zeroskip._kernels.cuda import LARGEST_FILTER, MOST_POSITIONS, type_constants, why_not_cuda
+from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS, why_not_cuda
 from zeroskip._kernels.layout import ALIGNMENT, round_up
 from zeroskip._kernels.mma.choice import Config, able_configs, ranked_configs
-from zeroskip._kernels.mma.weight import meta_weight, scaling_constants
+from zeroskip._kernels.mma.weight import has_scales, meta_weight, scaling_constants
 from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Family, Problem, Step
 from zeroskip._model.rounding import FP8, LARGEST
@@ -19,15 +17,17 @@ _MOST_INT8_PRODUCTS = 2**31 // (127 * 128)
 
 
 class MmaFamily(Family):
-    dtypes: Collection[torch.dtype]
-    """That x and the weight may both have."""
-
     def takes_dtypes(self, x: torch.dtype, weight: torch.dtype, y: torch.dtype) -> bool:
-        return x == weight and (x == y or (x in LARGEST and y not in LARGEST))
+        """In eight bits: both operands, or an int8 weight alone."""
+        if x in HALF_DTYPES:
+            return weight == torch.int8 and x == y
+        return x == weight and x in LARGEST and (x == y or y not in LARGEST)
 
     def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
-        if reason := why_not_cuda(problem, self.dtypes, tensor_cores=True):
+        if reason := why_not_cuda(problem, (*HALF_DTYPES, *LARGEST), tensor_cores=True):
             return reason
+        if problem.has_rounded_residual and problem.dtype not in LARGEST:
+            return "it adds a residual in eight bits only to a product of eight bits"
         gpu = problem.target
         if problem.dtype == FP8 and gpu.capability < (8, 9):
             return f"in fp8 it needs an Ada or newer GPU (sm_89), and {gpu.name} is {gpu.architecture}"
@@ -48,12 +48,11 @@ class MmaFamily(Family):
     def prepare(self, problem: Problem, weight: StoredWeight, config: Config) -> Step:
         is_linear, problem = problem.x.shape[2:] == (1, 1), problem.flattened()
         # In eight bits few layers have the same variants, and images seldom change their size.
-        if is_linear or not problem.is_eight_bit:
+        if is_linear or not has_scales(problem):
             able = able_configs(problem, meta_weight(weight))
             kind = (
                 able,
-                problem.is_eight_bit
-                and tuple((type_constants(problem) | scaling_constants(problem)).items()),
+                has_scales(problem) and (problem.residual is None, *scaling_constants(problem).items()),
             )
             compile_for_every_size(
                 problem, kind, lambda form: [v for each in able for v in each.variants(form)]

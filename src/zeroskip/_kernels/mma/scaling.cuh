@@ -1,4 +1,4 @@
-// What happens to a sum of eight-bit products before it is stored. `Scales` in _kernels/problem.py defines it.
+// What happens to a sum whose weights have eight bits before it is stored. `Scales` in _kernels/problem.py defines it.
 #pragma once
 #include "weight.cuh"
 

@@ -26,7 +26,7 @@ struct Arguments {
 
 constexpr int THREADS = 32 * ROW_WARPS * COLUMN_WARPS * SPLITS;
 constexpr int ROWS = 16 * ROW_TILES * ROW_WARPS, WIDTH = 8 * COLUMN_TILES * COLUMN_WARPS, DEPTH = STEP_COLUMNS * SPLITS;
-constexpr bool GATHERS_ROWS = GATHERS && !HAS_SCALES;
+constexpr bool GATHERS_ROWS = GATHERS && X_SIZE == 2;
 
 // A pitch that is an odd multiple of 16 bytes spreads eight rows over all banks.
 constexpr int VALUE_PITCH = STEP_VALUES * SPLITS + 16, X_PITCH = X_SIZE * (GATHERS_ROWS ? WIDTH : DEPTH) | 16;
@@ -48,7 +48,7 @@ struct Cover {
 // Rows past the tile's last stay unset. Their sums are never stored.
 INLINE void copy_weights(const Weight& weight, int first_row, int rows, int turn, u32 stage) {
   using Values = Cover<ROWS, STEP_VALUES * SPLITS / 16>;
-  const int k = turn * (STEP_VALUES * SPLITS / X_SIZE) + Values::piece() * (16 / X_SIZE);
+  const int k = turn * (STEP_VALUES * SPLITS / VALUE_SIZE) + Values::piece() * (16 / VALUE_SIZE);
 #pragma unroll
   for (int pass = 0; pass < Values::PASSES; pass++) {
     const int row = Values::line(pass);
@@ -65,7 +65,7 @@ INLINE void copy_weights(const Weight& weight, int first_row, int rows, int turn
   }
 }
 
-#if GATHERS && HAS_SCALES
+#if GATHERS && X_TYPE >= INT8
 // Here a piece is four bytes. Asynchronous copies cannot take single ones.
 struct Inputs {
   using X = Cover<WIDTH, DEPTH / 4>;
@@ -158,29 +158,30 @@ struct Inputs {
 #define TYPES ".f32." PTX_TYPE "." PTX_TYPE ".f32"
 #endif
 
-#if HAS_SCALES
+#if X_TYPE >= INT8
 #define SPARSE_SHAPE "m16n8k64"
+#define DENSE_SHAPE "m16n8k32"
 #else
 #define SPARSE_SHAPE "m16n8k32"
+#define DENSE_SHAPE "m16n8k16"
 #endif
 
-// Half a step has this many fragments of values, each 32 bytes of 16 rows.
-constexpr int FRAGMENTS = STEP_VALUES / 64;
+constexpr int HALF_SLICES = SLICES / 2;
 
 // sums[16, 8] += values x, for one HALF of a step. In half precision the halves share their metadata.
 template <int HALF>
-INLINE void multiply_tile(Sum (&sums)[4], const u32 (&values)[FRAGMENTS][4], const u32 (&x)[4], u32 metadata) {
+INLINE void multiply_tile(Sum (&sums)[4], const u32 (&values)[HALF_SLICES][4], const u32 (&x)[4], u32 metadata) {
 #pragma unroll
-  for (int i = 0; i < FRAGMENTS; i++) {
+  for (int i = 0; i < HALF_SLICES; i++) {
     const u32* v = values[i];
 #if SPARSE
     asm("mma.sp::ordered_metadata.sync.aligned." SPARSE_SHAPE ".row.col" TYPES
         " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9,%10,%11}, {%0,%1,%2,%3}, %12, %13;"
         : BIND_4(sums)
         : "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(metadata),
-          "n"(HAS_SCALES ? 0 : HALF));
+          "n"(HALF % X_SIZE));
 #else
-    asm("mma.sync.aligned.m16n8k32.row.col" TYPES " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    asm("mma.sync.aligned." DENSE_SHAPE ".row.col" TYPES " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : BIND_4(sums)
         : "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "r"(x[2 * i]), "r"(x[2 * i + 1]));
 #endif
@@ -195,14 +196,19 @@ struct Place {
 template <int HALF>
 INLINE void multiply_half(Sum (&sums)[ROW_TILES][COLUMN_TILES][4], u32 (&metadata)[ROW_TILES], u32 stage, Place place) {
   const int lane = threadIdx.x % 32, half = 2 * place.split + HALF;
-  u32 values[ROW_TILES][FRAGMENTS][4];
+  u32 values[ROW_TILES][HALF_SLICES][4];
 #pragma unroll
   for (int i = 0; i < (HALF < STEP_CODES ? ROW_TILES : 0); i++)
     metadata[i] = load_metadata(stage + CODES_AT + ((place.split * STEP_CODES + HALF) * ROWS + place.row + 16 * i) * 8);
 #pragma unroll
-  for (int i = 0; i < ROW_TILES * FRAGMENTS; i++) {
-    const int row = place.row + i / FRAGMENTS * 16 + lane % 16, fragment = half * FRAGMENTS + i % FRAGMENTS;
-    load_matrices(values[i / FRAGMENTS][i % FRAGMENTS], stage + row * VALUE_PITCH + 32 * fragment + lane / 16 * 16);
+  for (int i = 0; i < ROW_TILES * HALF_SLICES; i++) {
+    const int tile = i / HALF_SLICES, slice = i % HALF_SLICES;
+    const u32 corner = stage + (place.row + 16 * tile) * VALUE_PITCH + (half * HALF_SLICES + slice) * SLICE_VALUES;
+#if WIDENS
+    load_widened(values[tile][slice], corner + lane / 4 * VALUE_PITCH, corner + (lane / 4 + 8) * VALUE_PITCH);
+#else
+    load_matrices(values[tile][slice], corner + lane % 16 * VALUE_PITCH + lane / 16 * 16);
+#endif
   }
 #pragma unroll
   for (int j = 0; j < COLUMN_TILES; j++) {

@@ -11,6 +11,7 @@ from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.mma.weight import (
     STEP_BYTES,
     aligned_values,
+    has_scales,
     scaling_constants,
     step_count,
     tile_rows,
@@ -80,7 +81,7 @@ class Warp(KernelConfig):
         tiles = row_tiles * math.ceil(problem.y.positions / self.width)
         grid = Grid(tiles, self.threads, self.shared_bytes(problem))
         fields = weight_fields(
-            problem, weight, aligned_values(weight), step_count(weight), gathers=self.gathers
+            problem, weight, aligned_values(weight), step_count(problem, weight), gathers=self.gathers
         )
         return self.step(problem, grid, *fields, layer_bytes(problem), *tiling)
 
@@ -90,7 +91,7 @@ def _has_whole_runs(problem: Problem, rows: int, along_rows: bool) -> bool:
     if along_rows:
         is_whole = rows % ALIGNMENT == problem.y.shape[1] % ALIGNMENT == 0
         return is_whole and all(map(has_channel_runs, problem.outputs))
-    if problem.is_eight_bit:
+    if has_scales(problem):
         return False
     in_runs = aligned_staging(problem, allow_short_run=False).y is None
     return in_runs and (problem.x.strides[0] == 1 or problem.y.shape[2:] == (1, 1))

@@ -50,17 +50,13 @@ INLINE void consume(const Arguments& a, Shared shared) {
   for (u32 unit = first_unit(); unit < a.units; tile = tile_of(a, unit += unit_stride())) {
     const auto loaded = output.begin(tile);
 
-    auto start_step = [&](Metadata& metadata, int add) {
+    auto start_step = [&](Registers& registers, int add) {
       barrier_wait_or_fault(shared.full(ring.stage), ring.parity);
-#pragma unroll
-      for (int i = 0; i < STACK * STEP_CODES; i++) {
-        const int level = i % STACK, word = i / STACK, row = first_row + level * 64 + warp * 16;
-        metadata.of[level][word] = load_metadata<true>(shared.codes(ring.stage) + (word * ROWS + row) * 8);
-      }
+      registers.load(shared, ring.stage, first_row + warp * 16);
       const u64 values = matrix_of_rows<STEP_VALUES>(shared.values(ring.stage) + first_row * STEP_VALUES);
       const u32 x = shared.x(INPUT == SLIDING ? x_ring.stage : ring.stage) + slide * STEP_BYTES;
       products_begin();
-      multiply_step(sums, values, INPUT == GATHERED ? swizzled_matrix(x, 8192) : matrix_of_rows<STEP_BYTES>(x), metadata, add);
+      multiply_step(sums, values, INPUT == GATHERED ? swizzled_matrix(x, 8192) : matrix_of_rows<X_ROW_BYTES>(x), registers, add);
       products_commit();
       if (INPUT == SLIDING && ++slide == 3) slide = 0, x_ring.advance();
       const u32 stage = ring.stage;
@@ -68,7 +64,7 @@ INLINE void consume(const Arguments& a, Shared shared) {
       return stage;
     };
 #if STACK * WIDTH < 384 || !SPARSE  // With registers to spare, a step starts before the one before it ends.
-    Metadata even, odd;
+    Registers even, odd;
     u32 previous = start_step(even, 0);
 #pragma unroll 1
     for (int step = 1; step < a.weight.steps; step += 2) {
@@ -87,8 +83,8 @@ INLINE void consume(const Arguments& a, Shared shared) {
 #else
 #pragma unroll 1
     for (int step = 0; step < a.weight.steps; step++) {
-      Metadata metadata;
-      const u32 stage = start_step(metadata, step);
+      Registers registers;
+      const u32 stage = start_step(registers, step);
       products_await<0>();
       release(shared, stage);
     }

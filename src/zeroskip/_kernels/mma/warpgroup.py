@@ -16,6 +16,7 @@ from zeroskip._kernels.mma.weight import (
     STEP_BYTES,
     aligned_values,
     has_sample_scales,
+    has_scales,
     scaling_constants,
     step_count,
     tile_rows,
@@ -75,7 +76,7 @@ class Warpgroup(KernelConfig):
         return self.rows // self.teams // 64
 
     def steps(self, problem: Problem, weight: StoredWeight) -> int:
-        return step_count(weight) if self.input == "gathered" else self._steps_by_tap(problem)
+        return step_count(problem, weight) if self.input == "gathered" else self._steps_by_tap(problem)
 
     def _steps_by_tap(self, problem: Problem) -> int:
         chunks = math.ceil(problem.group_channels * problem.dtype.itemsize / self.step_bytes)
@@ -84,7 +85,7 @@ class Warpgroup(KernelConfig):
     def memory(self, problem: Problem) -> Memory:
         """In eight bits the output gets the slots that the product spares. A short one needs few stages."""
         is_whole = self.input == "sliding" or self.width % 64 != 0
-        if not problem.is_eight_bit:
+        if not has_scales(problem):
             return self._memory(
                 problem, self.width if is_whole else {256: 128, 192: 64}.get(self.width, self.width), 1
             )
@@ -109,7 +110,7 @@ class Warpgroup(KernelConfig):
 
     def _output_orders(self, problem: Problem) -> tuple[bool, ...]:
         """The values that FEATURE_MAJOR_Y can take."""
-        has_both = self.width % 64 == 0 and self.input != "sliding" and not problem.is_eight_bit
+        has_both = self.width % 64 == 0 and self.input != "sliding" and not has_scales(problem)
         return (False, True) if has_both else (False,)
 
     def tile_positions(self, problem: Problem) -> int:
@@ -126,7 +127,7 @@ class Warpgroup(KernelConfig):
         return math.ceil(weight.shape[0] / rows), math.ceil(problem.y.positions / positions)
 
     def staging(self, problem: Problem, weight: StoredWeight) -> Staging:
-        if problem.is_eight_bit:
+        if has_scales(problem):
             return channels_last_staging(problem)
         by_layout = channels_last_staging(problem), aligned_staging(problem, allow_short_run=True)
         x = by_layout[self.input == "gathered"].x
@@ -146,9 +147,7 @@ class Warpgroup(KernelConfig):
     def other_constants(self, problem: Problem) -> dict[str, int]:
         stages, panel_width, slots, _ = self.memory(problem)
         own = {"INPUT": get_args(Input).index(self.input), "STAGES": stages, "PANEL_WIDTH": panel_width}
-        has_residual = (
-            problem.is_eight_bit and problem.residual is not None
-        )  # Half precision asks as it runs.
+        has_residual = has_scales(problem) and problem.residual is not None  # Half precision asks as it runs.
         return own | {"SLOTS": slots, "HAS_RESIDUAL": has_residual} | scaling_constants(problem)
 
     def variants(self, problem: Problem) -> list[Variant]:
@@ -159,8 +158,8 @@ class Warpgroup(KernelConfig):
         return prepare_staged(problem, self.staging(problem, weight), prepare)
 
     def _prepare(self, weight: StoredWeight, feature_major_y: bool, problem: Problem) -> Step:
-        has_scales, gathers = problem.is_eight_bit, self.input == "gathered"
-        values = aligned_values(weight, 16 if has_scales else 1)
+        is_scaled, gathers = has_scales(problem), self.input == "gathered"
+        values = aligned_values(weight, 16 if is_scaled else 1)
         fields = weight_fields(problem, weight, values, self.steps(problem, weight), gathers=gathers)
         launch = Launch(
             self.variant(problem, FEATURE_MAJOR_Y=feature_major_y),
@@ -168,11 +167,15 @@ class Warpgroup(KernelConfig):
             blocks=self._block_count(problem, weight),
             threads=self.threads,
             tensor_maps=5,
-            pointers=9 if has_scales else 5,
+            pointers=9 if is_scaled else 5,
             fixed=lay_out(*fields, layer_bytes(problem), *self._tiling(problem, weight)),
             shared_bytes=self.memory(problem).nbytes,
         )
-        values_map, codes_map, x_map = self._values_map(values), self._codes_map(weight), self._x_map(problem)
+        values_map, codes_map, x_map = (
+            self._values_map(problem, values),
+            self._codes_map(problem, weight),
+            self._x_map(problem),
+        )
         y = problem.y, problem.output_dtype
         y_map, residual_map = (
             self._output_map(problem, *each, tile_rows(problem, weight, self.rows), feature_major_y)
@@ -191,7 +194,7 @@ class Warpgroup(KernelConfig):
                 x_address,
                 *(
                     addresses(epilogue, y)
-                    if has_scales
+                    if is_scaled
                     else (
                         0 if scale is None else scale.data_ptr(),
                         0 if bias is None else bias.data_ptr(),
@@ -216,12 +219,7 @@ class Warpgroup(KernelConfig):
         """The stages with which a block loads its weights only once, or 0 if it cannot."""
         (row_units, position_units), blocks = self.units(problem, weight), self._block_count(problem, weight)
         keeps_rows = self._band(problem, weight) == row_units and blocks % row_units == 0
-        if (
-            not problem.is_eight_bit
-            or self.pair > 1
-            or not keeps_rows
-            or blocks == row_units * position_units
-        ):
+        if not has_scales(problem) or self.pair > 1 or not keeps_rows or blocks == row_units * position_units:
             return 0
         stages = self.memory(problem).stages
         whole = stages - stages % self.steps(problem, weight)
@@ -236,8 +234,9 @@ class Warpgroup(KernelConfig):
         divisors = divisor_bytes(band * position_units, band, row_units % band or 1, problem.x.shape[3] + 1)
         return *tile, *loads, row_units * position_units, row_units // band, divisors
 
-    def _values_map(self, values: Tensor) -> bytes:
-        (rows, pitch), row_bytes = values.shape, self.step_bytes // (2 if self.sparse else 1)
+    def _values_map(self, problem: Problem, values: Tensor) -> bytes:
+        (rows, pitch), columns = values.shape, self.step_bytes // problem.dtype.itemsize
+        row_bytes = columns * values.itemsize // (2 if self.sparse else 1)
         if values.itemsize == 1:  # Of each 16 rows, the even ones come first.
             extent = Extent((pitch, 8, 2, rows // 16), (2 * pitch, pitch, 16 * pitch), 1)
             box = [row_bytes, 8, 2, self.rows // 16]
@@ -245,21 +244,21 @@ class Warpgroup(KernelConfig):
             extent, box = Extent((pitch, rows), (pitch,)), [row_bytes // 2, self.rows]
         return box_map(values.device, extent, box, swizzle=row_bytes)(values.data_ptr())
 
-    def _codes_map(self, weight: StoredWeight) -> bytes:
+    def _codes_map(self, problem: Problem, weight: StoredWeight) -> bytes:
         if not self.sparse:
             return NO_TENSOR
         codes = weight.parts["codes"]
         words, rows, _ = codes.shape
-        box = (self.rows, self.step_bytes // weight.dtype.itemsize // 64)
+        box = (self.rows, self.step_bytes // problem.dtype.itemsize // 64)
         return box_map(codes.device, Extent((rows, words), (rows,), 8), box, swizzle=0)(codes.data_ptr())
 
     def _x_map(self, problem: Problem) -> TensorMap:
-        x, size = problem.x, problem.dtype.itemsize
+        x, size, row_bytes = problem.x, problem.dtype.itemsize, min(self.step_bytes, 128)
         if self.input == "gathered":
             return lambda address: NO_TENSOR
         if _x_is_matrix(problem):
-            box = (self.step_bytes // size, self.width)
-            return box_map(problem.device, _matrix_extent(x, problem.dtype), box, swizzle=self.step_bytes)
+            box = (row_bytes // size, self.width)
+            return box_map(problem.device, _matrix_extent(x, problem.dtype), box, swizzle=row_bytes)
         stride, padding, dilation, _ = problem.convolution
         last = [padding[axis] - (problem.filter[axis] - 1) * dilation[axis] for axis in (1, 0)]
         strides = [x.strides[axis] or round_up(x.span, 16 // size) for axis in (3, 2, 0)]
@@ -271,7 +270,7 @@ class Warpgroup(KernelConfig):
             last=(0, last[1]) if slides else last,
             steps=stride[::-1],
             pixels=self.width + 2 if slides else self.width,
-            row_bytes=self.step_bytes,
+            row_bytes=row_bytes,
         )
 
     def _output_map(

@@ -71,11 +71,15 @@ INLINE void produce_by_tma(const Arguments& a, Shared shared) {
       const u32 x = shared.x(INPUT == SLIDING ? x_ring.stage : ring.stage), full = shared.full(ring.stage);
       const int channel = first_channel + STEP_COLUMNS * cursor.chunk;
       x_ring.advance();
-      if (INPUT == BOXES && a.x_is_matrix)
-        load_box(x, a.x_map, full, channel, tile.start);
-      else
-        load_windows(x, a.x_map, full, channel, column, row, out.sample, cursor.s * layer.dilation_columns,
-                     cursor.r * layer.dilation_rows);
+#pragma unroll
+      for (int box = 0; box < X_BOXES; box++) {
+        const int first = channel + box * 128 / X_SIZE;
+        if (INPUT == BOXES && a.x_is_matrix)
+          load_box(x + box * WIDTH * 128, a.x_map, full, first, tile.start);
+        else
+          load_windows(x + box * WIDTH * 128, a.x_map, full, first, column, row, out.sample,
+                       cursor.s * layer.dilation_columns, cursor.r * layer.dilation_rows);
+      }
     }
   }
 }

@@ -26,6 +26,8 @@ constexpr int ROWS = 64 * TEAMS * STACK;
 // A sliding input serves three steps. It is free again by the time that the stage of its next load is.
 constexpr int X_STAGES = INPUT == SLIDING ? (STAGES + 4) / 3 : STAGES;
 constexpr int X_BYTES = (INPUT == SLIDING ? WIDTH + 8 : WIDTH) * STEP_BYTES;
+// A step of more than 128 bytes comes as several boxes.
+constexpr int X_ROW_BYTES = STEP_BYTES < 128 ? STEP_BYTES : 128, X_BOXES = STEP_BYTES / X_ROW_BYTES;
 constexpr int VALUE_BYTES = ROWS * STEP_VALUES, CODE_BYTES = ROWS * 8 * STEP_CODES;
 
 constexpr int PARTS = WIDTH / PANEL_WIDTH, ROUNDS = STACK * PARTS;

@@ -19,6 +19,9 @@
 #elif X_TYPE == FP8
 #define TYPES ".f32.e4m3.e4m3"
 #define OPTIONS(TRANSPOSED) ", 1, 1"
+#elif WIDENS
+#define TYPES ".f32." PTX_TYPE "." PTX_TYPE
+#define OPTIONS(TRANSPOSED) ", 1, 1, 0"
 #else
 #define TYPES ".f32." PTX_TYPE "." PTX_TYPE
 #define OPTIONS(TRANSPOSED) ", 1, 1, 0, %" #TRANSPOSED
@@ -32,48 +35,75 @@
 #define CODES(METADATA, SELECTOR) ""
 #endif
 
-#if SPARSE && HAS_SCALES
+#if SPARSE && X_TYPE >= INT8
 #define DEPTH "k64"
-#else
+#elif SPARSE || X_TYPE >= INT8
 #define DEPTH "k32"
+#else
+#define DEPTH "k16"
 #endif
 
-// A product takes a slice of a step: 32 bytes of each row's values, and this many of each position of x.
-constexpr int SLICES = STEP_VALUES / 32, X_SLICE_BYTES = STEP_BYTES / SLICES;
+#if WIDENS
+#define VALUES(A, B, C, D) "{%" #A ",%" #B ",%" #C ",%" #D "}"
+#define BIND_VALUES "r"(widened[0]), "r"(widened[1]), "r"(widened[2]), "r"(widened[3])
+#else
+#define VALUES(A, B, C, D) "%" #A
+#define BIND_VALUES "l"(values)
+#endif
 
 // sums[64, N] (+)= a slice of the values times that of x. In half precision two slices share their metadata.
-#define DEFINE_SLICE(N, COUNT, VALUES, X, METADATA, ADD, SELECTOR, TRANSPOSED)                                       \
-  template <int SLICE>                                                                                               \
-  INLINE void multiply_slice(Sum (&sums)[COUNT], u64 values, u64 x, u32 metadata, int add) {                         \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                                       \
-                 "wgmma.mma_async" SPARSITY ".sync.aligned.m64n" #N DEPTH TYPES " {" SUMS_##COUNT "}, %" #VALUES     \
-                 ", %" #X CODES(METADATA, SELECTOR) ", p" OPTIONS(TRANSPOSED) ";}"                                   \
-                 : BIND_##COUNT(sums)                                                                                \
-                 : "l"(values), "l"(x), "r"(metadata), "r"(add), "n"(HAS_SCALES ? 0 : SLICE), "n"((int)(INPUT == GATHERED))); \
+#define DEFINE_SLICE(N, COUNT, X, METADATA, ADD, SELECTOR, TRANSPOSED, A, B, C, D)                                 \
+  template <int SLICE>                                                                                             \
+  INLINE void multiply_slice(Sum (&sums)[COUNT], u64 values, const u32* widened, u64 x, u32 metadata, int add) {   \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                                     \
+                 "wgmma.mma_async" SPARSITY ".sync.aligned.m64n" #N DEPTH TYPES " {" SUMS_##COUNT "}, "            \
+                 VALUES(A, B, C, D) ", %" #X CODES(METADATA, SELECTOR) ", p" OPTIONS(TRANSPOSED) ";}"              \
+                 : BIND_##COUNT(sums)                                                                              \
+                 : "l"(x), "r"(metadata), "r"(add), "n"(SLICE % X_SIZE), "n"((int)(INPUT == GATHERED)), BIND_VALUES); \
   }
-DEFINE_SLICE(16, 8, 8, 9, 10, 11, 12, 13)
-DEFINE_SLICE(32, 16, 16, 17, 18, 19, 20, 21)
-DEFINE_SLICE(64, 32, 32, 33, 34, 35, 36, 37)
-DEFINE_SLICE(104, 52, 52, 53, 54, 55, 56, 57)
-DEFINE_SLICE(112, 56, 56, 57, 58, 59, 60, 61)
-DEFINE_SLICE(128, 64, 64, 65, 66, 67, 68, 69)
-DEFINE_SLICE(176, 88, 88, 89, 90, 91, 92, 93)
-DEFINE_SLICE(192, 96, 96, 97, 98, 99, 100, 101)
-DEFINE_SLICE(200, 100, 100, 101, 102, 103, 104, 105)
-DEFINE_SLICE(208, 104, 104, 105, 106, 107, 108, 109)
-DEFINE_SLICE(256, 128, 128, 129, 130, 131, 132, 133)
+DEFINE_SLICE(16, 8, 8, 9, 10, 11, 12, 13, 14, 15, 16)
+DEFINE_SLICE(32, 16, 16, 17, 18, 19, 20, 21, 22, 23, 24)
+DEFINE_SLICE(64, 32, 32, 33, 34, 35, 36, 37, 38, 39, 40)
+DEFINE_SLICE(104, 52, 52, 53, 54, 55, 56, 57, 58, 59, 60)
+DEFINE_SLICE(112, 56, 56, 57, 58, 59, 60, 61, 62, 63, 64)
+DEFINE_SLICE(128, 64, 64, 65, 66, 67, 68, 69, 70, 71, 72)
+DEFINE_SLICE(176, 88, 88, 89, 90, 91, 92, 93, 94, 95, 96)
+DEFINE_SLICE(192, 96, 96, 97, 98, 99, 100, 101, 102, 103, 104)
+DEFINE_SLICE(200, 100, 100, 101, 102, 103, 104, 105, 106, 107, 108)
+DEFINE_SLICE(208, 104, 104, 105, 106, 107, 108, 109, 110, 111, 112)
+DEFINE_SLICE(256, 128, 128, 129, 130, 131, 132, 133, 134, 135, 136)
 
-struct Metadata {
-  u32 of[STACK][SPARSE ? STEP_CODES : 1];
+// What a step's products read from registers. It must not change until they end.
+struct Registers {
+  u32 metadata[STACK][SPARSE ? STEP_CODES : 1], widened[STACK][WIDENS ? SLICES : 1][4];
+
+  // `first_row` is the warp's.
+  __device__ void load(Shared shared, u32 stage, int first_row) {
+#pragma unroll
+    for (int level = 0; level < STACK; level++) {
+      const u32 row = first_row + level * 64;
+#pragma unroll
+      for (int word = 0; word < STEP_CODES; word++)
+        metadata[level][word] = load_metadata<HAS_SCALES>(shared.codes(stage) + (word * ROWS + row) * 8);
+#if WIDENS
+#pragma unroll
+      for (int slice = 0; slice < SLICES; slice++) {
+        const u32 own = threadIdx.x % 32 / 4 * STEP_VALUES, piece = (slice ^ own / 128) % SLICES;
+        const u32 address = shared.values(stage) + row * STEP_VALUES + own + 16 * piece;
+        load_widened(widened[level][slice], address, address + 8 * STEP_VALUES);
+      }
+#endif
+    }
+  }
 };
 
 // Starts the products of a step, from SLICE on.
 template <int SLICE = 0>
-INLINE void multiply_step(Sum (&sums)[STACK][WIDTH / 2], u64 values, u64 x, const Metadata& metadata, int add) {
-  constexpr int X_ADVANCE = (INPUT == GATHERED ? 32 * 128 : X_SLICE_BYTES) / 16;
+INLINE void multiply_step(Sum (&sums)[STACK][WIDTH / 2], u64 values, u64 x, const Registers& registers, int add) {
+  constexpr int BYTE = SLICE * X_SLICE_BYTES, X_AT = INPUT == GATHERED ? SLICE * 32 * 128 : BYTE / 128 * WIDTH * 128 + BYTE % 128;
 #pragma unroll
   for (int i = 0; i < STACK; i++)
-    multiply_slice<SLICE>(sums[i], values + i * (64 * STEP_VALUES / 16) + 2 * SLICE, x + SLICE * X_ADVANCE,
-                          SPARSE ? metadata.of[i][SLICE * STEP_CODES / SLICES] : 0, add);
-  if constexpr (SLICE + 1 < SLICES) multiply_step<SLICE + 1>(sums, values, x, metadata, 1);
+    multiply_slice<SLICE>(sums[i], values + (i * 64 * STEP_VALUES + SLICE * SLICE_VALUES) / 16, registers.widened[i][WIDENS ? SLICE : 0],
+                          x + X_AT / 16, SPARSE ? registers.metadata[i][SLICE * STEP_CODES / SLICES] : 0, add);
+  if constexpr (SLICE + 1 < SLICES) multiply_step<SLICE + 1>(sums, values, x, registers, 1);
 }

@@ -1,4 +1,4 @@
-// The epilogue of warpgroup.cu after a product of eight bits. y and the residual are channels-last.
+// The epilogue of warpgroup.cu for a weight in eight bits. y and the residual are channels-last.
 //
 // A team's results leave as panels of 64 channels by PANEL_WIDTH positions, one in each round, through a ring
 // of SLOTS. A short product hides no latency, so the residual is requested rounds ahead, into the slot itself.

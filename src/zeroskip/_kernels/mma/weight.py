@@ -11,7 +11,9 @@ from torch import Tensor
 from zeroskip._formats import StoredWeight, TwoFourWeight
 from zeroskip._formats.patterns import Pattern
 from zeroskip._formats.two_four import run_columns
+from zeroskip._kernels.cuda import TYPE_CODES, type_constants
 from zeroskip._kernels.problem import Problem
+from zeroskip._model.rounding import LARGEST
 from zeroskip._runtime.arguments import Field
 
 STEP_BYTES = 128
@@ -40,14 +42,15 @@ def column_count(weight: StoredWeight) -> int:
     return 4 * weight.quads if isinstance(weight, TwoFourWeight) else weight.matrix_shape[1]
 
 
-def step_count(weight: StoredWeight) -> int:
+def step_count(problem: Problem, weight: StoredWeight) -> int:
     """Of whole steps, which may span taps."""
-    return math.ceil(column_count(weight) * weight.dtype.itemsize / STEP_BYTES)
+    return math.ceil(column_count(weight) * problem.dtype.itemsize / STEP_BYTES)
 
 
 def weight_bytes_in_step(problem: Problem, sparse: bool, step: int = STEP_BYTES) -> int:
     """Of one row's values and codes."""
-    return step // 2 + step // problem.dtype.itemsize // 8 if sparse else step
+    columns, size = step // problem.dtype.itemsize, problem.weight_dtype.itemsize
+    return columns * size // 2 + columns // 8 if sparse else columns * size
 
 
 def tile_rows(problem: Problem, weight: StoredWeight, most: int) -> int:
@@ -57,13 +60,20 @@ def tile_rows(problem: Problem, weight: StoredWeight, most: int) -> int:
     return math.gcd(most, *(share for share in shares if share < rows))
 
 
+def has_scales(problem: Problem) -> bool:
+    return problem.weight_dtype in LARGEST
+
+
 def has_sample_scales(problem: Problem) -> bool:
     """Whether each sample has its own. One token counts, so that it needs no variant that more do not."""
     return problem.sample_scales > 1 or (problem.sample_scales == 1 and problem.y.positions == 1)
 
 
 def scaling_constants(problem: Problem) -> dict[str, int]:
-    return {"SAMPLE_SCALES": has_sample_scales(problem)}
+    """The types are named too where only the weight has eight bits."""
+    widens = problem.dtype != problem.weight_dtype
+    types = dict.fromkeys(("X_TYPE", "RESIDUAL_TYPE", "Y_TYPE"), TYPE_CODES[problem.dtype]) if widens else {}
+    return types | type_constants(problem) | {"SAMPLE_SCALES": has_sample_scales(problem)}
 
 
 def aligned_values(weight: StoredWeight, whole_rows: int = 1) -> Tensor:

@@ -1,15 +1,17 @@
 """The "two_four" family: 2:4 and V:2:M on the sparse tensor cores, with the kernels in mma/."""
 
+import torch
+
 from zeroskip._formats import StoredWeight, TwoFourWeight
-from zeroskip._kernels.cuda import HALF_DTYPES
 from zeroskip._kernels.mma.family import MmaFamily
 from zeroskip._kernels.problem import Problem
-from zeroskip._model.rounding import LARGEST
 
 
 class TwoFourFamily(MmaFamily):
     name = "two_four"
-    dtypes = (*HALF_DTYPES, *LARGEST)
+
+    def takes_dtypes(self, x: torch.dtype, weight: torch.dtype, y: torch.dtype) -> bool:
+        return x == weight == y or super().takes_dtypes(x, weight, y)
 
     def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, TwoFourWeight):
