@@ -1,8 +1,5 @@
 """The CPU kernels against dense results, with every instruction set that this machine can stand in for."""
 
-import ctypes
-import math
-import mmap
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from cpu_cases import against_a_wall, masks, three_eager_threads
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layer_cases import (
@@ -20,7 +18,6 @@ from layer_cases import (
     cases,
     check_family,
     in_layout,
-    vector_mask,
 )
 
 import zeroskip as zs
@@ -28,7 +25,7 @@ from zeroskip._kernels import FAMILIES
 from zeroskip._kernels.cpu import choice, library, tiling
 from zeroskip._kernels.cpu.channels_last import Depthwise, Direct
 from zeroskip._kernels.cpu.slices import slicings
-from zeroskip._kernels.problem import Convolution, Pool
+from zeroskip._kernels.problem import Convolution, Epilogue, Pool
 from zeroskip._runtime import native
 
 # Each can run those after it. NEON's vectors and registers need no flag, so any machine builds that code.
@@ -58,23 +55,9 @@ def target(request, monkeypatch):
 
 
 @pytest.fixture
-def _three_eager_threads(monkeypatch):
-    """Even the smallest layer is shared out."""
-    before = torch.get_num_threads()
-    monkeypatch.setattr(library, "LEAST_WORK", 1)
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
-
-
-@st.composite
-def masks(draw, shape):
-    torch.manual_seed(draw(st.integers(0, 1000)))
-    length, density = draw(st.sampled_from([1, 1, 2, 4, 16])), draw(st.sampled_from([0.02, 0.1, 0.3, 0.6, 1]))
-    mask = vector_mask(shape, length, density, shuffled=draw(st.booleans()), uneven=True)
-    if draw(st.booleans()):
-        mask[torch.rand(shape[0]) < 0.3] = False
-    return mask
+def _three_eager_threads():
+    with three_eager_threads():
+        yield
 
 
 def check(case, mask, pattern=None, dtype=torch.float32, integers=True):
@@ -208,17 +191,6 @@ def test_more_columns_than_an_index_counts(target, monkeypatch, tokens):
     check(case, torch.rand(case.weight) < 0.99)
 
 
-def against_a_wall(tensor, at_end):
-    """A copy next to memory that cannot be touched."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    page, pages = mmap.PAGESIZE, math.ceil(4 * span / mmap.PAGESIZE)
-    memory = torch.frombuffer(mmap.mmap(-1, (pages + 2) * page), dtype=torch.float32)
-    for wall in (0, pages + 1):
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + wall * page), page, 0)
-    start = (pages + 1) * page // 4 - span if at_end else page // 4
-    return memory.as_strided(tensor.shape, tensor.stride(), start).copy_(tensor)
-
-
 @st.composite
 def channels_last_cases(draw):
     def pair(least, most):
@@ -280,7 +252,7 @@ def test_nothing_outside_the_tensors_is_touched(target, case, at_end, data):
             x, *others, walled_y = (
                 each if each is None else against_a_wall(each, at_end) for each in (x, *epilogue[:3], y)
             )
-            prepare(*arguments)(x, epilogue._make(others), walled_y)
+            prepare(*arguments)(x, Epilogue(*others), walled_y)
             y.copy_(walled_y)
 
         return step

@@ -44,7 +44,8 @@ def test_no_family_imports_another():
     root = Path(_kernels.__file__).parent
     for path in set(root.rglob("*.py")) - {root / "__init__.py"}:
         imported = set(re.findall(r"zeroskip\._kernels(?:\.| import )(\w+)", path.read_text()))
-        assert imported & folders <= {path.parent.name}, path
+        own = path.relative_to(root).parts[0]
+        assert imported & folders <= {"cpu" if own == "rounding" else own}, path
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The kernel families. A new one is a folder here and a line below. None imports another."""
 
 from zeroskip._kernels.cpu import CpuFamily
+from zeroskip._kernels.cpu.onednn import OnednnFamily
 from zeroskip._kernels.csr import CsrFamily
 from zeroskip._kernels.cusparselt import CusparseltFamily
 from zeroskip._kernels.dense import DenseFamily
@@ -28,6 +29,7 @@ _IN_ORDER: list[Family] = [
     SplitFamily(_TWO_FOUR, _CSR, _TETRIS),
     CpuFamily(),
     Dense8Family(),
+    OnednnFamily(),
     DenseFamily(),
     StemFamily(),
     DepthwiseFamily(),

@@ -31,12 +31,18 @@ class InstructionSet(NamedTuple):
     """The floats in one vector register."""
     registers: int
     flags: tuple[str, ...] = ()
+    depth: int = 2
+    """The eight-bit products that one instruction adds to a lane."""
+    has_tiles: bool = False
 
 
 AVX512 = InstructionSet("AVX-512", 16, 32, ("-march=skylake-avx512", "-mprefer-vector-width=512"))
 AVX2 = InstructionSet("AVX2", 8, 16, ("-march=haswell",))
 NEON = InstructionSet("NEON", 4, 32)
 BASELINE = InstructionSet("baseline", 4, 16)
+AVX512_VNNI = InstructionSet("AVX-512 VNNI", 16, 32, (*AVX512.flags, "-mavx512vnni"), 4)
+AMX = InstructionSet("AMX", 16, 32, (*AVX512_VNNI.flags, "-mamx-tile", "-mamx-int8"), 4, has_tiles=True)
+AVX_VNNI = InstructionSet("AVX-VNNI", 8, 16, (*AVX2.flags, "-mavxvnni"), 4)
 
 
 @cache
@@ -47,15 +53,37 @@ def instruction_set() -> InstructionSet:
     return {"AVX512": AVX512, "AVX2": AVX2}.get(torch.backends.cpu.get_cpu_capability(), BASELINE)
 
 
+@cache
+def integer_sets(floats: InstructionSet) -> tuple[InstructionSet, ...]:
+    """`floats` after its extensions for eight bits, best first. An old compiler may lack some."""
+    has = torch.cpu.get_capabilities()
+    if floats == AVX512 and has.get("avx512_vnni"):
+        return (AMX, AVX512_VNNI, floats) if _may_use_amx() else (AVX512_VNNI, floats)
+    return (AVX_VNNI, floats) if floats == AVX2 and has.get("avx_vnni") else (floats,)
+
+
+def onednn_limit() -> str | None:
+    """The best instruction set that the user lets oneDNN use, in its words."""
+    limit = (os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "ALL").upper()
+    return None if limit in ("ALL", "DEFAULT") else limit
+
+
+def _may_use_amx() -> bool:
+    """Linux grants its registers only to a process that asks."""
+    is_allowed = "AMX" in (onednn_limit() or "AMX")
+    return bool(is_allowed and torch.cpu.get_capabilities().get("amx_int8") and torch.cpu._init_amx())
+
+
 def options_for(target: InstructionSet) -> list[str]:
-    return [*_FLAGS, *target.flags, f"-DLANES={target.lanes}", f"-DREGISTERS={target.registers}"]
+    sizes = f"-DLANES={target.lanes}", f"-DREGISTERS={target.registers}", f"-DDEPTH={target.depth}"
+    return [*_FLAGS, *target.flags, *sizes]
 
 
 def load(source: Path, target: InstructionSet) -> ctypes.CDLL:
-    """The compiled source, from the disk cache if it is there. Its headers lie beside it."""
+    """The compiled source, from the disk cache if it is there. Its headers lie in its folder."""
     if sys.platform == "win32":
         raise NativeError("its C kernels do not build on Windows; use WSL")
-    texts = [path.read_text() for path in (source, *sorted(source.parent.glob("*.h")))]
+    texts = [path.read_text() for path in (source, *sorted(source.parent.rglob("*.h")))]
     system = (sys.platform, platform.machine(), platform.libc_ver())
     key = repr((system, os.environ.get("CC"), options_for(target), texts))
     code = disk_cache.read("libraries", key)

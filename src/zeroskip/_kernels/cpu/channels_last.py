@@ -63,30 +63,7 @@ def _in_blocks(matrix: Tensor, lanes: int) -> Tensor:
 
 
 def _step(entry: str, problem: Problem, weights: Tensor, work: float, offsets: Tensor | None = None) -> Step:
-    (batch, filters, height, width), (stride, padding, dilation, _) = problem.y.shape, problem.convolution
+    grain, fields = math.ceil(library.LEAST_WORK / work), library.convolution_fields(problem)
     return library.native_step(
-        entry,
-        library.ChannelsLast,
-        x=problem.x,
-        y=problem.y,
-        residual=problem.residual,
-        batch=batch,
-        channels=problem.x.shape[1],
-        height=problem.x.shape[2],
-        width=problem.x.shape[3],
-        filters=filters,
-        output_height=height,
-        output_width=width,
-        filter_height=problem.filter[0],
-        filter_width=problem.filter[1],
-        stride_y=stride[0],
-        stride_x=stride[1],
-        padding_y=padding[0],
-        padding_x=padding[1],
-        dilation_y=dilation[0],
-        dilation_x=dilation[1],
-        activation=library.ACTIVATIONS.index(problem.activation),
-        weights=weights,
-        offsets=offsets,
-        grain=math.ceil(library.LEAST_WORK / work),
+        entry, library.ChannelsLast, weights=weights, offsets=offsets, grain=grain, **fields
     )

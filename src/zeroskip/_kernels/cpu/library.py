@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from zeroskip._kernels.layout import Strided
-from zeroskip._kernels.problem import Epilogue, Step
+from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._runtime import native
 
 SOURCE = Path(__file__).with_name("kernels.c")
@@ -21,53 +21,67 @@ ACTIVATIONS = (None, "relu", "relu6", "hardswish", "gelu", "gelu_tanh", "silu")
 LEAST_WORK = 20_000
 """Waking a thread takes about as long as this many multiplies of a vector."""
 
+NO_SCRATCH = "the CPU kernels found no memory for their scratch space"
+
 _ENTRIES = ("run_layer", "run_one_token", "run_depthwise", "run_direct", "run_pool")
-_compiling = threading.Lock()
+compiling = threading.Lock()
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+def named(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
-_Strides = ctypes.c_int64 * 4
+Strides = ctypes.c_int64 * 4
 
 
 class Layer(ctypes.Structure):
     _fields_ = (
-        *_fields(_Strides, "x y residual"),
-        *_fields(ctypes.c_int64, "x_span height width stride_y stride_x activation"),
-        *_fields(ctypes.c_int64, "batch line_height line_width samples_run_fastest rows"),
-        *_fields(ctypes.c_int64, "tile_rows tile_vectors row_tiles line_tiles copies panel_rows"),
-        *_fields(ctypes.c_void_p, "copy_shifts row_shifts"),
-        *_fields(ctypes.c_int64, "groups channels block_channels blocks"),
-        *_fields(ctypes.c_int64, "share kinds reach chunk_slices chunks chunks_at_once"),
-        *_fields(ctypes.c_void_p, "output_rows starts runs places values"),
-        *_fields(ctypes.c_int64, "grain"),
+        *named(Strides, "x y residual"),
+        *named(ctypes.c_int64, "x_span height width stride_y stride_x activation"),
+        *named(ctypes.c_int64, "batch line_height line_width samples_run_fastest rows"),
+        *named(ctypes.c_int64, "tile_rows tile_vectors row_tiles line_tiles copies panel_rows"),
+        *named(ctypes.c_void_p, "copy_shifts row_shifts"),
+        *named(ctypes.c_int64, "groups channels block_channels blocks"),
+        *named(ctypes.c_int64, "share kinds reach chunk_slices chunks chunks_at_once"),
+        *named(ctypes.c_void_p, "output_rows starts runs places values"),
+        *named(ctypes.c_int64, "grain"),
     )
 
 
 class OneToken(ctypes.Structure):
     _fields_ = (
-        *_fields(_Strides, "x y residual"),
-        *_fields(ctypes.c_int64, "features activation share paired reordered bands"),
-        *_fields(ctypes.c_void_p, "orders output_rows starts places values"),
-        *_fields(ctypes.c_int64, "grain"),
+        *named(Strides, "x y residual"),
+        *named(ctypes.c_int64, "features activation share paired reordered bands"),
+        *named(ctypes.c_void_p, "orders output_rows starts places values"),
+        *named(ctypes.c_int64, "grain"),
     )
+
+
+CONVOLUTION = (
+    *named(Strides, "x y residual"),
+    *named(ctypes.c_int64, "batch channels height width filters output_height output_width"),
+    *named(ctypes.c_int64, "filter_height filter_width stride_y stride_x padding_y padding_x"),
+    *named(ctypes.c_int64, "dilation_y dilation_x activation"),
+)
+
+
+def convolution_fields(problem: Problem) -> dict[str, Any]:
+    stride, padding, dilation, _ = problem.convolution
+    sizes = *problem.x.shape, *problem.y.shape[1:], *problem.filter, *stride, *padding, *dilation
+    values = problem.x, problem.y, problem.residual, *sizes, ACTIVATIONS.index(problem.activation)
+    return {name: value for (name, _), value in zip(CONVOLUTION, values, strict=True)}
 
 
 class ChannelsLast(ctypes.Structure):
     _fields_ = (
-        *_fields(_Strides, "x y residual"),
-        *_fields(ctypes.c_int64, "batch channels height width filters output_height output_width"),
-        *_fields(ctypes.c_int64, "filter_height filter_width stride_y stride_x padding_y padding_x"),
-        *_fields(ctypes.c_int64, "dilation_y dilation_x activation"),
-        *_fields(ctypes.c_void_p, "weights offsets"),
-        *_fields(ctypes.c_int64, "grain"),
+        *CONVOLUTION,
+        *named(ctypes.c_void_p, "weights offsets"),
+        *named(ctypes.c_int64, "grain"),
     )
 
 
 class Pool(ctypes.Structure):
-    _fields_ = _fields(
+    _fields_ = named(
         ctypes.c_int64, "planes height width depth pooled_height pooled_width size stride padding grain"
     )
 
@@ -79,10 +93,8 @@ def why_unavailable() -> str | None:
 
 
 def native_step(entry: str, kind: type[ctypes.Structure], **fields: int | Tensor | Strided | None) -> Step:
-    """A call of one entry, with the fields of its structure. The step keeps their tensors alive."""
-    structure = kind(**{name: _in_c(value) for name, value in fields.items() if value is not None})
-    structure.tensors = [value for value in fields.values() if isinstance(value, Tensor)]
-    function, plan = getattr(_library(), entry), ctypes.byref(structure)
+    """A call of one entry, with the fields of its structure."""
+    function, plan = getattr(_library(), entry), plan_of(kind, **fields)
 
     def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         scale, bias, residual, _ = epilogue
@@ -94,32 +106,48 @@ def native_step(entry: str, kind: type[ctypes.Structure], **fields: int | Tensor
             None if residual is None else residual.data_ptr(),
             y.data_ptr(),
         ):
-            raise MemoryError("the CPU kernels found no memory for their scratch space")
+            raise MemoryError(NO_SCRATCH)
 
     return step
 
 
-def _in_c(value: int | Tensor | Strided) -> Any:
+def plan_of(kind: type[ctypes.Structure], **fields: Any) -> Any:
+    """A pointer to the structure, which keeps its tensors alive."""
+    structure = kind(**{name: _in_c(value) for name, value in fields.items() if value is not None})
+    structure.tensors = [value for value in fields.values() if isinstance(value, Tensor)]
+    return ctypes.byref(structure)
+
+
+def _in_c(value: Any) -> Any:
     if isinstance(value, Tensor):
         assert value.is_contiguous()
         return value.data_ptr()
-    return _Strides(*value.strides) if isinstance(value, Strided) else value
+    return Strides(*value.strides) if isinstance(value, Strided) else value
 
 
 def _library() -> ctypes.CDLL | str:
-    with _compiling:
+    with compiling:
         return _load(native.instruction_set())
 
 
 @cache
 def _load(target: native.InstructionSet) -> ctypes.CDLL | str:
     try:
-        library = native.load(SOURCE, target)
-        if library.initialize(native.torch_parallel_for()):
-            raise native.NativeError("the process has no thread-local storage left")
+        return opened(SOURCE, target, dict.fromkeys(_ENTRIES, 6))
     except native.NativeError as error:
-        warnings.warn(f"zeroskip runs dense on this CPU, since {error}.", stacklevel=1)
-        return str(error)
-    for entry in _ENTRIES:
-        getattr(library, entry).argtypes = [ctypes.c_void_p] * 6
+        return warned(error)
+
+
+def opened(source: Path, target: native.InstructionSet, entries: dict[str, int]) -> ctypes.CDLL:
+    """Each entry takes so many pointers."""
+    library = native.load(source, target)
+    if library.initialize(native.torch_parallel_for()):
+        raise native.NativeError("the process has no thread-local storage left")
+    for entry, count in entries.items():
+        getattr(library, entry).argtypes = [ctypes.c_void_p] * count
     return library
+
+
+def warned(error: native.NativeError) -> str:
+    warnings.warn(f"zeroskip runs dense on this CPU, since {error}.", stacklevel=1)
+    return str(error)

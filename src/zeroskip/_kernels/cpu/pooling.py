@@ -9,15 +9,20 @@ import torch
 from torch import Tensor
 
 from zeroskip._kernels.cpu import library
-from zeroskip._kernels.layout import Layout
-from zeroskip._kernels.problem import NO_EPILOGUE, Epilogue, Problem, Step
+from zeroskip._kernels.cpu.int8 import library as int8_library
+from zeroskip._kernels.layout import Layout, Strided
+from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Epilogue, Problem, Step
 from zeroskip._kernels.staging import buffer
+
+_SPARE = 64
+"""The pool over bytes reads whole vectors."""
 
 
 def without_pool(problem: Problem) -> Problem:
     if problem.pool is None:
         return problem
-    return replace(problem, y=buffer(problem.unpooled_shape, _layout(problem)), pool=None)
+    layout = "channels_last" if problem.output_dtype == torch.int8 else _layout(problem)
+    return replace(problem, y=buffer(problem.unpooled_shape, layout), pool=None)
 
 
 def _layout(problem: Problem) -> Layout:
@@ -26,12 +31,23 @@ def _layout(problem: Problem) -> Layout:
 
 
 def prepare_pooled(problem: Problem, prepare: Callable[[Problem], Step]) -> Step:
+    inner, dtype = without_pool(problem), problem.output_dtype
+    convolve, span = prepare(inner), inner.y.span + _SPARE
+    pool = (_byte_pool if dtype == torch.int8 else _float_pool)(problem, inner.y)
+
+    def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
+        staged = torch.empty(span, dtype=dtype, device=problem.device)
+        convolve(x, epilogue, staged)
+        pool(staged, NO_EPILOGUE, y)
+
+    return step
+
+
+def _float_pool(problem: Problem, staged: Strided) -> Step:
     assert problem.pool is not None
-    inner = without_pool(problem)
-    batch, channels, height, width = inner.y.shape
+    batch, channels, height, width = staged.shape
     depth = {"standard": 1, "channels_last": channels, "feature_major": batch}[_layout(problem)]
-    convolve, span = prepare(inner), inner.y.span
-    pool = library.native_step(
+    return library.native_step(
         "run_pool",
         library.Pool,
         planes=batch * channels // depth,
@@ -44,9 +60,10 @@ def prepare_pooled(problem: Problem, prepare: Callable[[Problem], Step]) -> Step
         **problem.pool._asdict(),
     )
 
-    def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
-        staged = torch.empty(span, dtype=torch.float32, device=problem.device)
-        convolve(x, epilogue, staged)
-        pool(staged, NO_EPILOGUE, y)
 
-    return step
+def _byte_pool(problem: Problem, staged: Strided) -> Step:
+    assert problem.pool is not None
+    size, stride, padding = ((each, each) for each in problem.pool)
+    window = Problem(staged, problem.y, torch.int8, problem.device, size, Convolution(stride, padding))
+    grain = math.ceil(8 * library.LEAST_WORK / (staged.shape[1] * staged.shape[3]))
+    return int8_library.native_step("run_byte_pool", window, grain=grain)

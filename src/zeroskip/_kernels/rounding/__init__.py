@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 
 from torch import Tensor
 
+from zeroskip._kernels.cpu.int8.rounding import prepare_cpu_rounding
 from zeroskip._kernels.cuda import MOST_POSITIONS
 from zeroskip._kernels.epilogue import can_convert
 from zeroskip._kernels.problem import Problem
@@ -23,7 +24,7 @@ def prepare_rounding(problem: Problem, is_static: bool) -> Rounding:
     if can_convert(problem) and 0 < math.prod(problem.x.shape) <= MOST_POSITIONS:
         merged = with_positions_merged(replace(problem, float_dtype=problem.dtype))
         return tiling_for(merged).prepare(merged, is_static)
-    return partial(_round_in_torch, problem, is_static)
+    return prepare_cpu_rounding(problem, is_static) or partial(_round_in_torch, problem, is_static)
 
 
 def _round_in_torch(

@@ -1,0 +1,170 @@
+// A product with rows of the weight in the lanes. A team is two vectors of adjacent rows.
+//
+// In a step each row multiplies DEPTH inputs. With `places`, it picks them out of a window of 16 bytes of the
+// patch, by one shuffle of bytes: 2:4 takes half the steps of a dense weight. Without, all take the next ones.
+// A step's values are INPUTS bytes for each vector, then any picks: the first vector's in the low nibbles.
+#pragma once
+
+#include "output.h"
+#include "tiles.h"
+
+enum { TEAM = 2 * LANES, MOST_POSITIONS = REGISTERS == 32 ? 12 : 4 };
+
+INLINE i64 step_bytes(bool picks) { return 2 * INPUTS + (picks ? VECTOR_BYTES : 0); }
+
+typedef struct {
+  const int8_t* values;
+  const int32_t *places, *first_sums;
+  i64 steps, pitch;    // In bytes.
+  const char* ahead;   // Inside a model the weight comes from memory, so tiles take turns to fetch the next team.
+  i64 ahead_step;
+} Team;
+
+INLINE void multiply_positions(Team* team, const char* patches, vec* to, const int count, const bool picks) {
+  const i64 pitch = team->pitch, steps = team->steps, ahead_step = team->ahead_step;
+  const int8_t* values = team->values;
+  const int32_t* places = team->places;
+  const char* ahead = team->ahead;
+  ivec sums[2 * MOST_POSITIONS];
+  UNROLL for (int i = 0; i < count; i++) {
+    sums[2 * i] = load_integers(team->first_sums), sums[2 * i + 1] = load_integers(team->first_sums + LANES);
+  }
+  for (i64 step = 0; step < steps; step++, values += step_bytes(picks), ahead += ahead_step) {
+    ivec low = load_factors(values), high = load_factors(values + INPUTS), low_picks, high_picks;
+    if (picks) {
+      const ivec both = load_integers(values + 2 * INPUTS);
+      low_picks = both & 0x0f0f0f0f, high_picks = both >> 4 & 0x0f0f0f0f;
+    }
+    __builtin_prefetch(ahead, 0, 2);
+    const char* three = patches + (picks ? places[step] : 4 * step);
+    UNROLL for (int p = 0; p < count; p++) {
+      if (p % 3 == 0) {  // One register addresses three patches.
+        three += p ? 3 * pitch : 0;
+        OPAQUE(three);
+      }
+      const char* from = three + p % 3 * pitch;
+      const ivec x = picks ? load_window(from) : load_one_lane(from);
+      sums[2 * p] = add_products(sums[2 * p], picks ? pick(x, low_picks) : x, low);
+      sums[2 * p + 1] = add_products(sums[2 * p + 1], picks ? pick(x, high_picks) : x, high);
+    }
+  }
+  team->ahead = ahead;
+  UNROLL for (int i = 0; i < 2 * count; i++) to[i] = (vec)sums[i];
+}
+
+// Takes as many of `left` positions as one tile holds, and returns how many.
+OUT_OF_LINE i64 multiply_tile(Team* team, const char* patches, vec* sums, i64 left) {
+#define IF_LEFT(count)                                          \
+  if (count <= MOST_POSITIONS && left >= count) {               \
+    if (team->places)                                           \
+      multiply_positions(team, patches, sums, count, true);     \
+    else                                                        \
+      multiply_positions(team, patches, sums, count, false);    \
+    return count;                                               \
+  }
+  IF_LEFT(12) IF_LEFT(8) IF_LEFT(4) IF_LEFT(2) IF_LEFT(1)
+  return 0;
+}
+
+// Of 16 positions, or of 32. A dense team's values are the rows of its two tiles in turns.
+INLINE void multiply_in_tiles(Team* team, const char* patches, vec* sums, const bool is_double) {
+  const i64 pitch = team->pitch, ahead_step = TILE_STEPS * team->ahead_step;
+  LOAD_TILE(0, team->first_sums, 0);
+  LOAD_TILE(1, team->first_sums + LANES, 0);
+  if (is_double) LOAD_TILE(2, team->first_sums, 0);
+  if (is_double) LOAD_TILE(3, team->first_sums + LANES, 0);
+  for (i64 step = 0, steps = team->steps; step < steps; step += TILE_STEPS) {
+    const int8_t* values = team->values + step * 2 * INPUTS;
+    STREAM_TILE(4, patches + 4 * step, pitch);
+    LOAD_TILE(6, values, 2 * INPUTS);
+    MULTIPLY_TILES("us", 0, 4, 6);
+    LOAD_TILE(7, values + INPUTS, 2 * INPUTS);
+    MULTIPLY_TILES("us", 1, 4, 7);
+    if (is_double) STREAM_TILE(5, patches + 16 * pitch + 4 * step, pitch);
+    if (is_double) MULTIPLY_TILES("us", 2, 5, 6);
+    if (is_double) MULTIPLY_TILES("us", 3, 5, 7);
+    for (i64 done = 0; done < ahead_step; done += CACHE_LINE) __builtin_prefetch(team->ahead + done, 0, 2);
+    team->ahead += ahead_step;
+  }
+  STORE_TILE(0, sums, 2 * sizeof(vec));
+  STORE_TILE(1, sums + 1, 2 * sizeof(vec));
+  if (is_double) STORE_TILE(2, sums + 32, 2 * sizeof(vec));
+  if (is_double) STORE_TILE(3, sums + 33, 2 * sizeof(vec));
+}
+
+static void multiply_team(const Int8Layer* layer, Team* team, const char* patches, vec* sums, i64 count) {
+  for (i64 p = 0; p < count;) {
+    if (!HAS_TILES || !layer->uses_tiles)
+      p += multiply_tile(team, patches + p * team->pitch, sums + 2 * p, count - p);
+    else if (count - p > 16)
+      multiply_in_tiles(team, patches + p * team->pitch, sums + 2 * p, true), p += 32;
+    else
+      multiply_in_tiles(team, patches + p * team->pitch, sums + 2 * p, false), p += 16;
+  }
+}
+
+INLINE size_t patches_bytes(const Int8Layer* layer, i64 count) { return count * layer->pitch * sizeof(Input); }
+INLINE size_t panel_sums_bytes(const Int8Layer* layer) { return 2 * (layer->panel_positions + LANES) * sizeof(vec); }
+
+INLINE size_t rows_scratch(const Int8Layer* layer) {
+  const i64 count = layer->panel_positions;
+  return in_whole_lines(patches_bytes(layer, count)) + in_whole_lines(panel_sums_bytes(layer)) + places_bytes(count);
+}
+
+static void run_team(const Call* call, i64 index, const char* patches, i64 count, Places places, vec* sums) {
+  const Int8Layer* layer = call->layer;
+  const i64 group_filters = layer->filters / layer->groups, within = index % layer->teams * TEAM;
+  const i64 filter = index / layer->teams * group_filters + within, filters = smaller(TEAM, group_filters - within);
+  const i64 start = layer->starts[index], steps = layer->starts[index + 1] - start, size = step_bytes(layer->places);
+  const i64 tiles = divided_up(count, layer->uses_tiles ? 32 : MOST_POSITIONS);
+  Team team = {
+      .values = layer->values + start * size,
+      .places = layer->places ? layer->places + start : NULL,
+      .first_sums = layer->first_sums + index * TEAM,
+      .steps = steps,
+      .pitch = layer->pitch * sizeof(Input),
+      .ahead = (const char*)layer->values + (tiles > 1 ? start + steps : start + 16) * size,
+      .ahead_step = divided_up(size, tiles),
+  };
+  if (writes_along_channels(layer)) {
+    for (i64 p = 0, taken; p < count; p += taken) {
+      taken = smaller(count - p, MOST_POSITIONS == 12 && !layer->uses_tiles ? 24 : 32);
+      fetch_lines(call, places_from(places, p), taken, filter, TEAM);
+      multiply_team(layer, &team, patches + p * team.pitch, sums, taken);
+      for (i64 done = 0; done < filters; done += LANES)
+        write_along_channels(call, sums + done / LANES, 2, taken, smaller(LANES, filters - done), filter + done,
+                             places_from(places, p));
+    }
+    return;
+  }
+  multiply_team(layer, &team, patches, sums, count);
+  for (i64 done = 0; done < filters; done += LANES) {
+    for (i64 p = 0; p < count; p += LANES) {
+      vec square[LANES];
+      transpose_square(square, 1, sums + 2 * p + done / LANES, 2);
+      write_along_positions(call, square, 1, smaller(LANES, count - p), smaller(LANES, filters - done), filter + done,
+                            places_from(places, p));
+    }
+  }
+}
+
+// The units of work run [panel][group][team]. A panel's patches stay in a cache while the teams pass over them.
+static void run_blocks(i64 begin, i64 end, void* context) {
+  const Call* call = ((Job*)context)->plan;
+  const Int8Layer* layer = call->layer;
+  char* memory = scratch(context, call->own_bytes);
+  if (!memory) return;
+  char* patches = carve(&memory, patches_bytes(layer, layer->panel_positions));
+  vec* sums = carve(&memory, panel_sums_bytes(layer));
+  const Places places = carve_places(&memory, layer->panel_positions);
+  const i64 teams = layer->groups * layer->teams;
+  if (layer->uses_tiles) claim_tiles();
+  for (i64 unit = begin; unit < end; unit++) {
+    const i64 index = unit % teams, first = unit / teams * layer->panel_positions;
+    const i64 count = smaller(layer->panel_positions, positions_of(layer) - first);
+    if (unit == begin || index == 0) find_places(call, first, count, places);
+    if (unit == begin || index % layer->teams == 0) fill_patches(call, index / layer->teams, first, count, (Input*)patches);
+    run_team(call, index, patches, count, places, sums);
+  }
+  if (layer->uses_tiles) release_tiles();
+}
