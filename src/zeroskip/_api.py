@@ -174,7 +174,7 @@ def to_dense(model: Model) -> Model:
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes a pruned or accelerated model as one safetensors file, with every sparse layer packed."""
+    """Writes a pruned, quantized or accelerated model as one safetensors file, with its layers packed."""
     record = record_of(model := unwrap(model))
     save_model(model, as_path(path), record.request.within_limits() if record else None)
 
@@ -190,8 +190,12 @@ def load(
 
     A model keeps its Parameters, so an optimizer made before still trains them. A factory's parameters are
     not allocated, unless it needs their values or their device: it is then called a second time. A model
-    that was saved accelerated comes back accelerated, tuned for its device, and one that was only pruned
-    comes back plain. `device` may also map the names of modules to devices. `dtype` defaults to the file's.
+    that was saved accelerated comes back accelerated, tuned for its device, and any other comes back
+    plain. Either is quantized as it was. `device` may also map the names of modules to devices. `dtype`
+    defaults to the file's.
+
+    `path` may also be a compressed-tensors checkpoint, whose layers then keep their eight bits. There `dtype`
+    defaults to the model's.
     """
     _check_dtype(dtype)
     given = unwrap(model_or_factory) if isinstance(model_or_factory, nn.Module) else model_or_factory

@@ -57,8 +57,24 @@ def test_poor_agreement_is_said_with_its_remedy(photos, out):
     assert "2:4" not in text
 
 
-def test_pruning_without_data_warns(out):
-    assert "was not measured" in succeed("optimize", MLP, ON_CPU, "--pattern 2:4 -o", out)
+@pytest.mark.parametrize("flags", ["--pattern 2:4", "--precision fp8 --exclude 0"])
+def test_a_change_without_data_warns(out, flags):
+    assert "was not measured" in succeed("optimize", MLP, ON_CPU, flags, "-o", out)
+
+
+def test_quantizing_follows_pruning_and_the_file_keeps_both(tmp_path, out):
+    np.save(data := tmp_path / "x.npy", torch.randn(96, 12).numpy())
+    flags = "--pattern 2:4 --precision int8 --goal memory --calibration"
+    found = report("optimize", MLP, ON_CPU, flags, data, "-o", out)
+    assert [layer["precision"] for layer in found["quantization"]["layers"]] == ["int8", "int8", "float"]
+    assert found["quantization"]["method"] == "second-order"
+    succeed(
+        "optimize", MLP, ON_CPU, "--goal memory --weights", out, "-o", again := tmp_path / "2.safetensors"
+    )
+    first, second = (zs.load(path, small_mlp)[2].weight for path in (out, again))
+    assert (first.pattern, first.precision) == (second.pattern, second.precision) == ("2:4", "int8")
+    assert torch.equal(first.to_dense(), second.to_dense())
+    assert report("inspect", out)["layers"][1]["pattern"] == "2:4"
 
 
 @pytest.mark.parametrize(("flag", "saved"), [("", None), ("--no-cuda-graph", False), ("--cuda-graph", True)])

@@ -17,7 +17,7 @@ from model_cases import (
     tiny_resnet,
     tuned_for,
 )
-from safetensors import safe_open
+from model_files import contents, manifest_of, places_in, rewrite
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.utils import prune
@@ -257,25 +257,6 @@ def test_another_architecture_is_refused_and_left_alone(path, build, message):
     assert_equal_state(model, before)
 
 
-def manifest_of(path):
-    with safe_open(path, "pt") as file:
-        return json.loads(file.metadata()["zeroskip.manifest"])
-
-
-def rewrite(path, tensors, manifest, version="1"):
-    """With checksums that match, as another program could write it."""
-    manifest = manifest | {"contents": {key: container._summary(tensor) for key, tensor in tensors.items()}}
-    text = json.dumps(manifest)
-    digest = hashlib.sha256(text.encode()).hexdigest()
-    save_file(
-        tensors, path, {"zeroskip.version": version, "zeroskip.manifest": text, "zeroskip.sha256": digest}
-    )
-
-
-def contents(path):
-    return {key: tensor.clone() for key, tensor in load_file(path).items()}, manifest_of(path)
-
-
 def test_indices_are_checked_even_when_the_checksums_match(path):
     zs.save(pruned(GatedMlp()), path)
     tensors, manifest = contents(path)
@@ -323,14 +304,6 @@ def test_any_damage_is_an_error_or_harmless(path):
         except zs.ZeroskipError:
             refused += 1
     assert refused > 190
-
-
-def places_in(value):
-    for key in (
-        list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    ):
-        yield value, key
-        yield from places_in(value[key])
 
 
 def test_any_manifest_is_an_error_or_a_working_model(path):

@@ -20,6 +20,7 @@ from zeroskip._cli.output import progress_bars, say, show
 from zeroskip._cli.sources import open_model
 from zeroskip._cli.targets import check_output
 from zeroskip._errors import ZeroskipError
+from zeroskip._io.saved_rounding import NO_ROUNDING
 from zeroskip._model.copies import copy_model
 from zeroskip._report import printable
 
@@ -44,6 +45,7 @@ def model(
     if weights is None or pattern is not None or sparsity is not None:
         pattern, sparsity = mask_or_dense(pattern, sparsity)
     source = open_model(workload.request(model, weights)._replace(random=True, dtype=torch.float32))
+    NO_ROUNDING.apply(source.model)  # The dense rival is built from it too.
     source.check(source.inputs.random(1))
     build = partial(copy_model, source.model)
     network = Network(model, build, source.inputs.random, is_random=weights is None)

@@ -1,4 +1,4 @@
-"""`zeroskip optimize`: prune, accelerate, judge, save and time a model in one go."""
+"""`zeroskip optimize`: prune, quantize, accelerate, judge, save and time a model in one go."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -20,13 +20,21 @@ from zeroskip._cli.sources import cast_model, open_model
 from zeroskip._cli.targets import check_model_output, check_output, files_of
 from zeroskip._io.container import noting_opened
 from zeroskip._io.request import dtype_name
+from zeroskip._io.saved_rounding import NO_ROUNDING
 from zeroskip._model.batches import move
 from zeroskip._model.copies import copy_model
 from zeroskip._model.layers import find_layers
+from zeroskip._model.quantized import is_quantized
 from zeroskip._pruning.request import Request
 
 # Trained weights hold a few zeros of their own, more so in half precision.
 _LEAST_SPARSITY = 0.1
+
+
+class EightBits(StrEnum):
+    int8 = "int8"
+    fp8 = "fp8"
+    int8_weights = "int8-weights"
 
 
 class Goal(StrEnum):
@@ -42,6 +50,10 @@ def optimize(
         typer.Option(help=f"auto, {options.PATTERN_HELP}", show_default="keep the zeros that the model has"),
     ] = None,
     sparsity: options.Sparsity = None,
+    precision: Annotated[
+        EightBits | None,
+        typer.Option(help="Quantize to it, after any pruning.", show_default="keep the model's own"),
+    ] = None,
     calibration: Annotated[
         Path | None, typer.Option(help="A folder of images, a text file, or a .npy file of samples.")
     ] = None,
@@ -61,7 +73,9 @@ def optimize(
             help="second-order, activation or magnitude.", show_default="the best that the data allows"
         ),
     ] = None,
-    exclude: Annotated[list[str] | None, typer.Option(help="A layer to leave dense. Wildcards work.")] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(help="A layer to leave as it is. Wildcards work.")
+    ] = None,
     weights: options.Weights = None,
     *,
     workload: options.Workload,
@@ -82,11 +96,15 @@ def optimize(
     page: options.Page = None,
     as_json: options.Json = False,
 ) -> None:
-    """Prune, accelerate and save a model, and report its speed, size and agreement with the dense one."""
+    """Prune, quantize, accelerate and save a model, and report its speed, size and agreement."""
     if pattern is not None:
         # It raises now what `prune` would raise only after the model has loaded.
         Request(pattern, sparsity, calibration is not None, method, budget, speedup)
-    elif budget or exclude or any(value is not None for value in (sparsity, speedup, method)):
+    elif (
+        budget
+        or (exclude and not precision)
+        or any(value is not None for value in (sparsity, speedup, method))
+    ):
         raise zs.ZeroskipError("pruning needs a --pattern, such as 2:4 or shuffled:64.")
     check_model_output(output, model, weights, calibration)
     for flag, path in (("--weights", weights), ("--calibration", calibration)):
@@ -96,7 +114,7 @@ def optimize(
         check_output(page, PAGE_SUFFIXES, [*files_of(model, weights), calibration])
         if page.resolve() == output.resolve():
             raise zs.ZeroskipError(f"--report and --output both name {page}. Give each its own file.")
-    place, precision, batch = workload.place, workload.precision, workload.batch
+    place, dtype, batch = workload.place, workload.precision, workload.batch
     request, on_gpu = workload.request(model, weights)._replace(encoding=encoding), place.type == "cuda"
     if cuda_graph is None and on_gpu:
         cuda_graph = True
@@ -107,11 +125,15 @@ def optimize(
                 source = open_model(request)
             check_output(output, inputs=opened)
             pruned = source.model.to(place)
-            if pattern is None:
+            came_quantized = is_quantized(pruned)
+            if pattern is None and precision is None and not came_quantized:
                 _check_has_zeros(pruned, model)
             data = _read_data(source.inputs, calibration, samples, batch)
-            dense = cast_model(copy_model(pruned), precision)
-            example = move(data.example, place, precision)
+            NO_ROUNDING.apply(dense := cast_model(copy_model(pruned), dtype))
+            if came_quantized and (pattern or precision):
+                say(f"The weights are quantized. They now run in {precision or dtype_name(dtype)}.")
+                NO_ROUNDING.apply(pruned)
+            example = move(data.example, place, dtype)
             source._replace(model=dense).check(example)
         pruning = None
         if pattern is not None:
@@ -125,10 +147,16 @@ def optimize(
                     exclude=exclude or (),
                     budget=budget,
                     speedup=speedup,
-                    dtype=precision,
+                    dtype=dtype,
+                )
+        quantization = None
+        if precision is not None:
+            with stage("Quantizing"):
+                quantization = zs.quantize(
+                    pruned, precision.value, calibration=data.calibration, exclude=exclude or ()
                 )
         with stage("Choosing kernels"), cudnn_search(True):  # The dense model in the race gets these too.
-            pruned = cast_model(pruned, precision)
+            pruned = cast_model(pruned, dtype)
             fast = zs.accelerate(pruned, example, goal=goal.value, cuda_graph=cuda_graph, inplace=True)
         with stage(f"Saving {output}"):
             zs.save(fast, output)
@@ -141,8 +169,9 @@ def optimize(
         model=model,
         output=str(output),
         batch=batch,
-        dtype=dtype_name(precision),
+        dtype=dtype_name(dtype),
         pruning=pruning,
+        quantization=quantization,
         explanation=zs.explain(fast),
         speed=speed,
         file_bytes=output.stat().st_size,
@@ -185,4 +214,6 @@ def _read_data(inputs: Inputs, path: Path | None, count: int, batch: int) -> _Da
 def _check_has_zeros(model: nn.Module, name: str) -> None:
     weights = (layer.weight for layer in find_layers(model))
     if all(weight.count_nonzero() > (1 - _LEAST_SPARSITY) * weight.numel() for weight in weights):
-        raise zs.ZeroskipError(f"{name} is not pruned. Give a --pattern, such as 2:4, or pruned --weights.")
+        raise zs.ZeroskipError(
+            f"{name} is not pruned. Give a --pattern, such as 2:4, a --precision, or pruned --weights."
+        )

@@ -11,17 +11,21 @@ from zeroskip._bench.whole import Race
 from zeroskip._cli.page import Headline
 from zeroskip._graph.explanation import Explanation
 from zeroskip._model.compare import Comparison
+from zeroskip._pruning.quantize_report import QuantizeReport
 from zeroskip._pruning.summary import PruneReport
 from zeroskip._report import Report, format_bytes
 
 _PRUNE_LESS = "\n- Prune to fewer zeros: with a lower --sparsity or --speedup, or more layers in --exclude."
+_ROUND_LESS = "\n- Round less: with more --samples, more layers in --exclude, or --precision int8-weights."
 _FINETUNE = """
 - With training data, fine-tune it, and pass its state dict as --weights with no --pattern:
     model = zs.to_dense(zs.load(FILE, build_model)).float()
     zs.finetune(model, batches, {})"""
-_ROUNDING = "Nothing was pruned, so the kernels' rounding is the cause. Try --dtype float32."
+_ROUNDING = (
+    "Nothing was pruned, so rounding is the cause. Try --dtype float32, or weights that are not quantized."
+)
 _NOT_JUDGED = (
-    "Agreement with the dense model was not measured, and pruning without data can ruin a model. Pass "
+    "Agreement with the dense model was not measured, and {} without data can ruin a model. Pass "
     "--calibration, which both repairs and judges it."
 )
 
@@ -33,7 +37,8 @@ class Optimization(Report):
     batch: int
     dtype: str
     pruning: PruneReport | None
-    """None if the model came pruned."""
+    """None if the model came pruned, or is only quantized."""
+    quantization: QuantizeReport | None
     explanation: Explanation
     speed: Race
     file_bytes: int
@@ -43,6 +48,8 @@ class Optimization(Report):
     def __post_init__(self) -> None:
         if self.comparison is not None:
             remedies = (_PRUNE_LESS, _FINETUNE) if self.pruning else (_ROUNDING, "")
+            if self.quantization:
+                remedies = (_PRUNE_LESS * bool(self.pruning) + _ROUND_LESS, _FINETUNE)
             self.comparison = replace(self.comparison, advice=self.comparison.advise(*remedies))
 
     def to_dict(self) -> dict[str, Any]:
@@ -51,7 +58,12 @@ class Optimization(Report):
 
     @property
     def title(self) -> str:
-        return f"{self.model}, batch {self.batch}, {self.dtype}"
+        rounded = f" and {self.quantization.precision}" if self.quantization else ""
+        return f"{self.model}, batch {self.batch}, {self.dtype}{rounded}"
+
+    @property
+    def _is_changed(self) -> bool:
+        return self.pruning is not None or self.quantization is not None
 
     def parts(self) -> Iterator[RenderableType]:
         yield from (*self._layers(), "", self.speed, "", Text(self.title, style="bold"))
@@ -76,19 +88,26 @@ class Optimization(Report):
         yield replace(self.explanation, model_microseconds=None)
         if self.pruning is not None and self.comparison is not None:  # With no data, the summary warns.
             yield from self.pruning.notes
+        if (rounded := self.quantization) is not None:
+            count = sum(layer.precision != "float" for layer in rounded.layers)
+            yield (
+                f"Quantized {count} of {len(rounded.layers)} layers to {rounded.precision} "
+                f"({rounded.method}), which hold {rounded.share:.1%} of the layers' weights."
+            )
 
     def _agreement(self) -> tuple[str, str]:
         comparison = self.comparison
-        if comparison is None and self.pruning is None:
+        if comparison is None and not self._is_changed:
             return "unchanged", "from the given weights, since nothing more was pruned"
         if comparison is None:
             return "unknown", "without --calibration"
-        against = f"against {'the dense model' if self.pruning else 'the given weights'}, on {self.judged_on}"
+        reference = "the dense model" if self._is_changed else "the given weights"
+        against = f"against {reference}, on {self.judged_on}"
         return comparison.verdict, f"at {comparison.figure()}, {against}"
 
     def _warnings(self) -> Iterator[RenderableType]:
         comparison = self.comparison
-        if comparison is None and self.pruning is not None:
-            yield Text(_NOT_JUDGED, style="bold red")
+        if comparison is None and self._is_changed:
+            yield Text(_NOT_JUDGED.format("pruning" if self.pruning else "quantizing"), style="bold red")
         elif comparison is not None:
             yield from comparison.remarks()

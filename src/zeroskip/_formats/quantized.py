@@ -128,6 +128,8 @@ class QuantizedWeight(StoredWeight):
             scales = self.require(name, torch.float32, (size,))
             if not (scales.isfinite() & (scales > 0)).all():
                 raise ZeroskipError(f"'{name}' holds a number that is not positive and finite")
+        if values.dtype == torch.int8 and (values == -128).any():
+            raise ZeroskipError("'values' holds -128, and a weight's range is from -127 to 127")
         if values.dtype == FP8 and (values.view(torch.uint8) & 0x7F == 0x7F).any():
             raise ZeroskipError("'values' holds NaN")
 

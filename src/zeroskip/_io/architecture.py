@@ -4,7 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from zeroskip._model.layers import layer_kind
+from zeroskip._model.layers import Layer, find_layers, layer_kind
+
+_OURS = "_zeroskip_"
+"""Starts the names of the buffers that hold a quantized model's scales, which a file keeps apart."""
 
 
 class Slot(NamedTuple):
@@ -25,9 +28,15 @@ def tensor_slots(model: nn.Module) -> dict[str, Slot]:
     slots = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None:
+            if tensor is not None and not name.startswith(_OURS):
                 slots[f"{prefix}.{name}" if prefix else name] = Slot(module, name, _role(module, name))
     return slots
+
+
+def layers_by_tensor(model: nn.Module) -> dict[str, Layer]:
+    """By every name that the weight has in `tensor_slots`."""
+    layers = {(layer.module, layer.attribute): layer for layer in find_layers(model)}
+    return {name: layers[slot[:2]] for name, slot in tensor_slots(model).items() if slot[:2] in layers}
 
 
 def _role(module: nn.Module, name: str) -> str:

@@ -2,21 +2,41 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._formats import QuantizedWeight
 from zeroskip._io.checkpoint_compressed import decompress
 from zeroskip._io.checkpoint_files import plain_tensor, read_contents
 from zeroskip._io.checkpoint_folder import find_files
 from zeroskip._io.checkpoint_masks import apply_masks
-from zeroskip._io.checkpoint_quantized import dequantize, read_quantization
+from zeroskip._io.checkpoint_quantized import (
+    dequantize,
+    names_compressed_tensors,
+    read_settings,
+    with_unpacked_words,
+)
+from zeroskip._io.checkpoint_schemes import eight_bit_weights
+from zeroskip._io.container import open_container, reading_manifest, was_saved_here
 from zeroskip._io.paths import as_path
+from zeroskip._io.saved_rounding import NO_ROUNDING, Rounding
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net", "module")
 _DEEPEST_WRAPPING = 4
+
+
+class Checkpoint(NamedTuple):
+    state: dict[str, Tensor]
+    """All in floating point."""
+    quantized: Mapping[str, QuantizedWeight | str]
+    """What compressed-tensors saved in eight bits: the weights as they were, or why they cannot run so."""
+    rounding: Rounding = NO_ROUNDING
+    """Of a file that `save` wrote."""
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Tensor]:
@@ -31,17 +51,36 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Tensor]:
         raise ZeroskipError(
             f"read_checkpoint takes the path of a file or folder, not a {type(path).__name__}."
         )
+    return open_checkpoint(as_path(path), keeps_precision=False).state
+
+
+def open_checkpoint(path: Path, *, keeps_precision: bool = True) -> Checkpoint:
     try:
-        files = find_files(as_path(path))
-        quantization = read_quantization(files.shards[0].parent / "config.json")
+        files = find_files(path)
+        settings = read_settings(files.shards[0].parent / "config.json")
         contents = read_contents(files)
         state = decompress(_without_prefixes(_tensors(_unwrapped(contents))))
-        state = apply_masks(state, _without_prefixes(_sparsifier_masks(contents)))
-        return dequantize(state, quantization)
+        state = with_unpacked_words(apply_masks(state, _without_prefixes(_sparsifier_masks(contents))))
+        if not keeps_precision:
+            return Checkpoint(dequantize(state, settings), {})
+        if was_saved_here(files.shards[0]):
+            with open_container(files.shards[0]) as container, reading_manifest():
+                return Checkpoint(state, {}, container.rounding())
+        return Checkpoint(dequantize(state, settings), eight_bit_weights(state, settings.groups))
     except OSError as error:
         raise ZeroskipError(f"cannot read {error.filename or path}: {error.strerror or error}.") from error
     except ZeroskipError as error:
         raise ZeroskipError(f"{path}: {error}") from None
+
+
+def is_compressed_tensors(path: Path) -> bool:
+    """By the config.json beside it, unless `save` wrote the file there."""
+    with suppress(OSError):
+        if path.exists() and names_compressed_tensors(
+            (path if path.is_dir() else path.parent) / "config.json"
+        ):
+            return not was_saved_here(path)
+    return False
 
 
 def are_equal(a: Tensor, b: Tensor) -> bool:

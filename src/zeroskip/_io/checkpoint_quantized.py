@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from zeroskip._errors import ZeroskipError
 from zeroskip._io.checkpoint_folder import read_json
 from zeroskip._io.checkpoint_masks import State
+from zeroskip._io.checkpoint_schemes import Group
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 _INT8 = (torch.int8, torch.uint8)
@@ -22,29 +23,44 @@ _WEIGHT = re.compile(r".*(weight|_proj|weight_packed|_blocks)")
 _REMEDY = "Save the model dequantized."
 
 
-class Quantization(NamedTuple):
+class Settings(NamedTuple):
     """What a config.json says that the tensors do not."""
 
     blocks: frozenset[tuple[int, int]] = frozenset()
     """The rows and columns that share a scale."""
     is_simulated: bool = False
     """Whether scales were saved beside weights that were never rounded."""
+    groups: tuple[Group, ...] = ()
+    """Of compressed-tensors."""
 
 
-def read_quantization(path: Path) -> Quantization:
+def names_compressed_tensors(path: Path) -> bool:
+    _, settings = _read_config(path)
+    return isinstance(settings, dict) and not {"config_groups", "sparsity_config"}.isdisjoint(settings)
+
+
+def _read_config(path: Path) -> tuple[dict[str, Any], Any]:
+    """All of it, and its part on quantization."""
     config = None
     with suppress(ZeroskipError, OSError):  # Any program may have left a file of this name.
         config = read_json(path) if path.is_file() else None
-    if not isinstance(config, dict):
-        return Quantization()
+    config = config if isinstance(config, dict) else {}
+    return config, config.get("quantization_config") or config.get("compression_config") or {}
+
+
+def read_settings(path: Path) -> Settings:
+    config, settings = _read_config(path)
     try:
-        settings = config.get("quantization_config") or config.get("compression_config") or {}
         if settings.get("transform_config") or config.get("transform_config"):
             raise ZeroskipError(
                 f"its {path.name} has a transform_config: the weights are rotated, and only fit inputs that "
                 "are rotated too. Use a checkpoint without transforms."
             )
-        schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+        listed = (settings.get("config_groups") or {}).values()
+        schemes, groups = (
+            [each.get("weights") or {} for each in listed],
+            tuple(map(Group.from_config, listed)),
+        )
         given = [settings.get("weight_block_size"), *(each.get("block_structure") for each in schemes)]
         given += [(1, each["group_size"]) for each in schemes if (each.get("group_size") or 0) > 0]
         pairs = (each.split("x") if isinstance(each, str) else each for each in given if each)
@@ -55,19 +71,24 @@ def read_quantization(path: Path) -> Quantization:
         raise ZeroskipError(
             f"the quantization_config of its {path.name} makes no sense ({error})."
         ) from error
-    return Quantization(blocks, bool(schemes) and settings.get("format") in ("dense", "fakequant"))
+    return Settings(blocks, bool(schemes) and settings.get("format") in ("dense", "fakequant"), groups)
 
 
-def dequantize(state: State, quantization: Quantization) -> State:
-    state, is_quantized = dict(state), quantization.is_simulated
+def with_unpacked_words(state: State) -> State:
+    state = dict(state)
     for name in list(state):
         if name.endswith("weight_packed"):
             _unpack_words(state, name.removesuffix("_packed"))
+    return state
+
+
+def dequantize(state: State, settings: Settings) -> State:
+    state, is_quantized = dict(state), settings.is_simulated
     for name in [name for name, tensor in state.items() if tensor.dtype in _FP8 + _INT8]:
         if f"{name}_scale" in state or f"{name}_scale_inv" in state:
-            state[name], is_quantized = _scaled(state, name, quantization), True
+            state[name], is_quantized = _scaled(state, name, settings), True
     for name, tensor in list(state.items()):
-        is_stale = quantization.is_simulated and _OF_WEIGHTS.fullmatch(name)
+        is_stale = settings.is_simulated and _OF_WEIGHTS.fullmatch(name)
         is_integer = tensor.dtype in (*_INT8, torch.int32) and tensor.ndim > 1
         if is_stale or (is_quantized and _OF_ACTIVATIONS.fullmatch(name)):
             del state[name]
@@ -98,7 +119,7 @@ def _unpack_words(state: State, name: str) -> None:
         state[f"{name}_zero_point"] = unpacked(zero_point.mT, rows).mT
 
 
-def _scaled(state: State, name: str, quantization: Quantization) -> Tensor:
+def _scaled(state: State, name: str, settings: Settings) -> Tensor:
     """Despite its name, a `scale_inv` multiplies too. Beside integers it means pairs of 4-bit floats."""
     is_inverse = f"{name}_scale_inv" in state
     weight, scale = state[name], state.pop(f"{name}_scale_inv" if is_inverse else f"{name}_scale")
@@ -108,11 +129,11 @@ def _scaled(state: State, name: str, quantization: Quantization) -> Tensor:
         raise ZeroskipError(f"{name!r} has an unsupported quantization. {_REMEDY}")
     weight = weight.float()
     if (zero_point := state.pop(f"{name}_zero_point", None)) is not None:
-        weight -= _spread(name, zero_point, weight.shape, quantization)
-    return weight.mul_(_spread(name, scale, weight.shape, quantization)).to(scale.dtype)
+        weight -= _spread(name, zero_point, weight.shape, settings)
+    return weight.mul_(_spread(name, scale, weight.shape, settings)).to(scale.dtype)
 
 
-def _spread(name: str, factors: Tensor, shape: torch.Size, quantization: Quantization) -> Tensor:
+def _spread(name: str, factors: Tensor, shape: torch.Size, settings: Settings) -> Tensor:
     """Factors belong to the whole weight, to rows, to runs of columns or to blocks. The result broadcasts."""
     grid = factors.float()
     if grid.numel() == 1 or grid.shape == shape[:1]:
@@ -121,7 +142,7 @@ def _spread(name: str, factors: Tensor, shape: torch.Size, quantization: Quantiz
         trivial = [count in (1, size) for count, size in zip(grid.shape, shape, strict=True)]
         if all(trivial):
             return grid
-        if all(trivial[:-2]) and (block := _block(shape[-2:], grid.shape[-2:], quantization)):
+        if all(trivial[:-2]) and (block := _block(shape[-2:], grid.shape[-2:], settings)):
             rows, columns = (torch.arange(size) // side for size, side in zip(shape[-2:], block, strict=True))
             return grid[..., rows, :][..., columns]
     raise ZeroskipError(
@@ -130,13 +151,13 @@ def _spread(name: str, factors: Tensor, shape: torch.Size, quantization: Quantiz
     )
 
 
-def _block(shape: torch.Size, grid: torch.Size, quantization: Quantization) -> tuple[int, ...] | None:
+def _block(shape: torch.Size, grid: torch.Size, settings: Settings) -> tuple[int, ...] | None:
     """The last block may be cut short, so that the shapes alone do not always tell."""
     even = tuple(max(1, size // count) for size, count in zip(shape, grid, strict=True))
     usual = ((_USUAL_BLOCK, _USUAL_BLOCK), (1, _USUAL_BLOCK))
     fitting = {
         tuple(map(min, block, shape))
-        for block in quantization.blocks or (even, *usual)
+        for block in settings.blocks or (even, *usual)
         if all(-(-size // side) == count for size, side, count in zip(shape, block, grid, strict=True))
     }
-    return fitting.pop() if len(fitting) == 1 and (quantization.blocks or even in fitting) else None
+    return fitting.pop() if len(fitting) == 1 and (settings.blocks or even in fitting) else None

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,15 +21,20 @@ from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import StoredWeight, from_parts
+from zeroskip._formats.quantized import SCALES, Scheme
 from zeroskip._io.matrix_entries import MOST_ELEMENTS
 from zeroskip._io.request import dtype_name
+from zeroskip._io.saved_rounding import Rounding
 from zeroskip._model.reshape import Reshape
+from zeroskip._model.rounding import Precision, Quantization
+from zeroskip._model.shortcuts import Shortcut
 
 VERSION = 2
 _MOST_HEADER_BYTES = 2**23
 """And a hundredth of the file, since a large model has many tensors to list."""
 
 _VERSION_KEY, _MANIFEST_KEY, _DIGEST_KEY = "zeroskip.version", "zeroskip.manifest", "zeroskip.sha256"
+_FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _NONSENSE = (
     AttributeError,
     LookupError,
@@ -84,6 +89,15 @@ def is_container(file: Any) -> bool:
     return any(key.startswith("zeroskip.") for key in file.metadata() or {})
 
 
+def was_saved_here(path: Path) -> bool:
+    """Whether `save` wrote the file at this path."""
+    with suppress(SafetensorError, OSError):
+        if path.is_file():
+            with safe_open(path, "pt") as file:
+                return is_container(file)
+    return False
+
+
 @contextmanager
 def noting_opened() -> Iterator[list[Path]]:
     """Lists the saved models that the block reads."""
@@ -116,14 +130,17 @@ class Container:
             self.manifest: dict[str, Any] = json.loads(text)
             if set(file.keys()) != set(self.manifest["contents"]):
                 raise damaged("it does not hold the tensors that its manifest lists")
-            if set(file.keys()) != {key for name in self.manifest["tensors"] for key in self._keys(name)}:
+            placed = {key for name in self.manifest["tensors"] for key in self._keys(name)}
+            placed |= {shortcut_key(x["module"], x["side"]) for x in self.manifest.get("shortcuts", ())}
+            if set(file.keys()) != placed:
                 raise damaged("its manifest does not give each of its tensors a place")
 
     def _keys(self, name: str) -> list[str]:
         entry = self.manifest["tensors"][name]
         if "packed" in entry:
             return [f"{name}:{part}" for part in entry["packed"]["parts"]]
-        return [] if "same_as" in entry else [name]
+        scales = [f"{name}:{part}" for part in SCALES if "scheme" in entry]
+        return scales if "same_as" in entry else [name, *scales]
 
     def shape(self, key: str) -> list[int]:
         return list(self._file.get_slice(key).get_shape())
@@ -140,12 +157,42 @@ class Container:
         if (packed := self.manifest["tensors"][name].get("packed")) is None:
             return self.tensor(name)
         parts = {part: self.tensor(f"{name}:{part}") for part in dict.fromkeys(packed["parts"])}
+        scheme = self._scheme(name)
         try:
-            return from_parts(packed["format"], packed["shape"], packed["pattern"], parts)
+            return from_parts(packed["format"], packed["shape"], packed["pattern"], parts, scheme)
         except ZeroskipError as error:
             raise ZeroskipError(
                 f"in the packed weight {name!r}, {error}. Upgrade zeroskip, or save it again."
             ) from error
+
+    def rounding(self) -> Rounding:
+        layers = {}
+        for name in self.manifest["tensors"]:
+            if scheme := self._scheme(name):
+                scales, input_scales = (self._scales(f"{name}:{part}") for part in SCALES)
+                layers[name] = Quantization(scheme.precision, scales, input_scales, scheme.is_static)
+        return Rounding(layers, [self._shortcut(each) for each in self.manifest.get("shortcuts", ())])
+
+    def _scheme(self, name: str) -> Scheme | None:
+        if (saved := self.manifest["tensors"][name].get("scheme")) is None:
+            return None
+        scheme = Scheme(_known_precision(saved["precision"]), saved["is_static"], saved["dtype"])
+        if type(scheme.is_static) is not bool or scheme.dtype not in _FLOAT_DTYPES:
+            raise damaged(f"the scheme of {name!r} makes no sense")
+        return scheme
+
+    def _shortcut(self, saved: Mapping[str, Any]) -> Shortcut:
+        path, side, precision = saved["module"], saved["side"], _known_precision(saved["precision"])
+        if side not in ("input", "output") or precision == "int8-weights":
+            raise damaged(f"the shortcut at {path!r} makes no sense")
+        return Shortcut(path, side, precision, self._scales(shortcut_key(path, side)))
+
+    def _scales(self, key: str) -> Tensor:
+        scales = self.tensor(key)
+        is_vector = scales.dtype == torch.float32 and scales.ndim == 1 and len(scales)
+        if not (is_vector and (scales.isfinite() & (scales > 0)).all()):
+            raise damaged(f"{key!r} is not a vector of positive, finite float32")
+        return scales
 
     def reshape(self, name: str) -> Reshape:
         """Of a packed entry."""
@@ -207,6 +254,16 @@ def open_container(path: Path) -> Iterator[Container]:
             yield Container(file, path)
     except (ZeroskipError, OSError) as error:
         raise ZeroskipError(f"cannot load {path}: {error}") from error
+
+
+def shortcut_key(module: str, side: str) -> str:
+    return f"{module}:{side}_map_scales"
+
+
+def _known_precision(precision: Any) -> Precision:
+    if precision not in get_args(Precision):
+        raise ZeroskipError(f"the precision {precision!r:.20} is unknown to this release. Upgrade zeroskip.")
+    return precision
 
 
 def damaged(cause: str) -> ZeroskipError:

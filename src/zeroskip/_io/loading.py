@@ -14,8 +14,11 @@ from zeroskip._formats import StoredWeight
 from zeroskip._formats.parameters import pack_layer, why_unpackable
 from zeroskip._io.architecture import Slot, describe_layers, tensor_slots
 from zeroskip._io.building import model_to_fill, refresh_normed_weights
+from zeroskip._io.checkpoint import is_compressed_tensors, open_checkpoint
 from zeroskip._io.container import Container, damaged, open_container, reading_manifest
+from zeroskip._io.fitting import check_fit, keep_precision, mismatch, without_wrapper
 from zeroskip._io.request import Request
+from zeroskip._io.saved_rounding import NO_ROUNDING
 from zeroskip._model.batches import model_device, parse_device
 from zeroskip._model.copies import without_live_masks
 from zeroskip._model.layers import find_layers, layer_kind
@@ -39,6 +42,8 @@ def load_model(
     """`reset` makes the model plain once the file is checked. With a request, sparse layers come packed."""
     given = device if isinstance(device, Mapping) else {} if device is None else {"": device}
     devices = {prefix: parse_device(each) for prefix, each in given.items()}
+    if is_compressed_tensors(path):
+        return _load_checkpoint(path, model_or_factory, devices, dtype, reset), None
     with open_container(path) as container, torch.inference_mode(False):
         with reading_manifest():
             saved = container.manifest["acceleration"]
@@ -46,9 +51,9 @@ def load_model(
         model = model_to_fill(model_or_factory)
         with reading_manifest():
             entries = container.manifest["tensors"]
-            slots = _checked_slots(container, without_live_masks(model))
-            if unknown := set(devices) - set(dict(model.named_modules(remove_duplicate=False))):
-                raise ZeroskipError(f"device names {min(unknown)!r}, which is not a module of the model.")
+            slots = _checked_slots(container, plain := without_live_masks(model))
+            (rounding := container.rounding()).check(plain)
+            _check_devices(devices, model)
             values = {}
             reshapes = {name: container.reshape(name) for name in entries if "packed" in entries[name]}
             for name, entry in track(entries.items(), "Loading"):
@@ -56,21 +61,69 @@ def load_model(
                     value, place = container.value(name), _device_of(name, slots.get(name), devices, model)
                     is_float = isinstance(value, StoredWeight) or value.is_floating_point()
                     values[name] = value.to(place, dtype if is_float else None)
+    _fill(model, entries, values, reshapes, reset, keep_packed=request is not None)
+    with torch.inference_mode(False):
+        rounding.apply(model)
+    return model, request
+
+
+def _load_checkpoint(
+    path: Path,
+    model_or_factory: Any,
+    devices: Mapping[str, torch.device],
+    dtype: torch.dtype | None,
+    reset: Callable[[nn.Module], None],
+) -> nn.Module:
+    """Such a file says nothing of ties or of caches, so those and the dtypes stay as the model has them."""
+    with torch.inference_mode(False):
+        checkpoint, model = open_checkpoint(path), model_to_fill(model_or_factory)
+        slots = tensor_slots(plain := without_live_masks(model))
+        check_fit(plain, state := without_wrapper(checkpoint.state, plain, path), path)
+        _check_devices(devices, model)
+        saved = {id(slots[name].tensor): tensor for name, tensor in state.items()}
+        entries, values, first_names = {}, {}, dict[int, str]()
+        for name, slot in slots.items():
+            first = first_names.setdefault(id(own := slot.tensor), name)
+            entries[name] = {"same_as": first}
+            if (value := saved.get(id(own), own)).is_meta:
+                raise mismatch(path, [name], (), ())
+            if first == name:
+                wanted = dtype if dtype and own.is_floating_point() else own.dtype
+                values[name] = value.to(_device_of(name, slot, devices, model), wanted)
+        _fill(model, entries, values, {}, reset, keep_packed=False)
+        keep_precision(model, checkpoint)
+    return model
+
+
+def _fill(
+    model: nn.Module,
+    entries: Any,
+    values: dict[str, Any],
+    reshapes: Mapping[str, Reshape],
+    reset: Callable[[nn.Module], None],
+    *,
+    keep_packed: bool,
+) -> None:
     with torch.inference_mode(False), torch.no_grad():
         # An optimizer holds these. Under a live mask it trains the unmasked tensor, which has another name.
         held: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
         held = {_UNDER_MASK.sub(r"\1\2", name): parameter for name, parameter in held.items()} | held
         reset(model)
-        _assign(model, entries, values, reshapes, held, keep_packed=request is not None)
+        NO_ROUNDING.apply(model)
+        _assign(model, entries, values, reshapes, held, keep_packed=keep_packed)
         refresh_normed_weights(model)
-    return model, request
+
+
+def _check_devices(devices: Mapping[str, torch.device], model: nn.Module) -> None:
+    if unknown := set(devices) - set(dict(model.named_modules(remove_duplicate=False))):
+        raise ZeroskipError(f"device names {min(unknown)!r}, which is not a module of the model.")
 
 
 def _checked_slots(container: Container, model: nn.Module) -> dict[str, Slot]:
     manifest, slots = container.manifest, tensor_slots(model)
     entries = manifest["tensors"]
 
-    def mismatch(cause: str) -> ZeroskipError:
+    def differs(cause: str) -> ZeroskipError:
         return ZeroskipError(
             f"it holds another architecture ({manifest['model']}) than this {type(model).__name__}: {cause}. "
             "Build the model as it was when it was saved."
@@ -87,24 +140,24 @@ def _checked_slots(container: Container, model: nn.Module) -> dict[str, Slot]:
         if entry["role"] == "non_persistent" and not packed and (slot is None or slot.role == entry["role"]):
             continue
         if slot is None:
-            raise mismatch(f"the model has no {name!r}")
+            raise differs(f"the model has no {name!r}")
         if shape != list(slot.tensor.shape):
-            raise mismatch(f"{name!r} is {shape} in the file and {list(slot.tensor.shape)} in the model")
+            raise differs(f"{name!r} is {shape} in the file and {list(slot.tensor.shape)} in the model")
         if owners.setdefault((id(slot.module), slot.attribute), first) != first:
-            raise mismatch(f"{name!r} belongs to a shared module in the model, and not in the file")
+            raise differs(f"{name!r} belongs to a shared module in the model, and not in the file")
         dtype = manifest["contents"][f"{first}:values" if packed else first]["dtype"]
-        if slot.tensor.is_floating_point() != ("float" in dtype):
-            raise mismatch(f"{name!r} is {slot.tensor.dtype} in the model and not in the file")
+        if slot.tensor.is_floating_point() != ("float" in dtype or "scheme" in entries[first]):
+            raise differs(f"{name!r} is {slot.tensor.dtype} in the model and not in the file")
     for name, slot in slots.items():
         if name not in entries and (slot.role != "non_persistent" or slot.tensor.is_meta):
-            raise mismatch(f"the file has no {name!r}")
+            raise differs(f"the file has no {name!r}")
     saved = manifest["layers"]
     for name, layer in describe_layers(model).items():
         if container.version == 1 and layer_kind(model.get_submodule(name)) not in _KINDS_OF_VERSION_1:
             continue
         for key, value in layer.items():
             if (found := saved.get(name, {}).get(key)) != value:
-                raise mismatch(f"layer {name!r} has {key} {found} in the file and {value} in the model")
+                raise differs(f"layer {name!r} has {key} {found} in the file and {value} in the model")
     return slots
 
 
@@ -146,7 +199,9 @@ def _assign(
             if keep_packed and layer and why_unpackable(layer) is None and layer.reshape == reshapes[name]:
                 pack_layer(layer, value)
                 continue
-            value = reshapes[name].to_module(value.to_dense()).contiguous()
+            value = reshapes[name].to_module(value.to_dense())
+            # Not `contiguous`, which leaves a 1x1 conv's strides channels-last and so changes its algorithm.
+            value = value.flatten().view(value.shape)
         if parameters := [slot.tensor for slot in own if slot.role == "parameter"]:
             value = _refilled(held.pop(name, None), value, parameters[0].requires_grad, filled)
         for slot in own:

@@ -1,5 +1,6 @@
-"""Writes a model, pruned or accelerated, as one file. docs/file-format.md describes it."""
+"""Writes a model, pruned, quantized or accelerated, as one file. docs/file-format.md describes it."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats import PackedWeight, StoredWeight, in_form
+from zeroskip._formats import PackedWeight, QuantizedWeight, StoredWeight, in_form
+from zeroskip._formats.packing import in_other_form
+from zeroskip._formats.parameters import packed_weight
+from zeroskip._formats.quantized import SCALES, Scheme
 from zeroskip._io.architecture import describe_layers, tensor_slots
-from zeroskip._io.container import write_container
-from zeroskip._io.request import Request
+from zeroskip._io.container import shortcut_key, write_container
+from zeroskip._io.request import Request, dtype_name
 from zeroskip._model.copies import without_device_map, without_live_masks
 from zeroskip._model.layers import Layer, find_layers
+from zeroskip._model.quantized import quantization_of
+from zeroskip._model.rounding import Quantization
+from zeroskip._model.shortcuts import shortcuts_of
 from zeroskip._progress import track
 
 
@@ -23,14 +30,27 @@ def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
     entries: dict[str, dict[str, Any]] = {}
     tensors: dict[str, Tensor] = {}
     first_names: dict[int, str] = {}
-    for name, slot in track(tensor_slots(model).items(), "Saving"):
+    slots = tensor_slots(model)
+    holders = Counter(id(slot.tensor) for slot in set(slots.values()))
+    unsaved = {(layer.module, layer.attribute): layer for layer in find_layers(model)}
+    for name, slot in track(slots.items(), "Saving"):
         entry = entries[name] = {"role": slot.role}
+        _check_savable(name, slot.tensor)
+        own = unsaved.pop(slot[:2], None)
+        if quantization := own and _quantization(own):
+            scheme = Scheme(quantization.precision, quantization.is_static, dtype_name(slot.tensor.dtype))
+            entry["scheme"] = scheme._asdict()
+            tensors |= {f"{name}:{part}": getattr(quantization, part) for part in SCALES}
         if (first := first_names.setdefault(id(slot.tensor), name)) != name:
             entry["same_as"] = first
             continue
-        _check_savable(name, slot.tensor)
-        layer = layers.get(id(slot.tensor))
-        if layer is None or (packed := _packed(layer)) is None:
+        layer, packed = own if quantization else layers.get(id(slot.tensor)), None
+        if layer and not quantization:
+            packed = _packed(layer)
+        # Whatever is tied to a quantized weight reads its values as they are, and not rounded.
+        elif layer and quantization and holders[id(slot.tensor)] == 1:
+            packed = _in_eight_bits(layer, quantization)
+        if layer is None or packed is None:
             tensors[name] = slot.tensor.to_dense()
         else:
             entry["packed"] = {
@@ -43,10 +63,13 @@ def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
                 "module_shape": list(slot.tensor.shape),
             }
             tensors |= {f"{name}:{part}": tensor.cpu() for part, tensor in packed.parts.items()}
+    shortcuts = shortcuts_of(model)
+    tensors |= {shortcut_key(each.path, each.side): each.scales for each in shortcuts}
     manifest = {
         "model": type(model).__name__,
         "layers": describe_layers(model),
         "tensors": entries,
+        "shortcuts": [{"module": x.path, "side": x.side, "precision": x.precision} for x in shortcuts],
         "acceleration": request and request._asdict(),
     }
     write_container(path, manifest, tensors)
@@ -60,13 +83,32 @@ def _check_savable(name: str, tensor: Tensor) -> None:
         raise ZeroskipError(f"{name!r} is not an ordinary tensor, so it cannot be saved. Convert it first.")
 
 
+def _quantization(layer: Layer) -> Quantization | None:
+    if (packed := packed_weight(layer)) is not None and isinstance(packed.stored, QuantizedWeight):
+        return packed.stored.quantization
+    return quantization_of(layer)
+
+
+def _in_eight_bits(layer: Layer, quantization: Quantization) -> StoredWeight:
+    if (packed := packed_weight(layer)) is not None:
+        return packed.stored if packed.stored.is_sparse else in_other_form(packed.stored, "sparse")
+    try:
+        return in_form(layer.weight, "sparse", quantization)
+    except ZeroskipError as error:
+        raise ZeroskipError(f"cannot save layer {layer.name!r}: {error}") from None
+
+
 def _packed(layer: Layer) -> StoredWeight | None:
     """The layer's parameter without its zeros, or None if it is to be stored as it is."""
     tensor = layer.parameter
     if tensor.ndim < 2 or not tensor.is_floating_point() or not tensor.numel():
         return None
     weight = layer.reshape.to_weight(tensor.detach())
-    if isinstance(weight, PackedWeight) and weight.stored.is_sparse and not weight.is_transposed:
+    if (
+        isinstance(weight, PackedWeight)
+        and weight.stored.is_sparse
+        and not (weight.is_transposed or weight.precision)
+    ):
         return weight.stored
     weight = weight.to_dense()
     if weight.element_size() < 2 or weight.count_nonzero() == weight.numel():

@@ -10,10 +10,10 @@ import torch
 
 from zeroskip._cli.inputs import Arrays, Images, Inputs, Texts
 from zeroskip._cli.sources.source import ModelRequest, Source, explained
-from zeroskip._cli.sources.weights import mismatch, without_wrapper
 from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
-from zeroskip._io.checkpoint import read_checkpoint
+from zeroskip._io.checkpoint import open_checkpoint
+from zeroskip._io.fitting import keep_precision, mismatch, without_wrapper
 
 _OFFLINE = "Check the name; on a machine with no network, name a folder that holds the model."
 # Published checkpoints lack or keep what only training uses, and the constants of old releases.
@@ -38,7 +38,7 @@ def _load(transformers: Any, config: Any, request: ModelRequest, location: str) 
     kind = getattr(transformers, name, None) or transformers.MODEL_MAPPING[type(config)]
     weights = request.weights
     if (quantization := getattr(config, "quantization_config", None)) is not None:
-        # read_checkpoint gives plain weights, for plain layers. No quantization package is needed.
+        # The layers stay plain ones, so no quantization package is needed.
         del config.quantization_config
         if request.downloads_weights:
             if (method := quantization.get("quant_method")) not in (
@@ -64,7 +64,8 @@ def _load(transformers: Any, config: Any, request: ModelRequest, location: str) 
     else:
         with torch.device("meta"):
             outline = kind(config)
-        model, found = load(None, state_dict=without_wrapper(read_checkpoint(weights), outline, weights))
+        checkpoint = open_checkpoint(weights)
+        model, found = load(None, state_dict=without_wrapper(checkpoint.state, outline, weights))
     reshaped = [each if isinstance(each, str) else each[0] for each in found["mismatched_keys"]]
     missing = [name for name in found["missing_keys"] if not _UNUSED.search(name)]
     left_over = [
@@ -72,6 +73,8 @@ def _load(transformers: Any, config: Any, request: ModelRequest, location: str) 
     ]
     if missing or left_over or reshaped:
         raise mismatch(weights or location, missing, left_over, reshaped)
+    if weights is not None:
+        keep_precision(model, checkpoint)
     return model
 
 
