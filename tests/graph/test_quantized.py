@@ -90,4 +90,5 @@ def test_layers_that_read_one_tensor_share_its_rounding(precision, roundings, mo
     fast = accelerated(model, x, monkeypatch, goal="memory")
     assert calls_in(fast).count("rounding") == roundings
     assert {layer.precision for layer in zs.explain(fast).layers} == {precision}
+    assert "computed in floating point" in layers_of(fast)["up"].reason
     assert_alike(fast, model, x)

@@ -48,6 +48,19 @@ def test_rounds_each_row_and_each_token_by_itself(device, pattern, sparsity, pre
     assert error(F.linear(x, packed) / size, F.linear(x.double(), weight.double()) / size) < most
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("pattern", ["2:4", "dense"])
+@pytest.mark.parametrize("tokens", [1, 16, 300])
+def test_an_int8_weight_alone_is_copied_only_for_many_tokens(pattern, tokens):
+    packed = zs.pack(pruned((256, 512), pattern).cuda().half(), pattern, precision="int8-weights")
+    x, bias = torch.randn(tokens, 512).cuda().half(), torch.randn(256).cuda().half()
+    assert (
+        error(F.linear(x, packed, bias), F.linear(x.double(), packed.double().to_dense(), bias.double()))
+        < 1e-3
+    )
+    assert (packed.stored.resident_bytes() > 2 * packed.nbytes) == (tokens == 300)
+
+
 def test_integers_are_exact(device):
     weight, filters = whole_numbers((48, 512)).to(device), whole_numbers((32, 64, 3, 3)).to(device)
     x, maps = (

@@ -19,6 +19,7 @@ from zeroskip._kernels import DENSE
 from zeroskip._kernels.problem import ACTIVATIONS
 from zeroskip._model.layers import Layer, find_layers
 from zeroskip._model.quantized import quantization_of
+from zeroskip._model.rounding import LARGEST
 from zeroskip._ops.dispatch import resolve
 from zeroskip._report import Report, format_bytes, format_microseconds, table
 
@@ -129,11 +130,12 @@ def explain(model: nn.Module) -> Explanation:
 
 def _explain_layer(layer: Layer, is_captured: bool) -> LayerExplanation:
     weight, packed, made = layer.weight, packed_weight(layer), decision_of(layer)
-    kernel, sparsity = _running_kernel(packed, made) if layer.has_kernels else DENSE, sparsity_of(weight)
+    kernel, remark = _running_kernel(packed, made) if layer.has_kernels else (DENSE, None)
+    sparsity = sparsity_of(weight)
     if state_of(layer) != made.state or kernel != made.kernel:
         pattern = packed.pattern if packed is not None and packed.stored.is_sparse else made.pattern
         reason = "not timed since it was moved, cast or given another weight"
-        if kernel == DENSE and packed is not None and packed.stored.is_sparse:
+        if kernel == DENSE and packed is not None and packed.stored.is_sparse and not packed.precision:
             reason = f"unpacked on each call; {reason}"
         fused = made.fused
         if fused and not _fuses(weight, activation := made.call.operation.activation):
@@ -145,7 +147,7 @@ def _explain_layer(layer: Layer, is_captured: bool) -> LayerExplanation:
         made.pattern,
         sparsity,
         kernel,
-        made.reason,
+        "; ".join(filter(None, (made.reason, remark))),
         made.fused if is_captured and packed is not None else (),
         made.layout if is_captured or made.call is None else None,
         made.microseconds,
@@ -158,17 +160,23 @@ def _explain_layer(layer: Layer, is_captured: bool) -> LayerExplanation:
     )
 
 
-def _running_kernel(weight: PackedWeight | None, made: Decision) -> str:
-    """Asks the dispatcher what it would run now, on an input like the example's."""
+def _running_kernel(weight: PackedWeight | None, made: Decision) -> tuple[str, str | None]:
+    """What the dispatcher would run now on an input like the example's, and a remark on its precision."""
     if weight is None or made.call is None or weight.is_meta:
-        return DENSE if weight is None else "any"
+        return DENSE if weight is None else "any", None
     was_cast = made.state[1] != weight.dtype  # If not, the layer may compute in autocast's dtype.
     x, epilogue = made.call.samples(weight.device, weight.dtype if was_cast else made.call.dtype)
     operation = made.call.operation
     if was_cast and operation.float_dtype:
         operation = operation._replace(float_dtype=weight.dtype)
     operation = operation if _fuses(weight, operation.activation) else operation._replace(activation=None)
-    return resolve(operation, x, weight.stored, epilogue, weight.description)[2].name
+    _, problem, family, config = resolve(operation, x, weight.stored, epilogue, weight.description)
+    if weight.precision is None or (problem.weight_dtype in LARGEST and not family.widens(config)):
+        return family.name, None
+    return (
+        family.name,
+        f"computed in floating point, since no faster {weight.precision} kernel serves it on this device",
+    )
 
 
 def _fuses(weight: Tensor, activation: str | None) -> bool:

@@ -235,7 +235,7 @@ class Planner:
         # Long vectors gain nothing from being made longer.
         if not timings or weight.sparse is None or weight.sparse.pattern.rows < 32:
             timings += trial.time_unpruned()
-        if weight.eight_bit_dtype is None:
+        if weight.quantization is None:
             dense = self._time_dense(trial)
         else:
             dense, *slower = sorted(trial.time_unpacked(), key=lambda each: each.microseconds)
@@ -251,7 +251,7 @@ class Planner:
         is_merged = self._settings.compiles and step.feeds_other_ops and step.fused
         # Merged or not, an activation costs a CPU as much as a thin conv does.
         is_cpu_conv = step.x.device.type == "cpu" and not step.is_linear
-        if not is_merged or is_cpu_conv or trial.weight.quantization or trial.layout == "feature_major":
+        if not is_merged or is_cpu_conv or trial.layout == "feature_major":
             return dense
         y = step.nodes[0].meta["spec"]
         bias = step.bias if step.is_linear else None

@@ -107,8 +107,9 @@ class Trial:
     def time_unpacked(self) -> list[Timing]:
         """Every kernel for a dense weight in eight bits. The library's convs, which widen it, come last."""
         packed = self.packed("dense")
-        able = [name for name, reason in self.refusals(packed).items() if reason is None]
-        kernels = [name for name in able if name != DENSE or self._problem(packed).is_pointwise] or [DENSE]
+        kernels = [name for name, reason in self.refusals(packed).items() if reason is None and name != DENSE]
+        if not (kernels and packed.rounds_input) or self._problem(packed).is_pointwise:
+            kernels.append(DENSE)
         return [Timing("dense", kernel, self.time(packed, kernel)) for kernel in kernels]
 
     def time_skipping(self, form: Form, call: LayerCall, rivals: Sequence[Timing]) -> list[Timing]:
@@ -140,7 +141,7 @@ class Trial:
         return [
             Timing(form, name, self.time(packed, name))
             for name, family in FAMILIES.items()
-            if (not is_rounded if (form := family.unpruned_form) == "dense" else may_widen)
+            if (not self.weight.quantization if (form := family.unpruned_form) == "dense" else may_widen)
             and family.gains_on_unpruned(problem)
             and not self.refusals(packed := self.packed(form))[name]
         ]

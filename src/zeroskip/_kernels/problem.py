@@ -266,6 +266,10 @@ class Family(ABC):
         """Whether a call that names no kernel should use it, before anything has been timed."""
         return True
 
+    def widens(self, config: Any) -> bool:
+        """Whether that configuration multiplies eight-bit operands in floating point."""
+        return False
+
     def least_microseconds(self, problem: Problem, weight: StoredWeight, input_zeros: float) -> float:
         """A lower bound on its time at this share of zeros in x. A faster rival saves timing it."""
         return 0

@@ -93,11 +93,23 @@ def resolve(
     dtype = own.dtype if own.rounds_input else dtype
     if form is not None or own.dtype != dtype:
         weight = own.derive((form, dtype), lambda: (in_other_form(own, form) if form else own).to(dtype))
-    call = lowered(operation, x, weight, epilogue)
+    call = lowered(operation._replace(kernel=kernel), x, weight, epilogue)
     problem = describe(*call[:4])
     if operation.kernel is None and kernel is not None:
         kernel = kernel if kernel in FAMILIES and not FAMILIES[kernel].refusal(problem, call.weight) else None
-    return call, problem, *choose(problem, call.weight, kernel)
+    family, config = choose(problem, call.weight, kernel)
+    if (
+        family.unpacks
+        and kernel is None
+        and weight.rounds_input
+        and weight.is_sparse
+        and not weight.saves_memory
+    ):
+        # Few patterns have kernels in eight bits, and a dense copy takes only a byte a weight.
+        dense = own.derive(("dense", dtype), lambda: in_other_form(own, "dense"))
+        call = lowered(operation, x, dense, epilogue)
+        family, config = choose(problem := describe(*call[:4]), call.weight, None)
+    return call, problem, family, config
 
 
 def _plan(

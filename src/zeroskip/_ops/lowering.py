@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from zeroskip._formats import QuantizedWeight, StoredWeight, VectorWeight, store
+from zeroskip._kernels import FAMILIES
 from zeroskip._kernels.layout import Layout, layout_of
 from zeroskip._kernels.problem import Epilogue, Scales
-from zeroskip._model.rounding import LARGEST
-from zeroskip._ops.operation import Operation, float_dtype, simplified
+from zeroskip._model.rounding import LARGEST, UNSCALED
+from zeroskip._ops.operation import Operation, describe, float_dtype, simplified
 from zeroskip._ops.rounding import as_scales, round_eagerly, rounding_plan
+
+_FEW_POSITIONS = 128
 
 Operands = Callable[[Tensor, Epilogue], tuple[Tensor, Epilogue]]
 
@@ -36,7 +39,7 @@ def lowered(operation: Operation, x: Tensor, weight: StoredWeight, epilogue: Epi
     if not isinstance(weight, QuantizedWeight):
         return Lowered(operation, x, weight, epilogue, simple)
     if not weight.rounds_input:
-        return Lowered(operation, x, _widened(weight), epilogue, simple)
+        return _weights_only(Lowered(operation, x, weight, epilogue, simple), weight)
     scaled = _scaling(operation, x, weight, epilogue.scales)
     operands: Operands = scaled if is_simple else lambda *own: scaled(*simplified(operation, *own))
     layout = operation.layout or layout_of(x, is_linear=operation.is_linear)
@@ -54,11 +57,26 @@ def layout_for_rounding(device: torch.device, own: Layout, has_vectors: bool, is
     return "standard" if is_linear else "channels_last"
 
 
-def _widened(weight: QuantizedWeight) -> StoredWeight:
-    """Kernels for floating point run a copy. Where memory counts, it is unpacked for each call instead."""
-    if weight.saves_memory:
-        return weight
-    return weight.derive("widened", lambda: store(weight.to_dense(), str(weight.pattern)))
+def _weights_only(call: Lowered, weight: QuantizedWeight) -> Lowered:
+    """A kernel that widens the weight as it reads gains where memory is the limit. Others run a copy."""
+    operation, x, _, epilogue, simple = call
+    scales = Scales(weight.parts["scales"])
+    problem = describe(operation, x, weight.rounded, epilogue._replace(scales=scales))
+    families = [family for name, family in FAMILIES.items() if operation.kernel in (None, name)]
+    is_wanted = weight.saves_memory or problem.y.positions <= _FEW_POSITIONS
+    is_served = is_wanted and any(family.refusal(problem, weight.rounded) is None for family in families)
+    if not (is_served and weight.input_key.endswith(UNSCALED)):
+        if weight.saves_memory:  # It is unpacked for each call.
+            return call
+        return call._replace(
+            weight=weight.derive("copy", lambda: store(weight.to_dense(), str(weight.pattern)))
+        )
+
+    def operands(x: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
+        x, (scale, bias, residual, _) = simple(x, epilogue) if simple else (x, epilogue)
+        return x, Epilogue(scale, bias, residual, scales)
+
+    return Lowered(operation, x, weight.rounded, epilogue._replace(scales=scales), operands)
 
 
 def _scaling(operation: Operation, x: Tensor, weight: QuantizedWeight, given: Scales) -> Operands:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.dense.cpu_epilogue import apply_on_cpu
-from zeroskip._kernels.dense.eight_bits import eight_bit_configs
+from zeroskip._kernels.dense.eight_bits import Float16Convolution, Widened, eight_bit_configs
 from zeroskip._kernels.epilogue import prepare_epilogue
 from zeroskip._kernels.layout import Layout, Strided, strides_for
 from zeroskip._kernels.problem import Convolution, Epilogue, Family, Pair, Problem, Step
@@ -39,7 +39,10 @@ class DenseFamily(Family):
     unpacks = True
 
     def takes_dtypes(self, x: torch.dtype, weight: torch.dtype, y: torch.dtype) -> bool:
-        return x == weight if x in LARGEST else x == y
+        return x == weight if weight in LARGEST or x in LARGEST else x == y
+
+    def widens(self, config: Any) -> bool:
+        return isinstance(config, Widened | Float16Convolution)
 
     def configs(self, problem: Problem, weight: StoredWeight) -> list[Any]:
         if problem.is_eight_bit:
