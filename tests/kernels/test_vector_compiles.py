@@ -11,11 +11,12 @@ from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Problem
 from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.vector.direct import direct_configs
 from zeroskip._kernels.vector.groups import groups_of
-from zeroskip._kernels.vector.pipelined import pipelined_configs, pooling_configs
+from zeroskip._kernels.vector.pipelined import byte_configs, pipelined_configs, pooling_configs
 from zeroskip._kernels.vector.portable import portable_configs
 from zeroskip._kernels.vector.streamed import streamed_configs
 from zeroskip._kernels.vector.transposed import transposed_configs
 from zeroskip._kernels.vector.unfolded import unfold_variant
+from zeroskip._model.rounding import FP8
 
 LENGTHS = (16, 32, 64, 128)
 SMALLEST_SHARED_MEMORY = 99 * 1024
@@ -52,6 +53,25 @@ def test_direct_and_transposed(length, architecture):
         assert_compiles_cleanly(config.variant(conv_problem()), architecture, "HMMA.16816", stack_bytes=8)
 
 
+@pytest.mark.parametrize(
+    ("config", "dtype", "output", "instruction"),
+    [
+        (byte_configs(64, 16)[0], torch.int8, torch.int8, "F2IP.S8.F32.NTZ.RELU"),
+        (byte_configs(128, 8)[-1], FP8, torch.float32, "QGMMA"),
+    ],
+    ids=["int8", "fp8"],
+)
+def test_pipelined_in_eight_bits(config, dtype, output, instruction):
+    assert_compiles_cleanly(config.variant(conv_problem(dtype, output_dtype=output)), "sm_90a", instruction)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "architecture", "instruction"), [(torch.int8, "sm_80", "IMMA"), (FP8, "sm_89", "QMMA")]
+)
+def test_direct_in_eight_bits(dtype, architecture, instruction):
+    assert_compiles_cleanly(direct_configs(64)[0].variant(conv_problem(dtype)), architecture, instruction)
+
+
 def test_unfold():
     assert_compiles_cleanly(unfold_variant(conv_problem()), "sm_90a", "STG.E")
 
@@ -81,14 +101,15 @@ def compile_portable(config, problem, length, capability):
     from zeroskip._kernels.vector.portable_kernel import gather_product as kernel
 
     shape = (128, 64, 3, 3)
-    weight = store(
-        (torch.randn(shape) * vector_mask(shape, length, 0.25)).to(problem.dtype), f"shuffled:{length}"
-    )
-    x, arguments = torch.empty(8, dtype=problem.dtype), config.arguments(problem, groups_of(problem, weight))
+    weight = store(torch.randn(shape) * vector_mask(shape, length, 0.25), f"shuffled:{length}")
+    x = torch.empty(8, dtype=problem.dtype)
+    arguments = config.arguments(problem, groups_of(problem, weight)._replace(values=x))
+    bias, *scales = (x.float(),) * 5 if problem.is_eight_bit else (x, None, None, None, None)
     target = GPUTarget("cuda", capability, 32)
     backend = triton.compiler.make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    options, *description = kernel._pack_args(backend, arguments, *bind(x, x.float(), x, x, x, **arguments))
+    bound = bind(x, x.float(), bias, x, x, *scales, **arguments)
+    options, *description = kernel._pack_args(backend, arguments, *bound)
     return triton.compile(triton.compiler.ASTSource(kernel, *description), target, options.__dict__)
 
 

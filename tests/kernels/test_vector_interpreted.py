@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from eight_bit_cases import Types, check_eight_bits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layer_cases import ACTIVATIONS, Case, cases, check_family, vector_mask
@@ -50,6 +51,13 @@ else:
             (24, 80), (200, 80), bias=True, scale=True, residual="feature_major", activation=activation
         )
         check_family("vector", case, vector_mask(case.weight, length, 0.5), None, torch.float16, "cpu")
+
+    @pytest.mark.parametrize(
+        "types", [Types("int8", torch.float32, True, True, "each"), Types(sample_scales="one")]
+    )
+    def test_int8(types):
+        case = Case((3, 40, 4, 2), (40, 40, 1, 1), bias=True, residual="feature_major", activation="relu")
+        check_eight_bits("vector", case, vector_mask(case.weight, 32, 0.5), "shuffled:32", types, "cpu")
 
     def test_a_weight_of_zeros_gives_the_bias():
         case = Case((8, 32), (32, 32), bias=True)

@@ -10,10 +10,22 @@ from torch import Tensor
 
 from zeroskip._kernels.cuda import CudaStep
 from zeroskip._kernels.epilogue import prepare_epilogue
-from zeroskip._kernels.layout import ALIGNMENT, Layout, Quad, Strided, round_up, strides_for
+from zeroskip._kernels.layout import (
+    ALIGNMENT,
+    Layout,
+    Quad,
+    Strided,
+    alignment_of,
+    round_up,
+    row_pitch,
+    strides_for,
+)
 from zeroskip._kernels.problem import NO_EPILOGUE, NO_SCALES, Convolution, Epilogue, Problem, Scales, Step
 from zeroskip._kernels.staged_launches import staged_launches
 from zeroskip._runtime.memory import tensor_maker
+
+LONGEST_RUN = 16
+"""Elements in 16 bytes, where they have eight bits."""
 
 
 class Staging(NamedTuple):
@@ -41,16 +53,20 @@ def aligned_buffer(shape: Quad) -> Strided:
 
 
 @lru_cache(maxsize=64)  # Each configuration asks, for each new number of tokens.
-def aligned_staging(problem: Problem, *, allow_short_run: bool) -> Staging:
-    """Stages what is not feature-major in whole, aligned 16-byte runs.
+def aligned_staging(problem: Problem, *, allow_short_run: bool, longest_run: int = LONGEST_RUN) -> Staging:
+    """Stages what is not feature-major in whole, aligned runs: 8 positions, or `longest_run` in eight bits.
 
     With `allow_short_run`, a row of tokens may end in a shorter run.
     """
+    run = longest_run if problem.is_eight_bit else ALIGNMENT
     is_tokens = problem.x.shape[2:] == problem.unpooled_shape[2:] == (1, 1)
-    whole_runs = problem.x.shape[0] % ALIGNMENT == 0 or (allow_short_run and is_tokens)
-    x_fits = whole_runs and _is_in_runs(problem.x)
-    y_fits = whole_runs and _writes_rows_of_runs(problem)
-    x, y = aligned_buffer(problem.x.shape), aligned_buffer(problem.unpooled_shape)
+    whole_runs = problem.x.shape[0] % run == 0 or (allow_short_run and is_tokens)
+    x_fits = whole_runs and _is_in_runs(problem.x, problem.dtype, run)
+    y_fits = whole_runs and _writes_rows_of_runs(problem, run)
+    batch = (row_pitch if is_tokens else round_up)(problem.x.shape[0], run)
+    x, y = (
+        buffer((batch, *shape[1:]), "feature_major") for shape in (problem.x.shape, problem.unpooled_shape)
+    )
     if whole_runs:  # The kernel keeps the real batch, so that it matches the tensor that is not staged.
         x, y = Strided.of(problem.x.shape, x.strides), Strided.of(problem.unpooled_shape, y.strides)
     return Staging(None if x_fits else x, None if y_fits else y)
@@ -61,24 +77,25 @@ def pool_staging(problem: Problem) -> Staging:
     return Staging(y=None if problem.pool is None else buffer(problem.unpooled_shape, "feature_major"))
 
 
-def token_staging(problem: Problem) -> Staging:
+def token_staging(problem: Problem, longest_run: int = LONGEST_RUN) -> Staging:
     """Stages a y whose channels are not aligned rows of positions. The batch size does not matter."""
-    if _writes_rows_of_runs(problem):
+    run = longest_run if problem.is_eight_bit else ALIGNMENT
+    if _writes_rows_of_runs(problem, run):
         return Staging()
     batch, _, height, width = shape = problem.unpooled_shape
-    pitch = round_up(height * width * batch, ALIGNMENT)
-    return Staging(y=Strided.of(shape, (1, pitch, width * batch, batch)))
+    return Staging(y=Strided.of(shape, (1, row_pitch(height * width * batch, run), width * batch, batch)))
 
 
-def _writes_rows_of_runs(problem: Problem) -> bool:
+def _writes_rows_of_runs(problem: Problem, run: int) -> bool:
     rows = [each.as_tokens() for each in problem.outputs]
-    return problem.pool is None and all(each is not None and _is_in_runs(each) for each in rows)
+    typed = zip(rows, (problem.output_dtype, problem.residual_dtype), strict=False)
+    return problem.pool is None and all(each and _is_in_runs(each, dtype, run) for each, dtype in typed)
 
 
-def _is_in_runs(place: Strided) -> bool:
-    batch_stride, *others = place.strides
+def _is_in_runs(place: Strided, dtype: torch.dtype, longest_run: int) -> bool:
+    (batch_stride, *others), run = place.strides, min(longest_run, alignment_of(dtype))
     batch_is_adjacent = batch_stride == 1 or place.shape[0] == 1
-    return place.aligned and batch_is_adjacent and all(stride % ALIGNMENT == 0 for stride in others)
+    return place.aligned and batch_is_adjacent and all(stride % run == 0 for stride in others)
 
 
 def inner_problem(problem: Problem, staging: Staging) -> Problem:

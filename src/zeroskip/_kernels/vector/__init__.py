@@ -1,6 +1,7 @@
 """Column vectors on tensor cores: Shfl-BW's long ones as "vector", and CLASP's short ones as "clasp".
 
-Every kernel but `streamed` reads the packed format as it is.
+"vector" also computes in int8 and fp8, with all but `streamed` and `transposed`. Every kernel reads the
+packed format as it is, except `streamed`, and `pipelined` in eight bits.
 
     pipelined   Hopper, many positions, V of 16 or more
     streamed    Hopper, many positions, V of 32 or less
@@ -11,20 +12,22 @@ Every kernel but `streamed` reads the packed format as it is.
 """
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from zeroskip._formats import StoredWeight, VectorWeight
-from zeroskip._kernels.cuda import HALF_DTYPES, why_not_cuda
+from zeroskip._kernels.cuda import DTYPE_CODES, type_constants, why_not_cuda
 from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Family, Problem, Step
-from zeroskip._kernels.staging import prepare_staged
-from zeroskip._kernels.vector.choice import Config, cuda_configs, ranked_configs, staging_for
-from zeroskip._kernels.vector.pipelined import pooling_configs
+from zeroskip._kernels.staging import LONGEST_RUN, prepare_staged
+from zeroskip._kernels.vector.choice import Config, cuda_configs, flattened, ranked_configs, staging_for
+from zeroskip._kernels.vector.direct import direct_configs
+from zeroskip._kernels.vector.pipelined import byte_configs, pooling_configs
 from zeroskip._kernels.vector.portable import Portable
 from zeroskip._kernels.vector.unfolded import unfold_variant
+from zeroskip._model.rounding import FP8, LARGEST
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.nvrtc import Variant
 from zeroskip._runtime.triton_support import why_no_triton
@@ -35,15 +38,20 @@ class VectorFamily(Family):
     name: str
     lengths: tuple[int, ...]
 
+    def takes_dtypes(self, x: torch.dtype, weight: torch.dtype, y: torch.dtype) -> bool:
+        if x not in LARGEST:
+            return x == weight == y
+        return min(self.lengths) >= 16 and weight == x and (y == x or y in DTYPE_CODES)
+
     def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
         if not isinstance(weight, VectorWeight) or weight.length not in self.lengths:
             shortest, *_, longest = self.lengths
             return f"it needs vectors of {shortest} to {longest} rows, and the pattern is {weight.pattern}"
-        if not _is_interpreted(problem) and (reason := why_not_cuda(problem, tensor_cores=True)):
+        if not _is_interpreted(problem) and (reason := _why_not_on_gpu(problem)):
             return reason
         if why_no_triton() is None or ranked_configs(problem, weight):
             return None
-        return (problem.dtype in HALF_DTYPES and nvrtc.why_unavailable()) or why_no_triton()
+        return (problem.dtype != torch.float32 and nvrtc.why_unavailable()) or why_no_triton()
 
     def gains_on_unpruned(self, problem: Problem) -> bool:
         """Long vectors fill the tensor cores, and use a layout that PyTorch's convolution would copy."""
@@ -60,10 +68,37 @@ class VectorFamily(Family):
 
     def prepare(self, problem: Problem, weight: VectorWeight, config: Config) -> Step:
         if not isinstance(config, Portable):
-            kind = ("vector", weight.length, problem.pool)
-            compile_for_every_size(problem, kind, partial(_variants, weight.length))
-        problem = problem.flattened()
+            _compile_ahead(problem, weight)
+        problem = flattened(problem)
         return prepare_staged(problem, staging_for(problem, config), partial(config.prepare, weight=weight))
+
+
+def _why_not_on_gpu(problem: Problem) -> str | None:
+    if reason := why_not_cuda(
+        replace(problem, dtype=problem.float_dtype) if problem.is_eight_bit else problem, tensor_cores=True
+    ):
+        return reason
+    if problem.dtype == FP8 and (gpu := problem.target).capability < (8, 9):
+        return f"in fp8 it needs an Ada or newer GPU (sm_89), and {gpu.name} is {gpu.architecture}"
+    return None
+
+
+def _compile_ahead(problem: Problem, weight: VectorWeight) -> None:
+    """In eight bits each mix of types has its own variants, so only layers of tokens get them all."""
+    if not problem.is_eight_bit:
+        kind = ("vector", weight.length, problem.pool)
+        compile_for_every_size(problem, kind, partial(_variants, weight.length))
+    elif len(weight.shape) == 2:
+        types = problem.float_dtype, *type_constants(problem).values(), problem.sample_scales > 1
+        compile_for_every_size(
+            problem, ("vector", weight.length, types), partial(_byte_variants, weight.length)
+        )
+
+
+def _byte_variants(length: int, problem: Problem) -> list[Variant]:
+    pipelined = byte_configs(length, LONGEST_RUN) if problem.target.is_hopper else []
+    configs = (*(each for each in pipelined if each.fits(problem)), *direct_configs(length))
+    return [config.variant(problem) for config in configs]
 
 
 def _variants(length: int, problem: Problem) -> list[Variant]:
@@ -74,5 +109,7 @@ def _variants(length: int, problem: Problem) -> list[Variant]:
 
 def _is_interpreted(problem: Problem) -> bool:
     """Triton's interpreter runs the kernel on a CPU, for tests. It is wrong in bfloat16."""
-    is_right = problem.gpu is None and problem.dtype in (torch.float16, torch.float32)
+    is_right = (
+        problem.gpu is None and problem.dtype != FP8 and problem.float_dtype in (torch.float16, torch.float32)
+    )
     return is_right and os.environ.get("TRITON_INTERPRET") == "1"

@@ -9,10 +9,17 @@ from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS
 from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.problem import Pool, Problem
 from zeroskip._kernels.ranking import shortlist
-from zeroskip._kernels.staging import Staging, aligned_staging, inner_problem, pool_staging, token_staging
+from zeroskip._kernels.staging import (
+    LONGEST_RUN,
+    Staging,
+    aligned_staging,
+    inner_problem,
+    pool_staging,
+    token_staging,
+)
 from zeroskip._kernels.vector.direct import Direct, StagedDirect, direct_configs
 from zeroskip._kernels.vector.groups import Load, WeightSizes
-from zeroskip._kernels.vector.pipelined import Pipelined, pipelined_configs, pooling_configs
+from zeroskip._kernels.vector.pipelined import Pipelined, byte_configs, pipelined_configs, pooling_configs
 from zeroskip._kernels.vector.portable import Portable, portable_configs
 from zeroskip._kernels.vector.streamed import MOST_TAPS, Streamed, streamed_configs
 from zeroskip._kernels.vector.transposed import Transposed, transposed_configs
@@ -32,8 +39,15 @@ _MOST_UNFOLDED_ELEMENTS = 2**27
 _SMALL_TENSOR = 2**30
 
 
+def flattened(problem: Problem) -> Problem:
+    """Also with a scale for each image: these kernels find a token's image as a remainder."""
+    if problem.sample_scales <= 1:
+        return problem.flattened()
+    return replace(replace(problem, sample_scales=0).flattened(), sample_scales=problem.sample_scales)
+
+
 def ranked_configs(problem: Problem, weight: VectorWeight) -> list[Config]:
-    return list(_ranked(problem.flattened(), WeightSizes.of(weight)))
+    return list(_ranked(flattened(problem), WeightSizes.of(weight)))
 
 
 @lru_cache(maxsize=1024)  # A model's layers are much alike, and all meet each new number of tokens.
@@ -51,7 +65,8 @@ def _ranked(problem: Problem, weight: WeightSizes) -> list[Config]:
         return stagings[kind].microseconds + config.guess_microseconds(load_with(stagings[kind]))
 
     guesses = ((guess(config), config) for config in dict.fromkeys(_able_configs(problem, weight)))
-    return [config for _, config in shortlist(guesses, _MOST_CONFIGS, _WORTH_TIMING)]
+    fitting = (each for each in guesses if each[0] < math.inf)
+    return [config for _, config in shortlist(fitting, _MOST_CONFIGS, _WORTH_TIMING)]
 
 
 def staging_for(problem: Problem, config: Config) -> Staging:
@@ -63,9 +78,11 @@ def staging_for(problem: Problem, config: Config) -> Staging:
         case Pipelined(pools=True):
             return aligned_staging(replace(problem, pool=None), allow_short_run=False)
         case Unfolded():
-            return token_staging(problem)
+            return token_staging(problem, config.run)
+        case Pipelined():
+            return aligned_staging(problem, allow_short_run=True, longest_run=config.run)
         case _:
-            return aligned_staging(problem, allow_short_run=isinstance(config, Pipelined))
+            return aligned_staging(problem, allow_short_run=False, longest_run=ALIGNMENT)
 
 
 @cache
@@ -75,10 +92,27 @@ def cuda_configs(length: int, gpu: Gpu) -> list[CudaConfig]:
     return [*(on_hopper if gpu.is_hopper else []), *fitting, *direct_configs(length)]
 
 
+def eight_bit_configs(problem: Problem, length: int) -> list[CudaConfig]:
+    """Runs of 8 take twice the copies, but may spare a pass over a tensor or the padding of a batch."""
+    runs = [LONGEST_RUN]
+    long, short = (
+        aligned_staging(problem, allow_short_run=True, longest_run=run) for run in (LONGEST_RUN, ALIGNMENT)
+    )
+    if [each and each.shape for each in long] != [each and each.shape for each in short]:
+        runs.append(ALIGNMENT)
+    on_hopper = [config for run in runs for config in byte_configs(length, run)]
+    return [*(on_hopper if problem.target.is_hopper else []), *direct_configs(length)]
+
+
 def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
     configs: list[Config] = []
     if problem.gpu is not None and _suits_cuda_kernels(problem):
-        configs += cuda_configs(weight.length, problem.gpu)
+        if not problem.is_eight_bit:
+            configs += cuda_configs(weight.length, problem.gpu)
+        elif weight.saves_memory:  # In eight bits the pipelined kernel keeps a copy of the weight.
+            configs += direct_configs(weight.length)
+        else:
+            configs += eight_bit_configs(problem, weight.length)
         if not _is_small(problem, weight):
             configs = [config for config in configs if isinstance(config, Pipelined)]
         elif _is_worth_unfolding(problem):
@@ -98,7 +132,7 @@ def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
 
 def _suits_cuda_kernels(problem: Problem) -> bool:
     return (
-        problem.dtype in HALF_DTYPES
+        (problem.dtype in HALF_DTYPES or problem.is_eight_bit)
         and max(problem.filter) <= LARGEST_FILTER
         and _padded(problem).y.positions <= MOST_POSITIONS
         and _largest_span(problem) < ALIGNMENT * _SMALL_TENSOR
@@ -122,7 +156,7 @@ def _padded(problem: Problem) -> Problem:
 
 
 def _can_fuse_pool(problem: Problem) -> bool:
-    if problem.pool != Pool(2, 2, 0) or problem.residual is not None:
+    if problem.pool != Pool(2, 2, 0) or problem.residual is not None or problem.is_eight_bit:
         return False
     return aligned_staging(replace(problem, pool=None), allow_short_run=False).y is None
 

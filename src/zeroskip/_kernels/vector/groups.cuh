@@ -2,9 +2,11 @@
 #pragma once
 #include "layer.cuh"
 
+constexpr bool IN_BYTES = sizeof(XElement) == 1;
+
 struct Arguments {
   Operands operands;
-  const Element* values;     // [vectors, LENGTH]
+  const XElement* values;    // [vectors, LENGTH]
   const int* columns;        // [vectors]
   const int* rows;           // [groups, LENGTH]
   const int* first;          // [groups]
@@ -13,6 +15,9 @@ struct Arguments {
   Layer layer;
   Divisor by_groups;
   int groups_in_conv_group;
+#if HAS_SCALES
+  Divisor by_sample_scales;
+#endif
 };
 
 // One group's run of vectors.

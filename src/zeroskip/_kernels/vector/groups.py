@@ -4,12 +4,16 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import divisor_bytes, layer_bytes
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime.arguments import Field
+
+SLAB = 32
+"""The kept columns of one eight-bit product."""
 
 
 class Groups(NamedTuple):
@@ -25,9 +29,11 @@ class Groups(NamedTuple):
     first_channel: Tensor | None
     """Of each group's input, in a grouped convolution."""
 
-    def fields(self, problem: Problem) -> tuple[Field, ...]:
+    def fields(self, problem: Problem, *, batch_first: bool = False) -> tuple[Field, ...]:
         count = len(self.rows)
-        return *self, layer_bytes(problem), divisor_bytes(count), count // problem.convolution.groups
+        layer = layer_bytes(problem, batch_first=batch_first)
+        fields = *self, layer, divisor_bytes(count), count // problem.convolution.groups
+        return (*fields, divisor_bytes(max(1, problem.sample_scales))) if problem.is_eight_bit else fields
 
 
 class WeightSizes(NamedTuple):
@@ -60,6 +66,7 @@ class Load(NamedTuple):
     positions_are_adjacent: bool
     outputs_are_adjacent: bool
     multiprocessors: int
+    problem: Problem
 
     @classmethod
     def of(cls, problem: Problem, weight: WeightSizes) -> "Load":
@@ -71,6 +78,7 @@ class Load(NamedTuple):
             positions_are_adjacent=problem.x.strides[1] != 1,
             outputs_are_adjacent=problem.y.strides[1] != 1,
             multiprocessors=problem.gpu.multiprocessors if problem.gpu else 1,
+            problem=problem,
         )
 
     def tiles(self, positions: int) -> int:
@@ -81,13 +89,36 @@ class Load(NamedTuple):
         return math.ceil(blocks / self.multiprocessors)
 
 
-def groups_of(problem: Problem, weight: VectorWeight) -> Groups:
+def groups_of(problem: Problem, weight: VectorWeight, *, slabs: bool = False) -> Groups:
+    """With `slabs`, of a second copy of the weight, as `in_slabs` arranges it."""
     parts, conv_groups = weight.parts, problem.convolution.groups
-    starts = parts["starts"]
-    whole = Groups(parts["values"], parts["columns"], parts["rows"], starts[:-1], starts[1:], None)
+    values, columns, starts = parts["values"], parts["columns"], parts["starts"]
+    if slabs:
+        values, columns, starts = weight.derive("slabs", lambda: in_slabs(weight))
+    whole = Groups(values, columns, parts["rows"], starts[:-1], starts[1:], None)
     if conv_groups == 1:
         return whole
-    return weight.derive(("conv groups", conv_groups), lambda: _split(whole, weight.shape, conv_groups))
+    key = ("conv groups", conv_groups, slabs)
+    return weight.derive(key, lambda: _split(whole, weight.shape, conv_groups))
+
+
+def in_slabs(weight: VectorWeight) -> tuple[Tensor, Tensor, Tensor]:
+    """The values, columns and starts of an eight-bit weight, with each group padded to whole slabs.
+
+    Padding has the column -1. A slab's values lie as `plain_matrix` reads them. Of each 16 columns a
+    transposing load gives lane q numbers 2 q, 2 q + 1, 2 q + 8 and 2 q + 9, so those four are adjacent.
+    """
+    values, columns, starts = (weight.parts[name] for name in ("values", "columns", "starts"))
+    padded = F.pad(((starts.diff() + SLAB - 1) // SLAB * SLAB).cumsum(0), (1, 0))
+    places = (
+        torch.arange(len(columns), device=starts.device) + (padded - starts)[weight.group_of_each_vector()]
+    )
+    count = int(padded[-1])
+    slabs = values.new_zeros(count, weight.length, dtype=torch.int8)
+    slabs[places] = values.view(torch.int8)
+    # Slab, half of it, eight of that half, q, column of the pair, eight of the rows, row.
+    slabs = slabs.view(count // SLAB, 2, 2, 4, 2, weight.length // 8, 8).permute(0, 5, 1, 6, 3, 2, 4)
+    return slabs.contiguous(), columns.new_full((count,), -1).index_put_((places,), columns), padded.int()
 
 
 def _split(whole: Groups, shape: torch.Size, conv_groups: int) -> Groups:

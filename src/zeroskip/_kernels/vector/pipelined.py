@@ -4,13 +4,16 @@ import math
 from dataclasses import dataclass, replace
 from functools import cache
 
+import torch
+
 from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import Grid, KernelConfig, persistent_blocks
+from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.vector.groups import Load, groups_of
 from zeroskip._runtime.gpu import hopper_shared_bytes
 
-_MOST_STAGES = 8
+_FEWEST_STAGES, _MOST_STAGES = 3, 8
 
 _SHAPES = [
     (256, 2, 32, 1),
@@ -24,6 +27,22 @@ _SHAPES = [
     (64, 1, 32, 4),
 ]
 _SHAPES_FOR_128_ROWS = [(256, 1, 64, 1), (256, 1, 32, 1), (128, 1, 64, 1), (64, 1, 64, 2)]
+_BYTE_SHAPES = [
+    (256, 2, 32, 1),
+    (256, 2, 64, 1),
+    (128, 4, 32, 1),
+    (128, 4, 64, 1),
+    (128, 3, 64, 1),
+    (128, 2, 64, 1),
+    (128, 1, 64, 2),
+    (128, 1, 32, 3),
+    (256, 1, 32, 2),
+    (64, 4, 64, 1),
+    (64, 2, 128, 1),
+    (64, 2, 64, 2),
+    (64, 2, 32, 2),
+]
+_BYTE_SHAPES_FOR_128_ROWS = [(128, 2, 64, 1), (64, 4, 64, 1), (64, 2, 128, 1), (64, 2, 32, 1)]
 
 
 @dataclass(frozen=True)
@@ -40,8 +59,10 @@ class Pipelined(KernelConfig):
     """Resident on one multiprocessor."""
     pools: bool = False
     """Whether it fuses a 2 x 2 max pool."""
+    run: int = ALIGNMENT
+    """Adjacent, aligned positions that one copy gathers."""
 
-    constants = ("LENGTH", "WIDTH", "COLUMN_TEAMS", "DEPTH", "STAGES", "BLOCKS", "POOLS")
+    constants = ("LENGTH", "WIDTH", "COLUMN_TEAMS", "DEPTH", "BLOCKS", "POOLS", "RUN")
 
     @property
     def tile(self) -> int:
@@ -52,11 +73,6 @@ class Pipelined(KernelConfig):
         return self.tile // 4 if self.pools else self.tile
 
     @property
-    def stages(self) -> int:
-        room = hopper_shared_bytes(self.blocks)
-        return min(_MOST_STAGES, (room - self._patch_bytes) // self._stage_bytes)
-
-    @property
     def _row_teams(self) -> int:
         return math.ceil(self.length / 64)
 
@@ -65,9 +81,23 @@ class Pipelined(KernelConfig):
         """With its two barriers."""
         return 2 * self.depth * (self.tile + 64 * self._row_teams) + 16
 
-    @property
-    def _patch_bytes(self) -> int:
-        return max(self.length, 16) * self.column_teams * (2 * self.width + 16)
+    def _patch_bytes(self, problem: Problem) -> int:
+        sizes = {
+            problem.output_dtype.itemsize,
+            *([problem.residual_dtype.itemsize] if problem.residual else []),
+        }
+        return self.length * self.column_teams * sum(size * self.width + 16 for size in sizes)
+
+    def stages(self, problem: Problem) -> int:
+        room = hopper_shared_bytes(self.blocks) - self._patch_bytes(problem)
+        return min(_MOST_STAGES, room // self._stage_bytes)
+
+    def fits(self, problem: Problem) -> bool:
+        """Patches of float32 can leave too little room for stages."""
+        return self.stages(problem) >= _FEWEST_STAGES
+
+    def other_constants(self, problem: Problem) -> dict[str, int]:
+        return {"STAGES": self.stages(problem)}
 
     def guess_microseconds(self, load: Load) -> float:
         """A launch, each tile's steps and stores, and a latency that resident blocks share."""
@@ -78,12 +108,43 @@ class Pipelined(KernelConfig):
         return 0.66 + tiles * work + math.ceil(tiles / self.blocks) * latency
 
     def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
-        groups = groups_of(problem, weight)
+        groups = groups_of(problem, weight, slabs=problem.is_eight_bit)
         tiles = len(groups.rows) * math.ceil(problem.y.positions / self._output_tile)
         threads = 128 + 128 * self._row_teams * self.column_teams
-        shared_bytes = self.stages * self._stage_bytes + self._patch_bytes
+        shared_bytes = self.stages(problem) * self._stage_bytes + self._patch_bytes(problem)
         grid = Grid(persistent_blocks(problem, tiles, self.blocks), threads, shared_bytes)
-        return self.step(problem, grid, *groups.fields(problem))
+        return self.step(problem, grid, *groups.fields(problem, batch_first=True))
+
+
+@dataclass(frozen=True)
+class PipelinedBytes(Pipelined):
+    """In eight bits, where a team has all the rows of a group, and four terms for each in its patch."""
+
+    @property
+    def _row_teams(self) -> int:
+        return 1
+
+    @property
+    def _stage_bytes(self) -> int:
+        return self.depth * (self.tile + self.length) + 16
+
+    def _patch_bytes(self, problem: Problem) -> int:
+        return super()._patch_bytes(problem) + 16 * self.length * self.column_teams
+
+    def other_constants(self, problem: Problem) -> dict[str, int]:
+        rectifies = problem.activation == "relu" and problem.output_dtype == torch.int8
+        own = {"SCALES_SAMPLES": problem.sample_scales > 1, "RECTIFIES": rectifies}
+        return super().other_constants(problem) | own
+
+    def guess_microseconds(self, load: Load) -> float:
+        """A launch, each tile's steps and stores, and a latency that resident blocks share."""
+        if not self.fits(load.problem):
+            return math.inf
+        tiles, steps = load.busiest(load.tiles(self.tile)), max(1, math.ceil(load.kept / self.depth))
+        step = 0.045 + self.depth * (self.tile / (5.7e3 * self.run) + self.length / 134e3)
+        latency = 0.64 + self.width / 450 + steps * (0.022 + 0.016 * self.column_teams)
+        work = steps * step + self.tile * self.length / 20e3
+        return 0.66 + tiles * work + math.ceil(tiles / self.blocks) * latency
 
 
 @cache
@@ -91,6 +152,13 @@ def pipelined_configs(length: int) -> list[Pipelined]:
     if length < 16:
         return []
     return [Pipelined(length, *shape) for shape in (_SHAPES_FOR_128_ROWS if length == 128 else _SHAPES)]
+
+
+@cache
+def byte_configs(length: int, run: int) -> list[Pipelined]:
+    """A warp's stores take at least four matrices of 8 rows by 16 positions."""
+    shapes = _BYTE_SHAPES_FOR_128_ROWS if length == 128 else _BYTE_SHAPES
+    return [PipelinedBytes(length, *shape, run=run) for shape in shapes if length * shape[0] >= 2048]
 
 
 def pooling_configs(length: int) -> list[Pipelined]:

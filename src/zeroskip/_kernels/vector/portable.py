@@ -44,6 +44,7 @@ class Portable:
         return {
             **groups._asdict(),
             "groups": len(groups.rows),
+            "samples": max(1, problem.sample_scales),
             "batch": problem.y.shape[0] // self.run,
             "runs": problem.y.positions // self.run,
             "image": (*problem.x.shape[2:], *problem.y.shape[2:]),
@@ -75,7 +76,7 @@ class Portable:
 
         def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
             with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
-                launch(x, *epilogue[:3], y, **arguments)
+                launch(x, *epilogue[:3], y, *epilogue.scales, **arguments)
 
         return step
 
@@ -83,6 +84,8 @@ class Portable:
 def portable_configs(length: int, element_bytes: int) -> list[Portable]:
     """All fit in the 99 KB of shared memory of the smallest GPUs served."""
     warps, any_strides = 8 if length == 128 else 4, Portable(32, 32, 4, 2, 1)
+    if element_bytes == 1:
+        return [Portable(128, 64, warps, 4, ALIGNMENT), any_strides]
     if element_bytes == 4:
         return [Portable(128, 16, warps, 3, ALIGNMENT), any_strides]
     return [Portable(128, 32, 4, 5, ALIGNMENT), Portable(256, 32, warps, 4, ALIGNMENT), any_strides]

@@ -39,13 +39,24 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(x) < 3e38, rounded, x)
 
 
-@triton.jit(do_not_specialize=["groups", "batch", "runs"])
+@triton.jit
+def _round_to_int8(x: tl.tensor) -> tl.tensor:
+    """Adding 1.5 * 2^23 leaves the nearest whole number in the low bits, with ties to even."""
+    x = tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), -128.0), 127.0)
+    return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit(do_not_specialize=["groups", "samples", "batch", "runs"])
 def gather_product(
     x: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     y: tl.tensor,
+    weight_scale: tl.tensor,
+    sample_scale: tl.tensor,
+    residual_scale: tl.tensor,
+    output_scale: tl.tensor,
     values: tl.tensor,
     columns: tl.tensor,
     rows: tl.tensor,
@@ -53,6 +64,7 @@ def gather_product(
     last: tl.tensor,
     first_channel: tl.tensor,
     groups: tl.tensor,
+    samples: tl.tensor,
     batch: tl.tensor,
     runs: tl.tensor,
     image: tl.tuple,
@@ -87,7 +99,7 @@ def gather_product(
     # A product has at least 16 rows, so a shorter group is repeated.
     ROWS: tl.constexpr = max(LENGTH, 16)
     slot, end = tl.arange(0, ROWS) % LENGTH, tl.load(last + group)
-    sums = tl.zeros((ROWS, WIDTH), tl.float32)
+    sums = tl.zeros((ROWS, WIDTH), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     for start in range(tl.load(first + group), end, DEPTH):
         k = start + tl.arange(0, DEPTH)
         column = tl.load(columns + k, mask=k < end, other=0)
@@ -112,18 +124,28 @@ def gather_product(
             # Each step is summed apart, which rounds far less. The compiler would merge an addition back in.
             sums -= tl.dot(-weights, inputs, input_precision=PRECISION)
         else:
-            sums = tl.dot(weights, inputs, sums, input_precision=PRECISION)
+            sums = tl.dot(weights, inputs, sums, input_precision=PRECISION, out_dtype=sums.dtype)
 
     row = tl.load(rows + group * LENGTH + slot).to(INDEX)
     stored = ((row >= 0) & (tl.arange(0, ROWS) < LENGTH))[:, None] & exists[None, :]
+    if weight_scale is not None:
+        sums = sums.to(tl.float32) * tl.load(weight_scale + row, mask=row >= 0)[:, None]
+    if sample_scale is not None:
+        sums *= tl.load(sample_scale + sample % samples)[None, :]
     if scale is not None:
         sums *= tl.load(scale + row, mask=row >= 0)[:, None]
     if bias is not None:
         sums += tl.load(bias + row, mask=row >= 0).to(tl.float32)[:, None]
     if residual is not None:
         place = _offsets(sample, out_row, out_column, residual_strides, RUN)
-        sums += tl.load(residual + (row * residual_strides[1] * RUN)[:, None] + place[None, :], mask=stored)
+        added = tl.load(residual + (row * residual_strides[1] * RUN)[:, None] + place[None, :], mask=stored)
+        if residual_scale is not None:
+            added = added.to(tl.float32) * tl.load(residual_scale + row, mask=row >= 0)[:, None]
+        sums += added
+    results = _activate(sums, ACTIVATION)
+    if output_scale is not None:
+        results /= tl.load(output_scale + row, mask=row >= 0, other=1.0)[:, None]
+    if y.dtype.element_ty == tl.int8:
+        results = _round_to_int8(results)
     place = _offsets(sample, out_row, out_column, y_strides, RUN)
-    tl.store(
-        y + (row * y_strides[1] * RUN)[:, None] + place[None, :], _activate(sums, ACTIVATION), mask=stored
-    )
+    tl.store(y + (row * y_strides[1] * RUN)[:, None] + place[None, :], results, mask=stored)

@@ -15,6 +15,7 @@
 // Other constants: LENGTH (V, at least 8), STAGES, BLOCKS (resident on a multiprocessor).
 // Every tensor has fewer than 2^30 elements, and a filter has fewer than 32 taps.
 #include "layer.cuh"
+#include "plain_matrix.cuh"
 #include "tma.cuh"
 #include "warp.cuh"
 
@@ -140,9 +141,6 @@ DEFINE_TRANSPOSED_MULTIPLY(8, 4, "%4,%5,%6,%7", "%8")
 DEFINE_TRANSPOSED_MULTIPLY(16, 8, "%8,%9,%10,%11", "%12")
 DEFINE_TRANSPOSED_MULTIPLY(32, 16, "%16,%17,%18,%19", "%20")
 
-// 8 x 8 matrices of 128 bytes each, in pairs along the columns.
-INLINE u64 weight_matrix(u32 address) { return (address & 0x3FFFF) >> 4 | (128 >> 4) << 16 | (u64)(256 >> 4) << 32; }
-
 typedef float Sums[GROUPS][LENGTH / 2];
 
 // One batch is gathered while the one before it is multiplied.
@@ -160,7 +158,7 @@ INLINE void multiply_tile(Sums& sums, const Tile& tile, char* memory, u32 shared
       u32 words[GATHERS / 4];
     };
     const Rows rows = *(const Rows*)(memory + at + own_rows);
-    const u64 weights = weight_matrix(shared + at + X_BYTES);
+    const u64 weights = plain_matrix(shared + at + X_BYTES);
 #pragma unroll
     for (int first = 0; first < GATHERS; first += BATCH) {
       u32(&batch)[BATCH][4] = x[first / BATCH % 2];

@@ -2,8 +2,8 @@
 //
 // A convolution at an odd batch size has no aligned runs to gather. After this pass it is a plain product.
 // Every tensor has fewer than 2^30 elements.
+#include "bytes.cuh"
 #include "layer.cuh"
-#include "warp.cuh"
 
 constexpr int WARPS = 4, COLUMNS = 8, POSITIONS = 4;  // The last two are a thread's.
 
@@ -36,7 +36,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(const __grid_con
   }
 #pragma unroll
   for (int c = 0; c < COLUMNS; c++)
-    if (first + c < a.columns && n < a.pitch)
-      *(uint2*)(a.operands.y + (first + c) * a.pitch + n) = {both_lows(inputs[c][0], inputs[c][1]),
-                                                             both_lows(inputs[c][2], inputs[c][3])};
+    if (first + c < a.columns && n < a.pitch) {
+      YElement* y = a.operands.y + (first + c) * a.pitch + n;
+      if (HAS_SCALES)
+        *(u32*)y = joined_bytes(inputs[c]);
+      else
+        *(uint2*)y = {both_lows(inputs[c][0], inputs[c][1]), both_lows(inputs[c][2], inputs[c][3])};
+    }
 }

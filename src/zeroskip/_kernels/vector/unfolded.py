@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from zeroskip._formats import VectorWeight
-from zeroskip._kernels.cuda import Grid, cuda_step, divisor_bytes, layer_bytes, variant_for
-from zeroskip._kernels.layout import ALIGNMENT, Strided, round_up
+from zeroskip._kernels.cuda import Grid, cuda_step, divisor_bytes, layer_bytes, type_constants, variant_for
+from zeroskip._kernels.layout import Strided, alignment_of, row_pitch
 from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Epilogue, Problem, Step
 from zeroskip._kernels.vector.groups import Load
 from zeroskip._kernels.vector.pipelined import Pipelined
@@ -27,16 +27,23 @@ def unfolded_input(problem: Problem) -> Strided:
     """Each output position as a token, with a feature for each column of the weight."""
     batch, _, height, width = problem.unpooled_shape
     positions, columns = batch * height * width, problem.x.shape[1] * math.prod(problem.filter)
-    return Strided((positions, columns, 1, 1), (1, round_up(positions, ALIGNMENT), 0, 0))
+    return Strided((positions, columns, 1, 1), (1, row_pitch(positions, alignment_of(problem.dtype)), 0, 0))
 
 
 def unfold_variant(problem: Problem) -> Variant:
-    return variant_for(_SOURCE, problem.dtype, None)
+    if not problem.is_eight_bit:
+        return variant_for(_SOURCE, problem.dtype, None)
+    copy = Problem(problem.x, problem.x, torch.int8, problem.device)  # It moves fp8 just as well.
+    return variant_for(_SOURCE, torch.float16, None, **type_constants(copy))
 
 
 @dataclass(frozen=True)
 class Unfolded:
     product: Pipelined
+
+    @property
+    def run(self) -> int:
+        return self.product.run
 
     def guess_microseconds(self, load: Load) -> float:
         """A launch that writes the unfolded input, then the product."""
