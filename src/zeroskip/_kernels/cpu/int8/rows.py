@@ -40,6 +40,8 @@ class Rows:
     def candidates(cls, problem: Problem, weight: StoredWeight) -> list[Self]:
         dense = [cls("every column"), *([cls("tiles")] if integer_set().has_tiles else [])]
         groups = _wide_groups(problem)
+        if not weight.is_sparse and groups == problem.convolution.groups:
+            return dense
         skips = cls("picks")._steps(problem, weight, groups) < dense[0]._steps(problem, weight, groups)
         return [cls("picks"), *dense] if skips else dense
 
