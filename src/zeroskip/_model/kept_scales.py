@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from zeroskip._model.onnx_nodes import is_exporting
+
 
 class KeptScales:
     """The module holds their bits in an int32 buffer, which `Module.to` does not cast."""
@@ -22,7 +24,7 @@ class KeptScales:
         return self.values.view(torch.int32).to(device)
 
     def read(self, module: nn.Module, device: torch.device) -> Tensor:
-        if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
+        if torch.jit.is_tracing() or is_exporting():
             return self.values.to(device)
         return self.bits(module, device).view(torch.float32)
 

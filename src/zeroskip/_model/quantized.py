@@ -9,10 +9,12 @@ from types import CodeType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from zeroskip._model.kept_scales import KeptScales
 from zeroskip._model.layers import Layer
+from zeroskip._runtime.exporting import outside_tracing, real_tensor
+from zeroskip._model.onnx_nodes import Exported, is_exporting
 from zeroskip._model.rounded_products import holding, rounded_product
 from zeroskip._model.rounding import Quantization
 from zeroskip._model.rounding_mode import RoundingMode, Use
@@ -85,6 +87,15 @@ class _Attached:
         scales, input_scales = self.scales.read(module, device), self.input_scales.read(module, device)
         return Quantization(self.precision, scales, input_scales, self.is_static)
 
+    def use(self, module: nn.Module, weight: Tensor) -> Use:
+        if not is_exporting() or (real := real_tensor(weight)) is None:
+            return Use(weight, self.quantization(module, weight.device), self.is_transposed)
+        with outside_tracing():  # So that the file holds the weight in eight bits.
+            real = real.t() if self.is_transposed else real
+            own = holding(self.quantization(module, real.device), real)
+            exported = Exported(**vars(own), values=own.values_of(real).contiguous())
+        return Use(weight, exported, self.is_transposed)
+
 
 class _RoundedForward:
     def __init__(self, module: nn.Module, previous: Any) -> None:
@@ -96,8 +107,7 @@ class _RoundedForward:
         module, uses = self.module, []
         for owner in (module, *self.inner):
             for name, attached in _attached(owner).items():
-                weight = getattr(owner, name)
-                uses.append(Use(weight, attached.quantization(owner, weight.device), attached.is_transposed))
+                uses.append(attached.use(owner, getattr(owner, name)))
         if not uses:
             return self._plain(*args, **kwargs)
         if self.previous is None and len(args) == 1 and not kwargs and (product := _product_of(module)):

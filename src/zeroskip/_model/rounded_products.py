@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zeroskip._model.onnx_nodes import Exported, exported_product, is_exporting
 from zeroskip._model.rounding import FP8, Quantization, dtype_of, on_grid, per_weight, scale_for
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -59,7 +60,9 @@ def rounded_product(
     is_mixed = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
     if not is_mixed and x.dtype != weight.dtype:
         return product(x, weight[rows], bias)  # For PyTorch's own error.
-    quantization = holding(quantization, weight)
+    quantization = quantization if isinstance(quantization, Exported) else holding(quantization, weight)
+    if is_exporting():
+        return exported_product(x, weight, bias, quantization, product, rows)
     steps = quantization.steps(weight.shape)
     values = straight_through(weight.float() / steps, dtype)
     if quantization.precision == "int8-weights":

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.kept_scales import KeptScales
+from zeroskip._model.onnx_nodes import exported_map, is_exporting
 from zeroskip._model.rounded_products import straight_through
 from zeroskip._model.rounding import Precision, dtype_of, rounding_key
 
@@ -71,7 +72,9 @@ class _RoundsMap:
         return (self._rounded(module, args[0]), *args[1:]) if args else None
 
     def _rounded(self, module: nn.Module, x: Tensor) -> Tensor:
-        if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
+        if is_exporting():
+            return exported_map(x, self.scales.read(module, x.device), dtype_of(self.precision))
+        if torch.jit.is_tracing():
             return map_on_grid(x, self.scales.read(module, x.device), dtype_of(self.precision))
         return torch.ops.zeroskip.round_map(x, self.scales.bits(module, x.device), self.key)
 
