@@ -62,7 +62,7 @@ def exported_map(x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 def _dequantized(x: Tensor, scales: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
     """x is in `dtype` already, or else in float32, and is then quantized first.
 
-    Given a zero point to dequantize by, ONNX Runtime moves to unsigned inputs, whose products saturate on x86.
+    With a zero point to subtract, ONNX Runtime moves to unsigned inputs, whose products saturate on x86.
     """
     with outside_tracing():
         zeros = torch.zeros(tuple(scales.shape), dtype=dtype, device=scales.device)

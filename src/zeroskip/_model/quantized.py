@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from zeroskip._model.kept_scales import KeptScales
 from zeroskip._model.layers import Layer
-from zeroskip._runtime.exporting import outside_tracing, real_tensor
 from zeroskip._model.onnx_nodes import Exported, is_exporting
 from zeroskip._model.rounded_products import holding, rounded_product
 from zeroskip._model.rounding import Quantization
 from zeroskip._model.rounding_mode import RoundingMode, Use
+from zeroskip._runtime.exporting import outside_tracing, real_tensor
 
 _QUANTIZED = "_zeroskip_quantized"
 """The attribute of a layer's module: a dict by the weight's name there."""

@@ -71,10 +71,13 @@ class SequentialRounder:
                 self._round_branch_output(site, lanes, [x.path for x in own if x.side == "output"])
 
     def _choose(self, flow: Dataflow, group: list[Layer], layer: Layer, lanes: list[Lane]) -> InputRounding:
-        """The range is fixed only if all that the group reads can be seen from here."""
+        """The range is fixed only if all that the group reads can be seen from here.
+
+        Nor is it for a conv with several calls, whose maps may differ in size by any factor.
+        """
         calls = [call for each in group for call in flow.calls.get(each, ())]
         tail, is_one = flow.tail(layer), len({call.reads for call in calls}) == 1
-        is_seen = is_one or (len(group) == 1 and tail.calls == len(calls))
+        is_seen = is_one or (len(group) == 1 and tail.calls == len(calls) and not layer.is_conv)
         if self.precision == "int8-weights" or not is_seen:
             return self._as_they_come(layer)
         inputs = ((x.own.operation.input, x.batch) for x in each_call(lanes, 1 if is_one else tail.calls))

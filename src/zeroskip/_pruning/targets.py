@@ -86,7 +86,7 @@ def select_rounded_layers(
     for layer in layers:
         if layer.is_conv and layer.groups > 1 and layer.reshape.shape[0] < _NARROWEST_GROUP * layer.groups:
             defaults.setdefault(layer.name, "its groups are narrow")
-        elif layer.is_conv and layer.reshape.shape[1] <= _STEM_CHANNELS:
+        elif layer.is_conv and layer.reshape.shape[1] * layer.groups <= _STEM_CHANNELS:
             defaults.setdefault(layer.name, "a stem")
     selection = _select(model, layers, None, exclude, include, defaults, barred)
     if selection.chosen or selection.excluded:
