@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test lint suite
 
 demo: .venv/demo.installed
 	$(BIN)/zeroskip demo
 
-test: .venv/dev.installed
+test: lint suite
+
+lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
+
+suite: .venv/dev.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 # Installs the package with one of its extras, and again whenever pyproject.toml changes.
 .venv/%.installed: pyproject.toml | $(BIN)/pip

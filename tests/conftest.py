@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from unittest.mock import patch
 
@@ -17,6 +18,15 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_collection_finish():
+    # The cycle collector would walk PyTorch's million objects again and again.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
+    # pytest listens to every logger that does not propagate, and this one then prints each traced graph.
+    logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(scope="session", autouse=True)
