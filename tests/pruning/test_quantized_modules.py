@@ -117,6 +117,8 @@ def test_an_encoder_does_not_take_its_fast_path_past_the_rounding():
     wanted = model(x, src_key_padding_mask=padding)
     with torch.no_grad():
         torch.testing.assert_close(model(x, src_key_padding_mask=padding), wanted)
+        compiled = torch.compile(model.layers[0], backend="eager", fullgraph=True)
+        torch.testing.assert_close(compiled(x[:1]), wanted[:1])
 
 
 def test_detach_leaves_no_trace():

@@ -71,6 +71,16 @@ def round_in_parents(model: nn.Module) -> None:
             _installed(module).inner = inner
         else:
             _uninstall(module)
+        if isinstance(module, nn.TransformerEncoderLayer):
+            hooks = module._forward_pre_hooks
+            for key in [key for key, hook in hooks.items() if hook is _bar_fast_path]:
+                del hooks[key]
+            if inner:
+                module.register_forward_pre_hook(_bar_fast_path)
+
+
+def _bar_fast_path(*_: Any) -> None:
+    """A TransformerEncoderLayer that has a hook calls its own layers, under Dynamo too."""
 
 
 class _Attached:
@@ -110,8 +120,15 @@ class _RoundedForward:
                 uses.append(attached.use(owner, getattr(owner, name)))
         if not uses:
             return self._plain(*args, **kwargs)
-        if self.previous is None and len(args) == 1 and not kwargs and (product := _product_of(module)):
+        product = _product_of(module) if self.previous is None and len(args) == 1 and not kwargs else None
+        if product is not None:
             return rounded_product(args[0], uses[0].tensor, module.bias, uses[0].quantization, product)  # type: ignore[arg-type]
+        if isinstance(module, nn.MultiheadAttention) and torch.compiler.is_dynamo_compiling():
+            # Dynamo overlooks that a mode bars the fused fast path. That also needs the query to be the key.
+            if args:
+                args = (args[0].view_as(args[0]), *args[1:])
+            else:
+                kwargs["query"] = kwargs["query"].view_as(kwargs["query"])
         with RoundingMode(uses):
             return self._plain(*args, **kwargs)
 

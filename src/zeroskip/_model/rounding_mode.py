@@ -48,9 +48,12 @@ class RoundingMode(TorchFunctionMode):
                 return use
         return None
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: slice = slice(None)) -> Tensor:
-        if (use := self.find(weight, is_transposed=False)) is None:
-            return F.linear(x, weight[rows], bias)
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, third: int | None = None) -> Tensor:
+        """With the whole weight, or with q, k or v of a joint projection."""
+        if (use := self.find(weight, is_transposed=False)) is None:  # It may be packed, and then not sliced.
+            return F.linear(x, weight if third is None else weight.chunk(3)[third], bias)
+        width = len(weight) // 3
+        rows = slice(None) if third is None else slice(third * width, (third + 1) * width)
         return rounded_product(x, weight, bias, use.quantization, rows=rows)
 
 
@@ -93,10 +96,9 @@ def _attention(mode: RoundingMode, attend: Any, *args: Any, **options: Any) -> A
         return None
     inputs = []
     for place, x in enumerate((query, key, value)):
-        rows = slice(place * width, (place + 1) * width)
-        own = None if bias is None else bias[rows]
+        own = None if bias is None else bias.chunk(3)[place]
         weight = separate[place] if options.get("use_separate_proj_weight") else None
-        inputs.append(mode.linear(x, joint, own, rows) if weight is None else mode.linear(x, weight, own))
+        inputs.append(mode.linear(x, joint, own, place) if weight is None else mode.linear(x, weight, own))
     identity = torch.eye(width, dtype=inputs[0].dtype, device=query.device)
     options = {**options, "use_separate_proj_weight": True, **{f"{x}_proj_weight": identity for x in "qkv"}}
     y, attention = attend(*inputs, width, heads, None, None, *middle, identity, None, *args[13:], **options)
