@@ -62,7 +62,10 @@ INLINE void multiply_slice(const Slice* given, const bool gathers, const bool ke
     }
   }
   UNROLL for (int row = 0; row < SLICE; row++) {
-    UNROLL for (int i = 0; i < DEPTH; i++) slice.sums[i * slice.pitch + slice.output_rows[row]] = (vec)sums[row][i];
+    UNROLL for (int i = 0; i < DEPTH; i++) {
+      IN_REGISTER(sums[row][i]);  // Or GCC copies some of them in every step.
+      slice.sums[i * slice.pitch + slice.output_rows[row]] = (vec)sums[row][i];
+    }
   }
 }
 
@@ -168,9 +171,9 @@ static void write_tiles(i64 begin, i64 end, void* context) {
         const i64 positions = smaller(LANES, count - p);
         for (i64 filter = first_filter; filter < end_filter; filter += LANES) {
           vec square[LANES];
-          if (filter + STRIPE < end_filter) fetch_lines(call, places, positions, filter + STRIPE, 1);
+          if (filter + STRIPE < end_filter) fetch_lines(call, &places, positions, filter + STRIPE, 1);
           transpose_square(square, 1, sums + filter, 1);
-          write_along_channels(call, square, 1, positions, smaller(LANES, end_filter - filter), filter, places);
+          write_along_channels(call, square, 1, positions, smaller(LANES, end_filter - filter), filter, &places);
         }
       }
       continue;
@@ -179,6 +182,6 @@ static void write_tiles(i64 begin, i64 end, void* context) {
       for (i64 p = 0; p < count; p += LANES)
         write_along_positions(call, call->sums + tile * tile_sums(layer) + p / LANES * sums_pitch(layer) + filter, 1,
                               smaller(LANES, count - p), smaller(STRIPE, end_filter - filter), filter,
-                              (Places){y + p, residual + p, scales + p});
+                              &(Places){y + p, residual + p, scales + p});
   }
 }

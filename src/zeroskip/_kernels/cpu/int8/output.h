@@ -19,9 +19,8 @@ INLINE Places carve_places(char** memory, i64 count) {
   return places;
 }
 
-INLINE Places places_from(Places places, i64 first) {
-  return (Places){places.y + first, places.residual + first, places.scales + first};
-}
+#define PLACES_FROM(places, first) \
+  (&(Places){(places).y + (first), (places).residual + (first), (places).scales + (first)})
 
 static void find_places(const Call* call, i64 first, i64 count, Places places) {
   const Int8Layer layer = *call->layer;
@@ -64,101 +63,120 @@ static bool begin_call(Call* call, const Int8Layer* layer, Tensors tensors, size
 
 // Where the lanes of a vector lie in a tensor.
 typedef struct {
-  i64 count;
-  const i64* offsets;  // Null where they are evenly spaced.
-  i64 first, step;
+  i64 count, first, step;
+  const i64* offsets;  // Null where they are `step` apart.
+  bool is_whole;       // Whether all lanes are used, and adjacent.
 } Spread;
+
+INLINE Spread evenly(i64 count, i64 first, i64 step) {
+  return (Spread){count, first, step, NULL, count == LANES && step == 1};
+}
+
+INLINE Spread listed(i64 count, const i64* offsets) {
+  i64 strays = count != LANES;
+  for (i64 lane = 1; lane < count; lane++) strays |= offsets[lane] - offsets[0] - lane;
+  return (Spread){count, offsets[0], 0, offsets, !strays};
+}
 
 INLINE i64 lane_offset(Spread spread, i64 lane) {
   return spread.offsets ? spread.offsets[lane] : spread.first + lane * spread.step;
 }
 
-INLINE bool is_whole_vector(Spread spread) {
-  bool is_whole = spread.count == LANES && (spread.offsets || spread.step == 1);
-  for (i64 lane = 1; spread.offsets && is_whole && lane < LANES; lane++)
-    is_whole = spread.offsets[lane] == spread.first + lane;
-  return is_whole;
-}
-
-OUT_OF_LINE vec gather_lanes(const void* from, bool is_rounded, i64 line, const Spread* spread) {
+INLINE vec gather_lanes(const void* from, bool is_rounded, i64 line, Spread spread) {
+  const int8_t* rounded = (const int8_t*)from + line;
+  const float* floats = (const float*)from + line;
+  if (spread.is_whole) return is_rounded ? load_bytes(rounded + spread.first) : load(floats + spread.first);
   float lanes[LANES] = {0};
-  for (i64 lane = 0; lane < spread->count; lane++) {
-    const i64 offset = line + lane_offset(*spread, lane);
-    lanes[lane] = is_rounded ? ((const int8_t*)from)[offset] : ((const float*)from)[offset];
-  }
+  for (i64 lane = 0; lane < spread.count; lane++)
+    lanes[lane] = is_rounded ? rounded[lane_offset(spread, lane)] : floats[lane_offset(spread, lane)];
   return load(lanes);
 }
 
-OUT_OF_LINE void scatter_lanes(void* to, bool is_rounded, i64 line, const Spread* spread, vec value) {
-  int8_t rounded[LANES];
-  store_rounded(rounded, value);
-  for (i64 lane = 0; lane < spread->count; lane++) {
-    const i64 offset = line + lane_offset(*spread, lane);
-    if (is_rounded)
-      ((int8_t*)to)[offset] = rounded[lane];
-    else
-      ((float*)to)[offset] = value[lane];
+INLINE void scatter_lanes(void* to, bool is_rounded, i64 line, Spread spread, vec value) {
+  if (is_rounded) {
+    int8_t lanes[LANES], *rounded = (int8_t*)to + line;
+    store_rounded(spread.is_whole ? rounded + spread.first : lanes, value);
+    for (i64 lane = 0; !spread.is_whole && lane < spread.count; lane++) rounded[lane_offset(spread, lane)] = lanes[lane];
+  } else {
+    float lanes[LANES], *floats = (float*)to + line;
+    store(spread.is_whole ? floats + spread.first : lanes, value);
+    for (i64 lane = 0; !spread.is_whole && lane < spread.count; lane++) floats[lane_offset(spread, lane)] = lanes[lane];
   }
 }
 
-// Writes `lines` vectors, `pitch` apart. With `along_channels` each is a position and has `lanes` filters from
-// `filter` on. Otherwise each is a filter and has `lanes` positions.
-INLINE void write_lines(const Call* call, const vec* sums, i64 pitch, i64 lines, i64 lanes, i64 filter,
-                        Places places, const bool along_channels, const int at_once) {
-  const Call own = *call;
-  const i64 y_step = own.layer->y.channel, residual_step = own.layer->residual.channel;
-  const i64 activation = own.layer->activation;
-  const bool rounds = own.tensors.output_scales, has_rounded_residual = own.tensors.residual_scales;
-  const Spread y = along_channels ? (Spread){lanes, NULL, filter * y_step, y_step} : (Spread){lanes, places.y, *places.y};
-  const Spread residual = along_channels ? (Spread){lanes, NULL, filter * residual_step, residual_step}
-                                         : (Spread){lanes, places.residual, *places.residual};
-  const bool y_is_whole = is_whole_vector(y), residual_is_whole = own.tensors.residual && is_whole_vector(residual);
-#define OF_FILTER(terms) (along_channels ? load(own.terms + filter) : splat(own.terms[filter + line + k]))
-#define LINE_IN(tensor) (along_channels ? places.tensor[line + k] : (filter + line + k) * tensor##_step)
-#define EACH_LINE UNROLL for (int k = 0; k < at_once; k++)
-  for (i64 line = 0; line < lines; line += at_once) {
-    vec v[at_once];
-    EACH_LINE v[k] = __builtin_convertvector((ivec)sums[(line + k) * pitch], vec);
-    if (own.tensors.sample_scales) {
-      EACH_LINE v[k] *= along_channels ? splat(places.scales[line + k]) : load(places.scales);
+// Some vectors of sums, `pitch` apart. Along the channels each is a position, and has `lanes` filters from `filter`
+// on. Along the positions each is a filter.
+typedef struct {
+  const vec* sums;
+  i64 pitch, filter;
+  Places places;
+  Spread y, residual;
+} Lines;
+
+enum { AT_ONCE = 4 };
+
+// With `is_whole` it takes AT_ONCE lines at a time, and their lanes are adjacent in y and in the residual.
+INLINE void write_some(const Call* call, const Lines lines, i64 begin, i64 end, const bool along_channels,
+                       const bool is_whole) {
+  const Tensors tensors = call->tensors;
+  const i64 y_step = call->layer->y.channel, residual_step = call->layer->residual.channel;
+  const i64 activation = call->layer->activation;
+  const int count = is_whole ? AT_ONCE : 1;
+#define TERM_OF_FILTERS(name)                        \
+  const float* name##s = call->name + lines.filter; \
+  const vec name = along_channels ? load(name##s) : splat(0);
+  TERM_OF_FILTERS(factor) TERM_OF_FILTERS(bias) TERM_OF_FILTERS(residual_factor) TERM_OF_FILTERS(output_factor)
+#define OF_FILTER(name) (along_channels ? name : splat(name##s[line + k]))
+#define LINE_IN(tensor) (along_channels ? lines.places.tensor[line + k] : (lines.filter + line + k) * tensor##_step)
+#define START_IN(type, tensor) ((type*)tensors.tensor + lines.tensor.first + LINE_IN(tensor))
+#define EACH_LINE UNROLL for (int k = 0; k < count; k++)
+  for (i64 line = begin; line < end; line += count) {
+    vec v[AT_ONCE];
+    EACH_LINE v[k] = __builtin_convertvector((ivec)lines.sums[(line + k) * lines.pitch], vec);
+    if (tensors.sample_scales) {
+      EACH_LINE v[k] *= along_channels ? splat(lines.places.scales[line + k]) : load(lines.places.scales);
     }
     EACH_LINE v[k] = v[k] * OF_FILTER(factor) + OF_FILTER(bias);
-    if (residual_is_whole && has_rounded_residual) {
-      const int8_t* from = (const int8_t*)own.tensors.residual + residual.first;
-      EACH_LINE v[k] += load_bytes(from + LINE_IN(residual)) * OF_FILTER(residual_factor);
-    } else if (residual_is_whole) {
-      EACH_LINE v[k] += load((const float*)own.tensors.residual + residual.first + LINE_IN(residual));
-    } else if (own.tensors.residual) {
-      const Spread spread = residual;
-      EACH_LINE v[k] += gather_lanes(own.tensors.residual, has_rounded_residual, LINE_IN(residual), &spread) *
+    if (tensors.residual && !is_whole) {
+      EACH_LINE v[k] += gather_lanes(tensors.residual, tensors.residual_scales, LINE_IN(residual), lines.residual) *
                         OF_FILTER(residual_factor);
+    } else if (tensors.residual_scales) {
+      EACH_LINE v[k] += load_bytes(START_IN(const int8_t, residual)) * OF_FILTER(residual_factor);
+    } else if (tensors.residual) {
+      EACH_LINE v[k] += load(START_IN(const float, residual));
     }
-    activate_all(v, at_once, activation);
-    if (rounds) {
+    activate_all(v, count, activation);
+    if (tensors.output_scales) {
       EACH_LINE v[k] *= OF_FILTER(output_factor);
     }
-    if (y_is_whole && rounds) {
-      EACH_LINE store_rounded((int8_t*)own.tensors.y + y.first + LINE_IN(y), v[k]);
-    } else if (y_is_whole) {
-      EACH_LINE store((float*)own.tensors.y + y.first + LINE_IN(y), v[k]);
+    if (!is_whole) {
+      EACH_LINE scatter_lanes(tensors.y, tensors.output_scales, LINE_IN(y), lines.y, v[k]);
+    } else if (tensors.output_scales) {
+      EACH_LINE store_rounded(START_IN(int8_t, y), v[k]);
     } else {
-      const Spread spread = y;
-      EACH_LINE scatter_lanes(own.tensors.y, rounds, LINE_IN(y), &spread, v[k]);
+      EACH_LINE store(START_IN(float, y), v[k]);
     }
   }
+}
+
+INLINE void write_lines(const Call* call, const Lines lines, i64 count, const bool along_channels) {
+  const bool is_whole = lines.y.is_whole && (lines.residual.is_whole || !call->tensors.residual);
+  const i64 most = is_whole ? count / AT_ONCE * AT_ONCE : 0;
+  write_some(call, lines, 0, most, along_channels, true);
+  if (most < count) write_some(call, lines, most, count, along_channels, false);
 }
 
 OUT_OF_LINE void write_along_channels(const Call* call, const vec* sums, i64 pitch, i64 positions, i64 filters,
-                                      i64 filter, Places places) {
-  const i64 most = positions / 4 * 4;
-  if (most) write_lines(call, sums, pitch, most, filters, filter, places, true, 4);
-  if (most < positions)
-    write_lines(call, sums + most * pitch, pitch, positions - most, filters, filter, places_from(places, most), true, 1);
+                                      i64 filter, const Places* places) {
+  const i64 y = call->layer->y.channel, residual = call->layer->residual.channel;
+  const Lines lines = {sums, pitch, filter, *places, evenly(filters, filter * y, y), evenly(filters, filter * residual, residual)};
+  write_lines(call, lines, positions, true);
 }
 
 OUT_OF_LINE void write_along_positions(const Call* call, const vec* sums, i64 pitch, i64 positions, i64 filters,
-                                       i64 filter, Places places) {
-  write_lines(call, sums, pitch, filters, positions, filter, places, false, 1);
+                                       i64 filter, const Places* places) {
+  const Lines lines = {sums, pitch, filter, *places, listed(positions, places->y), listed(positions, places->residual)};
+  write_lines(call, lines, filters, false);
 }
 
 INLINE bool writes_along_channels(const Int8Layer* layer) {
@@ -174,12 +192,12 @@ OUT_OF_LINE void transpose_square(vec* to, i64 to_pitch, const vec* from, i64 fr
 
 // Fetches what the epilogue will touch at these positions, from `filter` on. Rows of y are too far apart for
 // the processor to foresee.
-INLINE void fetch_lines(const Call* call, Places places, i64 count, i64 filter, const int filters) {
+INLINE void fetch_lines(const Call* call, const Places* places, i64 count, i64 filter, const int filters) {
   const Tensors* tensors = &call->tensors;
   const i64 y_size = tensors->output_scales ? 1 : 4, residual_size = tensors->residual_scales ? 1 : 4;
   for (i64 done = 0; done < filters * y_size; done += CACHE_LINE)
-    for (i64 p = 0; p < count; p++) __builtin_prefetch((char*)tensors->y + (places.y[p] + filter) * y_size + done, 1, 2);
+    for (i64 p = 0; p < count; p++) __builtin_prefetch((char*)tensors->y + (places->y[p] + filter) * y_size + done, 1, 2);
   for (i64 done = 0; tensors->residual && done < filters * residual_size; done += CACHE_LINE)
     for (i64 p = 0; p < count; p++)
-      __builtin_prefetch((const char*)tensors->residual + (places.residual[p] + filter) * residual_size + done, 0, 2);
+      __builtin_prefetch((const char*)tensors->residual + (places->residual[p] + filter) * residual_size + done, 0, 2);
 }

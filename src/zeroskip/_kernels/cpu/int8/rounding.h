@@ -67,13 +67,12 @@ INLINE void sweep_line(const Sweep* given, const i64 index[3], int32_t* largest,
   vec sample_scale = splat(measures ? 1 : sweep.sample_scales[sample]);
   vec sample_inverse = splat(measures ? 1 : sweep.sample_inverses[sample]);
   const i64 count = smaller(LANES, length);
-  const bool x_is_whole = count == LANES && x_step == 1, y_is_whole = count == LANES && y_step == 1;
-  const Spread x_spread = {count, NULL, 0, x_step}, y_spread = {count, NULL, 0, y_step};
+  const Spread x_spread = evenly(count, 0, x_step), y_spread = evenly(count, 0, y_step);
   ivec most = {0};
   for (i64 next = 0; next < length; next += LANES) {
     const i64 i = smaller(next, length - count);  // The last vector may overlap the one before.
     if (along_channels) scale = load(sweep.scales + i), inverse = load(sweep.inverses + i);
-    vec value = quotient(x_is_whole ? load(x + i) : gather_lanes(x, false, i * x_step, &x_spread), scale, inverse);
+    vec value = quotient(gather_lanes(x, false, i * x_step, x_spread), scale, inverse);
     if (!measures) {
       if (along_samples) sample_scale = load(sweep.sample_scales + i), sample_inverse = load(sweep.sample_inverses + i);
       value = quotient(value, sample_scale, sample_inverse);
@@ -82,8 +81,7 @@ INLINE void sweep_line(const Sweep* given, const i64 index[3], int32_t* largest,
     } else {
       most = larger_integers(most, (ivec)value & INT32_MAX);
     }
-    if (writes && y_is_whole) store_rounded(y + i, value);
-    if (writes && !y_is_whole) scatter_lanes(y, true, i * y_step, &y_spread, value);
+    if (writes) scatter_lanes(y, true, i * y_step, y_spread, value);
   }
   if (measures && !along_samples) store_integers(largest, larger_integers(load_integers(largest), most));
 }

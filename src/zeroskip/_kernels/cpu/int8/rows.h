@@ -25,6 +25,9 @@ INLINE void multiply_positions(Team* team, const char* patches, vec* to, const i
   const int8_t* values = team->values;
   const int32_t* places = team->places;
   const char* ahead = team->ahead;
+  i64 offsets[4] = {0, pitch, 2 * pitch, 3 * pitch};  // One register then addresses three patches.
+  OPAQUE(offsets[2]);
+  OPAQUE(offsets[3]);
   ivec sums[2 * MOST_POSITIONS];
   UNROLL for (int i = 0; i < count; i++) {
     sums[2 * i] = load_integers(team->first_sums), sums[2 * i + 1] = load_integers(team->first_sums + LANES);
@@ -38,18 +41,18 @@ INLINE void multiply_positions(Team* team, const char* patches, vec* to, const i
     __builtin_prefetch(ahead, 0, 2);
     const char* three = patches + (picks ? places[step] : 4 * step);
     UNROLL for (int p = 0; p < count; p++) {
-      if (p % 3 == 0) {  // One register addresses three patches.
-        three += p ? 3 * pitch : 0;
+      if (p % 3 == 0) {
+        three += p ? offsets[3] : 0;
         OPAQUE(three);
       }
-      const char* from = three + p % 3 * pitch;
+      const char* from = three + offsets[p % 3];
       const ivec x = picks ? load_window(from) : load_one_lane(from);
       sums[2 * p] = add_products(sums[2 * p], picks ? pick(x, low_picks) : x, low);
       sums[2 * p + 1] = add_products(sums[2 * p + 1], picks ? pick(x, high_picks) : x, high);
     }
   }
   team->ahead = ahead;
-  UNROLL for (int i = 0; i < 2 * count; i++) to[i] = (vec)sums[i];
+  UNROLL for (int i = 0; i < count; i++) to[2 * i] = (vec)sums[2 * i], to[2 * i + 1] = (vec)sums[2 * i + 1];
 }
 
 // Takes as many of `left` positions as one tile holds, and returns how many.
@@ -129,11 +132,11 @@ static void run_team(const Call* call, i64 index, const char* patches, i64 count
   if (writes_along_channels(layer)) {
     for (i64 p = 0, taken; p < count; p += taken) {
       taken = smaller(count - p, MOST_POSITIONS == 12 && !layer->uses_tiles ? 24 : 32);
-      fetch_lines(call, places_from(places, p), taken, filter, TEAM);
+      fetch_lines(call, PLACES_FROM(places, p), taken, filter, TEAM);
       multiply_team(layer, &team, patches + p * team.pitch, sums, taken);
       for (i64 done = 0; done < filters; done += LANES)
         write_along_channels(call, sums + done / LANES, 2, taken, smaller(LANES, filters - done), filter + done,
-                             places_from(places, p));
+                             PLACES_FROM(places, p));
     }
     return;
   }
@@ -143,7 +146,7 @@ static void run_team(const Call* call, i64 index, const char* patches, i64 count
       vec square[LANES];
       transpose_square(square, 1, sums + 2 * p + done / LANES, 2);
       write_along_positions(call, square, 1, smaller(LANES, count - p), smaller(LANES, filters - done), filter + done,
-                            places_from(places, p));
+                            PLACES_FROM(places, p));
     }
   }
 }

@@ -22,10 +22,10 @@ static void write_given_sums(i64 begin, i64 end, void* context) {
       vec square[LANES];
       for (i64 p = 0; p < count; p++) square[p] = (vec) __builtin_convertvector(load_some(given[p] + filter, filters), ivec);
       if (writes_along_channels(layer)) {
-        write_along_channels(call, square, 1, count, filters, filter, places);
+        write_along_channels(call, square, 1, count, filters, filter, &places);
       } else {
         transpose_square(square, 1, square, 1);
-        write_along_positions(call, square, 1, count, filters, filter, places);
+        write_along_positions(call, square, 1, count, filters, filter, &places);
       }
     }
   }
