@@ -1,23 +1,48 @@
 """Compiles a CUDA variant with no GPU, and reads the result."""
 
 import re
+import struct
 import subprocess
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
 from zeroskip._runtime import nvrtc
 
+_LISTED = re.compile(r"\*/ +(?:@\S+ +)?([A-Z][\w.]+)[^;\n]*;\s*/\* (0x\w{16}) \*/\s*/\* (0x\w{16}) \*/")
+_mnemonics = defaultdict(dict)
+"""By architecture and then by `_operation`, as earlier listings have shown them."""
 
-def disassemble(cubin):
+
+def disassemble(cubin, *flags):
     triton = pytest.importorskip("triton", reason="its wheel ships the disassembler")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernel.cubin"
         path.write_bytes(cubin)
         return subprocess.run(
-            [triton.knobs.nvidia.nvdisasm.path, "-c", path], capture_output=True, text=True, check=True
+            [triton.knobs.nvidia.nvdisasm.path, "-c", "--no-dataflow", *flags, path],
+            capture_output=True,
+            text=True,
+            check=True,
         ).stdout
+
+
+def _operation(low, high):
+    """An instruction's opcode and modifiers, without its operands and its scheduling."""
+    return low & 0xFFF, high >> 8 & (2**33 - 1)
+
+
+def uses(cubin, architecture, instruction):
+    """The disassembler takes as long as the compiler, so it runs only if known encodings do not tell."""
+    known = _mnemonics[architecture]
+    words = struct.iter_unpack("<QQ", cubin[: len(cubin) // 16 * 16])
+    if any(instruction in known.get(_operation(*each), "") for each in words):
+        return True
+    listed = _LISTED.findall(disassemble(cubin, "--print-instruction-encoding"))
+    known |= {_operation(int(low, 16), int(high, 16)): name for name, low, high in listed}
+    return any(instruction in name for name, *_ in listed)
 
 
 def product_loop(assembly, instruction):
@@ -38,10 +63,10 @@ def assert_compiles_cleanly(variant, architecture, instruction, stack_bytes=0):
     if reason := nvrtc.why_unavailable():
         pytest.skip(reason)
     cubin, report = nvrtc.compile_variant(variant, architecture)
-    assert max(map(int, re.findall(r"(\d+) bytes stack frame", report))) <= stack_bytes, report
+    stack = max(map(int, re.findall(r"(\d+) bytes stack frame", report)))
+    assert stack <= stack_bytes, report
     assert not re.search(r"C75\d\d", report), report
-    assembly = disassemble(cubin)
-    assert instruction in assembly
-    if stack_bytes:
-        loop = product_loop(assembly, instruction)
+    assert uses(cubin, architecture, instruction)
+    if stack:
+        loop = product_loop(disassemble(cubin), instruction)
         assert 1000 * len(re.findall(r"\b(LDL|STL)\b", loop)) < loop.count(";"), loop

@@ -32,7 +32,9 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_folder(tmp_path_factory):
     """Keeps the tests out of the user's cache, unless the caller has named a folder."""
-    os.environ.setdefault("ZEROSKIP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base  # Workers compile the same code.
+    os.environ.setdefault("ZEROSKIP_CACHE_DIR", str(shared / "cache"))
 
 
 @pytest.fixture
@@ -48,6 +50,15 @@ def no_unpacking():
     from zeroskip import PackedWeight
 
     return lambda: patch.object(PackedWeight, "to_dense", side_effect=AssertionError("a weight was unpacked"))
+
+
+@pytest.fixture
+def untraced(monkeypatch):
+    """`accelerate` times and packs layers but fuses nothing, as for a model that cannot be captured.
+
+    Tracing is most of its time, and a test of what lies around it has no use for that.
+    """
+    monkeypatch.setattr("zeroskip._graph.acceleration.observe_graphs", lambda *_: [])
 
 
 @pytest.fixture(autouse=True)

@@ -37,6 +37,7 @@ def test_finetune_cnn(run, tiny_cnn):
     assert float(re.search(r"([\d.]+)% from digits.safetensors", output)[1]) > 50
 
 
+@pytest.mark.usefixtures("untraced")
 def test_pruned_elsewhere(run, tiny_cnn, tmp_path):
     assert "is good: 100.0%" in run("pruned_elsewhere.py", "--model", tiny_cnn)
     assert (tmp_path / "pruned.safetensors").stat().st_size < (tmp_path / "pruned.pth").stat().st_size / 2

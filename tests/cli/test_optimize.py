@@ -40,6 +40,7 @@ def test_the_file_holds_the_model_that_was_reported(photos, out, device):
     assert [round(layer.sparsity, 2) for layer in zs.explain(loaded).layers] == [0, 0.75, 0.75, 0]
 
 
+@pytest.mark.usefixtures("untraced")
 def test_poor_agreement_is_said_with_its_remedy(photos, out):
     flags = "--pattern vector:64 --sparsity 0.98 --method magnitude"
     text = succeed("optimize", CNN, ON_CPU, flags, "--calibration", photos, "-o", out)
@@ -58,10 +59,12 @@ def test_poor_agreement_is_said_with_its_remedy(photos, out):
 
 
 @pytest.mark.parametrize("flags", ["--pattern 2:4", "--precision fp8 --exclude 0"])
+@pytest.mark.usefixtures("untraced")
 def test_a_change_without_data_warns(out, flags):
     assert "was not measured" in succeed("optimize", MLP, ON_CPU, flags, "-o", out)
 
 
+@pytest.mark.usefixtures("untraced")
 def test_quantizing_follows_pruning_and_the_file_keeps_both(tmp_path, out):
     np.save(data := tmp_path / "x.npy", torch.randn(96, 12).numpy())
     flags = "--pattern 2:4 --precision int8 --goal memory --calibration"
@@ -78,12 +81,14 @@ def test_quantizing_follows_pruning_and_the_file_keeps_both(tmp_path, out):
 
 
 @pytest.mark.parametrize(("flag", "saved"), [("", None), ("--no-cuda-graph", False), ("--cuda-graph", True)])
+@pytest.mark.usefixtures("untraced")
 def test_a_file_made_on_a_cpu_rules_out_a_cuda_graph_only_on_request(out, flag, saved):
     succeed("optimize", MLP, ON_CPU, flag, "--pattern 2:4 -o", out)
     with safe_open(out, "pt") as file:
         assert json.loads(file.metadata()["zeroskip.manifest"])["acceleration"]["cuda_graph"] is saved
 
 
+@pytest.mark.usefixtures("untraced")
 def test_a_checkpoint_pruned_elsewhere_keeps_its_weights(tmp_path, out):
     model, x = small_mlp(), torch.randn(9, 12)
     prune.l1_unstructured(model[2], "weight", 0.8)

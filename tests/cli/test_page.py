@@ -6,6 +6,7 @@ from collections import OrderedDict
 from html.parser import HTMLParser
 
 import numpy as np
+import pytest
 import torch
 from command_line import CNN, error, report, small_cnn, succeed
 from PIL import Image
@@ -31,6 +32,7 @@ class Parsed(HTMLParser):
         self.texts.append(text)
 
 
+@pytest.mark.usefixtures("untraced")
 def test_the_page_holds_the_figures_and_the_masks(tmp_path):
     flags = "--pattern vector:16 --sparsity 0.75 --goal memory --device cpu --batch 2"
     out, path = tmp_path / "out.safetensors", tmp_path / "out.html"

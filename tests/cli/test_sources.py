@@ -107,6 +107,7 @@ def save_with_tokenizer(model, folder):
         ),
     ],
 )
+@pytest.mark.usefixtures("untraced")
 def test_a_transformers_folder_with_text(tmp_path, build, noun):
     model, out = build(), tmp_path / "out.safetensors"
     save_with_tokenizer(model, tmp_path)

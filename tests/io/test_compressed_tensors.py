@@ -90,6 +90,7 @@ def test_layers_get_the_checkpoints_values_and_scales(
     small_mlp().load_state_dict(zs.read_checkpoint(tmp_path))
 
 
+@pytest.mark.usefixtures("untraced")
 def test_a_static_layer_computes_the_checkpoints_arithmetic(tmp_path):
     state, x = rounded(small_mlp().state_dict(), ["2"]), torch.randn(5, 64) * 2
     assert (state["2.weight"] == -128).any()

@@ -102,6 +102,7 @@ def test_an_accelerated_model_comes_back_in_its_precision(path, resnet, fast):
 
 
 @pytest.mark.parametrize("accelerated", [False, True])
+@pytest.mark.usefixtures("untraced")
 def test_tied_transposed_grouped_and_shared_layers(path, accelerated):
     model, ids = pruned(Kinds(), "2:4", None), torch.randint(24, (2, 7))
     assert zs.quantize(model, "int8", include=["*"]).share == 1

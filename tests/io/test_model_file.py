@@ -1,4 +1,5 @@
 import copy
+import functools
 import hashlib
 import json
 import os
@@ -58,13 +59,21 @@ def test_a_pruned_model_comes_back_plain_from_a_smaller_file(path, pattern, spar
     assert path.stat().st_size < 0.8 * sum(parameter.nbytes for parameter in model.parameters())
 
 
+@functools.cache
+def accelerated_resnet(goal):
+    model = tiny_resnet()
+    return model, zs.accelerate(
+        model, images(), goal=goal, tune_for=[1, images(4)] if goal == "speed" else [1]
+    )
+
+
 @pytest.mark.parametrize(
     ("goal", "target"),
     [("speed", "factory"), ("memory", "instance"), ("memory", "meta"), ("memory", "accelerated")],
 )
 def test_an_accelerated_model_comes_back_accelerated(path, goal, target):
-    model = tiny_resnet()
-    zs.save(zs.accelerate(model, images(), goal=goal, tune_for=[1, images(4)]), path)
+    model, saved = accelerated_resnet(goal)
+    zs.save(saved, path)
     assert "blocks.0.conv1.weight:values" in load_file(path)
     given = {
         "factory": lambda: TinyResNet,
