@@ -148,7 +148,7 @@ INLINE YRun rounded(const Arguments& a, const Index& index, int count, Result re
   if (a.operands.output_scale) {
     const Run<FLOAT32> scales = scales_at(a.operands.output_scale, a.channel_axis, index, count);
 #pragma unroll
-    for (int i = 0; i < RUN; i++) result.elements[i] *= __frcp_rn(scales.elements[i]);
+    for (int i = 0; i < RUN; i++) result.elements[i] *= reciprocal_of_scale(scales.elements[i]);
   }
   return narrowed<Y_TYPE>(result);
 #else

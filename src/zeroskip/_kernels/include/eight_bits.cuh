@@ -28,6 +28,13 @@ typedef Storage<X_TYPE >= INT8>::Type XElement;
 typedef Storage<RESIDUAL_TYPE >= INT8>::Type ResidualElement;
 typedef Storage<Y_TYPE >= INT8>::Type YElement;
 
+// __frcp_rn without its branch, which only numbers beyond 2^-126 and 2^126 take.
+INLINE float reciprocal_of_scale(float scale) {
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(scale));
+  return fmaf(guess, fmaf(-scale, guess, 1.f), guess);
+}
+
 // Four bytes, the first lowest. They round to even and saturate. NaN stays in fp8, and is zero in int8.
 template <int TYPE>
 INLINE u32 to_bytes(float first, float second, float third, float fourth) {

@@ -12,6 +12,7 @@ constexpr int RUN = 8, MOST_THREADS = 512, MOST_SAMPLES = 256;
 constexpr int SAMPLE = 0, CHANNEL = 1;
 constexpr int RESIDENT_BLOCKS = ROWS * sizeof(Element) <= 8 ? 2 : 1;
 constexpr u32 INFINITY_BITS = 0x7f800000, NAN_BITS = 0x7fffffff;
+static_assert(!TRANSPOSES || ROWS == RUN);
 
 struct Arguments {
   const Element* x;
@@ -108,7 +109,7 @@ struct Patch {
       for (int i = 0; i < CHANNELS; i++) reciprocals[i] = i * step(CHANNEL) < channels ? scales[i * step(CHANNEL)] : 1.f;
     }
 #pragma unroll
-    for (int i = 0; i < CHANNELS; i++) reciprocals[i] = __frcp_rn(reciprocals[i]);
+    for (int i = 0; i < CHANNELS; i++) reciprocals[i] = reciprocal_of_scale(reciprocals[i]);
   }
 
   // `factor(i)` is the reciprocal of the scale of the patch's sample i.
@@ -216,7 +217,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, RESIDENT_BLOCKS) kern
   for (int i = threadIdx.x; i < a.tile[SAMPLE]; i += blockDim.x) {
     const float scale = scale_for(largest_in_cluster(largest[i], parts));
     if (patch.part == 0 && patch.first_sample + i < a.sizes[SAMPLE]) a.sample_scales[patch.first_sample + i] = scale;
-    if (!IS_STATIC) factors[i] = __frcp_rn(scale);
+    if (!IS_STATIC) factors[i] = reciprocal_of_scale(scale);
   }
   synchronize(parts);  // No block may leave while another reads its memory.
   if (IS_STATIC) return;
@@ -253,6 +254,6 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, RESIDENT_BLOCKS) divi
   patch.move_to(patch.part);
   await_previous_kernel();
   patch.load();
-  patch.store([&](int i) { return __frcp_rn(a.sample_scales[min(patch.first_sample + patch.sample(i), a.sizes[SAMPLE] - 1)]); });
+  patch.store([&](int i) { return reciprocal_of_scale(a.sample_scales[min(patch.first_sample + patch.sample(i), a.sizes[SAMPLE] - 1)]); });
 }
 #endif
