@@ -14,6 +14,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import onnx
 import onnxruntime
 import torch
 import torchvision
@@ -21,6 +22,7 @@ import transformers
 from cpu_layers import keep_freed_memory, microseconds
 from cpu_model import images, milliseconds
 from onnxruntime import quantization
+from onnxruntime.transformers import optimizer
 
 import zeroskip as zs
 from zeroskip._bench.environment import device_name
@@ -98,8 +100,11 @@ def static_int8(source, target, batches):
 
 
 def dynamic_int8(source, target, _):
-    quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
-    quantization.quantize_dynamic(source, target, reduce_range=NEEDS_SEVEN_BITS)
+    """Its optimizer for transformers first fuses what it can."""
+    model = optimizer.optimize_model(str(source), "bert", num_heads=12, hidden_size=768).model
+    del model.graph.value_info[:]  # They go stale when the quantizer transposes a weight.
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantization.quantize_dynamic(model, target, reduce_range=NEEDS_SEVEN_BITS, extra_options=options)
 
 
 def compare(name, dense, pruned, batches, quantize_rival, thread_counts):
@@ -148,6 +153,7 @@ def distilbert(thread_counts):
     dense = Classifier().eval()
     pruned = copy.deepcopy(dense)
     zs.prune(pruned, "2:4")
+    dense.model.set_attn_implementation("eager")  # It exports to fewer nodes.
     batches = [torch.randint(30_000, (8, 128))]
     return compare("DistilBERT, 8 x 128 tokens, 2:4", dense, pruned, batches, dynamic_int8, thread_counts)
 

@@ -17,20 +17,36 @@ INLINE vec exponential(vec x) {
   return series * (vec)((((ivec)shifted + 127) & 0xff) << 23);
 }
 
-// The normal distribution function, from formula 7.1.26 of Abramowitz and Stegun. It is within 1e-7.
-INLINE vec normal_share_below(vec x) {
-  vec distance = (vec)((ivec)x & INT32_MAX) * 0.707106781f;
-  vec t = 1.0f / (1.0f + 0.3275911f * distance);
-  vec series = (((t * 1.061405429f - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
-  vec tail = 0.5f * t * series * exponential(-0.5f * x * x);
-  return choose(x < 0.0f, tail, 1.0f - tail);
+// gelu(x) = max(x, 0) - d * tail(d), where d = |x| and tail(d) is the normal distribution's share above d.
+// The logarithm of the tail, and a power of two, are minimax polynomials. The result is within 2e-7.
+// Each is a long chain, so `count` vectors advance together.
+enum { GELUS = REGISTERS / 4 };
+INLINE void gelu(vec* x, const int count) {
+  static const float logarithm[] = {2.90413477e-5f, -7.32312784e-4f, 7.95375015e-3f, -5.32050534e-2f,
+                                    -0.458934866f,  -1.15114493f,    -0.999999098f};
+  static const float power[] = {1.32764874e-3f, 9.6755467e-3f, 5.55071328e-2f, 0.240221196f, 0.693146967f, 1.00000007f};
+  const float rounder = 0x1.8p23f;
+  vec distance[GELUS], rest[GELUS], tail[GELUS];
+#define EACH UNROLL for (int k = 0; k < count; k++)
+  EACH distance[k] = at_most(splat(6), (vec)((ivec)x[k] & INT32_MAX)), rest[k] = splat(logarithm[0]);
+  UNROLL for (int i = 1; i < 7; i++) EACH rest[k] = rest[k] * distance[k] + logarithm[i];
+  EACH {
+    const vec shifted = rest[k] + rounder;
+    rest[k] -= shifted - rounder, tail[k] = splat(power[0]);
+    distance[k] *= (vec)(((uvec)shifted + 127) << 23);
+  }
+  UNROLL for (int i = 1; i < 6; i++) EACH tail[k] = tail[k] * rest[k] + power[i];
+  EACH x[k] = at_least(splat(0), x[k]) - distance[k] * tail[k];
+#undef EACH
 }
 
-// One call for many vectors, since it spills every register and each vector is a long chain.
+// One call for many vectors, since it spills every register.
 OUT_OF_LINE void activate_smoothly(vec* values, int count, i64 activation) {
-  for (vec* x = values; x < values + count; x++) {
+  vec *x = values, *end = values + count;
+  for (; activation == GELU && x + GELUS <= end; x += GELUS) gelu(x, GELUS);
+  for (; x < end; x++) {
     if (activation == GELU) {
-      *x *= normal_share_below(*x);
+      gelu(x, 1);
     } else {
       vec gate = activation == SILU ? *x : 1.595769122f * (*x + 0.044715f * *x * *x * *x);
       *x /= 1.0f + exponential(-gate);

@@ -23,7 +23,6 @@ typedef Factor factors __attribute__((vector_size(VECTOR_BYTES)));
 typedef int8_t bytes __attribute__((vector_size(VECTOR_BYTES)));
 typedef int8_t lane_bytes __attribute__((vector_size(LANES)));
 typedef int8_t input_bytes __attribute__((vector_size(INPUTS)));
-typedef uint32_t uvec __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t loose_ivec __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
 typedef int32_t loose_int __attribute__((aligned(1), may_alias));
 

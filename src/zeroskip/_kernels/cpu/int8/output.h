@@ -113,7 +113,7 @@ typedef struct {
   Spread y, residual;
 } Lines;
 
-enum { AT_ONCE = 4 };
+enum { AT_ONCE = REGISTERS / 4 };
 
 // With `is_whole` it takes AT_ONCE lines at a time, and their lanes are adjacent in y and in the residual.
 INLINE void write_some(const Call* call, const Lines lines, i64 begin, i64 end, const bool along_channels,

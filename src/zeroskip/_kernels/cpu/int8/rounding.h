@@ -20,12 +20,13 @@ typedef struct {
 } Sweep;
 
 // One correction makes a product with the inverse as exact as a division, which is several times slower.
-INLINE vec quotient(vec x, vec divisor, vec inverse) {
+// It turns infinity into NaN, as a fitted scale does anyway.
+INLINE vec quotient(vec x, vec divisor, vec inverse, const bool keeps_infinity) {
 #ifdef HAS_AVX
   vec guess = x * inverse;
   IN_REGISTER(guess);
   vec corrected = guess + (x - guess * divisor) * inverse;
-  return choose(corrected == corrected, corrected, guess);  // Infinity has no remainder.
+  return keeps_infinity ? choose(corrected == corrected, corrected, guess) : corrected;
 #else
   return x / divisor;
 #endif
@@ -55,27 +56,29 @@ INLINE void settle_sample(const Sweep* sweep, i64 sample) {
 }
 
 // Of one line. Where it runs along the samples it raises `largest`, a vector at a time.
-INLINE void sweep_line(const Sweep* given, const i64 index[3], int32_t* largest, const bool measures, const bool writes) {
+INLINE void sweep_lanes(const Sweep* given, const i64 index[3], int32_t* largest, const bool measures, const bool writes,
+                        const bool is_token) {
   const Sweep sweep = *given;
   const Rounding* plan = sweep.plan;
-  const i64 length = plan->sizes[2], x_step = plan->x[2], y_step = plan->y[2];
+  const i64 length = plan->sizes[2], x_step = is_token ? 1 : plan->x[2], y_step = is_token ? 1 : plan->y[2];
   const i64 sample = index[plan->sample_axis], channel = index[plan->channel_axis];
-  const bool along_samples = plan->sample_axis == 2, along_channels = plan->channel_axis == 2;
+  const bool along_samples = !is_token && plan->sample_axis == 2, along_channels = is_token || plan->channel_axis == 2;
   const float* x = sweep.x + index[0] * plan->x[0] + index[1] * plan->x[1];
   int8_t* y = sweep.y + index[0] * plan->y[0] + index[1] * plan->y[1];
   vec scale = splat(sweep.scales[channel]), inverse = splat(sweep.inverses[channel]);
   vec sample_scale = splat(measures ? 1 : sweep.sample_scales[sample]);
   vec sample_inverse = splat(measures ? 1 : sweep.sample_inverses[sample]);
-  const i64 count = smaller(LANES, length);
+  const i64 count = is_token ? LANES : smaller(LANES, length);
   const Spread x_spread = evenly(count, 0, x_step), y_spread = evenly(count, 0, y_step);
   ivec most = {0};
   for (i64 next = 0; next < length; next += LANES) {
     const i64 i = smaller(next, length - count);  // The last vector may overlap the one before.
+    if (measures) __builtin_prefetch(x + i + 512, 0, 2);
     if (along_channels) scale = load(sweep.scales + i), inverse = load(sweep.inverses + i);
-    vec value = quotient(gather_lanes(x, false, i * x_step, x_spread), scale, inverse);
+    vec value = quotient(gather_lanes(x, false, i * x_step, x_spread), scale, inverse, measures && writes);
     if (!measures) {
       if (along_samples) sample_scale = load(sweep.sample_scales + i), sample_inverse = load(sweep.sample_inverses + i);
-      value = quotient(value, sample_scale, sample_inverse);
+      value = quotient(value, sample_scale, sample_inverse, false);
     } else if (along_samples) {
       store_integers(largest + i, larger_integers(load_integers(largest + i), (ivec)value & INT32_MAX));
     } else {
@@ -84,6 +87,15 @@ INLINE void sweep_line(const Sweep* given, const i64 index[3], int32_t* largest,
     if (writes) scatter_lanes(y, true, i * y_step, y_spread, value);
   }
   if (measures && !along_samples) store_integers(largest, larger_integers(load_integers(largest), most));
+}
+
+// Most lines are a token or a pixel whose channels are adjacent, and those get a loop without branches.
+INLINE void sweep_line(const Sweep* sweep, const i64 index[3], int32_t* largest, const bool measures, const bool writes) {
+  const Rounding* plan = sweep->plan;
+  if (plan->channel_axis == 2 && plan->sizes[2] >= LANES && plan->x[2] == 1 && plan->y[2] == 1)
+    sweep_lanes(sweep, index, largest, measures, writes, true);
+  else
+    sweep_lanes(sweep, index, largest, measures, writes, false);
 }
 
 // The samples' scales are fitted while each is in the cache, if each is one line.
