@@ -1,11 +1,13 @@
 // The 2:4 or dense product on Hopper (wgmma). Each block works through many tiles of ROWS x WIDTH sums.
 //
-//   producer   fills a ring of stages, each with one step of values, codes and x. It runs ahead into the
+//   producers  fill a ring of stages, each with one step of values, codes and x. They run ahead into the
 //              next tile.
-//   consumers  TEAMS warpgroups, each with a STACK of 64 x WIDTH sums.
+//   consumers  TEAMS warpgroups, each with a STACK of 64 x WIDTH sums. They share a tile, or with ALTERNATES
+//              take every other one, so that one's epilogue hides behind the other's product.
 //
-//   full[s]    producer -> consumers: stage s has landed
-//   empty[s]   consumer warps of both blocks of a pair -> producer: stage s has been read
+//   full[s]    producers -> consumers: stage s has landed
+//   empty[s]   consumer warps of both blocks of a pair -> producers: stage s has been read
+//   turn[t]    the other team -> team t: it has started its tile's last step
 //
 // At twice the dense rate, the product is bound by the bytes that reach and leave shared memory. So
 // a PAIR of blocks can share each load of the weights, and x comes in three ways (INPUT):
@@ -27,7 +29,7 @@
 
 // More sums than this need the producer's registers, which only a whole warpgroup can give up.
 constexpr bool MOVES_REGISTERS = STACK * WIDTH > 256;
-constexpr int PRODUCER_THREADS = MOVES_REGISTERS || INPUT == GATHERED ? 128 : 32;
+constexpr int PRODUCER_THREADS = MOVES_REGISTERS || INPUT == GATHERED ? 128 : 64;
 constexpr int PRODUCER_REGISTERS = INPUT == GATHERED ? 56 : STACK * WIDTH > 400 ? 24 : 40;
 
 INLINE void release(Shared shared, u32 stage) {
@@ -35,54 +37,67 @@ INLINE void release(Shared shared, u32 stage) {
   if (lane < PAIR) PAIR > 1 ? barrier_arrive_in(lane, shared.empty(stage)) : barrier_arrive(shared.empty(stage));
 }
 
+template <int COUNT>
+INLINE void skip(Ring<COUNT>& ring, u32 stages) {
+  stages += ring.stage;
+  ring.stage = stages % COUNT, ring.parity ^= stages / COUNT % 2;
+}
+
 INLINE void consume(const Arguments& a, Shared shared) {
-  const int team = warp_index() / 4, warp = warp_index() % 4, first_row = team * STACK * 64;
+  const int team = warp_index() / 4, warp = warp_index() % 4, first_row = first_row_of(team), steps = a.weight.steps;
   Output output = {a, shared, team, warp};
   if (output.leads()) prefetch_map(a.y_map);
-  Tile tile = tile_of(a, first_unit());
+  Tile tile = tile_of(a, first_unit_of(team));
   await_previous_kernel();
   output.start();
 
   Ring<STAGES> ring;
   Ring<X_STAGES> x_ring;
-  u32 slide = 0;
+  u32 slide = 0, turn_parity = team ^ 1;
   Sum sums[STACK][WIDTH / 2];
-  for (u32 unit = first_unit(); unit < a.units; tile = tile_of(a, unit += unit_stride())) {
+  for (u32 unit = first_unit_of(team); unit < a.units; tile = tile_of(a, unit += team_stride())) {
     const auto loaded = output.begin(tile);
+    if (keeps_weights(a)) barrier_wait_or_fault(shared.weights_landed(), 0);
+    if (ALTERNATES) {
+      if (unit != first_unit()) skip(ring, steps), skip(x_ring, steps / 3);
+      barrier_wait_or_fault(shared.turn(team), turn_parity);
+      turn_parity ^= 1;
+    }
 
-    auto start_step = [&](Registers& registers, int add) {
-      barrier_wait_or_fault(shared.full(ring.stage), ring.parity);
-      registers.load(shared, ring.stage, first_row + warp * 16);
-      const u64 values = matrix_of_rows<STEP_VALUES>(shared.values(ring.stage) + first_row * STEP_VALUES);
-      const u32 x = shared.x(INPUT == SLIDING ? x_ring.stage : ring.stage) + slide * STEP_BYTES;
+    auto start_step = [&](Registers& registers, int step) {
+      const u32 stage = ring.stage, weights = keeps_weights(a) ? step : stage;
+      barrier_wait_or_fault(shared.full(stage), ring.parity);
+      registers.load(shared, weights, first_row + warp * 16);
+      const u64 values = matrix_of_rows<STEP_VALUES>(shared.values(weights) + first_row * STEP_VALUES);
+      const u32 x = shared.x(INPUT == SLIDING ? x_ring.stage : stage) + slide * STEP_BYTES;
       products_begin();
-      multiply_step(sums, values, INPUT == GATHERED ? swizzled_matrix(x, 8192) : matrix_of_rows<X_ROW_BYTES>(x), registers, add);
+      multiply_step(sums, values, INPUT == GATHERED ? swizzled_matrix(x, 8192) : matrix_of_rows<X_ROW_BYTES>(x), registers, step);
       products_commit();
       if (INPUT == SLIDING && ++slide == 3) slide = 0, x_ring.advance();
-      const u32 stage = ring.stage;
-      ring.advance(used_stages(a));
+      ring.advance();
       return stage;
     };
-#if STACK * WIDTH < 384 || !SPARSE  // With registers to spare, a step starts before the one before it ends.
+#if STACK * WIDTH < 384 || !SPARSE || ALTERNATES  // With registers to spare, a step starts before the one before it ends.
     Registers even, odd;
     u32 previous = start_step(even, 0);
 #pragma unroll 1
-    for (int step = 1; step < a.weight.steps; step += 2) {
-      u32 stage = start_step(odd, 1);
+    for (int step = 1; step < steps; step += 2) {
+      u32 stage = start_step(odd, step);
       products_await<1>();
       release(shared, previous);
       previous = stage;
-      if (step + 1 == a.weight.steps) break;
-      stage = start_step(even, 1);
+      if (step + 1 == steps) break;
+      stage = start_step(even, step + 1);
       products_await<1>();
       release(shared, previous);
       previous = stage;
     }
+    if (ALTERNATES && threadIdx.x % 32 == 0) barrier_arrive(shared.turn(team ^ 1));
     products_await<0>();
     release(shared, previous);
 #else
 #pragma unroll 1
-    for (int step = 0; step < a.weight.steps; step++) {
+    for (int step = 0; step < steps; step++) {
       Registers registers;
       const u32 stage = start_step(registers, step);
       products_await<0>();
@@ -104,10 +119,12 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + PRODUCER_THREADS, BLO
   extern __shared__ __align__(1024) char memory[];
   const Shared shared = {__shfl_sync(ALL_LANES, shared_address(memory), 0)};
   if (threadIdx.x < STAGES) {
-    barrier_init(shared.full(threadIdx.x), INPUT == GATHERED ? 129 : 1);
-    barrier_init(shared.empty(threadIdx.x), 4 * TEAMS * PAIR);
+    barrier_init(shared.full(threadIdx.x), INPUT == GATHERED ? 129 : keeps_weights(a) ? 1 : 2);
+    barrier_init(shared.empty(threadIdx.x), 4 * TILE_TEAMS * PAIR);
   }
   if (threadIdx.x < TEAMS * SLOTS) barrier_init(shared.residual_landed(threadIdx.x), 1);
+  if (ALTERNATES && threadIdx.x < 2) barrier_init(shared.turn(threadIdx.x), 4);
+  if (HAS_SCALES && threadIdx.x == 0) barrier_init(shared.weights_landed(), 1);
   if (threadIdx.x < 32) publish_to_tma();
   PAIR > 1 ? cluster_sync() : __syncthreads();
 
@@ -121,7 +138,9 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + PRODUCER_THREADS, BLO
     if (INPUT == GATHERED)
       produce_by_gathering(a, shared);
     else if (warp_index() == 4 * TEAMS && is_elected())
-      produce_by_tma(a, shared);
+      produce_x(a, shared);
+    else if (warp_index() == 4 * TEAMS + 1 && is_elected())
+      produce_weights(a, shared);
     if (PAIR > 1) cluster_sync();
   }
 }

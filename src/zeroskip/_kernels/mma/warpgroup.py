@@ -59,21 +59,23 @@ class Warpgroup(KernelConfig):
     """Blocks that share each load of the weights."""
     sparse: bool = True
     step_bytes: int = STEP_BYTES
+    alternates: bool = False
+    """Whether two teams take every other tile. Only for a weight in eight bits."""
 
-    constants = ("TEAMS", "STACK", "WIDTH", "PAIR", "BLOCKS", "SPARSE", "STEP_BYTES")
+    constants = ("TEAMS", "STACK", "WIDTH", "PAIR", "BLOCKS", "SPARSE", "STEP_BYTES", "ALTERNATES")
 
     @property
     def teams(self) -> int:
-        return 1 if self.rows == 64 else 2
+        return 1 if self.rows == 64 and not self.alternates else 2
 
     @property
     def threads(self) -> int:
         has_producer_warpgroup = self.input == "gathered" or self.stack * self.width > 256
-        return 128 * self.teams + (128 if has_producer_warpgroup else 32)
+        return 128 * self.teams + (128 if has_producer_warpgroup else 64)
 
     @property
     def stack(self) -> int:
-        return self.rows // self.teams // 64
+        return self.rows // (1 if self.alternates else self.teams) // 64
 
     def steps(self, problem: Problem, weight: StoredWeight) -> int:
         return step_count(problem, weight) if self.input == "gathered" else self._steps_by_tap(problem)
@@ -97,7 +99,7 @@ class Warpgroup(KernelConfig):
 
     def _memory(self, problem: Problem, panel_width: int, slots: int) -> Memory:
         slot = 64 * round_up(panel_width, 16) * _slot_element_bytes(problem) + 8
-        output = self.teams * (slots * slot + 4 * self.width * has_sample_scales(problem))
+        output = self.teams * (slots * slot + 4 * self.width * has_sample_scales(problem)) + 24
         weights = self.rows * weight_bytes_in_step(problem, self.sparse, self.step_bytes) + 16
 
         def nbytes(stages: int) -> int:
@@ -215,22 +217,18 @@ class Warpgroup(KernelConfig):
         row_units, _ = self.units(problem, weight)
         return math.ceil(row_units / math.ceil(weight.nbytes / (0.4 * problem.target.l2_bytes)))
 
-    def keeping_stages(self, problem: Problem, weight: StoredWeight) -> int:
-        """The stages with which a block loads its weights only once, or 0 if it cannot."""
+    def keeps_weights(self, problem: Problem, weight: StoredWeight) -> bool:
+        """Whether a block loads them only once. All blocks reading a small weight again would jam its lines in L2."""
         (row_units, position_units), blocks = self.units(problem, weight), self._block_count(problem, weight)
         keeps_rows = self._band(problem, weight) == row_units and blocks % row_units == 0
-        if not has_scales(problem) or self.pair > 1 or not keeps_rows or blocks == row_units * position_units:
-            return 0
-        stages = self.memory(problem).stages
-        whole = stages - stages % self.steps(problem, weight)
-        return whole if whole >= min(stages, 3) else 0
+        fits = has_scales(problem) and self.steps(problem, weight) <= self.memory(problem).stages
+        return fits and keeps_rows and self.pair == 1 and blocks < row_units * position_units
 
     def _tiling(self, problem: Problem, weight: StoredWeight) -> tuple[int | bytes, ...]:
         """The end of `Arguments` in warpgroup_plan.cuh."""
         (row_units, position_units), band = self.units(problem, weight), self._band(problem, weight)
         tile = (tile_rows(problem, weight, self.rows), self.tile_positions(problem))
-        keeping = self.keeping_stages(problem, weight)
-        loads = (_x_is_matrix(problem), keeping or self.memory(problem).stages, keeping > 0)
+        loads = (_x_is_matrix(problem), self.keeps_weights(problem, weight))
         divisors = divisor_bytes(band * position_units, band, row_units % band or 1, problem.x.shape[3] + 1)
         return *tile, *loads, row_units * position_units, row_units // band, divisors
 

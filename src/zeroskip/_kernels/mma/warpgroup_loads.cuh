@@ -2,74 +2,76 @@
 #pragma once
 #include "warpgroup_plan.cuh"
 
-// The blocks of a pair take turns to load the weights. Rows of eight bits come interleaved: of each 16, the even ones first.
-INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, int row, u32 column, int turn, u32 x_bytes) {
-  const u32 full = shared.full(stage), value = SPARSE ? column / 2 : column;
-  barrier_expect(full, VALUE_BYTES + CODE_BYTES + x_bytes);
-  if ((turn ^ blockIdx.x) % PAIR) return;
+// Rows of eight bits come interleaved: of each 16, the even ones first.
+INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, u32 barrier, int row, u32 column) {
+  const u32 value = SPARSE ? column / 2 : column;
   if (HAS_SCALES)
-    load_box<PAIR == 2>(shared.values(stage), a.values_map, full, value, 0, 0, (u32)row / 16);
+    load_box<PAIR == 2>(shared.values(stage), a.values_map, barrier, value, 0, 0, (u32)row / 16);
   else
-    load_box<PAIR == 2>(shared.values(stage), a.values_map, full, value, row);
-  if (SPARSE) load_box<PAIR == 2>(shared.codes(stage), a.codes_map, full, row, column / 64);
+    load_box<PAIR == 2>(shared.values(stage), a.values_map, barrier, value, row);
+  if (SPARSE) load_box<PAIR == 2>(shared.codes(stage), a.codes_map, barrier, row, column / 64);
 }
 
 // Goes through a tile's steps. A sliding input takes the taps of a filter row one after another.
 struct Cursor {
-  int r = 0, s = 0, chunk = 0;
+  int r = 0, s = 0, channel = 0;
 
   // A tap's last step may run on into the next tap's weights. It meets zeros there.
   __device__ int column(const Layer& layer) const {
-    return (r * layer.filter_width + s) * layer.group_channels + chunk * STEP_COLUMNS;
+    return (r * layer.filter_width + s) * layer.group_channels + channel;
   }
   __device__ bool loads_x() const { return INPUT != SLIDING || s == 0; }
   __device__ u32 x_bytes() const { return loads_x() ? (INPUT == SLIDING ? WIDTH + 2 : WIDTH) * STEP_BYTES : 0; }
-  __device__ void advance(const Layer& layer, int chunks) {
+  __device__ void advance(const Layer& layer) {
     if (INPUT == SLIDING) {
-      if (++s == 3 && (s = 0, ++chunk == chunks)) chunk = 0, r++;
+      if (++s == 3 && (s = 0, (channel += STEP_COLUMNS) >= layer.group_channels)) channel = 0, r++;
     } else {
-      if (++chunk == chunks && (chunk = 0, ++s == layer.filter_width)) s = 0, r++;
+      if ((channel += STEP_COLUMNS) >= layer.group_channels && (channel = 0, ++s == layer.filter_width)) s = 0, r++;
     }
   }
 };
 
-// One thread feeds the block.
-INLINE void produce_by_tma(const Arguments& a, Shared shared) {
-  const Layer& layer = a.layer;
-  const int steps = a.weight.steps, chunks = (layer.group_channels + STEP_COLUMNS - 1) / STEP_COLUMNS;
-  prefetch_map(a.x_map);
-  Tile tile = tile_of(a, first_unit());
-
-  // The first weights need not wait for the previous kernel.
-  int early = min(steps, (int)used_stages(a));
-  Cursor ahead;
+// One thread loads the weights, which need not wait for the previous kernel. The blocks of a pair take turns.
+INLINE void produce_weights(const Arguments& a, Shared shared) {
+  if (keeps_weights(a)) barrier_expect(shared.weights_landed(), a.weight.steps * (VALUE_BYTES + CODE_BYTES));
+  Ring<STAGES> ring;
+  for (u32 unit = first_unit(); unit < a.units; unit += unit_stride()) {
+    const int row = tile_of(a, unit).row;
+    Cursor cursor;
 #pragma unroll 1
-  for (int i = 0; i < early; i++, ahead.advance(layer, chunks))
-    load_weights(a, shared, i, tile.row, ahead.column(layer), i, ahead.x_bytes());
+    for (int i = 0; i < a.weight.steps; i++, cursor.advance(a.layer), ring.advance()) {
+      const u32 barrier = keeps_weights(a) ? shared.weights_landed() : shared.full(ring.stage);
+      if (!keeps_weights(a)) {
+        barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
+        barrier_expect(barrier, VALUE_BYTES + CODE_BYTES);
+      }
+      if ((i ^ blockIdx.x) % PAIR == 0) load_weights(a, shared, ring.stage, barrier, row, cursor.column(a.layer));
+    }
+    if (keeps_weights(a)) return;
+  }
+}
 
+// Another loads x, since starting a load takes a thread as long as a small product does.
+INLINE void produce_x(const Arguments& a, Shared shared) {
+  const Layer& layer = a.layer;
+  prefetch_map(a.x_map);
   Ring<STAGES> ring;
   Ring<X_STAGES> x_ring;
-  u32 has_lapped = 0;
-  for (u32 unit = first_unit(); unit < a.units; tile = tile_of(a, unit += unit_stride()), early = 0) {
+  for (u32 unit = first_unit(); unit < a.units; unit += unit_stride()) {
+    const Tile tile = tile_of(a, unit);
     const int first_channel = first_channel_of(a.weight, layer, tile.row);
     const Position out = position_of(layer, tile.start);
     const int column = out.column * layer.stride_columns - layer.padding_columns;
     const int row = out.row * layer.stride_rows - layer.padding_rows;
-    if (early) await_previous_kernel();
+    if (unit == first_unit()) await_previous_kernel();
     Cursor cursor;
 #pragma unroll 1
-    for (int i = 0; i < steps; i++, cursor.advance(layer, chunks), ring.advance(used_stages(a))) {
-      if (i >= early) {
-        barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
-        has_lapped |= ring.parity;
-        if (HAS_SCALES && a.keeps_weights && has_lapped)
-          barrier_expect(shared.full(ring.stage), cursor.x_bytes());
-        else
-          load_weights(a, shared, ring.stage, tile.row, cursor.column(layer), i, cursor.x_bytes());
-      }
+    for (int i = 0; i < a.weight.steps; i++, cursor.advance(layer), ring.advance()) {
+      barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
+      barrier_expect(shared.full(ring.stage), cursor.x_bytes());
       if (!cursor.loads_x()) continue;
       const u32 x = shared.x(INPUT == SLIDING ? x_ring.stage : ring.stage), full = shared.full(ring.stage);
-      const int channel = first_channel + STEP_COLUMNS * cursor.chunk;
+      const int channel = first_channel + cursor.channel;
       x_ring.advance();
 #pragma unroll
       for (int box = 0; box < X_BOXES; box++) {
@@ -120,7 +122,10 @@ INLINE void produce_by_gathering(const Arguments& a, Shared shared) {
                                   : column_at(a.weight, next_columns, looked_up);
       }
       barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
-      if (warp == 0 && is_elected()) load_weights(a, shared, ring.stage, tile.row, 64 * step, step, 0);
+      if (warp == 0 && is_elected()) {
+        barrier_expect(shared.full(ring.stage), VALUE_BYTES + CODE_BYTES);
+        load_weights(a, shared, ring.stage, shared.full(ring.stage), tile.row, 64 * step);
+      }
       auto gather = [&](auto bytes_of) {
 #pragma unroll
         for (int i = 0; i < 16; i += AT_ONCE) {

@@ -13,15 +13,14 @@ struct Arguments {
   Layer layer;
   int tile_rows, tile_positions;  // of a tile's ROWS x WIDTH sums, those that are results
   int x_is_matrix;
-  // Where a block keeps to its rows and a lap of the stages is whole tiles, the weights are loaded only once.
-  int used_stages, keeps_weights;
+  int keeps_weights;  // loads them once, a step in each stage, since all of a block's tiles have the same rows
   // A unit is a tile, or the two tiles of a pair. A band is the rows whose weights stay in L2 as x passes.
   u32 units, whole_bands;
   Divisor by_band_units, by_band_height, by_last_band_height;
   Divisor by_line;  // the image's width plus one
 };
 
-constexpr int ROWS = 64 * TEAMS * STACK;
+constexpr int TILE_TEAMS = ALTERNATES ? 1 : TEAMS, ROWS = 64 * TILE_TEAMS * STACK;
 
 // A sliding input serves three steps. It is free again by the time that the stage of its next load is.
 constexpr int X_STAGES = INPUT == SLIDING ? (STAGES + 4) / 3 : STAGES;
@@ -46,9 +45,11 @@ struct Shared {
   __device__ u32 full(u32 stage) const { return samples(TEAMS) + 8 * stage; }
   __device__ u32 empty(u32 stage) const { return full(STAGES) + 8 * stage; }
   __device__ u32 residual_landed(u32 slot) const { return empty(STAGES) + 8 * slot; }
+  __device__ u32 turn(u32 team) const { return residual_landed(TEAMS * SLOTS) + 8 * team; }
+  __device__ u32 weights_landed() const { return turn(2); }
 };
 
-INLINE u32 used_stages(const Arguments& a) { return HAS_SCALES ? a.used_stages : STAGES; }
+INLINE bool keeps_weights(const Arguments& a) { return HAS_SCALES && PAIR == 1 && a.keeps_weights; }
 
 struct Tile {
   int row, start;
@@ -56,6 +57,11 @@ struct Tile {
 
 INLINE u32 first_unit() { return blockIdx.x / PAIR; }
 INLINE u32 unit_stride() { return gridDim.x / PAIR; }
+
+// A team's share of its block's work.
+INLINE u32 first_unit_of(int team) { return first_unit() + (ALTERNATES ? team * unit_stride() : 0); }
+INLINE u32 team_stride() { return TEAMS / TILE_TEAMS * unit_stride(); }
+INLINE int first_row_of(int team) { return ALTERNATES ? 0 : team * STACK * 64; }
 
 // A pair's second tile may lie outside the layer. It then loads zeros and stores nothing.
 INLINE Tile tile_of(const Arguments& a, u32 unit) {

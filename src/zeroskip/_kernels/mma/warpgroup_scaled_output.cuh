@@ -74,12 +74,12 @@ struct Output {
   __device__ u32 landed(u32 slot) const { return shared.residual_landed(team * SLOTS + slot); }
 
   __device__ Tile corner_of(Tile tile, int round) const {
-    return {tile.row + (team * STACK + round / PARTS) * 64, tile.start + round % PARTS * PANEL_WIDTH};
+    return {tile.row + first_row_of(team) + round / PARTS * 64, tile.start + round % PARTS * PANEL_WIDTH};
   }
 
-  // Rounds count on into the block's later tiles.
+  // Rounds count on into the team's later tiles.
   __device__ void request_residual(u32 unit, int round, u32 slot) const {
-    unit += round / ROUNDS * unit_stride();
+    unit += round / ROUNDS * team_stride();
     if (unit >= a.units) return;
     const Tile corner = corner_of(tile_of(a, unit), round % ROUNDS);
     barrier_expect(landed(slot), (INPUT == SLIDING ? a.tile_positions : PANEL_WIDTH) * 64 * ResidualPatch::SIZE);
@@ -91,7 +91,7 @@ struct Output {
   __device__ void start() const {
     if (!HAS_RESIDUAL || !leads()) return;
 #pragma unroll
-    for (int round = 0; round < RESIDUALS_AHEAD; round++) request_residual(first_unit(), round, round);
+    for (int round = 0; round < RESIDUALS_AHEAD; round++) request_residual(first_unit_of(team), round, round);
   }
 
   // Which of a panel's positions a sum is. What falls in the gap after a line goes to a row that is not stored.
@@ -112,7 +112,7 @@ struct Output {
                      "l"(a.operands.sample_scale + sample)
                      : "memory");
     }
-    const int row = tile.row + (team * STACK + threadIdx.x / 16 % STACK) * 64 + warp * 16 + threadIdx.x % 16;
+    const int row = tile.row + first_row_of(team) + threadIdx.x / 16 % STACK * 64 + warp * 16 + threadIdx.x % 16;
     return {a.operands, a.layer.bias_is_float != 0, min(row, a.weight.rows - 1)};
   }
 

@@ -34,8 +34,8 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
 template <int COUNT>
 struct Ring {
   u32 stage = 0, parity = 0;
-  __device__ void advance(u32 count = COUNT) {
-    if (++stage == count) stage = 0, parity ^= 1;
+  __device__ void advance() {
+    if (++stage == COUNT) stage = 0, parity ^= 1;
   }
 };
 
