@@ -9,12 +9,15 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from eight_bit_cases import Types, check_eight_bits
 from layer_cases import Case, check_family
 from model_cases import TinyResNet, assert_same, images, layers_of, tiny_resnet
 
 import zeroskip as zs
-from zeroskip._kernels.cpu import library
+from zeroskip._kernels.cpu import int8, library
 from zeroskip._kernels.problem import Convolution, Pool
+from zeroskip._kernels.rounding import prepare_rounding
+from zeroskip._ops.rounding import rounding_plan
 from zeroskip._runtime import cache, native
 
 ARM_COMPILER, ARM_EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
@@ -65,9 +68,12 @@ def check_cases():
 
 @pytest.fixture(autouse=True)
 def _nothing_loaded():
-    library._load.cache_clear()
+    caches = library._load, int8.library._load, prepare_rounding, rounding_plan
+    for each in caches:
+        each.cache_clear()
     yield
-    library._load.cache_clear()
+    for each in caches:
+        each.cache_clear()
     native.instruction_set.cache_clear()
 
 
@@ -111,6 +117,15 @@ def test_without_a_compiler_a_model_runs_dense_and_explains_why(monkeypatch):
     assert any("no C compiler" in layer.reason for layer in layers_of(fast).values())
 
 
+@pytest.mark.usefixtures("_empty_cache")
+def test_without_a_compiler_int8_is_still_exact(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    x, weight = torch.randint(-127, 128, (5, 40)).float(), torch.randint(-127, 128, (30, 40)).float()
+    x[:, 0], weight[:, 0], weight[:, 1::2] = 127, -127, 0  # Every scale is then 1.
+    with pytest.warns(UserWarning, match="runs dense on this CPU"):
+        assert torch.equal(zs.linear(x, zs.pack(weight, precision="int8")), F.linear(x, weight))
+
+
 @needs("cc")
 @pytest.mark.usefixtures("_empty_cache")
 def test_a_library_is_compiled_again_only_if_it_changes_or_is_damaged(monkeypatch, tmp_path):
@@ -152,6 +167,9 @@ def test_a_file_moves_between_devices(tmp_path, saved_on, loaded_on):
 def test_clang(monkeypatch):
     monkeypatch.setenv("CC", "clang -Wall -Werror")
     check_cases()
+    for case in CASES:
+        types = Types("int8", torch.float32, rounds_output=True)
+        check_eight_bits("cpu", case, torch.rand(case.weight) < 0.1, None, types, "cpu")
 
 
 @needs(ARM_COMPILER, ARM_EMULATOR)

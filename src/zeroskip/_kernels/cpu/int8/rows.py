@@ -43,7 +43,7 @@ class Rows:
         if not weight.is_sparse and groups == problem.convolution.groups:
             return dense
         skips = cls("picks")._steps(problem, weight, groups) < dense[0]._steps(problem, weight, groups)
-        return [cls("picks"), *dense] if skips else dense
+        return [cls("picks"), *([] if weight.saves_memory else dense)] if skips else dense
 
     def cycles(self, problem: Problem, weight: StoredWeight) -> float:
         target, positions = integer_set(), problem.unpooled_shape[0] * math.prod(problem.unpooled_shape[2:])
