@@ -30,6 +30,7 @@ def tiny_cnn(tmp_path):
     return f"local-dir:{tmp_path / 'cnn'}"
 
 
+@pytest.mark.usefixtures("untraced")
 def test_finetune_cnn(run, tiny_cnn):
     pytest.importorskip("sklearn")
     output = run("finetune_cnn.py", "--model", tiny_cnn, "--epochs", 3)
