@@ -18,7 +18,7 @@ from zeroskip._report import Report, format_bytes
 _PRUNE_LESS = "\n- Prune to fewer zeros: with a lower --sparsity or --speedup, or more layers in --exclude."
 _ROUND_LESS = "\n- Round less: with more --samples, more layers in --exclude, or --precision int8-weights."
 _FINETUNE = """
-- With training data, fine-tune it, and pass its state dict as --weights with no --pattern:
+- With training data, fine-tune it, zs.save it, and pass that as --weights with no --pattern or --precision:
     model = zs.to_dense(zs.load(FILE, build_model)).float()
     zs.finetune(model, batches, {})"""
 _ROUNDING = (
