@@ -122,6 +122,11 @@ def test_rounding_nothing_warns():
     assert caught[0].filename == __file__
 
 
+def test_int8_without_calibration_warns_for_a_language_model():
+    with pytest.warns(UserWarning, match="Pass `calibration`"):
+        zs.quantize(nn.Sequential(nn.Embedding(8, 12), mlp()), "int8")
+
+
 def test_bad_input_is_named_and_changes_nothing():
     model, x = mlp(), torch.randn(16, 12)
     before = state(model)

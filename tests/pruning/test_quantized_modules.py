@@ -199,6 +199,15 @@ def test_finetune_trains_through_the_rounding(precision, autocast, device):
     torch.testing.assert_close(model[2](hidden), wanted.float())
 
 
+def test_the_zeros_that_rounding_leaves_in_a_dense_layer_are_not_held():
+    model, x = nn.Linear(256, 16), torch.randn(8, 256)
+    nn.init.normal_(model.weight)
+    zs.quantize(model, "int8", calibration=[x])
+    assert (model.weight == 0).sum() > 20
+    zs.finetune(model, [(x, torch.arange(8))])
+    assert model.weight.all()
+
+
 def exported(model, x, path, dynamo):
     """The graph, after checking what ONNX Runtime makes of it on another batch size."""
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")

@@ -33,6 +33,14 @@ def quantization_of(layer: Layer) -> Quantization | None:
         return holding(attached.quantization(layer.module, weight.device), weight)
 
 
+def values_in(module: nn.Module, attribute: str, tensor: Tensor) -> Tensor | None:
+    """A quantized layer's eight-bit values, if its whole weight were `tensor`. It may itself be sharded."""
+    if (attached := _attached(module).get(attribute)) is None:
+        return None
+    weight = tensor.t() if attached.is_transposed else tensor
+    return holding(attached.quantization(module, tensor.device), weight).values_of(weight)
+
+
 def is_quantized(model: nn.Module) -> bool:
     """Whether any layer that is not packed is."""
     return any(map(_attached, model.modules()))

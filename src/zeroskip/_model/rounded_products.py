@@ -29,7 +29,7 @@ def holding(quantization: Quantization, weight: Tensor) -> Quantization:
 def straight_through(scaled: Tensor, dtype: torch.dtype) -> Tensor:
     """`on_grid`, with the gradient of a clamp."""
     rounded = on_grid(scaled.detach(), dtype)
-    if not scaled.requires_grad:
+    if not (scaled.requires_grad or torch.jit.is_tracing()):  # A trace serves either grad mode.
         return rounded
     inside = scaled.clamp(-_SATURATES[dtype], _SATURATES[dtype])
     return rounded + (inside - inside.detach())

@@ -16,6 +16,8 @@ from zeroskip._pruning.samples import real_rows
 
 _SAMPLE_VALUES = 2**19
 _LEAST_ROWS = 256
+_FEWEST_TOKENS = 16
+"""With fewer to judge on, a Linear's range is not fixed."""
 _STRENGTHS = (0.0, 0.35, 0.5, 0.65, 0.8, 1.0)
 """How far a channel's scale follows its range, as an exponent."""
 _REACHES = {torch.int8: (0.35, 0.5, 0.7, 1.0, 1.4), FP8: (4.0,)}
@@ -81,7 +83,7 @@ def choose_rounding(
     error, best = torch.stack(statics).min(0)
     if dynamics:
         least, place = torch.stack(dynamics).min(0)
-        if error > max(_STATIC_COST * float(least), _NEGLIGIBLE):
+        if error > max(_STATIC_COST * float(least), _NEGLIGIBLE) or len(seen.rows) < _FEWEST_TOKENS:
             return InputRounding(judge.shape(seen.ranges, _STRENGTHS[int(place)]), is_static=False)
     place, reach = divmod(int(best), len(_REACHES[dtype]))  # type: ignore[assignment]
     fitted = _fitted(judge.shape(seen.ranges, _STRENGTHS[place]), seen.ranges, dtype)

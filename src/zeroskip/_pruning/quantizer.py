@@ -14,7 +14,7 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import Forward, evaluating, model_device
 from zeroskip._model.compare import Comparison, Tally
 from zeroskip._model.copies import copy_model, without_device_map, without_live_masks
-from zeroskip._model.layers import Layer, find_layers, tied_weights
+from zeroskip._model.layers import Layer, find_layers, leading_embedding, tied_weights
 from zeroskip._model.quantized import attach, detach, is_quantized, quantization_of, round_in_parents
 from zeroskip._model.rounding import Precision, Quantization
 from zeroskip._model.shortcuts import Shortcut, attach_shortcuts, detach_shortcuts, shortcuts_of
@@ -30,6 +30,10 @@ from zeroskip._pruning.targets import Names, Selection, select_rounded_layers
 from zeroskip._pruning.threads import stopping_helpers
 
 _NOTHING_ROUNDED = "No layer was quantized: the report gives each one's reason. `include` overrides some."
+_OUTLIERS = (
+    "Without calibration, int8 can cost a language model a tenth of its perplexity, as a few channels of its "
+    "inputs dwarf the rest. Pass `calibration`, or use 'fp8' or 'int8-weights'."
+)
 _NOT_MEASURED = (
     "Accuracy was not measured. Pass `calibration`: it evens out a transformer's outlier channels, and lets "
     "a CNN stay in eight bits between its layers."
@@ -79,6 +83,8 @@ def quantize(
         report.notes.append("The calibration data was too long to hold, so only its beginning was used.")
     if not selection.chosen:
         warnings.warn(_NOTHING_ROUNDED, stacklevel=4)
+    elif data is None and precision == "int8" and leading_embedding(twin) is not None:
+        warnings.warn(_OUTLIERS, stacklevel=4)
     apply_changes(rounder.changes.values, twin, model)
     _install(model, quantizations, shortcuts)
     return report

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from zeroskip._model.layers import layer_kind
+from zeroskip._model.quantized import values_in
 from zeroskip._model.tensors import live_masks
 from zeroskip._runtime.shards import Shard, Slot
 
@@ -34,6 +35,9 @@ def pruned_zeros(weight: Tensor, slots: list[Slot], started_blank: bool) -> Tens
     count = int(telling.sum())
     if count <= _ACCIDENTS * telling.numel() + 1:
         return None
+    values = values_in(*slots[0], weight)
+    if values is not None and values.dtype == torch.int8 and count <= int((values.abs() == 1).sum()):
+        return None  # Its zeros are no more than rounding to int8 leaves.
     if count < _PLAINLY_PRUNED * telling.numel():
         # Rounding gives zero about as often as it gives the value next to zero. Pruning leaves a gap.
         sizes = weight.abs().masked_fill_(zeros, torch.inf)
