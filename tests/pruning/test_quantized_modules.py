@@ -72,6 +72,11 @@ class Transposing(nn.Linear):
         return x @ self.weight.to(x.dtype).T + self.bias
 
 
+class Splitting(nn.Linear):
+    def forward(self, x):
+        return torch.cat([F.linear(x, rows) for rows in self.weight.split([5, 3])], -1) + self.bias
+
+
 class Parent(nn.Module):
     def __init__(self, linear):
         super().__init__()
@@ -85,9 +90,10 @@ class Parent(nn.Module):
 
 
 def test_any_way_to_multiply_by_the_weight_rounds():
-    plain, x, transposing = nn.Linear(16, 8), torch.randn(5, 16), Transposing(16, 8)
-    transposing.load_state_dict(plain.state_dict())
-    others = [Conv1D(plain), transposing, Parent(copy.deepcopy(plain))]
+    plain, x, others = nn.Linear(16, 8), torch.randn(5, 16), [Transposing(16, 8), Splitting(16, 8)]
+    for model in others:
+        model.load_state_dict(plain.state_dict())
+    others += [Conv1D(plain), Parent(copy.deepcopy(plain))]
     for model in (plain, *others):
         zs.quantize(model, "fp8")
     for model in others:

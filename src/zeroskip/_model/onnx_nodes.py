@@ -29,17 +29,14 @@ def exported_product(
     bias: Tensor | None,
     quantization: Quantization,
     product: Callable[..., Tensor],
-    rows: slice,
 ) -> Tensor:
     """The input is scaled apart from its rounding, since runtimes fuse only nodes with one scale."""
     dtype, spatial = dtype_of(quantization.precision), weight.ndim - 2
     if isinstance(quantization, Exported) and quantization.values is not None:
-        with outside_tracing():
-            source, scales = quantization.values[rows].clone(), quantization.scales[rows].clone()
+        source = quantization.values
     else:
-        source = (weight.float() * per_weight(quantization.input_scales, weight.shape))[rows]
-        scales = quantization.scales[rows]
-    matrix = _dequantized(source, scales, 0, dtype)
+        source = weight.float() * per_weight(quantization.input_scales, weight.shape)
+    matrix = _dequantized(source, quantization.scales, 0, dtype)
     if quantization.precision == "int8-weights":
         # Right after DequantizeLinear, ONNX Runtime would take a kernel that rounds the input too.
         matrix = matrix / per_weight(quantization.input_scales, weight.shape)

@@ -53,24 +53,23 @@ def rounded_product(
     bias: Tensor | None,
     quantization: Quantization,
     product: Product = F.linear,
-    rows: slice = slice(None),
 ) -> Tensor:
-    """`product` in eight bits, for these `rows` of a weight that is [out, in, *taps]."""
+    """`product` in eight bits, with a weight that is [out, in, *taps]."""
     kind, dtype, spatial = x.device.type, dtype_of(quantization.precision), weight.ndim - 2
     is_mixed = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
     if not is_mixed and x.dtype != weight.dtype:
-        return product(x, weight[rows], bias)  # For PyTorch's own error.
+        return product(x, weight, bias)  # For PyTorch's own error.
     quantization = quantization if isinstance(quantization, Exported) else holding(quantization, weight)
     if is_exporting():
-        return exported_product(x, weight, bias, quantization, product, rows)
+        return exported_product(x, weight, bias, quantization, product)
     steps = quantization.steps(weight.shape)
     values = straight_through(weight.float() / steps, dtype)
     if quantization.precision == "int8-weights":
-        return product(x, (values * steps).to(weight.dtype)[rows], bias)
+        return product(x, (values * steps).to(weight.dtype), bias)
     x = x.to(torch.get_autocast_dtype(kind)) if is_mixed else x
     q, sample_scales = input_on_grid(x, quantization.input_scales, dtype, quantization.is_static, spatial)
     # Values of eight bits are exact in TF32 too, and their sums overflow float16.
     with torch.autocast(kind if is_mixed else "cpu", enabled=False):
-        sums = product(q, values[rows], None)
-    y = sums * quantization.scales[rows].view(-1, *[1] * spatial) * sample_scales
+        sums = product(q, values, None)
+    y = sums * quantization.scales.view(-1, *[1] * spatial) * sample_scales
     return (y if bias is None else y + bias.float().view(-1, *[1] * spatial)).to(x.dtype)

@@ -1,6 +1,7 @@
 """Rounds wherever a module's own code multiplies by a quantized weight, as a packed weight would."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from zeroskip._model.onnx_nodes import Exported
 from zeroskip._model.rounded_products import rounded_product
 from zeroskip._model.rounding import Quantization
+from zeroskip._runtime.exporting import outside_tracing
 
 
 class Use(NamedTuple):
@@ -40,6 +43,8 @@ class RoundingMode(TorchFunctionMode):
                 self.uses.append(Use(result, use.quantization, use.is_transposed))
             elif result.ndim == 2 and _swaps(*args[1:]):
                 self.uses.append(Use(result, use.quantization, not use.is_transposed))
+        elif func in _SPLITS and args:
+            self.note_pieces(args[0], result)
         return result
 
     def find(self, tensor: Any, is_transposed: bool | None = None) -> Use | None:
@@ -48,13 +53,25 @@ class RoundingMode(TorchFunctionMode):
                 return use
         return None
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, third: int | None = None) -> Tensor:
-        """With the whole weight, or with q, k or v of a joint projection."""
-        if (use := self.find(weight, is_transposed=False)) is None:  # It may be packed, and then not sliced.
-            return F.linear(x, weight if third is None else weight.chunk(3)[third], bias)
-        width = len(weight) // 3
-        rows = slice(None) if third is None else slice(third * width, (third + 1) * width)
-        return rounded_product(x, weight, bias, use.quantization, rows=rows)
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if (use := self.find(weight, is_transposed=False)) is None:
+            return F.linear(x, weight, bias)
+        return rounded_product(x, weight, bias, use.quantization)
+
+    def note_pieces(self, weight: Tensor, pieces: Sequence[Tensor]) -> None:
+        """Attention takes q, k and v apart so."""
+        start, use = 0, self.find(weight, is_transposed=False)
+        if use is not None and weight.ndim == 2 and all(x.shape[1] == weight.shape[1] for x in pieces):
+            for piece in pieces:
+                rows = slice(start, start := start + int(piece.shape[0]))
+                self.uses.append(Use(piece, _of_rows(use.quantization, rows), False))
+
+
+def _of_rows(whole: Quantization, rows: slice) -> Quantization:
+    if not isinstance(whole, Exported) or whole.values is None:
+        return Quantization(whole.precision, whole.scales[rows], whole.input_scales, whole.is_static)
+    with outside_tracing():
+        return replace(whole, scales=whole.scales[rows].clone(), values=whole.values[rows].clone())
 
 
 def _swaps(*axes: Any) -> bool:
@@ -94,11 +111,10 @@ def _attention(mode: RoundingMode, attend: Any, *args: Any, **options: Any) -> A
     separate = [options.get(f"{name}_proj_weight") for name in "qkv"]
     if all(mode.find(each) is None for each in (joint, out_weight, *separate)):
         return None
-    inputs = []
-    for place, x in enumerate((query, key, value)):
-        own = None if bias is None else bias.chunk(3)[place]
-        weight = separate[place] if options.get("use_separate_proj_weight") else None
-        inputs.append(mode.linear(x, joint, own, place) if weight is None else mode.linear(x, weight, own))
+    weights: Any = separate if options.get("use_separate_proj_weight") else joint.chunk(3)
+    mode.note_pieces(joint, weights)
+    biases = [None] * 3 if bias is None else bias.chunk(3)
+    inputs = [mode.linear(*each) for each in zip((query, key, value), weights, biases, strict=True)]
     identity = torch.eye(width, dtype=inputs[0].dtype, device=query.device)
     options = {**options, "use_separate_proj_weight": True, **{f"{x}_proj_weight": identity for x in "qkv"}}
     y, attention = attend(*inputs, width, heads, None, None, *middle, identity, None, *args[13:], **options)
@@ -115,6 +131,7 @@ _PRODUCTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm), _matmul),
 }
 _CASTS = (Tensor.to, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.detach)
+_SPLITS = (torch.chunk, Tensor.chunk, torch.split, Tensor.split)
 _TRANSPOSES = (
     *(torch.t, Tensor.t, torch.transpose, Tensor.transpose),
     *(Tensor.T.__get__, Tensor.mT.__get__),  # type: ignore[attr-defined]

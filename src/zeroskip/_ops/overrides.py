@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zeroskip._errors import ZeroskipError
 from zeroskip._formats.tensor import HANDLERS, PackedWeight
 from zeroskip._kernels.problem import NO_EPILOGUE, NO_SCALES, Epilogue
 from zeroskip._ops.dispatch import Plan, plan_for
@@ -126,6 +127,10 @@ def _runs_packed(x: Any, weight: Any, bias: Any, *, is_transposed: bool, axes: i
     if isinstance(x, PackedWeight) or not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
         return False
     if is_traced(x) and torch.onnx.is_in_onnx_export():  # ONNX has no such op, and gets those that unpack.
+        if weight.precision is not None:
+            raise ZeroskipError(
+                "ONNX cannot hold a packed weight in eight bits. Export zeroskip.to_dense(model)."
+            )
         return False
     return bias is None or bias.shape == (
         (len(range(*weight.rows)),) if weight.rows else weight.stored.shape[:1]
