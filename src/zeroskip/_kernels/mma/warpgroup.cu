@@ -129,7 +129,8 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + PRODUCER_THREADS, BLO
   PAIR > 1 ? cluster_sync() : __syncthreads();
 
   // A block of a pair stays until the other has no more use for its barriers.
-  if (warp_index() < 4 * TEAMS) {
+  const int warp = warp_index();
+  if (warp < 4 * TEAMS) {
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(252 - PRODUCER_REGISTERS / 2));
     consume(a, shared);
     if (PAIR > 1) cluster_sync();
@@ -137,10 +138,8 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + PRODUCER_THREADS, BLO
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     if (INPUT == GATHERED)
       produce_by_gathering(a, shared);
-    else if (warp_index() == 4 * TEAMS && is_elected())
-      produce_x(a, shared);
-    else if (warp_index() == 4 * TEAMS + 1 && is_elected())
-      produce_weights(a, shared);
+    else if (warp < 4 * TEAMS + 2 && is_elected())
+      warp == 4 * TEAMS ? produce_x(a, shared) : produce_weights(a, shared);
     if (PAIR > 1) cluster_sync();
   }
 }
