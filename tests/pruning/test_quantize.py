@@ -44,7 +44,7 @@ class Downsampling(nn.Module):
         self.downsample = nn.Sequential(nn.Conv2d(16, 32, 1, 2, bias=False), nn.BatchNorm2d(32))
 
     def forward(self, x):
-        return (self.conv2(self.conv1(x).relu()) + self.downsample(x)).relu()
+        return (self.conv2(self.conv1(x).relu()) + self.downsample(x.contiguous())).relu()
 
 
 def resnet():
@@ -153,7 +153,7 @@ def test_bad_input_is_named_and_changes_nothing():
 
 def test_a_second_call_rounds_anew_and_pruning_must_come_first():
     model = rounded_copy(resnet(), "int8", [images(8)])
-    zs.quantize(model, "fp8", exclude="1")
+    zs.quantize(model, "fp8", calibration=[images(4)], exclude=iter(["1"]))
     precisions = [own and own.precision for own in quantizations(model).values()]
     assert precisions == [None, "int8", "int8", "fp8", "fp8", "fp8", None]
     assert [each.path for each in shortcuts_of(model)] == ["1"]

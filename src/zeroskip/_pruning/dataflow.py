@@ -73,6 +73,12 @@ class Node:
         self.is_routed: bool = picks or inherits
         """Whether its rows were picked by the data, as the tokens of an expert are."""
 
+    @property
+    def original(self) -> "Node":
+        """The node that it is a copy or a cast of, or else itself."""
+        source = self.inputs[0] if self.name in _COPIES and self.inputs else None
+        return self if source is None else source.original
+
 
 @dataclass
 class ModuleCall:

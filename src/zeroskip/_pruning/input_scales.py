@@ -106,11 +106,10 @@ class _Judge:
     """Estimates the squared error of the layers' outputs over their squared size, with errors independent."""
 
     def __init__(self, rows: Tensor, weights: Sequence[Tensor], dtype: torch.dtype, is_map: bool) -> None:
-        self.rows, self.dtype, self.is_map = rows, dtype, is_map
+        self.rows, self.dtype, self.is_map, self.has_weights = rows, dtype, is_map, bool(weights)
         weights = [each / each.norm().clamp(min=1e-20) for each in weights] or [
             torch.ones_like(rows[:1, :, None])
         ]
-        self.has_weights = weights[0].shape[0] > 1
         self.sizes = torch.cat([each.abs().amax(2) for each in weights])
         self.kept = torch.cat([(each != 0).sum(2).float() for each in weights])
         self.gains = sum(each.square().sum((0, 2)) for each in weights)

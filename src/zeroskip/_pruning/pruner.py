@@ -30,7 +30,7 @@ from zeroskip._pruning.sensitivity import survey
 from zeroskip._pruning.sequential import SequentialPruner, prune_by_magnitude
 from zeroskip._pruning.stage import Stage
 from zeroskip._pruning.summary import PrunedLayer, PruneReport, judge
-from zeroskip._pruning.targets import Names, Selection, select_layers, unwrap
+from zeroskip._pruning.targets import Names, Selection, reusable, select_layers, unwrap
 from zeroskip._pruning.threads import stopping_helpers
 
 Measure = Callable[[nn.Module, Any], Timings]
@@ -53,6 +53,7 @@ def prune(
 ) -> PruneReport:
     """The work behind `zeroskip.prune`, which explains the arguments. `measure` times kernels for "auto"."""
     model, sparsity = unwrap(model), request.sparsity
+    exclude, include = reusable(exclude), reusable(include)
     if is_quantized(model):
         raise ZeroskipError(f"{type(model).__name__} is quantized. Prune first, and then quantize.")
     with torch.inference_mode(False):

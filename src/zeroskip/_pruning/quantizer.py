@@ -26,7 +26,7 @@ from zeroskip._pruning.quantize_report import QuantizedLayer, QuantizeReport
 from zeroskip._pruning.sequential_rounding import SequentialRounder
 from zeroskip._pruning.stage import Stage
 from zeroskip._pruning.stepping import output_of
-from zeroskip._pruning.targets import Names, Selection, select_rounded_layers
+from zeroskip._pruning.targets import Names, Selection, reusable, select_rounded_layers
 from zeroskip._pruning.threads import stopping_helpers
 
 _NOTHING_ROUNDED = "No layer was quantized: the report gives each one's reason. `include` overrides some."
@@ -50,6 +50,7 @@ def quantize(
     forward: Forward | None,
 ) -> QuantizeReport:
     """The work behind `zeroskip.quantize`, which explains the arguments."""
+    exclude, include = reusable(exclude), reusable(include)
     with torch.inference_mode(False):
         twin = _in_floating_point(without_live_masks(without_device_map(model)))
         # Bad names and weights fail before any data is read.
@@ -132,14 +133,17 @@ def _judge(
     tally = Tally(stage.model)
     try:
         rounded = copy_model(stage.model, share_tensors=True, values=rounder.changes.values)
-        _install(rounded, quantizations, shortcuts)
-        stages = stage, Stage(rounded, stage.forward, stage.device)
-        for batch in track(batches, "Judging"):
-            with tally.pairing.watching():
-                outputs = [output_of(each, batch, {}) for each in stages]
-            tally.add(batch, *outputs)
     except ZeroskipError:
         return None
+    _install(rounded, quantizations, shortcuts)
+    stages = stage, Stage(rounded, stage.forward, stage.device)
+    for batch in track(batches, "Judging"):
+        with tally.pairing.watching():
+            outputs = [output_of(each, batch, {}) for each in stages]
+        try:
+            tally.add(batch, *outputs)
+        except ZeroskipError:
+            return None
     if not tally.outputs:
         return None
     comparison = tally.result()

@@ -76,7 +76,7 @@ class SequentialRounder:
         Nor is it for a conv with several calls, whose maps may differ in size by any factor.
         """
         calls = [call for each in group for call in flow.calls.get(each, ())]
-        tail, is_one = flow.tail(layer), len({call.reads for call in calls}) == 1
+        tail, is_one = flow.tail(layer), len({call.reads.original for call in calls}) == 1
         is_seen = is_one or (len(group) == 1 and tail.calls == len(calls) and not layer.is_conv)
         if self.precision == "int8-weights" or not is_seen:
             return self._as_they_come(layer)

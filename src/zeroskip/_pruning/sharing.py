@@ -22,7 +22,7 @@ def readers(flow: Dataflow, layers: Collection[Layer]) -> dict[Layer, list[Layer
     first: dict[object, Layer] = {}
     for layer in layers:
         axis = layer.is_conv, layer.weight.shape[1] * layer.groups
-        for key in (layer.name, *((call.reads, axis) for call in flow.calls.get(layer, ()))):
+        for key in (layer.name, *((call.reads.original, axis) for call in flow.calls.get(layer, ()))):
             if (other := groups[first.setdefault(key, layer)]) is not groups[layer]:
                 other += groups[layer]
                 groups |= dict.fromkeys(other, other)

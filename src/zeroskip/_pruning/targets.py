@@ -63,6 +63,11 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrap(inner)
 
 
+def reusable(names: Names) -> Names:
+    """Layers are selected more than once, and a generator would be used up."""
+    return list(names) if isinstance(names, Iterator) else names
+
+
 def select_layers(
     model: nn.Module, sparsity: Sparsity, exclude: Names, include: Names, call_order: Sequence[str] = ()
 ) -> Selection:
@@ -78,7 +83,6 @@ def select_rounded_layers(
 ) -> Selection:
     """The same for `quantize`. A model with nothing else to round has its stem and its head rounded."""
     layers = _some_layers(model, "quantize")
-    exclude, include = (list(x) if isinstance(x, Iterator) else x for x in (exclude, include))
     barred = {x.name: "no eight-bit kernel runs this kind of layer" for x in layers if not x.has_kernels}
     barred |= {x.name: "its weight is computed on every call" for x in layers if not x.is_plain}
     barred |= {x.name: _STANDARDISES for x in layers if _standardises(x)}
