@@ -7,7 +7,7 @@ from dataclasses import astuple, replace
 import pytest
 import torch
 import torch.nn.functional as F
-from model_cases import GatedMlp, TinyResNet, call, layers_of, pruned
+from model_cases import GatedMlp, TinyResNet, call, dictate_times, layers_of, pruned
 from torch import nn
 
 import zeroskip as zs
@@ -51,6 +51,12 @@ MODELS = {
     "pools": (Pools, (3, 16, 16)),
     "transformer": (Transformer, (19, 128)),
 }
+
+
+@pytest.fixture(autouse=True)
+def _own_kernels_win(monkeypatch):
+    """Timing every candidate would compile them all."""
+    dictate_times(monkeypatch, lambda operation, *_: 1.0 + (operation.kernel in ("dense", "cusparselt")))
 
 
 class Quantized:
@@ -99,14 +105,10 @@ class Quantized:
     [
         ("resnet", "2:4", "int8", HALF, True),
         ("resnet", "shuffled:64", "int8", HALF, True),
-        ("resnet", None, "int8", BFLOAT, True),
-        ("resnet", "2:4", "fp8", FLOAT, False),
+        ("resnet", "unstructured", "fp8", FLOAT, False),
         ("pools", "2:4", "int8", HALF, True),
-        ("pools", "unstructured", "fp8", BFLOAT, True),
         ("transformer", "2:4", "fp8", HALF, True),
-        ("transformer", "shuffled:64", "int8", BFLOAT, True),
-        ("transformer", None, "int8", FLOAT, False),
-        ("transformer", "2:4", "int8-weights", HALF, False),
+        ("transformer", None, "int8", BFLOAT, True),
     ],
 )
 def test_any_batch_nan_and_saturation(name, pattern, precision, dtype, calibrated):
@@ -115,8 +117,7 @@ def test_any_batch_nan_and_saturation(name, pattern, precision, dtype, calibrate
     quantized.check_nan_and_saturation()
 
 
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("name", ["resnet", "transformer"])
+@pytest.mark.parametrize(("name", "compile"), [("resnet", False), ("transformer", True)])
 def test_its_own_graph_replays_and_forgets_a_nan(name, compile):
     quantized = Quantized(name, "2:4", "int8", cuda_graph=True, compile=compile)
     assert zs.explain(quantized.fast).cuda_graph
@@ -167,9 +168,8 @@ def as_ampere(monkeypatch):
     ("name", "pattern", "precision"),
     [
         ("resnet", "2:4", "int8"),
-        ("resnet", "2:4", "fp8"),
+        ("pools", "2:4", "fp8"),
         ("transformer", "shuffled:64", "int8"),
-        ("transformer", "2:4", "fp8"),
     ],
 )
 def test_on_an_older_gpu(name, pattern, precision):

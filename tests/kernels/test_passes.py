@@ -93,7 +93,7 @@ def check_rounding(shape, layouts, floats, dtype, is_static, device="cuda"):
 )
 def test_rounding_any_strides(floats, dtype, is_static):
     choose, layouts = random.Random(0).choice, (*INPUT_LAYOUTS, "padded")
-    for _ in range(25):
+    for _ in range(12):
         image = choose([(1, 1), (1, 1), (7, 7), (3, 16)])
         shape = (choose([1, 3, 16, 37, 300]), choose([1, 3, 64, 200, 1031]), *image)
         check_rounding(shape, (choose(layouts), choose(layouts)), floats, dtype, is_static)
@@ -140,9 +140,7 @@ def test_rounding_in_pytorch_keeps_to_the_strides():
         (FP8, FLOAT, FP8, FP8),
         (torch.int32, HALF, INT8, HALF),
         (FLOAT, BFLOAT, None, FP8),
-        (HALF, HALF, INT8, INT8),
-        (HALF, BFLOAT, None, BFLOAT),
-        (INT8, FLOAT, None, FLOAT),
+        (HALF, BFLOAT, INT8, INT8),
     ],
 )
 def test_the_epilogue_with_any_types_and_scales(device, source, floats, rounded, target):

@@ -150,7 +150,8 @@ INLINE float scale_for(u32 largest) {
 INLINE void scan(const Arguments& a, Patch& patch, u32 (&largest)[MOST_SAMPLES]) {
   for (int i = threadIdx.x; i < a.tile[SAMPLE]; i += blockDim.x) largest[i] = 0;
   patch.move_to(patch.part);
-  if (patch.corner[CHANNEL] < a.sizes[CHANNEL] && patch.first_sample == 0)
+  // Only for the first token. Every thread of an image would ask for the same few lines.
+  if (patch.corner[SAMPLE] == 0 && patch.corner[CHANNEL] < a.sizes[CHANNEL] && a.sizes[2] * a.sizes[3] == 1)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(a.input_scales + patch.corner[CHANNEL]));
   __syncthreads();
   await_previous_kernel();

@@ -95,12 +95,31 @@ def with_positions_merged(problem: Problem) -> Problem:
     return replace(problem, x=x, y=y) if x and y else problem
 
 
-def tiling_for(problem: Problem, warps: int = 8, rows: int = 4) -> Tiling:
-    shape, gpu = problem.x.shape, problem.target
+def tiling_for(problem: Problem) -> Tiling:
+    """From timings on an H100, where a cluster costs about a microsecond and so pays only for few tokens."""
+    gpu, is_tokens = problem.target, problem.x.shape[2:] == (1, 1)
+    tiling = _tiling(problem, _MOST_WARPS if is_tokens else 4)
+    groups, *counts = tiling.counts(problem)
+    if math.prod(counts) == 1:
+        return replace(tiling, cluster=1)
+    if not is_tokens:
+        return tiling
+    most = min(_LARGEST_CLUSTER, max(1, gpu.multiprocessors // groups)) if gpu.is_hopper else 1
+    warps = math.ceil(tiling.run_warps * tiling.row_warps * math.prod(counts) / most)
+    tiling = _tiling(problem, min(warps, _MOST_WARPS))
+    tiles = math.prod(tiling.counts(problem)[1:])
+    return replace(tiling, cluster=2 ** (min(most, tiles).bit_length() - 1))
+
+
+def _tiling(problem: Problem, warps: int) -> Tiling:
+    """With blocks of at most so many warps."""
+    shape, rows = problem.x.shape, 4
     run_axis, y_axis = _fastest_axes(problem.x)[0], _fastest_axes(problem.y)[0]
     transposes = run_axis != y_axis
     row_axis = y_axis if transposes else _fastest_axes(problem.x)[1]
-    if run_axis != _SAMPLE and math.prod(shape) <= gpu.multiprocessors * 2048:  # Only latency counts.
+    if (
+        run_axis != _SAMPLE and math.prod(shape) <= problem.target.multiprocessors * 2048
+    ):  # Only latency counts.
         rows = 1
     rows = _RUN if transposes else min(rows, _power_of_two(shape[row_axis]))
     runs, patches = math.ceil(shape[run_axis] / _RUN), math.ceil(shape[row_axis] / rows)
@@ -113,15 +132,7 @@ def tiling_for(problem: Problem, warps: int = 8, rows: int = 4) -> Tiling:
     row_warps = _evenly(math.ceil(patches * lanes / 32), warps // run_warps)
     if row_axis == _SAMPLE:
         row_warps = min(row_warps, max(1, 4 // run_warps), _MOST_SAMPLES * lanes // (32 * rows))
-    tiling = Tiling(run_axis, row_axis, transposes, rows, lanes, run_warps, row_warps)
-
-    tiles = math.prod(tiling.counts(problem)[1:])
-    if tiles > 1 and warps < _MOST_WARPS and shape[2:] == (1, 1):
-        return tiling_for(problem, _MOST_WARPS, rows)
-    cluster = min(_LARGEST_CLUSTER if gpu.is_hopper else 1, 2 ** (tiles.bit_length() - 1))
-    if shape[2:] == (1, 1) or tiles <= 2 * cluster:
-        return replace(tiling, cluster=cluster)
-    return tiling
+    return Tiling(run_axis, row_axis, transposes, rows, lanes, run_warps, row_warps)
 
 
 def _fastest_axes(place: Strided) -> list[int]:
