@@ -92,3 +92,14 @@ def test_layers_that_read_one_tensor_share_its_rounding(precision, roundings, mo
     assert {layer.precision for layer in zs.explain(fast).layers} == {precision}
     assert "computed in floating point" in layers_of(fast)["up"].reason
     assert_alike(fast, model, x)
+
+
+def test_inspect_times_it_in_its_own_precision(monkeypatch):
+    model, x = pruned(Branches(), "2:4", None), torch.randn(4, 32)
+    zs.quantize(model, "int8", include=["*"])
+    dictate_times(
+        monkeypatch, lambda _, __, weight, ___: 1.0 if weight.rounds_input else 4.0, lambda n: [12.0] * n
+    )
+    report = zs.inspect(model, (x, x), patterns=["2:4"])
+    assert [round(each.speedup) for each in report.estimates] == [4, 1]
+    assert "2:4 int8" in str(report)

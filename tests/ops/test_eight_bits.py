@@ -74,6 +74,8 @@ def test_integers_are_exact(device):
         F.conv2d(maps.double() / 4, filters.double(), groups=2),
     )
     assert zs.conv2d(maps, packed, groups=2, input_scale=0.25).double().equal(exact)
+    halves = torch.tensor([0.25, 0.5], device=device)
+    assert zs.conv2d(maps, packed, groups=2, input_scale=halves)[1].double().equal(2 * exact[1])
     assert zs.conv2d(maps / 4, packed, groups=2, input_scale=0.25).double().equal(exact)
     y = zs.conv2d(maps, packed, groups=2, input_scale=0.25, output_scale=64, out_dtype=torch.int8)
     assert y.double().equal((exact / 64).round().clamp(-128, 127))

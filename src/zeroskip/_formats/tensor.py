@@ -181,7 +181,8 @@ class PackedWeight(Tensor):
         return self.like(reshape_to=None, is_transposed=False, strides=None)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"PackedWeight({self.pattern}, shape={tuple(self.shape)}, {self.dtype}, {self.device})"
+        kind = " ".join(filter(None, (self.pattern, self.precision)))
+        return f"PackedWeight({kind}, shape={tuple(self.shape)}, {self.dtype}, {self.device})"
 
     def __dir__(self) -> list[str]:
         """torch.export follows only those inner tensors whose names the model's first packed weight lists."""

@@ -15,18 +15,15 @@ from zeroskip._graph.installation import install
 from zeroskip._graph.observation import feeding, observe_calls, observe_graphs, run_example
 from zeroskip._graph.planning import GroupPlan, Planner, Settings, groups_to_plan
 from zeroskip._graph.program import Mode, gains_by_compiling
-from zeroskip._graph.record import RECORD, Record, make_plain, plain_twin
+from zeroskip._graph.record import RECORD, Record, make_plain, plain_twin, unrounded_twin
 from zeroskip._graph.siblings import plan_stacks
 from zeroskip._graph.weights import check_loaded, layer_weights
 from zeroskip._io.request import Request, describe_example
 from zeroskip._model.agreement import relative_error, repeatable
 from zeroskip._model.batches import Arguments, copied, example_arguments, model_device, model_dtype
 from zeroskip._model.copies import Model, copy_model
-from zeroskip._model.layers import find_layers
 from zeroskip._model.offload import offloaded_tensors
-from zeroskip._model.quantized import detach
 from zeroskip._model.rounding import FP8
-from zeroskip._model.shortcuts import detach_shortcuts
 from zeroskip._ops.tuning import expire_disturbed
 from zeroskip._runtime.timer import race
 
@@ -82,13 +79,6 @@ def _checked_sizes(tune_for: Any) -> list[int | Arguments]:
     return [size if isinstance(size, int) else example_arguments(size) for size in sizes]
 
 
-def _unrounded(model: nn.Module) -> nn.Module:
-    """A twin whose layers do not round, unless they are packed. The maps between them still do."""
-    for layer in find_layers(twin := copy_model(model, share_weights=True)):
-        detach(layer)
-    return twin
-
-
 class _Search:
     """Only copies of `source` are run, so a model that keeps state starts from where it was."""
 
@@ -133,7 +123,7 @@ class _Search:
 
     def _plan(self, example: Arguments, sizes: Sequence[Any], may_unpack: bool) -> None:
         # The ops that round would hide the layers.
-        source = _unrounded(self._source) if self._is_quantized else self._source
+        source = unrounded_twin(self._source, keeps_maps=True) if self._is_quantized else self._source
         calls, self._expected = observe_calls(source, feeding(example))
         if self._is_quantized:
             self._expected = run_example(copy_model(self._source, share_weights=True), feeding(example))
@@ -244,7 +234,7 @@ class _Search:
         if not dense:
             self._install(model, way)
         else:
-            detach_shortcuts(model := _unrounded(model))
+            model = unrounded_twin(model)
             if way is not None:
                 CapturedForward(model, capture)
 

@@ -19,6 +19,7 @@ from zeroskip._graph.installation import install
 from zeroskip._graph.observation import Feed, observe_calls, observe_graphs
 from zeroskip._graph.planning import GroupPlan, Planner, Settings, groups_to_plan
 from zeroskip._graph.program import Mode
+from zeroskip._graph.record import unrounded_twin
 from zeroskip._graph.steps import Step
 from zeroskip._graph.timing import Timing, Trial
 from zeroskip._graph.weights import LayerWeight, layer_weights
@@ -41,12 +42,12 @@ class Estimator:
     """`model` must be plain and in eval mode. It is never run or changed."""
 
     def __init__(self, model: nn.Module, feed: Feed) -> None:
-        self._model, self._feed = copy_model(model, share_weights=True).requires_grad_(False), feed
+        self.weights = layer_weights(copy_model(model, share_weights=True).requires_grad_(False))
+        self._model, self._feed = unrounded_twin(model).requires_grad_(False), feed
         self._calls, _ = observe_calls(model := self._model, feed)
         self._capture = Capture((), Mode(), replays_any_shape=model_device(model).type == "cuda")
         graphs = observe_graphs(model, feed, self._capture)
-        self.weights = layer_weights(model)
-        self._groups = groups_to_plan(graphs, self._calls, self.weights)
+        self._groups = groups_to_plan(graphs, self._calls, layer_weights(model))
         self._stand_in = lru_cache(maxsize=32)(_stand_in)
         self._dense_weights = self.imagined(_DENSE, 0.0, ())
         self._dense_plan = self.plan(self._dense_weights)
@@ -205,7 +206,7 @@ class Estimator:
 
     def _imagine(self, name: str, pattern: Pattern, sparsity: float) -> LayerWeight:
         real = self.weights[name]
-        imagined, weight = LayerWeight(real.layer, real.obstacle), real.layer.weight
+        imagined, weight = real.in_floating_point(), real.layer.weight
         like = weight.shape, weight.dtype, weight.device, real.layer.groups
         imagined.sparse = None if pattern == _DENSE else self._stand_in(*like, pattern, sparsity)
         return imagined

@@ -16,7 +16,7 @@ from zeroskip._graph.record import Decision, decision_of, record_of, state_of
 from zeroskip._graph.weights import sparsity_of
 from zeroskip._html import Bar
 from zeroskip._kernels import DENSE
-from zeroskip._kernels.problem import ACTIVATIONS
+from zeroskip._kernels.problem import ACTIVATIONS, IN_FLOATING_POINT
 from zeroskip._model.layers import Layer, find_layers
 from zeroskip._model.quantized import quantization_of
 from zeroskip._model.rounding import LARGEST
@@ -170,13 +170,9 @@ def _running_kernel(weight: PackedWeight | None, made: Decision) -> tuple[str, s
     if was_cast and operation.float_dtype:
         operation = operation._replace(float_dtype=weight.dtype)
     operation = operation if _fuses(weight, operation.activation) else operation._replace(activation=None)
-    _, problem, family, config = resolve(operation, x, weight.stored, epilogue, weight.description)
-    if weight.precision is None or (problem.weight_dtype in LARGEST and not family.widens(config)):
-        return family.name, None
-    return (
-        family.name,
-        f"computed in floating point, since no faster {weight.precision} kernel serves it on this device",
-    )
+    call, problem, family, config = resolve(operation, x, weight.stored, epilogue, weight.description)
+    is_widened = weight.precision is not None and problem.weight_dtype not in LARGEST
+    return family.name, IN_FLOATING_POINT if is_widened else family.remark(problem, call.weight, config)
 
 
 def _fuses(weight: Tensor, activation: str | None) -> bool:

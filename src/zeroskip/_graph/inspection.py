@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ class InspectedLayer:
     """Of the whole dense model's time."""
     speedups: dict[str, float] = field(default_factory=dict)
     """By the label of each estimate."""
+    precision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,13 @@ def inspect(model: nn.Module, example: Any, patterns: Iterable[Any]) -> Inspecti
         estimates, times = (
             ([], {}) if estimator is None else _estimates(estimator, targets, notes, model_bytes)
         )
-        layers = [_layer(weight, notes.get(name, ""), estimator, times) for name, weight in weights.items()]
+        layers = [
+            replace(
+                _layer(weight, notes.get(name, ""), estimator, times),
+                precision=getattr(weight.quantization, "precision", None),
+            )
+            for name, weight in weights.items()
+        ]
     sizes = [torch.Size(layer.shape).numel() for layer in layers]
     sparsity = sum(layer.sparsity * size for layer, size in zip(layers, sizes, strict=True)) / max(
         1, sum(sizes)
@@ -132,7 +139,7 @@ def _estimates(
     estimator: Estimator, targets: Mapping[str, Target], left_dense: Mapping[str, str], model_bytes: int
 ) -> tuple[list[Estimate], dict[str, dict[str, float]]]:
     """With the layers' times under each."""
-    is_pruned = any(weight.sparse is not None for weight in estimator.weights.values())
+    is_pruned = any(weight.sparse or weight.quantization for weight in estimator.weights.values())
     cases: dict[str, Target | None] = {**({_AS_IT_IS: None} if is_pruned else {}), **targets}
     chosen = [name for name in estimator.weights if name not in left_dense]
     estimates, times = [], {}
@@ -157,6 +164,8 @@ def _estimates(
 
 
 def _packed_bytes(weight: LayerWeight) -> int:
+    if weight.quantization is not None and weight.sparse is None and not weight.obstacle:
+        return weight.for_timing("dense").nbytes
     return weight.layer.weight.nbytes if weight.sparse is None or weight.obstacle else weight.sparse.nbytes
 
 
@@ -181,8 +190,9 @@ def _row(layer: InspectedLayer, labels: list[str] | None) -> list[str]:
     if labels is not None:
         timed = [format_microseconds(layer.microseconds), "" if layer.share is None else f"{layer.share:.1%}"]
         timed += [f"{layer.speedups[label]:.2f}x" if layer.speedups else "" for label in labels]
+    kind = " ".join(filter(None, (layer.pattern, layer.precision)))
     shape = "x".join(map(str, layer.shape))
-    return [layer.name or "(the model)", shape, layer.pattern, f"{layer.sparsity:.0%}", *timed, layer.note]
+    return [layer.name or "(the model)", shape, kind, f"{layer.sparsity:.0%}", *timed, layer.note]
 
 
 def _estimate_row(estimate: Estimate) -> list[str]:

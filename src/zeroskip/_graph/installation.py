@@ -116,6 +116,8 @@ def _reason(weight: LayerWeight, plan: StepPlan, size: Measured, goal: str) -> s
     sparse = min((each for each in size.timings if each.form == "sparse"), key=lambda t: t[2], default=None)
     if sparse is None:
         return _no_kernel(weight, size)
+    if weight.quantization is not None:
+        return f"its zeros gain nothing over dense {weight.quantization.precision}"
     return f"no gain: {sparse.kernel} took {sparse.microseconds / chosen.microseconds:.2f}x as long"
 
 

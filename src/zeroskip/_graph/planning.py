@@ -285,7 +285,7 @@ class Planner:
                 self._held[key] = trial.held_bytes(timing) / packed.nbytes
             return self._held[key] * packed.nbytes
 
-        dense_bytes = packed.shape.numel() * packed.parts["values"].itemsize
+        dense_bytes = packed.shape.numel() * packed.dtype.itemsize
         for limit in (_OVER_PACKED * packed.nbytes, _SHARE_OF_DENSE * dense_bytes):
             for timing in sorted(timings, key=lambda each: each.microseconds):
                 if held_bytes(timing) <= limit + _SMALL_BYTES:

@@ -11,8 +11,9 @@ from zeroskip._graph.observation import no_fast_path
 from zeroskip._graph.specs import CallSpec
 from zeroskip._io.request import Request
 from zeroskip._model.copies import Model, copy_model
-from zeroskip._model.layers import Layer
-from zeroskip._model.quantized import is_quantized, round_in_parents
+from zeroskip._model.layers import Layer, find_layers
+from zeroskip._model.quantized import detach, is_quantized, round_in_parents
+from zeroskip._model.shortcuts import detach_shortcuts
 from zeroskip._model.tensors import resolve_masks
 
 RECORD = "_zeroskip_record"
@@ -78,6 +79,15 @@ def make_plain(model: nn.Module) -> None:
         if record := vars(module).pop(RECORD, None):
             for name, parameter in module.named_parameters():
                 parameter.requires_grad_(parameter.is_floating_point() and name not in record.frozen)
+
+
+def unrounded_twin(model: Model, *, keeps_maps: bool = False) -> Model:
+    """Its layers do not round, unless they are packed. With `keeps_maps` its shortcuts still do."""
+    for layer in find_layers(twin := copy_model(model, share_weights=True)):
+        detach(layer)
+    if not keeps_maps:
+        detach_shortcuts(twin)
+    return twin
 
 
 def plain_twin(model: Model) -> Model:

@@ -12,13 +12,16 @@ from torch import Tensor
 
 from zeroskip._formats import DenseWeight, Form, QuantizedWeight, StoredWeight
 from zeroskip._kernels.layout import Quad, Strided
-from zeroskip._model.rounding import LARGEST
+from zeroskip._model.rounding import FP8, LARGEST
 from zeroskip._runtime.gpu import Gpu, gpu_of
 
 Pair = tuple[int, int]
 
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 """Kernels know an activation by its place here."""
+
+
+IN_FLOATING_POINT = "computed in floating point, for lack of a faster eight-bit kernel on this device"
 
 
 class Convolution(NamedTuple):
@@ -244,6 +247,8 @@ class Family(ABC):
             return "its weight is in eight bits and its input is not"
         x, w, y = problem.dtype, problem.weight_dtype, problem.output_dtype
         if not self.takes_dtypes(x, w, y):
+            if w in LARGEST:
+                return f"it does not run {'fp8' if w == FP8 else 'int8' if x == w else 'int8-weights'}"
             return f"it does not mix an input in {x}, a weight in {w} and an output in {y}"
         return self.own_refusal(problem, weight)
 
@@ -266,9 +271,9 @@ class Family(ABC):
         """Whether a call that names no kernel should use it, before anything has been timed."""
         return True
 
-    def widens(self, config: Any) -> bool:
-        """Whether that configuration multiplies eight-bit operands in floating point."""
-        return False
+    def remark(self, problem: Problem, weight: StoredWeight, config: Any) -> str | None:
+        """For the user, where a configuration does not use the zeros or the precision that it is given."""
+        return None
 
     def least_microseconds(self, problem: Problem, weight: StoredWeight, input_zeros: float) -> float:
         """A lower bound on its time at this share of zeros in x. A faster rival saves timing it."""

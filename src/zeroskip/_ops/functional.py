@@ -83,6 +83,7 @@ def conv2d(
     if input_scale is output_scale is out_dtype is None and x.dtype not in LARGEST:
         return convolve(operation, x, w, epilogue, *geometry)
     scaling = Scaling(input_scale, output_scale, out_dtype)
+    operation = operation._replace(convolution=Convolution())  # `convolve` fills it in.
     return run_scaled(lambda *call: convolve(*call, *geometry), operation, x, w, epilogue, scaling)
 
 

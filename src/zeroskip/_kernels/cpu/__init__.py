@@ -49,6 +49,10 @@ class CpuFamily(Family):
     def is_meant_for(self, weight: StoredWeight) -> bool:
         return weight.device.type != "cuda"
 
+    def remark(self, problem: Problem, weight: StoredWeight, config: Any) -> str | None:
+        keeps_zeros = weight.is_sparse and isinstance(config, int8.Rows) and config.method != "picks"
+        return "it multiplies the zeros too, which is faster here" if keeps_zeros else None
+
     def configs(self, problem: Problem, weight: StoredWeight) -> list[Any]:
         return (int8.ranked_configs if problem.is_eight_bit else ranked_configs)(problem, weight)
 

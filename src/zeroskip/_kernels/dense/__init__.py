@@ -18,7 +18,7 @@ from zeroskip._kernels.dense.cpu_epilogue import apply_on_cpu
 from zeroskip._kernels.dense.eight_bits import Float16Convolution, Widened, eight_bit_configs
 from zeroskip._kernels.epilogue import prepare_epilogue
 from zeroskip._kernels.layout import Layout, Strided, strides_for
-from zeroskip._kernels.problem import Convolution, Epilogue, Family, Pair, Problem, Step
+from zeroskip._kernels.problem import IN_FLOATING_POINT, Convolution, Epilogue, Family, Pair, Problem, Step
 from zeroskip._kernels.staging import Staging, buffer, prepare_staged
 from zeroskip._kernels.unstructured.unpack import can_unpack, prepare_unpacking
 from zeroskip._model.rounding import LARGEST
@@ -41,8 +41,8 @@ class DenseFamily(Family):
     def takes_dtypes(self, x: torch.dtype, weight: torch.dtype, y: torch.dtype) -> bool:
         return x == weight if weight in LARGEST or x in LARGEST else x == y
 
-    def widens(self, config: Any) -> bool:
-        return isinstance(config, Widened | Float16Convolution)
+    def remark(self, problem: Problem, weight: StoredWeight, config: Any) -> str | None:
+        return IN_FLOATING_POINT if isinstance(config, Widened | Float16Convolution) else None
 
     def configs(self, problem: Problem, weight: StoredWeight) -> list[Any]:
         if problem.is_eight_bit:
