@@ -58,7 +58,7 @@ EIGHT_BIT_WARPGROUP_CONFIGS = [
     Warpgroup(64, 64, blocks=2),
     Warpgroup(64, 16, blocks=2),
     Warpgroup(128, 128, alternates=True),
-    Warpgroup(128, 112, "sliding", alternates=True),
+    Warpgroup(128, 208, "sliding", alternates=True),
     Warpgroup(256, 208, "sliding", pair=2),
     Warpgroup(128, 208, "sliding"),
     Warpgroup(128, 112, "sliding", blocks=2),

@@ -67,12 +67,8 @@ INLINE void consume(const Arguments& a, Shared shared) {
     auto start_step = [&](Registers& registers, int step) {
       const u32 stage = ring.stage, weights = keeps_weights(a) ? step : stage;
       barrier_wait_or_fault(shared.full(stage), ring.parity);
-      registers.load(shared, weights, first_row + warp * 16);
-      const u64 values = matrix_of_rows<STEP_VALUES>(shared.values(weights) + first_row * STEP_VALUES);
       const u32 x = shared.x(INPUT == SLIDING ? x_ring.stage : stage) + slide * STEP_BYTES;
-      products_begin();
-      multiply_step(sums, values, INPUT == GATHERED ? swizzled_matrix(x, 8192) : matrix_of_rows<X_ROW_BYTES>(x), registers, step);
-      products_commit();
+      start_products(sums, registers, shared, weights, x, first_row, warp * 16, step);
       if (INPUT == SLIDING && ++slide == 3) slide = 0, x_ring.advance();
       ring.advance();
       return stage;

@@ -94,7 +94,7 @@ class Warpgroup(KernelConfig):
         is_wide = self.width % 128 == 0 and _slot_element_bytes(problem) == 1 and self.teams * self.blocks < 4
         width = self.width if is_whole else 128 if is_wide else 64
         plans = [self._memory(problem, width, slots) for slots in (3, 2, 1)[problem.residual is None :]]
-        needed = min(plans[-1].stages, 4, self._steps_by_tap(problem) + 1)
+        needed = min(plans[-1].stages, 6 if self.input == "sliding" else 4, self._steps_by_tap(problem) + 1)
         return next(plan for plan in plans if plan.stages >= needed)
 
     def _memory(self, problem: Problem, panel_width: int, slots: int) -> Memory:

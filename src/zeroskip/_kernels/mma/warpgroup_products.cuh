@@ -76,34 +76,52 @@ DEFINE_SLICE(256, 128, 128, 129, 130, 131, 132, 133, 134, 135, 136)
 // What a step's products read from registers. It must not change until they end.
 struct Registers {
   u32 metadata[STACK][SPARSE ? STEP_CODES : 1], widened[STACK][WIDENS ? SLICES : 1][4];
-
-  // `first_row` is the warp's.
-  __device__ void load(Shared shared, u32 stage, int first_row) {
-#pragma unroll
-    for (int level = 0; level < STACK; level++) {
-      const u32 row = first_row + level * 64;
-#pragma unroll
-      for (int word = 0; word < STEP_CODES; word++)
-        metadata[level][word] = load_metadata<HAS_SCALES>(shared.codes(stage) + (word * ROWS + row) * 8);
-#if WIDENS
-#pragma unroll
-      for (int slice = 0; slice < SLICES; slice++) {
-        const u32 own = threadIdx.x % 32 / 4 * STEP_VALUES, piece = (slice ^ own / 128) % SLICES;
-        const u32 address = shared.values(stage) + row * STEP_VALUES + own + 16 * piece;
-        load_widened(widened[level][slice], address, address + 8 * STEP_VALUES);
-      }
-#endif
-    }
-  }
 };
 
-// Starts the products of a step, from SLICE on.
-template <int SLICE = 0>
-INLINE void multiply_step(Sum (&sums)[STACK][WIDTH / 2], u64 values, u64 x, const Registers& registers, int add) {
+// Loads that for the slices from FIRST to END. `first_row` is the warp's.
+template <int FIRST, int END>
+INLINE void load_registers(Registers& registers, Shared shared, u32 stage, int first_row) {
+#pragma unroll
+  for (int level = 0; level < STACK; level++) {
+    const u32 row = first_row + level * 64;
+#pragma unroll
+    for (int word = FIRST * STEP_CODES / SLICES; word < END * STEP_CODES / SLICES; word++)
+      registers.metadata[level][word] = load_metadata<HAS_SCALES>(shared.codes(stage) + (word * ROWS + row) * 8);
+#if WIDENS
+#pragma unroll
+    for (int slice = FIRST; slice < END; slice++) {
+      const u32 own = threadIdx.x % 32 / 4 * STEP_VALUES, piece = (slice ^ own / 128) % SLICES;
+      const u32 address = shared.values(stage) + row * STEP_VALUES + own + 16 * piece;
+      load_widened(registers.widened[level][slice], address, address + 8 * STEP_VALUES);
+    }
+#endif
+  }
+}
+
+template <int SLICE, int END>
+INLINE void multiply_slices(Sum (&sums)[STACK][WIDTH / 2], u64 values, u64 x, const Registers& registers, int add) {
   constexpr int BYTE = SLICE * X_SLICE_BYTES, X_AT = INPUT == GATHERED ? SLICE * 32 * 128 : BYTE / 128 * WIDTH * 128 + BYTE % 128;
 #pragma unroll
   for (int i = 0; i < STACK; i++)
     multiply_slice<SLICE>(sums[i], values + (i * 64 * STEP_VALUES + SLICE * SLICE_VALUES) / 16, registers.widened[i][WIDENS ? SLICE : 0],
-                          x + X_AT / 16, SPARSE ? registers.metadata[i][SLICE * STEP_CODES / SLICES] : 0, add);
-  if constexpr (SLICE + 1 < SLICES) multiply_step<SLICE + 1>(sums, values, x, registers, 1);
+                          x + X_AT / 16, SPARSE ? registers.metadata[i][SLICE * STEP_CODES / SLICES] : 0, SLICE ? 1 : add);
+  if constexpr (SLICE + 1 < END) multiply_slices<SLICE + 1, END>(sums, values, x, registers, add);
+}
+
+// Starts a step's products on the weights in `stage` and the x at `x_address`. A warp's rows lie `warp_row` after its team's.
+template <int FIRST = 0>
+INLINE void start_products(Sum (&sums)[STACK][WIDTH / 2], Registers& registers, Shared shared, u32 stage, u32 x_address,
+                           int team_row, int warp_row, int add) {
+  // With no registers for two steps' metadata, a team that multiplies alone goes slice by slice.
+  constexpr int END = SPARSE && ALTERNATES && STACK * WIDTH > 384 ? FIRST + 1 : SLICES;
+  load_registers<FIRST, END>(registers, shared, stage, team_row + warp_row);
+  const u64 values = matrix_of_rows<STEP_VALUES>(shared.values(stage) + team_row * STEP_VALUES);
+  const u64 x = INPUT == GATHERED ? swizzled_matrix(x_address, 8192) : matrix_of_rows<X_ROW_BYTES>(x_address);
+  products_begin();
+  multiply_slices<FIRST, END>(sums, values, x, registers, add);
+  products_commit();
+  if constexpr (END < SLICES) {
+    products_await<1>();
+    start_products<END>(sums, registers, shared, stage, x_address, team_row, warp_row, add);
+  }
 }

@@ -19,16 +19,18 @@ struct Patch {
 
   // `row` is where position lane % 16 lies, if a sliding input moves it.
   __device__ Patch(u32 panel, int first, u32 row, u32 warp, u32 lane) {
-    if (INPUT != SLIDING) panel += first * ROW_BYTES, row = lane % 16;
+    const u32 skipped = INPUT == SLIDING ? 0 : first * ROW_BYTES;
+    if (INPUT != SLIDING) row = lane % 16;
     if constexpr (SIZE == 1) {
-      addresses[0] = panel + row * 64 + ((warp ^ row / 2) & 3) * 16;
+      addresses[0] = panel + row * 64 + ((warp ^ row / 2) & 3) * 16 + skipped;
     } else {
-      const u32 byte = (warp * 16 + lane / 4 * 2) * SIZE;
+      // The panel starts on 1024 bytes, so the swizzle is one XOR on the address.
+      auto swizzled = [&](u32 row) { return panel + warp * 16 * SIZE / 128 * BOX_BYTES + row * 128 + row % 8 * 16; };
+      const u32 byte = (warp * 16 + lane / 4 * 2) * SIZE % 128;
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const u32 near = lane % 4 * 2 + i % 2, far = i / 2 * 8;
-        const u32 own = INPUT == SLIDING ? __shfl_sync(ALL_LANES, row, near + far) : near;
-        addresses[i] = panel + swizzled_offset(own, byte / 16, BOX_BYTES) + byte % 16 + (INPUT == SLIDING ? 0 : far * 128);
+        addresses[i] = INPUT == SLIDING ? __shfl_sync(ALL_LANES, swizzled(row), near + far) ^ byte : (swizzled(near) ^ byte) + far * 128 + skipped;
       }
     }
   }
