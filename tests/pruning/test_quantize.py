@@ -182,11 +182,13 @@ def test_outlier_channels_are_evened_out():
     assert errors[0] < min(0.02, errors[1] / 10)
 
 
-def test_a_linear_is_static_unless_its_tokens_differ_in_size():
+def test_a_linear_is_static_unless_its_tokens_differ_in_size_or_come_from_prompts():
     model, x = nn.Linear(64, 32), torch.randn(512, 64)
     assert quantizations(rounded_copy(model, "int8", [x]))[""].is_static
     assert not quantizations(rounded_copy(model, "int8", [x * (2 * torch.randn(512, 1)).exp()]))[""].is_static
     assert not quantizations(rounded_copy(model, "int8"))[""].is_static
+    model.generate = None
+    assert not quantizations(rounded_copy(model, "int8", [x]))[""].is_static
 
 
 def test_padding_sets_no_range():

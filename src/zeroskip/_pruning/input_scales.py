@@ -66,11 +66,12 @@ class Observed:
 
 
 def choose_rounding(
-    seen: Observed, weights: Sequence[Tensor], dtype: torch.dtype, is_map: bool
+    seen: Observed, weights: Sequence[Tensor], dtype: torch.dtype, is_map: bool, may_fix: bool = True
 ) -> InputRounding:
     """For the layers that read the tensor. Their `weights` are [rows, channels, taps], in float32.
 
-    With no weights every channel counts alike. A feature map's range is always fixed.
+    With no weights every channel counts alike. A feature map's range is always fixed, and that of
+    tokens only with `may_fix`.
     """
     judge = _Judge(seen.rows, weights, dtype, is_map)
     statics, dynamics = [], []
@@ -83,7 +84,8 @@ def choose_rounding(
     error, best = torch.stack(statics).min(0)
     if dynamics:
         least, place = torch.stack(dynamics).min(0)
-        if error > max(_STATIC_COST * float(least), _NEGLIGIBLE) or len(seen.rows) < _FEWEST_TOKENS:
+        is_cheap = error <= max(_STATIC_COST * float(least), _NEGLIGIBLE)
+        if not (may_fix and is_cheap and len(seen.rows) >= _FEWEST_TOKENS):
             return InputRounding(judge.shape(seen.ranges, _STRENGTHS[int(place)]), is_static=False)
     place, reach = divmod(int(best), len(_REACHES[dtype]))  # type: ignore[assignment]
     fitted = _fitted(judge.shape(seen.ranges, _STRENGTHS[place]), seen.ranges, dtype)

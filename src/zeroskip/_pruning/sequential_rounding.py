@@ -84,7 +84,9 @@ class SequentialRounder:
         seen = Observed.of(inputs, _spatial(layer), len(lanes) * (1 if is_one else tail.calls))
         check_finite(seen.ranges, layer.name)
         weights = [self._by_channel(flow, each) for each in group]
-        return choose_rounding(seen, weights, dtype_of(self.precision), is_map=layer.is_conv)
+        # Prompts stray far from any calibration text, and int8 has no range to spare for that.
+        may_fix = self.precision == "fp8" or not hasattr(self.stage.model, "generate")
+        return choose_rounding(seen, weights, dtype_of(self.precision), layer.is_conv, may_fix)
 
     def _as_they_come(self, layer: Layer) -> InputRounding:
         channels = layer.weight.shape[1] * layer.groups
