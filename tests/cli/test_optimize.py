@@ -77,7 +77,7 @@ def test_quantizing_follows_pruning_and_the_file_keeps_both(tmp_path, out):
     first, second = (zs.load(path, small_mlp)[2].weight for path in (out, again))
     assert (first.pattern, first.precision) == (second.pattern, second.precision) == ("2:4", "int8")
     assert torch.equal(first.to_dense(), second.to_dense())
-    assert report("inspect", out)["layers"][1]["pattern"] == "2:4"
+    assert "2:4 int8" in succeed("inspect", out)
 
 
 @pytest.mark.parametrize(("flag", "saved"), [("", None), ("--no-cuda-graph", False), ("--cuda-graph", True)])

@@ -102,6 +102,7 @@ def test_an_accelerated_model_comes_back_in_its_precision(path, resnet, fast):
 
 
 @pytest.mark.parametrize("accelerated", [False, True])
+@pytest.mark.filterwarnings("ignore:Without calibration")
 @pytest.mark.usefixtures("untraced")
 def test_tied_transposed_grouped_and_shared_layers(path, accelerated):
     model, ids = pruned(Kinds(), "2:4", None), torch.randint(24, (2, 7))
@@ -111,6 +112,22 @@ def test_tied_transposed_grouped_and_shared_layers(path, accelerated):
     assert loaded.head.weight is loaded.embedding.weight
     assert (precisions(loaded)["transposed.weight"] == "int8") == accelerated
     assert torch.equal(call(zs.to_dense(loaded) if accelerated else loaded, ids), call(model, ids))
+
+
+@pytest.mark.usefixtures("untraced")
+def test_weights_that_round_to_zero_do_not_hide_a_shuffled_pattern(path):
+    def build():
+        return nn.Sequential(nn.Linear(128, 64))
+
+    model = build()
+    model[0].weight.data = torch.randn(64, 128) ** 5
+    zs.quantize(model := pruned(model, "shuffled:4", 0.5), "int8")
+    assert ((model[0].weight != 0) & (model[0].weight.abs() < 1e-7)).any()
+    fast = zs.accelerate(model, torch.randn(2, 128), goal="memory")
+    zs.save(model, path)
+    for each in (zs.load(path, build), zs.to_dense(fast)):
+        assert torch.equal(each[0].weight, model[0].weight)
+        assert zs.inspect(each).layers[0].pattern == "shuffled:4"
 
 
 def test_weights_that_training_moved_off_the_grid(path):

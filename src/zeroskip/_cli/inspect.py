@@ -17,8 +17,12 @@ from zeroskip._cli.page import PAGE_SUFFIXES, write_page
 from zeroskip._cli.sources import cast_model, names_checkpoint, open_model
 from zeroskip._cli.targets import check_output, files_of
 from zeroskip._graph.inspection import DEFAULT_PATTERNS
+from zeroskip._io.checkpoint import open_checkpoint
+from zeroskip._io.paths import as_path
 from zeroskip._model.batches import move
-from zeroskip._model.layers import EXPERTS
+from zeroskip._model.layers import EXPERTS, find_layers
+from zeroskip._model.quantized import attach
+from zeroskip._model.rounding import Quantization
 
 _WEIGHT = re.compile(r"weight(_[ih][hr](_l\d+(_reverse)?)?)?$")
 # Under weight_norm the direction has the weight's zeros.
@@ -71,8 +75,10 @@ def inspect(
 
 def _layers_in(path: str) -> nn.Module:
     """A module that cannot run, with a layer for each weight of the checkpoint under its own name."""
-    root = nn.Module()
-    for name, weight in zs.read_checkpoint(path).items():
+    root, checkpoint = nn.Module(), open_checkpoint(as_path(path))
+    kept = {name: x.quantization for name, x in checkpoint.quantized.items() if not isinstance(x, str)}
+    roundings = {**kept, **checkpoint.rounding.layers}
+    for name, weight in checkpoint.state.items():
         name = _DIRECTION.sub(r"\1\2", name)
         are_experts = weight.ndim == 3 and min(weight.shape) > 1 and EXPERTS.search(name)
         if not (
@@ -85,6 +91,10 @@ def _layers_in(path: str) -> nn.Module:
                 nn.Linear(1, 1, bias=False) if weight.ndim == 2 else _CONVS[weight.ndim](1, 1, 1, bias=False)
             )
         layer.weight = nn.Parameter(weight)
+        if rounding := roundings.get(name):
+            # Only the precision is shown. The saved scales may be those of a transposed or a grouped layer.
+            (only,) = find_layers(layer)
+            attach(only, Quantization.nearest(only.weight, rounding.precision))
         *outer, own = name.removesuffix(".weight").split(".")
         parent: Any = root
         for part in outer:

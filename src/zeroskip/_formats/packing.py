@@ -53,7 +53,10 @@ def in_form(weight: Tensor, form: Form, quantization: Quantization | None = None
     if form == "widened":
         lengths = (16, 32) if quantization is None else ()  # Kernels for eight bits start at 64.
         return store(weight, f"vector:{next((v for v in lengths if len(weight) <= v), 64)}", quantization)
-    return store(weight, "dense" if form == "dense" else None, quantization)
+    stored = store(weight, "dense" if form == "dense" else None, quantization)
+    if isinstance(stored, QuantizedWeight) and stored.pattern.kind == "shuffled":
+        stored.scheme = stored.scheme._replace(is_full=torch.equal(stored.stored_places(), weight != 0))
+    return stored
 
 
 def in_other_form(stored: StoredWeight, form: Form) -> StoredWeight:

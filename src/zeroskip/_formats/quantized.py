@@ -23,6 +23,9 @@ class Scheme(NamedTuple):
     is_static: bool
     dtype: str
     """The name of the floating-point dtype that the weight stands for."""
+    is_full: bool = False
+    """Whether its shuffled vectors held no zero before rounding. `to_dense` then leaves none in them, since
+    their rows are found again by their equal zeros."""
 
 
 class QuantizedWeight(StoredWeight):
@@ -63,7 +66,7 @@ class QuantizedWeight(StoredWeight):
 
     @property
     def quantization(self) -> Quantization:
-        precision, is_static, _ = self.scheme
+        precision, is_static, *_ = self.scheme
         return Quantization(precision, self.parts["scales"], self.parts["input_scales"], is_static)
 
     @property
@@ -112,6 +115,18 @@ class QuantizedWeight(StoredWeight):
     def to_matrix(self) -> Tensor:
         steps = self.quantization.steps(self.shape).expand(self.shape)
         return (values_matrix(self.rounded).float() * as_matrix(steps)).to(self.dtype)
+
+    def to_dense(self) -> Tensor:
+        dense = super().to_dense()
+        if not self.scheme.is_full:
+            return dense
+        least = self.quantization.least_weights(self.shape).to(self.dtype)
+        return torch.where(self.stored_places() & (dense == 0), least, dense)
+
+    def stored_places(self) -> Tensor:
+        ones = as_bytes(self.rounded)
+        ones.parts["values"] = torch.ones_like(ones.parts["values"])
+        return ones.to_dense() != 0
 
     def _storages(self) -> dict[int, int]:
         return super()._storages() | self.rounded._storages()

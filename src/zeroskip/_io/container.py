@@ -177,7 +177,8 @@ class Container:
         if (saved := self.manifest["tensors"][name].get("scheme")) is None:
             return None
         scheme = Scheme(_known_precision(saved["precision"]), saved["is_static"], saved["dtype"])
-        if type(scheme.is_static) is not bool or scheme.dtype not in _FLOAT_DTYPES:
+        scheme = scheme._replace(is_full=saved.get("is_full", False))
+        if {type(scheme.is_static), type(scheme.is_full)} != {bool} or scheme.dtype not in _FLOAT_DTYPES:
             raise damaged(f"the scheme of {name!r} makes no sense")
         return scheme
 

@@ -62,6 +62,8 @@ def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
                 "groups": layer.groups,
                 "module_shape": list(slot.tensor.shape),
             }
+            if isinstance(packed, QuantizedWeight):
+                entry["scheme"] = packed.scheme._asdict()
             tensors |= {f"{name}:{part}": tensor.cpu() for part, tensor in packed.parts.items()}
     shortcuts = shortcuts_of(model)
     tensors |= {shortcut_key(each.path, each.side): each.scales for each in shortcuts}

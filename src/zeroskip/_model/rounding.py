@@ -80,6 +80,10 @@ class Quantization:
         """What a value of 1 stands for, in a shape that broadcasts against the weight."""
         return self.scales.view(-1, *[1] * (len(shape) - 1)) / per_weight(self.input_scales, shape)
 
+    def least_weights(self, shape: torch.Size) -> Tensor:
+        """They round to zero and are not zero, in float16 too where a step is large enough."""
+        return (self.steps(shape) * (2.0**-11 if self.precision == "fp8" else 0.25)).clamp(max=2.0**-24)
+
 
 def per_weight(input_scales: Tensor, shape: torch.Size) -> Tensor:
     """A number for each channel of the input, in a shape that broadcasts against the weight."""

@@ -10,7 +10,6 @@ from zeroskip._pruning.solver import Problem
 
 _MOST_STEPS = 192
 """Columns are rounded several at a time, since each step is a few launches."""
-_SMALLEST_HALF = 2.0**-24
 
 
 def compensated(problem: Problem, weight: Tensor, steps: Tensor, dtype: torch.dtype) -> Tensor:
@@ -45,5 +44,4 @@ def stored_weight(values: Tensor, quantization: Quantization, before: Tensor) ->
     weight, kept = values.float() * steps + 0.0, before != 0
     if kept.all() or 2 * (int(identical_rows(as_matrix(kept)).max()) + 1) > len(kept):
         return weight
-    least = steps * (0.25 if quantization.precision != "fp8" else 2.0**-11)
-    return torch.where(kept & (weight == 0), least.clamp(max=_SMALLEST_HALF), weight)
+    return torch.where(kept & (weight == 0), quantization.least_weights(values.shape), weight)
