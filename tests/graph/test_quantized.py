@@ -103,3 +103,12 @@ def test_inspect_times_it_in_its_own_precision(monkeypatch):
     report = zs.inspect(model, (x, x), patterns=["2:4"])
     assert [round(each.speedup) for each in report.estimates] == [4, 1]
     assert "2:4 int8" in str(report)
+
+
+def test_vectors_outlast_a_machine_where_dense_is_faster(monkeypatch):
+    model = pruned(nn.Linear(64, 64), "shuffled:16", 0.5)
+    model.weight.data.pow_(5)  # Most of the kept weights round to zero.
+    zs.quantize(model, "int8")
+    dictate_times(monkeypatch, lambda _, __, weight, ___: 1.0 + weight.is_sparse)
+    fast = zs.accelerate(model, torch.randn(4, 64), compile=False)
+    assert zs.inspect(zs.to_dense(fast)).layers[0].pattern == "shuffled:16"

@@ -184,7 +184,7 @@ class _Search:
         if node in self._claimed or spec is None or not (self._is_linear or len(spec.shape) == 4):
             return False
         if vocabulary.is_elementwise(node):
-            return True
+            return not node.meta.get("parts_groups")
         if self._is_linear:
             return bool(vocabulary.layer_norm_terms(node))
         return bool(

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
+from zeroskip._formats import QuantizedWeight, VectorWeight
 from zeroskip._formats.parameters import pack_layer, unpack_layer
 from zeroskip._formats.tensor import Tuning
 from zeroskip._graph.observation import avoid_fast_paths
@@ -45,7 +46,11 @@ def install(
 
 
 def _pack(layer: Layer, weight: LayerWeight, plan: StepPlan, layout: str | None) -> None:
-    is_sparse = weight.sparse is not None and any(choice.form != "dense" for choice in plan.choices)
+    # The zeros that rounding adds could hide vectors for good, if only the dense form were kept.
+    is_fragile = isinstance(weight.sparse, QuantizedWeight) and weight.sparse.kind is VectorWeight
+    is_sparse = weight.sparse is not None and (
+        is_fragile or any(choice.form != "dense" for choice in plan.choices)
+    )
     own = "sparse" if is_sparse else "dense"
     choices = tuple(choice._replace(form=None) if choice.form == own else choice for choice in plan.choices)
     stack_kernel = next((size.chosen.kernel for size in plan.sizes if size.is_stacked), None)

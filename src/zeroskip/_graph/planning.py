@@ -110,15 +110,15 @@ def groups_to_plan(
 ) -> list[LayoutGroup]:
     """A layer that runs outside every graph is a group by itself."""
     eligible = {name for name, call in calls.items() if call.is_direct and weights[name].obstacle is None}
+    for graph, steps in graphs:
+        find_rounded_edges(
+            graph, {s: key for s in steps if s.name in eligible and (key := weights[s.name].input_key)}
+        )
     groups = [
         group
         for graph, steps in graphs
         for group in find_groups(graph, [s for s in steps if s.name in eligible])
     ]
-    for graph, steps in graphs:
-        find_rounded_edges(
-            graph, {s: key for s in steps if s.name in eligible and (key := weights[s.name].input_key)}
-        )
     eligible -= {step.name for group in groups for step in group.steps}
     return groups + [
         LayoutGroup(call.step.is_linear, [call.step]) for name, call in calls.items() if name in eligible

@@ -48,8 +48,8 @@ def packed_steps(graph: Graph) -> list[Step]:
 def rewrite(graph: Graph) -> None:
     """In place, on a simplified graph."""
     steps = packed_steps(graph)
-    groups = {group: layout for group in find_groups(graph, steps) if (layout := _layout_of(group))}
     rewriter = _Rewriter(graph, steps)
+    groups = {group: layout for group in find_groups(graph, steps) if (layout := _layout_of(group))}
     for group, layout in groups.items():
         rewriter.convert_at_borders(group, layout)
     for group, layout in groups.items():

@@ -12,7 +12,7 @@ from zeroskip._model.rounding import is_static_key, key_dtype
 def find_rounded_edges(graph: Graph, keys: Mapping[Step, str]) -> list[Node]:
     """Notes on each step which of its tensors have eight bits, and gives the `round_map` nodes that do.
 
-    `keys` holds the `rounding_key` of each step that rounds its input.
+    It comes before `find_groups`. `keys` holds the `rounding_key` of each step that rounds its input.
     """
     readers = _Readers(keys)
     maps = [node for node in graph.nodes if (key := vocabulary.map_key(node)) and readers.agree(node, key)]
@@ -29,6 +29,10 @@ def find_rounded_edges(graph: Graph, keys: Mapping[Step, str]) -> list[Node]:
             if key and key_dtype(key) == key_dtype(keys[step]) and readers.agree(last, key):
                 step.output_scales = scales
                 rounded.add(last)
+    for node in maps:
+        # On a GPU, rounding changes the layout at little cost. So a stem need not share that of the rest.
+        is_copy = vocabulary.input_of(node) not in rounded
+        node.meta["parts_groups"] = is_copy and node.meta["spec"].device.type == "cuda"
     return maps
 
 

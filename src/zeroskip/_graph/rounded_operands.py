@@ -86,7 +86,7 @@ class RoundedOperands:
             x = vocabulary.input_of(x)
         shared = at if source is None or vocabulary.is_changed(source) else source
         if (name := (shared, key, layout, is_linear)) not in self._made:
-            function = input_rounding(key_dtype(key), is_static_key(key), layout, is_linear)
+            function = input_rounding(key_dtype(key), is_static_key(key), layout, is_linear, _is_compiled(x))
             both = self._call(at, function, x, scales)
             self._made[name] = tuple(self._call(at, operator.getitem, both, place) for place in range(2))
         return self._made[name]
@@ -95,6 +95,21 @@ class RoundedOperands:
         if (function, args) not in self._made:
             self._made[function, args] = self._call(at, function, *args)
         return self._made[function, args]
+
+
+def _is_compiled(node: Node) -> bool:
+    """Whether Inductor writes the kernel that makes it."""
+    while vocabulary.name_of(node) in (
+        "transpose",
+        "permute",
+        "view",
+        "reshape",
+        "contiguous",
+        "to",
+        "type_as",
+    ):
+        node = vocabulary.input_of(node)
+    return vocabulary.is_elementwise(node) or vocabulary.name_of(node) in ("layer_norm", "rms_norm")
 
 
 def _layout_for(step: Step) -> Layout:

@@ -59,8 +59,9 @@ def eight_bit_layer(operation: Operation) -> Callable[..., Tensor]:
 
 
 def input_rounding(
-    dtype: torch.dtype, is_static: bool, layout: Layout, is_linear: bool
+    dtype: torch.dtype, is_static: bool, layout: Layout, is_linear: bool, may_fuse: bool
 ) -> Callable[..., Any]:
+    """With `may_fuse`, a norm or an elementwise op makes x, and a compiler can round in the same pass."""
     settings = dtype, is_static, layout, is_linear
 
     def rounding(x: Tensor, scales: Any) -> tuple[Tensor, Tensor]:
@@ -69,9 +70,8 @@ def input_rounding(
             scales = scales.repeat(x.shape[1] // len(scales))
         if not is_traced(x):
             return round_eagerly(x, scales, *settings)
-        gpu = gpu_of(x.device)
+        gpu = gpu_of(x.device) if may_fuse else None
         if is_linear and layout == "standard" and gpu and (dtype == torch.int8 or gpu.capability >= (8, 9)):
-            # A compiler fuses this into the norm or the activation that makes x.
             values, sample = round_input(x, scales, dtype, is_static=is_static, is_linear=True)
             return values.contiguous(), sample
         return torch.ops.zeroskip.round_input(x, scales, *settings)
