@@ -1,5 +1,6 @@
 import pytest
 import torch
+from eight_bit_cases import Types, check_eight_bits
 from layer_cases import Case, check_family
 
 import zeroskip as zs
@@ -50,3 +51,24 @@ def test_with_and_without_a_search(case, dtype, monkeypatch):
     # On these sizes the library's search faults in float16.
     monkeypatch.setenv("ZEROSKIP_SEARCH_CUSPARSELT", str(int(dtype == torch.bfloat16)))
     check_family("cusparselt", case, zs.mask(torch.randn(case.weight), "2:4"), "2:4", dtype, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "types",
+    [Types(sample_scales="each"), Types("int8", torch.float32, True, True), Types("fp8", torch.bfloat16)],
+)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((1, 224), (160, 224), layout="standard", bias=True),
+        Case((304, 2048), (160, 2048), layout="standard", residual="sliced", **FUSED),
+        Case((304, 32), (32, 32), layout="feature_major"),
+        Case((2, 64, 4, 6), (32, 64, 1, 1), layout="channels_last", residual="channels_last", **FUSED),
+        Case((3, 64, 5, 7), (96, 64, 1, 1), layout="standard"),
+    ],
+)
+def test_in_eight_bits(case, types):
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    check_eight_bits("cusparselt", case, zs.mask(torch.randn(case.weight), "2:4"), "2:4", types, "cuda")

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zeroskip._model.rounding import FP8
 from zeroskip._runtime.streams import current_stream, enter_device, leave_device
 
 _OLDEST_VERSION = 600
 _OPAQUE_BYTES = 16384  # More than any version's handles and descriptors take.
-_DTYPES = {torch.float16: 2, torch.bfloat16: 14}
+_DTYPES = {torch.float32: 0, torch.float16: 2, torch.int8: 3, torch.int32: 10, torch.bfloat16: 14, FP8: 28}
 _COLUMN_MAJOR, _ROW_MAJOR = 1, 2
-_COMPUTE_IN_FLOAT32 = 2
+_COMPUTE_IN_INT32, _COMPUTE_IN_FLOAT32 = 0, 2
 _ALIGNMENT_BYTES = 16
 _DESTRUCTORS = {
     "StructuredDescriptor": "cusparseLtMatDescriptorDestroy",
@@ -53,6 +54,11 @@ class Product(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
+    @property
+    def output_dtype(self) -> torch.dtype:
+        """Sums of eight-bit operands are not rounded before their scales are applied."""
+        return {torch.int8: torch.int32, FP8: torch.float32}.get(self.dtype, self.dtype)
+
 
 @cache
 def why_unavailable() -> str | None:
@@ -73,6 +79,7 @@ class Plan:
 
     def __init__(self, product: Product) -> None:
         self._product, self._device = product, product.device
+        self.output_dtype = product.output_dtype
         self._created: list[tuple[str, Any]] = []
         self._has_searched = False
         weakref.finalize(self, _destroy, self._created).atexit = False
@@ -135,18 +142,20 @@ class Plan:
     def _describe(self, product: Product) -> Any:
         x, y = product.x, product.y
 
-        def matrix(kind: str, rows: int, columns: int, pitch: int, *options: int) -> Any:
+        def matrix(kind: str, dtype: torch.dtype, rows: int, columns: int, pitch: int, *options: int) -> Any:
             sizes = map(c_int64, (rows, columns, pitch))
-            return self._create(kind, *sizes, _ALIGNMENT_BYTES, _DTYPES[product.dtype], *options)
+            return self._create(kind, *sizes, _ALIGNMENT_BYTES, _DTYPES[dtype], *options)
 
-        weight = matrix("StructuredDescriptor", y.features, x.features, x.features, _ROW_MAJOR, 0)
-        x_shape = (x.features, x.tokens) if x.is_feature_major else (x.tokens, x.features)
-        inputs = matrix("DenseDescriptor", *x_shape, x.pitch, _ROW_MAJOR)
-        outputs = matrix("DenseDescriptor", *y[:3], _ROW_MAJOR if y.is_feature_major else _COLUMN_MAJOR)
-        transposes = 0, int(not x.is_feature_major)
-        return self._create(
-            "MatmulDescriptor", *transposes, weight, inputs, outputs, outputs, _COMPUTE_IN_FLOAT32
+        weight = matrix(
+            "StructuredDescriptor", product.dtype, y.features, x.features, x.features, _ROW_MAJOR, 0
         )
+        x_shape = (x.features, x.tokens) if x.is_feature_major else (x.tokens, x.features)
+        inputs = matrix("DenseDescriptor", product.dtype, *x_shape, x.pitch, _ROW_MAJOR)
+        order = _ROW_MAJOR if y.is_feature_major else _COLUMN_MAJOR
+        outputs = matrix("DenseDescriptor", product.output_dtype, *y[:3], order)
+        compute = _COMPUTE_IN_INT32 if product.dtype == torch.int8 else _COMPUTE_IN_FLOAT32
+        transposes = 0, int(not x.is_feature_major)
+        return self._create("MatmulDescriptor", *transposes, weight, inputs, outputs, outputs, compute)
 
     def _create(self, kind: str, *arguments: Any) -> Any:
         """An opaque struct that lives as long as the plan."""
