@@ -11,7 +11,7 @@ from model_cases import GatedMlp, TinyResNet, call, dictate_times, layers_of, pr
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._runtime import gpu
+from zeroskip._runtime import gpu, nvrtc
 
 pytestmark = pytest.mark.gpu
 
@@ -55,7 +55,8 @@ MODELS = {
 
 @pytest.fixture(autouse=True)
 def _own_kernels_win(monkeypatch):
-    """Timing every candidate would compile them all."""
+    """Only the kernels that run are compiled, where tuning would compile every candidate."""
+    monkeypatch.setattr(nvrtc, "precompile", lambda variants, architecture: None)
     dictate_times(monkeypatch, lambda operation, *_: 1.0 + (operation.kernel in ("dense", "cusparselt")))
 
 

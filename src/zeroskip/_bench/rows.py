@@ -145,6 +145,7 @@ ROWS = [
     ),
     _eight_bit_row("vector-linear", _vector(_CUBE), "int8"),
     _eight_bit_row("vector-conv", _vector(_LARGE_CONV), "int8"),
+    Row("int8/weights-2:4-decode-16", replace(_EIGHT_BIT_LAYERS["2:4-decode-16"], precision="int8-weights")),
     *(Row(f"quantized/{name}", case) for name, case in _EIGHT_BIT_MODELS.items()),
     Row("rivals/2:4", replace(_two_four(_CUBE), rivals=True)),
     Row("rivals/2:4-decode-16", replace(_two_four(_decode(16)), rivals=True)),
