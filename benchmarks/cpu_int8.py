@@ -107,15 +107,19 @@ def dynamic_int8(source, target, _):
     quantization.quantize_dynamic(model, target, reduce_range=NEEDS_SEVEN_BITS, extra_options=options)
 
 
-def compare(name, dense, pruned, batches, quantize_rival, thread_counts):
-    x = batches[0]
+def exported_in_int8(dense, batches, quantize_rival):
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-        torch.onnx.export(dense, (x,), source, input_names=["x"], external_data=False, verbose=False)
+        torch.onnx.export(dense, (batches[0],), source, input_names=["x"], external_data=False, verbose=False)
         quantize_rival(source, target, batches)
-        exported = target.read_bytes()
+        return target.read_bytes()
+
+
+def compare(name, dense, pruned, batches, quantize_rival, thread_counts):
+    x = batches[0]
     exact, dense_exact = pruned(x), dense(x)
     zs.quantize(pruned, "int8", calibration=batches)
+    exported = exported_in_int8(dense, batches, quantize_rival)
     for threads in thread_counts:
         torch.set_num_threads(threads)
         options = onnxruntime.SessionOptions()
@@ -127,7 +131,6 @@ def compare(name, dense, pruned, batches, quantize_rival, thread_counts):
         ours, theirs = milliseconds({"ours": partial(fast, x), "theirs": rival}).values()
         times = f"{ours:.1f} ms, ONNX Runtime {theirs:.1f} ms  {theirs / ours:.2f}x"
         print(f"{name}, threads: {threads}: {times}", flush=True)
-    return fast
 
 
 def resnet(thread_counts):
@@ -137,7 +140,7 @@ def resnet(thread_counts):
     make_sane(dense, images)
     make_sane(pruned, images)
     batches = [images(1) for _ in range(4)]
-    return compare("ResNet-50, batch 1, 2:4", dense, pruned, batches, static_int8, thread_counts)
+    compare("ResNet-50, batch 1, 2:4", dense, pruned, batches, static_int8, thread_counts)
 
 
 class Classifier(torch.nn.Module):
@@ -155,7 +158,7 @@ def distilbert(thread_counts):
     zs.prune(pruned, "2:4")
     dense.model.set_attn_implementation("eager")  # It exports to fewer nodes.
     batches = [torch.randint(30_000, (8, 128))]
-    return compare("DistilBERT, 8 x 128 tokens, 2:4", dense, pruned, batches, dynamic_int8, thread_counts)
+    compare("DistilBERT, 8 x 128 tokens, 2:4", dense, pruned, batches, dynamic_int8, thread_counts)
 
 
 @torch.no_grad()

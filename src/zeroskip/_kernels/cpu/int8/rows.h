@@ -69,14 +69,25 @@ OUT_OF_LINE i64 multiply_tile(Team* team, const char* patches, vec* sums, i64 le
   return 0;
 }
 
+// The outputs of one team at some positions.
+typedef struct {
+  const Call* call;
+  vec* sums;
+  Places places;
+  i64 positions, filter, filters;
+} Outputs;
+
 // Of 16 positions, or of 32. A dense team's values are the rows of its two tiles in turns.
-INLINE void multiply_in_tiles(Team* team, const char* patches, vec* sums, const bool is_double) {
-  const i64 pitch = team->pitch, ahead_step = TILE_STEPS * team->ahead_step;
+// Meanwhile it fetches the lines of `fetched` outputs, a few at a time so that none waits for a buffer.
+INLINE void multiply_in_tiles(Team* team, const char* patches, const Outputs* outputs, i64 fetched, const bool is_double) {
+  const i64 pitch = team->pitch, ahead_step = TILE_STEPS * team->ahead_step, turns = team->steps / TILE_STEPS;
+  const i64 at_once = turns >= 8 ? 4 : turns >= 4 ? 8 : turns >= 2 ? 16 : 32;
+  vec* sums = outputs->sums;
   LOAD_TILE(0, team->first_sums, 0);
   LOAD_TILE(1, team->first_sums + LANES, 0);
   if (is_double) LOAD_TILE(2, team->first_sums, 0);
   if (is_double) LOAD_TILE(3, team->first_sums + LANES, 0);
-  for (i64 step = 0, steps = team->steps; step < steps; step += TILE_STEPS) {
+  for (i64 step = 0, p = 0; step < turns * TILE_STEPS; step += TILE_STEPS, p += at_once) {
     const int8_t* values = team->values + step * 2 * INPUTS;
     STREAM_TILE(4, patches + 4 * step, pitch);
     LOAD_TILE(6, values, 2 * INPUTS);
@@ -86,6 +97,8 @@ INLINE void multiply_in_tiles(Team* team, const char* patches, vec* sums, const 
     if (is_double) STREAM_TILE(5, patches + 16 * pitch + 4 * step, pitch);
     if (is_double) MULTIPLY_TILES("us", 2, 5, 6);
     if (is_double) MULTIPLY_TILES("us", 3, 5, 7);
+    if (p < fetched)
+      fetch_lines(outputs->call, PLACES_FROM(outputs->places, p), smaller(at_once, fetched - p), outputs->filter, TEAM);
     for (i64 done = 0; done < ahead_step; done += CACHE_LINE) __builtin_prefetch(team->ahead + done, 0, 2);
     team->ahead += ahead_step;
   }
@@ -95,15 +108,23 @@ INLINE void multiply_in_tiles(Team* team, const char* patches, vec* sums, const 
   if (is_double) STORE_TILE(3, sums + 33, 2 * sizeof(vec));
 }
 
-static void multiply_team(const Int8Layer* layer, Team* team, const char* patches, vec* sums, i64 count) {
-  for (i64 p = 0; p < count;) {
-    if (!HAS_TILES || !layer->uses_tiles)
-      p += multiply_tile(team, patches + p * team->pitch, sums + 2 * p, count - p);
-    else if (count - p > 16)
-      multiply_in_tiles(team, patches + p * team->pitch, sums + 2 * p, true), p += 32;
-    else
-      multiply_in_tiles(team, patches + p * team->pitch, sums + 2 * p, false), p += 16;
+// Of up to 32 positions.
+static void multiply_team(Team* team, const char* patches, const Outputs* outputs, bool fetches) {
+  const i64 count = outputs->positions, fetched = fetches ? count : 0;
+  if (!HAS_TILES || !outputs->call->layer->uses_tiles) {
+    fetch_lines(outputs->call, &outputs->places, fetched, outputs->filter, TEAM);
+    for (i64 p = 0; p < count;) p += multiply_tile(team, patches + p * team->pitch, outputs->sums + 2 * p, count - p);
+  } else if (count > 16) {
+    multiply_in_tiles(team, patches, outputs, fetched, true);
+  } else {
+    multiply_in_tiles(team, patches, outputs, fetched, false);
   }
+}
+
+static void write_team(const Outputs* own) {
+  for (i64 done = 0; done < own->filters; done += LANES)
+    write_along_channels(own->call, own->sums + done / LANES, 2, own->positions, smaller(LANES, own->filters - done),
+                         own->filter + done, &own->places);
 }
 
 INLINE size_t patches_bytes(const Int8Layer* layer, i64 count) { return count * layer->pitch * sizeof(Input); }
@@ -129,18 +150,18 @@ static void run_team(const Call* call, i64 index, const char* patches, i64 count
       .ahead = (const char*)layer->values + (tiles > 1 ? start + steps : start + 16) * size,
       .ahead_step = divided_up(size, tiles),
   };
-  if (writes_along_channels(layer)) {
-    for (i64 p = 0, taken; p < count; p += taken) {
-      taken = smaller(count - p, MOST_POSITIONS == 12 && !layer->uses_tiles ? 24 : 32);
-      fetch_lines(call, PLACES_FROM(places, p), taken, filter, TEAM);
-      multiply_team(layer, &team, patches + p * team.pitch, sums, taken);
-      for (i64 done = 0; done < filters; done += LANES)
-        write_along_channels(call, sums + done / LANES, 2, taken, smaller(LANES, filters - done), filter + done,
-                             PLACES_FROM(places, p));
-    }
-    return;
+  const i64 at_once = MOST_POSITIONS == 12 && !layer->uses_tiles ? 24 : 32;
+  const bool along_channels = writes_along_channels(layer);
+  Outputs waiting = {0};  // They are written one turn late, when their lines have come.
+  for (i64 p = 0; p < count; p += at_once) {
+    vec* own = !along_channels ? sums + 2 * p : waiting.sums == sums ? sums + 2 * at_once : sums;
+    const Outputs outputs = {call, own, *PLACES_FROM(places, p), smaller(at_once, count - p), filter, filters};
+    multiply_team(&team, patches + p * team.pitch, &outputs, along_channels);
+    write_team(&waiting);
+    if (along_channels) waiting = outputs;
   }
-  multiply_team(layer, &team, patches, sums, count);
+  write_team(&waiting);
+  if (along_channels) return;
   for (i64 done = 0; done < filters; done += LANES) {
     for (i64 p = 0; p < count; p += LANES) {
       vec square[LANES];
