@@ -122,9 +122,9 @@ def test_rounding_nothing_warns():
     assert caught[0].filename == __file__
 
 
-def test_int8_without_calibration_warns_for_a_language_model():
+def test_int8_without_calibration_warns_for_a_large_model():
     with pytest.warns(UserWarning, match="Pass `calibration`"):
-        zs.quantize(nn.Sequential(nn.Embedding(8, 12), mlp()), "int8")
+        zs.quantize(nn.Linear(1024, 1024), "int8")
 
 
 def test_bad_input_is_named_and_changes_nothing():

@@ -14,7 +14,7 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import Forward, evaluating, model_device
 from zeroskip._model.compare import Comparison, Tally
 from zeroskip._model.copies import copy_model, without_device_map, without_live_masks
-from zeroskip._model.layers import Layer, find_layers, leading_embedding, tied_weights
+from zeroskip._model.layers import Layer, find_layers, tied_weights
 from zeroskip._model.quantized import attach, detach, is_quantized, quantization_of, round_in_parents
 from zeroskip._model.rounding import Precision, Quantization
 from zeroskip._model.shortcuts import Shortcut, attach_shortcuts, detach_shortcuts, shortcuts_of
@@ -31,11 +31,13 @@ from zeroskip._pruning.threads import stopping_helpers
 
 _NOTHING_ROUNDED = "No layer was quantized: the report gives each one's reason. `include` overrides some."
 _OUTLIERS = (
-    "Without calibration, int8 can cost a language model a tenth of its perplexity, as a few channels of its "
-    "inputs dwarf the rest. Pass `calibration`, or use 'fp8' or 'int8-weights'."
+    "Without calibration, int8 can cost a trained model several points of accuracy or percent of perplexity, "
+    "as a few channels of its inputs dwarf the rest. Pass `calibration`, or check it with zs.compare."
 )
+_LARGE = 2**20
+"""Weights. Outlier channels are a trait of large models."""
 _NOT_MEASURED = (
-    "Accuracy was not measured. Pass `calibration`: it evens out a transformer's outlier channels, and lets "
+    "Accuracy was not measured. Pass `calibration`: it evens out outlier channels, and lets "
     "a CNN stay in eight bits between its layers."
 )
 
@@ -84,7 +86,7 @@ def quantize(
         report.notes.append("The calibration data was too long to hold, so only its beginning was used.")
     if not selection.chosen:
         warnings.warn(_NOTHING_ROUNDED, stacklevel=4)
-    elif data is None and precision == "int8" and leading_embedding(twin) is not None:
+    elif data is None and precision == "int8" and _size(selection) >= _LARGE:
         warnings.warn(_OUTLIERS, stacklevel=4)
     apply_changes(rounder.changes.values, twin, model)
     _install(model, quantizations, shortcuts)
@@ -99,6 +101,10 @@ def _in_floating_point(model: nn.Module) -> nn.Module:
         detach_shortcuts(model)
         round_in_parents(model)
     return model
+
+
+def _size(selection: Selection) -> int:
+    return sum(layer.parameter.numel() for layer in selection.chosen)
 
 
 def _earlier(model: nn.Module) -> dict[str, Quantization]:
