@@ -19,7 +19,8 @@
 // runs, which keeps the gathers in whole cache lines. There is no residual then.
 //
 // Constants: LENGTH (V), WIDTH, COLUMN_TEAMS, DEPTH, STAGES, BLOCKS (resident on a multiprocessor), and RUN,
-// which is 8, or 16 in eight bits.
+// which is 8, or 16 in eight bits. ON_TOKENS says that there are no windows to work out, which shows where tiles
+// have few steps.
 #include "pipelined_sizes.cuh"
 #if HAS_SCALES
 #include "pipelined_bytes.cuh"
@@ -39,6 +40,31 @@ struct alignas(RUN * sizeof(T) < 16 ? 8 : 16) Piece {
       copy_async(destination, source, bytes);
     else
       asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(destination), "l"(source), "r"(bytes) : "memory");
+  }
+
+  // The next two are written out because the compiler would branch, and make each piece wait for the last.
+  // A residual is read once. Evicting it first may leave room in L2 for an eight-bit y.
+  INLINE void start_copy_if(bool wanted, u32 destination, const Piece* source) {
+    if (IN_BYTES && BYTES == 16)
+      asm volatile("{.reg .pred p; .reg .b64 policy; setp.ne.b32 p, %2, 0; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+                   "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, policy;}" ::"r"(destination),
+                   "l"(source), "r"((int)wanted)
+                   : "memory");
+    else if (BYTES == 16)
+      asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(destination),
+                   "l"(source), "r"((int)wanted)
+                   : "memory");
+    else if (wanted)
+      start_copy(destination, source, BYTES);
+  }
+
+  __device__ void store_if(bool wanted, Piece* destination) const {
+    if constexpr (BYTES == 16)
+      asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.v4.u32 [%0], {%2,%3,%4,%5};}" ::"l"(destination),
+                   "r"((int)wanted), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    else
+      asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.v2.u32 [%0], {%2,%3};}" ::"l"(destination),
+                   "r"((int)wanted), "r"(words[0]), "r"(words[1]));
   }
 };
 typedef Piece<XElement> Run;
@@ -92,6 +118,11 @@ INLINE void produce(const Arguments& a, u32 stages, u32 full, u32 empty) {
     };
 #pragma unroll
     for (int pass = 0; pass < X::PASSES; pass++) {
+      if (ON_TOKENS) {
+        corners[pass] = (const Run*)(a.operands.x + position(pass));
+        outside[pass] = position(pass) < a.layer.positions ? NO_TAP : ~0u;
+        continue;
+      }
       Position out = position_of(a.layer, position(pass));
       if (POOLS) out.row = 2 * out.row + lane / 8 % 2, out.column = 2 * out.column + lane / 4 % 2;
       const Window window = window_at(a.layer, out, position(pass) < a.layer.positions);
@@ -100,7 +131,8 @@ INLINE void produce(const Arguments& a, u32 stages, u32 full, u32 empty) {
     }
     const int steps = steps_of(span);
     for (int batch = 0; batch < steps; batch += BATCH) {
-      const Tap tap = tap_of(a.layer, column, span.first_channel);
+      const Tap tap = ON_TOKENS ? Tap{(span.first_channel + max(column, 0)) * a.layer.x.channel, column < 0 ? NO_TAP : 1}
+                                : tap_of(a.layer, column, span.first_channel);
       const int tap_pieces = tap.offset / RUN;
       column = batch + BATCH < steps ? column_of(a, span, (batch + BATCH) * DEPTH + looked_up)
                                      : column_of(a, next_span, looked_up);
@@ -143,22 +175,23 @@ INLINE void produce(const Arguments& a, u32 stages, u32 full, u32 empty) {
   await_copies();
 }
 
-// Calls visit(bytes into the patch, elements past `start` in a tensor, whether it is all there) for each
-// piece of a warp's rows. Lane i holds the output row of row i in `lane_row`.
+// Calls visit(bytes into the patch, address in the tensor, whether it is all there) for each piece of a warp's
+// rows from position `start`. Lane i holds the output row of row i in `lane_row`.
 template <typename T, typename Visit>
-INLINE void for_each_piece(const Layer& layer, int lane_row, i64 row_stride, u32 start, Visit visit) {
+INLINE void for_each_piece(const Layer& layer, const T* tensor, int lane_row, i64 row_stride, u32 start, Visit visit) {
   constexpr int SIZE = Piece<T>::SIZE;
   using Y = Cover<OUT_WIDTH / SIZE>;
-  const int lane = threadIdx.x % 32;
+  const u32 lane = threadIdx.x % 32, first = start + lane % Y::LANES * SIZE;
+  const int lane_pieces = lane_row < 0 ? -1 : lane_row * (int)((u64)row_stride / SIZE);
+  Piece<T>* pieces = (Piece<T>*)(tensor + first);
+  asm("" : "+l"(pieces));  // Or each row puts it together again.
 #pragma unroll
   for (int base = 0; base < WARP_ROWS; base += Y::ROWS) {
-    int slot = base + lane / Y::LANES, row = __shfl_sync(ALL_LANES, lane_row, slot);
+    const int slot = base + lane / Y::LANES, row = __shfl_sync(ALL_LANES, lane_pieces, slot);
 #pragma unroll
-    for (int pass = 0; pass < Y::PASSES; pass++) {
-      int piece = pass * Y::LANES + lane % Y::LANES;
-      bool exists = row >= 0 && start + piece * SIZE + SIZE <= layer.positions;
-      visit(slot * PATCH_PITCH<T> + piece * Piece<T>::BYTES, ((u64)(u32)row * (u32)(row_stride / SIZE) + piece) * SIZE, exists);
-    }
+    for (int pass = 0; pass < Y::PASSES; pass++)
+      visit(slot * PATCH_PITCH<T> + (pass * Y::LANES + lane % Y::LANES) * Piece<T>::BYTES, pieces + row + pass * Y::LANES,
+            row >= 0 && first + (pass * Y::LANES + 1) * SIZE <= layer.positions);
   }
 }
 
@@ -166,6 +199,7 @@ INLINE void for_each_piece(const Layer& layer, int lane_row, i64 row_stride, u32
 template <typename T, typename Visit>
 INLINE void for_each_leftover(const Layer& layer, int lane_row, i64 row_stride, u32 start, Visit visit) {
   const u32 first = layer.positions / Piece<T>::SIZE * Piece<T>::SIZE - start, slot = threadIdx.x % 32;
+  if (layer.positions % Piece<T>::SIZE == 0) return;
   if (first < OUT_WIDTH && slot < WARP_ROWS && lane_row >= 0)
 #pragma unroll 1
     for (u32 i = first; i < layer.positions - start; i++) visit(slot * PATCH_PITCH<T> + sizeof(T) * i, lane_row * row_stride + i);
@@ -176,20 +210,31 @@ INLINE void load_rows(const Arguments& a, const Member& own, int lane_row, u32 s
   const T* residual = a.operands.residual + start;
   char* rows = own.patch + RESIDUAL_AT + own.warp * WARP_ROWS * PATCH_PITCH<T>;
   const u32 base = shared_address(rows);
-  for_each_piece<T>(a.layer, lane_row, a.layer.residual.channel, start, [&](int offset, i64 place, bool exists) {
-    if (exists) Piece<T>::start_copy(base + offset, residual + place, Piece<T>::BYTES);
-  });
+  for_each_piece(a.layer, a.operands.residual, lane_row, a.layer.residual.channel, start,
+                 [&](int offset, Piece<T>* place, bool exists) { Piece<T>::start_copy_if(exists, base + offset, place); });
   for_each_leftover<T>(a.layer, lane_row, a.layer.residual.channel, start,
                        [&](int offset, i64 place) { *(T*)(rows + offset) = residual[place]; });
+}
+
+// A residual of more than 16 MB has left L2 by the time it is read.
+INLINE bool is_cold(const Arguments& a) {
+  return a.operands.residual && (u64)(u32)a.by_groups.value * (u32)a.layer.positions > (1 << 24) / LENGTH / sizeof(ResidualElement);
+}
+
+// Asks L2 for the rows of the residual that a warp will load next.
+INLINE void prefetch_rows(const Arguments& a, int lane_row, u32 start) {
+  const u32 n = threadIdx.x % 32 / WARP_ROWS * 128 / sizeof(ResidualElement);
+  if (n < WIDTH && start + n < a.layer.positions)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(a.operands.residual + lane_row * a.layer.residual.channel + start + n));
 }
 
 INLINE void store_rows(const Arguments& a, const Member& own, int lane_row, u32 start) {
   using T = YElement;
   T* y = a.operands.y + start;
   const char* rows = own.patch + own.warp * WARP_ROWS * PATCH_PITCH<T>;
-  for_each_piece<T>(a.layer, lane_row, a.layer.y.channel, start, [&](int offset, i64 place, bool exists) {
+  for_each_piece(a.layer, a.operands.y, lane_row, a.layer.y.channel, start, [&](int offset, Piece<T>* place, bool exists) {
     const Piece<T> piece = *(const Piece<T>*)(rows + offset);
-    if (exists) *(Piece<T>*)(y + place) = piece;
+    piece.store_if(exists, place);
   });
   for_each_leftover<T>(a.layer, lane_row, a.layer.y.channel, start,
                        [&](int offset, i64 place) { y[place] = *(const T*)(rows + offset); });
@@ -210,22 +255,37 @@ INLINE void consume(const Arguments& a, u32 stages, u32 full, u32 empty, char* p
   for (u32 round = 1; tile.exists; round++) {
     const int steps = steps_of(next_span), lane_row = next_row;
     const u32 start = tile.start + own.column_team * OUT_WIDTH;
-    tile = tile_in_round(a, round);
-    next_span = span_of(a, tile.group), next_row = row_of(tile);
-
     if (!POOLS && a.operands.residual && has_rows) load_rows(a, own, lane_row, start);
     Product product;
     product.load_terms(a, max(0, lane_row));
+    tile = tile_in_round(a, round);
+    next_span = span_of(a, tile.group), next_row = row_of(tile);
+
+#if HAS_SCALES
+    u32 previous;
+    auto release = [&] {
+      if (lane == 0) barrier_arrive(empty + 8 * previous);
+    };
     auto take_stage = [&](int step) {
+      await_stage(full + 8 * ring.stage, ring.parity);
+      product.add_stage(own, stages + ring.stage * STAGE_BYTES, step, release);
+      previous = ring.stage;
+      ring.advance();
+    };
+    take_stage(0);  // On its own, it shows the assembler that old sums are dead, which frees their registers.
+#pragma unroll 1
+    for (int step = 1; step < steps; step++) take_stage(step);
+    if (is_cold(a) && tile.exists && next_row >= 0) prefetch_rows(a, next_row, tile.start + own.column_team * WIDTH);
+    products_await<0>();
+    release();
+#else
+    for (int step = 0; step < steps; step++) {
       await_stage(full + 8 * ring.stage, ring.parity);
       product.add_stage(own, stages + ring.stage * STAGE_BYTES, step);
       if (lane == 0) barrier_arrive(empty + 8 * ring.stage);
       ring.advance();
-    };
-    // A first step of its own shows the assembler that old sums are dead, which frees their registers.
-    if (IN_BYTES) take_stage(0);
-#pragma unroll 1
-    for (int step = IN_BYTES; step < steps; step++) take_stage(step);
+    }
+#endif
     product.finish(a, own, start);
     if (has_rows) store_rows(a, own, lane_row, start);
     __syncwarp();

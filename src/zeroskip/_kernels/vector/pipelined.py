@@ -29,20 +29,16 @@ _SHAPES = [
 _SHAPES_FOR_128_ROWS = [(256, 1, 64, 1), (256, 1, 32, 1), (128, 1, 64, 1), (64, 1, 64, 2)]
 _BYTE_SHAPES = [
     (256, 2, 32, 1),
-    (256, 2, 64, 1),
     (128, 4, 32, 1),
-    (128, 4, 64, 1),
     (128, 3, 64, 1),
+    (128, 3, 32, 1),
     (128, 2, 64, 1),
+    (256, 1, 32, 2),
     (128, 1, 64, 2),
     (128, 1, 32, 3),
-    (256, 1, 32, 2),
-    (64, 4, 64, 1),
-    (64, 2, 128, 1),
     (64, 2, 64, 2),
-    (64, 2, 32, 2),
 ]
-_BYTE_SHAPES_FOR_128_ROWS = [(128, 2, 64, 1), (64, 4, 64, 1), (64, 2, 128, 1), (64, 2, 32, 1)]
+_BYTE_SHAPES_FOR_128_ROWS = [(128, 2, 64, 1), (64, 4, 64, 1), (64, 2, 64, 1)]
 
 
 @dataclass(frozen=True)
@@ -97,7 +93,7 @@ class Pipelined(KernelConfig):
         return self.stages(problem) >= _FEWEST_STAGES
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
-        return {"STAGES": self.stages(problem)}
+        return {"STAGES": self.stages(problem), "ON_TOKENS": False}
 
     def guess_microseconds(self, load: Load) -> float:
         """A launch, each tile's steps and stores, and a latency that resident blocks share."""
@@ -133,8 +129,11 @@ class PipelinedBytes(Pipelined):
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
         rectifies = problem.activation == "relu" and problem.output_dtype == torch.int8
-        own = {"SCALES_SAMPLES": problem.sample_scales > 1, "RECTIFIES": rectifies}
-        return super().other_constants(problem) | own
+        return super().other_constants(problem) | {
+            "ON_TOKENS": problem.is_pointwise and problem.x.shape[2:] == (1, 1),
+            "SCALES_SAMPLES": problem.sample_scales > 1,
+            "RECTIFIES": rectifies,
+        }
 
     def guess_microseconds(self, load: Load) -> float:
         """A launch, each tile's steps and stores, and a latency that resident blocks share."""

@@ -16,7 +16,10 @@
 #include "terms.cuh"
 
 constexpr int SLAB = 32, PIECES = WIDTH / 64, QUADS = PIECES * LENGTH / 8;
-static_assert(4 % PIECES == 0 && QUADS % 4 == 0 && !POOLS);
+constexpr int SPARE_REGISTERS = (MOVES_REGISTERS ? CONSUMER_REGISTERS : EVEN_REGISTERS) - PIECES * LENGTH / 2;
+constexpr int PRODUCTS = DEPTH / SLAB * PIECES, LARGEST_BATCH = SPARE_REGISTERS > 80 ? 4 : SPARE_REGISTERS > 40 ? 2 : 1;
+constexpr int BATCH = PRODUCTS / 2 < LARGEST_BATCH ? PRODUCTS / 2 : LARGEST_BATCH;
+static_assert(PRODUCTS % 2 == 0 && 4 % PIECES == 0 && QUADS % 4 == 0 && !POOLS);
 
 INLINE void copy_weights(const Arguments& a, const Span& span, int step, u32 destination) {
   const XElement* source = a.values + (i64)(span.first + step * DEPTH) * LENGTH + threadIdx.x * 16;
@@ -86,6 +89,7 @@ INLINE u32 activated_bytes(const float (&values)[4], int activation, float2 last
 
 struct Product {
   Sum sums[PIECES][LENGTH / 2];
+  u32 x[2][BATCH][4];
   LoadedTerms loaded;
   float common_scale;
 
@@ -94,29 +98,30 @@ struct Product {
     common_scale = !SCALES_SAMPLES && a.operands.sample_scale ? *a.operands.sample_scale : 1.f;
   }
 
-  __device__ void add_stage(const Member& own, u32 stage, int step) {
-    constexpr int SPARE = (MOVES_REGISTERS ? CONSUMER_REGISTERS : EVEN_REGISTERS) - PIECES * LENGTH / 2;
-    constexpr int SLABS = DEPTH / SLAB, MOST = (SPARE > 80 ? 8 : SPARE > 40 ? 4 : 2) / PIECES, AT_ONCE = SLABS < MOST ? SLABS : MOST;
+  // One half of a stage is turned while the half before it is multiplied. So a stage ends during the next.
+  template <typename Release>
+  __device__ void add_stage(const Member& own, u32 stage, int step, Release release_previous) {
     const u64 weights = plain_matrix(stage + X_BYTES);
     const u32 rows = stage + swizzled_offset(threadIdx.x % 32, (own.team * 4 + own.warp) * PIECES, PANEL_BYTES);
 #pragma unroll
-    for (int first = 0; first < SLABS; first += AT_ONCE) {
-      u32 x[AT_ONCE * PIECES][4];
+    for (int first = 0; first < PRODUCTS; first += BATCH) {
+      u32(&batch)[BATCH][4] = x[first / BATCH % 2];
 #pragma unroll
-      for (int i = 0; i < AT_ONCE * PIECES; i++) {
+      for (int i = 0; i < BATCH; i++) {
         u32 pairs[4];
-        load_transposed(pairs, (rows ^ i % PIECES * 16) + (first + i / PIECES) * SLAB * 128);
+        load_transposed(pairs, (rows ^ (first + i) % PIECES * 16) + (first + i) / PIECES * SLAB * 128);
 #pragma unroll
-        for (int j = 0; j < 4; j++) x[i][j] = (j % 2 ? second_bytes : first_bytes)(pairs[j & 2], pairs[j | 1]);
+        for (int j = 0; j < 4; j++) batch[i][j] = (j % 2 ? second_bytes : first_bytes)(pairs[j & 2], pairs[j | 1]);
       }
       products_begin();
 #pragma unroll
-      for (int i = 0; i < AT_ONCE * PIECES; i++) {
-        const int slab = first + i / PIECES;
-        multiply_slab(sums[i % PIECES], x[i], weights + slab * SLAB * LENGTH / 16, step | slab);
+      for (int i = 0; i < BATCH; i++) {
+        const int slab = (first + i) / PIECES;
+        multiply_slab(sums[(first + i) % PIECES], batch[i], weights + slab * SLAB * LENGTH / 16, step | slab);
       }
       products_commit();
-      products_await<0>();
+      products_await<1>();
+      if (first == 0 && step > 0) release_previous();
     }
   }
 
