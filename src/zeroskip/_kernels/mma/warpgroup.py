@@ -218,7 +218,7 @@ class Warpgroup(KernelConfig):
         return math.ceil(row_units / math.ceil(weight.nbytes / (0.4 * problem.target.l2_bytes)))
 
     def keeps_weights(self, problem: Problem, weight: StoredWeight) -> bool:
-        """Whether a block loads them only once. All blocks reading a small weight again would jam its lines in L2."""
+        """Whether a block loads them once. Reading a small weight for each tile jams its lines in L2."""
         (row_units, position_units), blocks = self.units(problem, weight), self._block_count(problem, weight)
         keeps_rows = self._band(problem, weight) == row_units and blocks % row_units == 0
         fits = has_scales(problem) and self.steps(problem, weight) <= self.memory(problem).stages
