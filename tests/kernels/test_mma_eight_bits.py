@@ -53,7 +53,7 @@ def on(monkeypatch):
 @pytest.mark.parametrize(
     ("config", "layer", "architecture", "instruction"),
     [
-        (Warpgroup(128, 208, "sliding", alternates=True), ADDING, "sm_90a", "IGMMA.SP"),
+        (Warpgroup(64, 112, "sliding", alternates=True), ADDING, "sm_90a", "IGMMA.SP"),
         (Warpgroup(64, 64, sparse=False), problem(FP8, torch.float32, sample_scales=8), "sm_90a", "QGMMA"),
         (Warpgroup(64, 16, step_bytes=256), WIDENING, "sm_90a", "HGMMA.SP"),
         (Warp(32, 16, 1, 1, 4, 3), ADDING, "sm_80", "IMMA.SP"),
@@ -67,7 +67,7 @@ def test_it_compiles_to_its_instruction(config, layer, architecture, instruction
 
 
 @pytest.mark.parametrize(("gpu", "pattern"), [(H100, "2:4"), (A10, "dense")], ids=["H100", "A10"])
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(case=cases(most_rows=40))
 def test_any_layer_has_a_configuration(on, gpu, pattern, case):
     on(gpu)

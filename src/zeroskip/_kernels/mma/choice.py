@@ -51,17 +51,17 @@ EIGHT_BIT_WARPGROUP_CONFIGS = [
     Warpgroup(256, 176, pair=2),
     Warpgroup(256, 128),
     Warpgroup(128, 256),
-    Warpgroup(128, 128),
+    Warpgroup(128, 192, alternates=True),
+    Warpgroup(128, 128, alternates=True),
     Warpgroup(128, 128, blocks=2),
     Warpgroup(128, 64, blocks=2),
     Warpgroup(64, 128, blocks=2),
     Warpgroup(64, 64, blocks=2),
+    Warpgroup(64, 32, blocks=2),
     Warpgroup(64, 16, blocks=2),
-    Warpgroup(128, 128, alternates=True),
     Warpgroup(128, 208, "sliding", alternates=True),
-    Warpgroup(256, 208, "sliding", pair=2),
-    Warpgroup(128, 208, "sliding"),
     Warpgroup(128, 112, "sliding", blocks=2),
+    Warpgroup(64, 208, "sliding", alternates=True),
     Warpgroup(64, 208, "sliding", blocks=2),
     Warpgroup(64, 112, "sliding", blocks=2),
 ]
@@ -74,7 +74,7 @@ WIDENING_WARPGROUP_CONFIGS = [
     Warpgroup(64, 16, blocks=2, step_bytes=256),
 ]
 EIGHT_BIT_WARP_CONFIGS = [
-    Warp(128, 128, 2, 4, 1, 3),
+    Warp(128, 128, 2, 2, 1, 3),
     Warp(128, 64, 4, 2, 1, 3),
     Warp(64, 64, 2, 2, 1, 4),
     Warp(32, 16, 1, 1, 4, 3),
@@ -85,18 +85,13 @@ EIGHT_BIT_WARP_CONFIGS = [
 
 @lru_cache(maxsize=1024)  # A model's layers are much alike, and all meet each new number of tokens.
 def able_configs(problem: Problem, weight: StoredWeight) -> tuple[Config, ...]:
-    warps, warpgroups = WARP_CONFIGS, WARPGROUP_CONFIGS
-    if problem.is_eight_bit:
-        sparse, step = weight.is_sparse, _step_bytes(problem)
-        warps = [replace(each, sparse=sparse) for each in EIGHT_BIT_WARP_CONFIGS]
-        warpgroups = [replace(each, sparse=sparse, step_bytes=step) for each in EIGHT_BIT_WARPGROUP_CONFIGS]
-    elif has_scales(problem):
-        warps = [replace(each, sparse=weight.is_sparse) for each in WARP_CONFIGS]
-        warpgroups = [replace(each, sparse=weight.is_sparse) for each in WIDENING_WARPGROUP_CONFIGS]
-    configs: list[Config] = [config for config in warps if _warp_can_run(config, problem, weight)]
-    if problem.target.is_hopper:
-        configs += [config for config in warpgroups if _warpgroup_can_run(config, problem, weight)]
-    return tuple(configs)
+    warps, warpgroups = _candidates(problem, weight.is_sparse)
+    on_hopper = [
+        each for each in warpgroups if problem.target.is_hopper and _warpgroup_can_run(each, problem, weight)
+    ]
+    if on_hopper and has_scales(problem):  # The others would only add to the wait for NVRTC.
+        return tuple(on_hopper)
+    return *(each for each in warps if _warp_can_run(each, problem, weight)), *on_hopper
 
 
 @lru_cache(maxsize=1024)
@@ -105,15 +100,28 @@ def ranked_configs(problem: Problem, weight: StoredWeight) -> list[Config]:
     return [config for _, config in shortlist(estimates, _MOST_CONFIGS, _MOST_SLOWDOWN)]
 
 
-def _step_bytes(problem: Problem) -> int:
-    """Half steps, where whole ones would end in much padding, or in another group's channels."""
-    channels = problem.group_channels
-    ends_in_half = 0 < channels % STEP_BYTES <= STEP_BYTES // 2
-    return (
-        STEP_BYTES // 2
-        if ends_in_half and (channels < 3 * STEP_BYTES or problem.convolution.groups > 1)
-        else STEP_BYTES
-    )
+def _candidates(problem: Problem, sparse: bool) -> tuple[list[Warp], list[Warpgroup]]:
+    if not has_scales(problem):
+        return WARP_CONFIGS, WARPGROUP_CONFIGS
+    warps, warpgroups = WARP_CONFIGS, WIDENING_WARPGROUP_CONFIGS
+    if problem.is_eight_bit:
+        warps = EIGHT_BIT_WARP_CONFIGS
+        warpgroups = [
+            replace(each, step_bytes=_step_bytes(each, problem, sparse))
+            for each in EIGHT_BIT_WARPGROUP_CONFIGS
+        ]
+    return [replace(each, sparse=sparse) for each in warps], [
+        replace(each, sparse=sparse) for each in warpgroups
+    ]
+
+
+def _step_bytes(config: Warpgroup, problem: Problem, sparse: bool) -> int:
+    """Half steps where whole ones would end in much padding or another group. Double ones stream better."""
+    channels, has_groups = problem.group_channels, problem.convolution.groups > 1
+    if 0 < channels % STEP_BYTES <= STEP_BYTES // 2 and (channels < 3 * STEP_BYTES or has_groups):
+        return STEP_BYTES // 2
+    is_streaming = sparse and config.width == 16 and channels >= 8 * STEP_BYTES and not has_groups
+    return 2 * STEP_BYTES if is_streaming else STEP_BYTES
 
 
 def _warp_can_run(config: Warp, problem: Problem, weight: StoredWeight) -> bool:

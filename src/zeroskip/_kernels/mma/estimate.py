@@ -5,7 +5,7 @@ import math
 from zeroskip._formats import StoredWeight
 from zeroskip._kernels.mma.warp import Warp
 from zeroskip._kernels.mma.warpgroup import Warpgroup
-from zeroskip._kernels.mma.weight import step_count, tile_rows, weight_bytes_in_step
+from zeroskip._kernels.mma.weight import has_scales, step_count, tile_rows, weight_bytes_in_step
 from zeroskip._kernels.problem import Problem
 from zeroskip._kernels.ranking import overlapped
 
@@ -29,16 +29,34 @@ _WARP_TURN_LATENCY = 0.37
 _GATHER_PENALTY = 1.5
 _BYTE_GATHER_PENALTY = 5
 
+# With a weight in eight bits, from an H100. Rates are as above, but for the epilogue's, which count results.
+_SCALED_MEMORY_RATE = 3e6
+_SCALED_SHARED_RATE = 2e5
+_SCALED_L2_RATE = 1.2e5
+_SCALED_OUTPUT_RATE = 9.4e4
+_SCALING_RATE = 7.5e4
+_SMOOTH_ACTIVATION_RATE = 1.1e4
+_SCALED_LOAD_LATENCY = 0.45
+_MEMORY_LATENCY = 1.2
+_SCALED_TILE_LATENCY = 0.13
+_EARLY_START = 0.2
+"""What a launch saves where its blocks fit beside those of the one before."""
+_HIDDEN_EPILOGUE_PENALTY = 1.45
+_SHARING_PENALTY = 1.14
+
 
 def microseconds(config: Config, problem: Problem, weight: StoredWeight) -> float:
     """A launch and the copies, and the busiest multiprocessor's tiles beside streaming every tensor once."""
+    outputs = math.prod(problem.unpooled_shape) * _output_bytes(problem)
+    streamed = weight.nbytes + math.prod(problem.x.shape) * problem.dtype.itemsize + outputs
     if isinstance(config, Warp):
         staging, busy = config.staging(problem), _warp_microseconds(config, problem, weight)
+    elif has_scales(problem):
+        copies = config.staging(problem, weight).microseconds
+        return _LAUNCH + _scaled_microseconds(config, problem, weight, streamed) + copies
     else:
         staging, busy = config.staging(problem, weight), _warpgroup_microseconds(config, problem, weight)
-    outputs = math.prod(problem.unpooled_shape) * _output_bytes(problem)
-    streaming = (weight.nbytes + math.prod(problem.x.shape) * problem.dtype.itemsize + outputs) / _MEMORY_RATE
-    return _LAUNCH + overlapped(busy, streaming) + staging.microseconds
+    return _LAUNCH + overlapped(busy, streamed / _MEMORY_RATE) + staging.microseconds
 
 
 def _output_bytes(problem: Problem) -> int:
@@ -53,12 +71,41 @@ def _warpgroup_microseconds(config: Warpgroup, problem: Problem, weight: StoredW
     resident = min(config.blocks, in_turn)
     x_bytes = config.step_bytes * config.width / (3 if config.input == "sliding" else 1)
     weight_bytes = config.rows * weight_bytes_in_step(problem, config.sparse, config.step_bytes)
-    read = config.rows * (config.width + 32) * config.step_bytes / (64 if config.sparse else 32)
+    read = config.rows * (2 * config.width + 64)
     loaded = x_bytes * (_GATHER_PENALTY if config.input == "gathered" else 1) + weight_bytes / config.pair
     latency = max(_STEP_LATENCY, _LOAD_LATENCY / (config.memory(problem).stages - 1))
     step = overlapped((read + x_bytes + weight_bytes) / _SHARED_RATE, loaded / _L2_RATE, latency / resident)
-    output = config.rows * config.width * max(2, _output_bytes(problem)) / _OUTPUT_RATE
+    output = config.rows * config.width * _output_bytes(problem) / _OUTPUT_RATE
     return in_turn * (config.steps(problem, weight) * step + (output + _TILE_LATENCY) / resident)
+
+
+def _scaled_microseconds(config: Warpgroup, problem: Problem, weight: StoredWeight, streamed: int) -> float:
+    """Products are half as long here, so it matters whether another team's hides the epilogue."""
+    tiles = math.prod(config.units(problem, weight)) * config.pair
+    in_turn = math.ceil(tiles / problem.target.multiprocessors)
+    resident = min(config.blocks, in_turn)
+    # A dense product is bound by the tensor cores, which costs as much as reading x twice and no values.
+    read = (
+        config.rows * config.step_bytes * ((config.width + 32) / 64 if config.sparse else config.width / 32)
+    )
+    loaded = config.step_bytes * config.width / (3 if config.input == "sliding" else 1)
+    weight_bytes = config.rows * weight_bytes_in_step(problem, config.sparse, config.step_bytes)
+    loaded += 0 if config.keeps_weights(problem, weight) else weight_bytes
+    stages_ahead = config.memory(problem).stages - 1
+    latency = max(_STEP_LATENCY, _SCALED_LOAD_LATENCY / stages_ahead)
+    step = overlapped(read / _SCALED_SHARED_RATE, loaded / _SCALED_L2_RATE, latency / resident)
+    product = config.steps(problem, weight) * step * (_SHARING_PENALTY if resident > 1 else 1)
+    result = 1 / _SCALING_RATE + _output_bytes(problem) / _SCALED_OUTPUT_RATE
+    result += (problem.activation not in (None, "relu")) / _SMOOTH_ACTIVATION_RATE
+    epilogue = config.rows * config.width * result + _SCALED_TILE_LATENCY
+    hides = config.alternates or resident > 1
+    later_tile = overlapped(product, epilogue * _HIDDEN_EPILOGUE_PENALTY) if hides else product + epilogue
+    busy = product + epilogue + (in_turn - 1) * later_tile
+    in_flight = min(tiles, resident * problem.target.multiprocessors) * stages_ahead * weight_bytes
+    fetching = weight.nbytes / in_flight * _MEMORY_LATENCY
+    return overlapped(busy, streamed / _SCALED_MEMORY_RATE, fetching) - _EARLY_START * (
+        config.blocks > in_turn
+    )
 
 
 def _warp_microseconds(config: Warp, problem: Problem, weight: StoredWeight) -> float:

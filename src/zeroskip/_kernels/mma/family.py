@@ -1,5 +1,7 @@
 """What the families of these kernels have in common."""
 
+from functools import partial
+
 import torch
 
 from zeroskip._formats import StoredWeight
@@ -50,11 +52,14 @@ class MmaFamily(Family):
         # In eight bits few layers have the same variants, and images seldom change their size.
         if is_linear or not has_scales(problem):
             able = able_configs(problem, meta_weight(weight))
-            kind = (
-                able,
-                has_scales(problem) and (problem.residual is None, *scaling_constants(problem).items()),
+            types = has_scales(problem) and (
+                problem.float_dtype,
+                problem.residual is None,
+                *scaling_constants(problem).items(),
             )
-            compile_for_every_size(
-                problem, kind, lambda form: [v for each in able for v in each.variants(form)]
-            )
+            compile_for_every_size(problem, (able, types), partial(_variants, able))
         return config.prepare(problem, weight)
+
+
+def _variants(configs: tuple[Config, ...], problem: Problem) -> list[nvrtc.Variant]:
+    return [variant for config in configs for variant in config.variants(problem)]

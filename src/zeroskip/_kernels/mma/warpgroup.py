@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zeroskip._formats import StoredWeight
 from zeroskip._kernels.channels_last import channels_last_staging, matrix_pitch
-from zeroskip._kernels.cuda import KernelConfig, addresses, divisor_bytes, layer_bytes
+from zeroskip._kernels.cuda import KernelConfig, divisor_bytes, layer_bytes
 from zeroskip._kernels.layout import ALIGNMENT, Strided, alignment_of, round_up
 from zeroskip._kernels.mma.weight import (
     STEP_BYTES,
@@ -173,37 +173,31 @@ class Warpgroup(KernelConfig):
             fixed=lay_out(*fields, layer_bytes(problem), *self._tiling(problem, weight)),
             shared_bytes=self.memory(problem).nbytes,
         )
-        values_map, codes_map, x_map = (
-            self._values_map(problem, values),
-            self._codes_map(problem, weight),
+        weight_maps = self._values_map(problem, values), self._codes_map(problem, weight)
+        x_map, rows, result = (
             self._x_map(problem),
+            tile_rows(problem, weight, self.rows),
+            (problem.y, problem.output_dtype),
         )
-        y = problem.y, problem.output_dtype
         y_map, residual_map = (
-            self._output_map(problem, *each, tile_rows(problem, weight, self.rows), feature_major_y)
-            for each in (y, (problem.residual, problem.residual_dtype) if problem.residual else y)
+            self._output_map(problem, *each, rows, feature_major_y)
+            for each in (result, (problem.residual, problem.residual_dtype) if problem.residual else result)
         )
 
         def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> object:
-            scale, bias, residual, _ = epilogue
+            scale, bias, residual, scales = epilogue
             x_address, residual_address = x.data_ptr(), 0 if residual is None else residual.data_ptr()
             launch(
-                values_map,
-                codes_map,
+                *weight_maps,
                 x_map(x_address),
                 residual_map(residual_address) if residual_address else NO_TENSOR,
                 y_map(y.data_ptr()),
                 x_address,
-                *(
-                    addresses(epilogue, y)
-                    if is_scaled
-                    else (
-                        0 if scale is None else scale.data_ptr(),
-                        0 if bias is None else bias.data_ptr(),
-                        residual_address,
-                        0,
-                    )
-                ),
+                0 if scale is None else scale.data_ptr(),
+                0 if bias is None else bias.data_ptr(),
+                residual_address,
+                0,
+                *([0 if each is None else each.data_ptr() for each in scales] if is_scaled else ()),
             )
             return fields  # Naming them here keeps their tensors alive as long as the step.
 
@@ -228,7 +222,7 @@ class Warpgroup(KernelConfig):
         """The end of `Arguments` in warpgroup_plan.cuh."""
         (row_units, position_units), band = self.units(problem, weight), self._band(problem, weight)
         tile = (tile_rows(problem, weight, self.rows), self.tile_positions(problem))
-        loads = (_x_is_matrix(problem), self.keeps_weights(problem, weight))
+        loads = (_x_is_matrix(problem), self._x_rows(problem), self.keeps_weights(problem, weight))
         divisors = divisor_bytes(band * position_units, band, row_units % band or 1, problem.x.shape[3] + 1)
         return *tile, *loads, row_units * position_units, row_units // band, divisors
 
@@ -250,12 +244,18 @@ class Warpgroup(KernelConfig):
         box = (self.rows, self.step_bytes // problem.dtype.itemsize // 64)
         return box_map(codes.device, Extent((rows, words), (rows,), 8), box, swizzle=0)(codes.data_ptr())
 
+    def _x_rows(self, problem: Problem) -> int:
+        """Of one load. Few tokens take fewer, since TMA fills a row with zeros slower than it loads one."""
+        if self.input == "sliding":
+            return self.width + 2
+        return min(self.width, problem.y.positions) if _x_is_matrix(problem) else self.width
+
     def _x_map(self, problem: Problem) -> TensorMap:
         x, size, row_bytes = problem.x, problem.dtype.itemsize, min(self.step_bytes, 128)
         if self.input == "gathered":
             return lambda address: NO_TENSOR
         if _x_is_matrix(problem):
-            box = (row_bytes // size, self.width)
+            box = (row_bytes // size, self._x_rows(problem))
             return box_map(problem.device, _matrix_extent(x, problem.dtype), box, swizzle=row_bytes)
         stride, padding, dilation, _ = problem.convolution
         last = [padding[axis] - (problem.filter[axis] - 1) * dilation[axis] for axis in (1, 0)]
@@ -267,7 +267,7 @@ class Warpgroup(KernelConfig):
             first=(-padding[1], -padding[0]),
             last=(0, last[1]) if slides else last,
             steps=stride[::-1],
-            pixels=self.width + 2 if slides else self.width,
+            pixels=self._x_rows(problem),
             row_bytes=row_bytes,
         )
 

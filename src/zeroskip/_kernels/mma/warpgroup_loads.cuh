@@ -21,7 +21,6 @@ struct Cursor {
     return (r * layer.filter_width + s) * layer.group_channels + channel;
   }
   __device__ bool loads_x() const { return INPUT != SLIDING || s == 0; }
-  __device__ u32 x_bytes() const { return loads_x() ? (INPUT == SLIDING ? WIDTH + 2 : WIDTH) * STEP_BYTES : 0; }
   __device__ void advance(const Layer& layer) {
     if (INPUT == SLIDING) {
       if (++s == 3 && (s = 0, (channel += STEP_COLUMNS) >= layer.group_channels)) channel = 0, r++;
@@ -68,7 +67,7 @@ INLINE void produce_x(const Arguments& a, Shared shared) {
 #pragma unroll 1
     for (int i = 0; i < a.weight.steps; i++, cursor.advance(layer), ring.advance()) {
       barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
-      barrier_expect(shared.full(ring.stage), cursor.x_bytes());
+      barrier_expect(shared.full(ring.stage), cursor.loads_x() ? a.x_rows * STEP_BYTES : 0);
       if (!cursor.loads_x()) continue;
       const u32 x = shared.x(INPUT == SLIDING ? x_ring.stage : ring.stage), full = shared.full(ring.stage);
       const int channel = first_channel + cursor.channel;

@@ -12,7 +12,7 @@ struct Arguments {
   Weight weight;
   Layer layer;
   int tile_rows, tile_positions;  // of a tile's ROWS x WIDTH sums, those that are results
-  int x_is_matrix;
+  int x_is_matrix, x_rows;         // those that one load brings
   int keeps_weights;  // loads them once, a step in each stage, since all of a block's tiles have the same rows
   // A unit is a tile, or the two tiles of a pair. A band is the rows whose weights stay in L2 as x passes.
   u32 units, whole_bands;
