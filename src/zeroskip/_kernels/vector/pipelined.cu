@@ -255,13 +255,14 @@ INLINE void consume(const Arguments& a, u32 stages, u32 full, u32 empty, char* p
   for (u32 round = 1; tile.exists; round++) {
     const int steps = steps_of(next_span), lane_row = next_row;
     const u32 start = tile.start + own.column_team * OUT_WIDTH;
+    auto look_ahead = [&] { tile = tile_in_round(a, round), next_span = span_of(a, tile.group), next_row = row_of(tile); };
+    if (!IN_BYTES) look_ahead();
+
     if (!POOLS && a.operands.residual && has_rows) load_rows(a, own, lane_row, start);
     Product product;
     product.load_terms(a, max(0, lane_row));
-    tile = tile_in_round(a, round);
-    next_span = span_of(a, tile.group), next_row = row_of(tile);
-
 #if HAS_SCALES
+    look_ahead();  // It waits for its loads, so it follows the others. In half precision that order spills.
     u32 previous;
     auto release = [&] {
       if (lane == 0) barrier_arrive(empty + 8 * previous);
