@@ -17,7 +17,7 @@ class Dense8Family(MmaFamily):
         return why_not_dense(weight) or super().own_refusal(problem, weight)
 
     def gains_on_unpruned(self, problem: Problem) -> bool:
-        return problem.gpu is not None and problem.weight_dtype in LARGEST
+        return problem.gpu is not None and problem.weight_dtype in LARGEST and not problem.has_narrow_groups
 
     def is_promising(self, problem: Problem, weight: StoredWeight) -> bool:
         return not problem.has_narrow_groups
