@@ -29,6 +29,9 @@ from zeroskip._bench.environment import device_name
 from zeroskip._bench.random_weights import make_sane
 from zeroskip._kernels.cpu.int8.library import integer_set
 from zeroskip._kernels.cpu.onednn import why_inexact
+from zeroskip._kernels.problem import NO_EPILOGUE
+from zeroskip._ops.dispatch import resolve
+from zeroskip._ops.operation import Operation
 from zeroskip._runtime.native import onednn_limit
 
 PATTERNS = (("2:4", None), ("shuffled:4", 0.5), ("shuffled:4", 0.75), ("shuffled:64", 0.75), ("dense", None))
@@ -59,22 +62,32 @@ def onednn_linear(x, weight):
     return lambda: product(rounded()), partial(product, rounded())
 
 
+def loop_of(x, packed):
+    """Which loop an untuned call runs. Not all of them skip zeros."""
+    return resolve(Operation(), x, packed.stored, NO_EPILOGUE, packed.description)[-1]
+
+
 def linear(thread_counts):
     for tokens in (256, 1):
         x, weight = torch.randn(tokens, 768), torch.randn(3072, 768)
         calls = dict(zip(("oneDNN", "its product alone"), onednn_linear(x, weight), strict=True))
         check("oneDNN", calls["oneDNN"](), x @ weight.t(), 0.03)
+        loops = {}
         for pattern, sparsity in PATTERNS:
             pruned = weight if pattern == "dense" else weight * zs.mask(weight, pattern, sparsity)
             name = f"{pattern} {sparsity:.0%}" if sparsity else pattern
-            calls[name] = partial(zs.linear, x, zs.pack(pruned, pattern, precision="int8"))
+            packed = zs.pack(pruned, pattern, precision="int8")
+            calls[name], loops[name] = partial(zs.linear, x, packed), loop_of(x, packed)
             check(name, calls[name](), x @ pruned.t(), 0.03)
         for threads in thread_counts:
             torch.set_num_threads(threads)
             times = dict(zip(calls, microseconds(calls.values()), strict=True))
             print(f"Linear 3072 x 768 x {tokens}, threads: {threads}")
             for name, each in times.items():
-                print(f"  {name:24}{each:8.0f} us  {times['oneDNN'] / each:.2f}x", flush=True)
+                print(
+                    f"  {name:24}{each:8.0f} us  {times['oneDNN'] / each:.2f}x  {loops.get(name, '')}",
+                    flush=True,
+                )
 
 
 class Calibration(quantization.CalibrationDataReader):

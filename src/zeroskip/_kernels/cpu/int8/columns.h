@@ -18,14 +18,16 @@ INLINE i64 tile_sums(const Int8Layer* layer) { return DEPTH * sums_pitch(layer);
 INLINE size_t columns_scratch(const Int8Layer* layer) { return 2 * in_whole_lines(patches_bytes(layer, TILE)); }
 
 static void fill_panel(const Int8Layer* layer, const Input* patches, vec* panel) {
-  const i64 pitch = layer->pitch, columns = layer->filter_height * layer->filter_width * layer->channels / layer->groups;
+  const i64 pitch = layer->pitch,
+            columns = layer->filter_height * layer->filter_width * layer->channels / layer->groups;
   int positions[TILE];  // In the order that a second interleaving undoes.
   for (int i = 0; i < TILE; i++) positions[interleaved_from(i / LANES, i % LANES)] = i;
   for (i64 column = 0; column < columns; column += INPUTS) {
     vec squares[DEPTH][LANES];
     for (int lane = 0; lane < LANES; lane++) {
       ivec x[DEPTH];
-      UNROLL for (int i = 0; i < DEPTH; i++) x[i] = load_integers(patches + positions[lane * DEPTH + i] * pitch + column);
+      UNROLL for (int i = 0; i < DEPTH; i++) x[i] =
+          load_integers(patches + positions[lane * DEPTH + i] * pitch + column);
       interleave(x);
       UNROLL for (int i = 0; i < DEPTH; i++) squares[i][lane] = (vec)x[i];
     }
@@ -52,7 +54,8 @@ INLINE void multiply_slice(const Slice* given, const bool gathers, const bool ke
   for (i64 step = 0; step < slice.steps; step++) {
     ivec x[DEPTH];
     UNROLL for (int i = 0; i < DEPTH; i++) {
-      x[i] = gathers ? load_integers(slice.panel + slice.places[step * DEPTH + i]) : slice.interleaved[step * DEPTH + i];
+      x[i] = gathers ? load_integers(slice.panel + slice.places[step * DEPTH + i])
+                     : slice.interleaved[step * DEPTH + i];
     }
     if (gathers) interleave(x);
     UNROLL for (int i = 0; i < DEPTH * keeps; i++) slice.interleaved[step * DEPTH + i] = x[i];

@@ -96,7 +96,8 @@ INLINE void scatter_lanes(void* to, bool is_rounded, i64 line, Spread spread, ve
   if (is_rounded) {
     int8_t lanes[LANES], *rounded = (int8_t*)to + line;
     store_rounded(spread.is_whole ? rounded + spread.first : lanes, value);
-    for (i64 lane = 0; !spread.is_whole && lane < spread.count; lane++) rounded[lane_offset(spread, lane)] = lanes[lane];
+    for (i64 lane = 0; !spread.is_whole && lane < spread.count; lane++)
+      rounded[lane_offset(spread, lane)] = lanes[lane];
   } else {
     float lanes[LANES], *floats = (float*)to + line;
     store(spread.is_whole ? floats + spread.first : lanes, value);
@@ -169,7 +170,8 @@ INLINE void write_lines(const Call* call, const Lines lines, i64 count, const bo
 OUT_OF_LINE void write_along_channels(const Call* call, const vec* sums, i64 pitch, i64 positions, i64 filters,
                                       i64 filter, const Places* places) {
   const i64 y = call->layer->y.channel, residual = call->layer->residual.channel;
-  const Lines lines = {sums, pitch, filter, *places, evenly(filters, filter * y, y), evenly(filters, filter * residual, residual)};
+  const Lines lines = {
+      sums, pitch, filter, *places, evenly(filters, filter * y, y), evenly(filters, filter * residual, residual)};
   write_lines(call, lines, positions, true);
 }
 
@@ -196,7 +198,8 @@ INLINE void fetch_lines(const Call* call, const Places* places, i64 count, i64 f
   const Tensors* tensors = &call->tensors;
   const i64 y_size = tensors->output_scales ? 1 : 4, residual_size = tensors->residual_scales ? 1 : 4;
   for (i64 done = 0; done < filters * y_size; done += CACHE_LINE)
-    for (i64 p = 0; p < count; p++) __builtin_prefetch((char*)tensors->y + (places->y[p] + filter) * y_size + done, 1, 2);
+    for (i64 p = 0; p < count; p++)
+      __builtin_prefetch((char*)tensors->y + (places->y[p] + filter) * y_size + done, 1, 2);
   for (i64 done = 0; tensors->residual && done < filters * residual_size; done += CACHE_LINE)
     for (i64 p = 0; p < count; p++)
       __builtin_prefetch((const char*)tensors->residual + (places->residual[p] + filter) * residual_size + done, 0, 2);

@@ -51,7 +51,9 @@ static void stage_pixels(i64 begin, i64 end, void* context) {
 }
 
 INLINE size_t staged_bytes(const Int8Layer* layer) {
-  return layer->x.channel == 1 || layer->channels == 1 ? 0 : layer->batch * layer->channels * layer->height * layer->width;
+  return layer->x.channel == 1 || layer->channels == 1
+             ? 0
+             : layer->batch * layer->channels * layer->height * layer->width;
 }
 
 // Returns zero on success.
@@ -93,7 +95,8 @@ static void fill_patches(const Call* call, i64 group, i64 first, i64 count, Inpu
     const bool is_one_run = taps_are_adjacent && left >= 0 && left + (taps - 1) * layer.dilation_x < layer.width;
     const i64 runs = is_one_run ? 1 : taps, length = is_one_run ? taps * channels : channels;
     Input* to = patches + p * layer.pitch;
-    for (i64 r = 0, row = at.row * layer.stride_y - layer.padding_y; r < layer.filter_height; r++, row += layer.dilation_y) {
+    for (i64 r = 0, row = at.row * layer.stride_y - layer.padding_y; r < layer.filter_height;
+         r++, row += layer.dilation_y) {
       for (i64 s = 0, column = left; s < runs; s++, column += layer.dilation_x, to += length) {
         if ((uint64_t)row < (uint64_t)layer.height && (uint64_t)column < (uint64_t)layer.width)
           copy_run(to, x + offset_of(strides, at.sample, row, column), length, end);

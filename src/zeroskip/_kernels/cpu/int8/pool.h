@@ -11,7 +11,8 @@ static void run_byte_pool_rows(i64 begin, i64 end, void* context) {
     const i64 sample = unit / layer.output_height, row = unit % layer.output_height;
     const i64 top = row * layer.stride_y - layer.padding_y, bottom = smaller(top + layer.filter_height, layer.height);
     for (i64 column = 0; column < layer.output_width; column++) {
-      const i64 left = column * layer.stride_x - layer.padding_x, right = smaller(left + layer.filter_width, layer.width);
+      const i64 left = column * layer.stride_x - layer.padding_x,
+                right = smaller(left + layer.filter_width, layer.width);
       int8_t* y = (int8_t*)call->tensors.y + offset_of(layer.y, sample, row, column);
       for (i64 channel = 0; channel < layer.channels; channel += VECTOR_BYTES) {  // x has a vector to spare.
         bytes best = (bytes){0} + INT8_MIN;

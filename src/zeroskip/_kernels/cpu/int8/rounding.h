@@ -56,8 +56,8 @@ INLINE void settle_sample(const Sweep* sweep, i64 sample) {
 }
 
 // Of one line. Where it runs along the samples it raises `largest`, a vector at a time.
-INLINE void sweep_lanes(const Sweep* given, const i64 index[3], int32_t* largest, const bool measures, const bool writes,
-                        const bool is_token) {
+INLINE void sweep_lanes(const Sweep* given, const i64 index[3], int32_t* largest, const bool measures,
+                        const bool writes, const bool is_token) {
   const Sweep sweep = *given;
   const Rounding* plan = sweep.plan;
   const i64 length = plan->sizes[2], x_step = is_token ? 1 : plan->x[2], y_step = is_token ? 1 : plan->y[2];
@@ -90,7 +90,8 @@ INLINE void sweep_lanes(const Sweep* given, const i64 index[3], int32_t* largest
 }
 
 // Most lines are a token or a pixel whose channels are adjacent, and those get a loop without branches.
-INLINE void sweep_line(const Sweep* sweep, const i64 index[3], int32_t* largest, const bool measures, const bool writes) {
+INLINE void sweep_line(const Sweep* sweep, const i64 index[3], int32_t* largest, const bool measures,
+                       const bool writes) {
   const Rounding* plan = sweep->plan;
   if (plan->channel_axis == 2 && plan->sizes[2] >= LANES && plan->x[2] == 1 && plan->y[2] == 1)
     sweep_lanes(sweep, index, largest, measures, writes, true);
@@ -134,7 +135,8 @@ static void sweep_lines(i64 begin, i64 end, void* context) {
     raise_to(sweep->largest + i, largest[i]);
 }
 
-static int round_samples(const Rounding* plan, const float* x, const float* input_scales, int8_t* y, float* sample_scales) {
+static int round_samples(const Rounding* plan, const float* x, const float* input_scales, int8_t* y,
+                         float* sample_scales) {
   const i64 samples = plan->sizes[plan->sample_axis], channels = plan->sizes[plan->channel_axis];
   const size_t per_sample = in_whole_lines((samples + LANES) * 4), per_channel = in_whole_lines((channels + LANES) * 4);
   char* memory = scratch(&(Job){0}, largest_bytes(plan) + 3 * per_sample + 2 * per_channel);

@@ -79,7 +79,8 @@ typedef struct {
 
 // Of 16 positions, or of 32. A dense team's values are the rows of its two tiles in turns.
 // Meanwhile it fetches the lines of `fetched` outputs, a few at a time so that none waits for a buffer.
-INLINE void multiply_in_tiles(Team* team, const char* patches, const Outputs* outputs, i64 fetched, const bool is_double) {
+INLINE void multiply_in_tiles(Team* team, const char* patches, const Outputs* outputs, i64 fetched,
+                              const bool is_double) {
   const i64 pitch = team->pitch, ahead_step = TILE_STEPS * team->ahead_step, turns = team->steps / TILE_STEPS;
   const i64 at_once = turns >= 8 ? 4 : turns >= 4 ? 8 : turns >= 2 ? 16 : 32;
   vec* sums = outputs->sums;
@@ -187,7 +188,8 @@ static void run_blocks(i64 begin, i64 end, void* context) {
     const i64 index = unit % teams, first = unit / teams * layer->panel_positions;
     const i64 count = smaller(layer->panel_positions, positions_of(layer) - first);
     if (unit == begin || index == 0) find_places(call, first, count, places);
-    if (unit == begin || index % layer->teams == 0) fill_patches(call, index / layer->teams, first, count, (Input*)patches);
+    if (unit == begin || index % layer->teams == 0)
+      fill_patches(call, index / layer->teams, first, count, (Input*)patches);
     run_team(call, index, patches, count, places, sums);
   }
   if (layer->uses_tiles) release_tiles();

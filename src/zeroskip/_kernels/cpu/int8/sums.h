@@ -20,7 +20,8 @@ static void write_given_sums(i64 begin, i64 end, void* context) {
     for (i64 filter = 0; filter < layer->filters; filter += LANES) {
       const i64 filters = smaller(LANES, layer->filters - filter);
       vec square[LANES];
-      for (i64 p = 0; p < count; p++) square[p] = (vec) __builtin_convertvector(load_some(given[p] + filter, filters), ivec);
+      for (i64 p = 0; p < count; p++)
+        square[p] = (vec) __builtin_convertvector(load_some(given[p] + filter, filters), ivec);
       if (writes_along_channels(layer)) {
         write_along_channels(call, square, 1, count, filters, filter, &places);
       } else {
