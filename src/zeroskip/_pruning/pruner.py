@@ -55,7 +55,10 @@ def prune(
     model, sparsity = unwrap(model), request.sparsity
     exclude, include = reusable(exclude), reusable(include)
     if is_quantized(model):
-        raise ZeroskipError(f"{type(model).__name__} is quantized. Prune first, and then quantize.")
+        raise ZeroskipError(
+            f"{type(model).__name__} is quantized. Prune first, and then quantize. A fresh model that loads "
+            "its state_dict() has its weights, and is not quantized."
+        )
     with torch.inference_mode(False):
         twin = without_weight_norm(without_live_masks(without_device_map(model)))
         compute = model_device(twin) if device is None else parse_device(device)
