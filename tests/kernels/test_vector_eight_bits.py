@@ -77,6 +77,7 @@ def test_the_kernel_that_copies_the_weight_needs_hopper_and_room(on, gpu, saves_
     on(gpu)
     configs = FAMILIES["vector"].configs(problem, weight)
     assert configs
+    assert not FAMILIES["vector"].is_promising(problem, weight)
     assert not any(isinstance(each, PipelinedBytes) for each in configs)
 
 

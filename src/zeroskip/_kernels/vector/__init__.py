@@ -22,7 +22,14 @@ from zeroskip._kernels.cuda import DTYPE_CODES, type_constants, why_not_cuda
 from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Family, Problem, Step
 from zeroskip._kernels.staging import LONGEST_RUN, prepare_staged
-from zeroskip._kernels.vector.choice import Config, cuda_configs, flattened, ranked_configs, staging_for
+from zeroskip._kernels.vector.choice import (
+    Config,
+    can_pipeline_bytes,
+    cuda_configs,
+    flattened,
+    ranked_configs,
+    staging_for,
+)
 from zeroskip._kernels.vector.direct import direct_configs
 from zeroskip._kernels.vector.pipelined import byte_configs, pooling_configs
 from zeroskip._kernels.vector.portable import Portable
@@ -31,6 +38,8 @@ from zeroskip._model.rounding import FP8, LARGEST
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.nvrtc import Variant
 from zeroskip._runtime.triton_support import why_no_triton
+
+_FEW_POSITIONS = 64
 
 
 @dataclass
@@ -53,10 +62,20 @@ class VectorFamily(Family):
             return None
         return (problem.dtype != torch.float32 and nvrtc.why_unavailable()) or why_no_triton()
 
+    def is_promising(self, problem: Problem, weight: VectorWeight) -> bool:
+        """In eight bits, only the pipelined kernel beats a dense product of many positions."""
+        return (
+            not problem.is_eight_bit
+            or problem.y.positions <= _FEW_POSITIONS
+            or can_pipeline_bytes(problem, weight.saves_memory)
+        )
+
     def gains_on_unpruned(self, problem: Problem) -> bool:
         """Long vectors fill the tensor cores, and use a layout that PyTorch's convolution would copy."""
         is_feature_major = any(place.as_tokens() for place in (problem.x, problem.y))
         is_long = min(self.lengths) >= 16
+        if problem.is_eight_bit and not can_pipeline_bytes(problem):
+            return False
         return is_long and is_feature_major and problem.gpu is not None and not problem.has_narrow_groups
 
     def is_meant_for(self, weight: StoredWeight) -> bool:
@@ -74,9 +93,7 @@ class VectorFamily(Family):
 
 
 def _why_not_on_gpu(problem: Problem) -> str | None:
-    if reason := why_not_cuda(
-        replace(problem, dtype=problem.float_dtype) if problem.is_eight_bit else problem, tensor_cores=True
-    ):
+    if reason := why_not_cuda(replace(problem, dtype=problem.float_dtype), tensor_cores=True):
         return reason
     if problem.dtype == FP8 and (gpu := problem.target).capability < (8, 9):
         return f"in fp8 it needs an Ada or newer GPU (sm_89), and {gpu.name} is {gpu.architecture}"

@@ -92,27 +92,35 @@ def cuda_configs(length: int, gpu: Gpu) -> list[CudaConfig]:
     return [*(on_hopper if gpu.is_hopper else []), *fitting, *direct_configs(length)]
 
 
-def eight_bit_configs(problem: Problem, length: int) -> list[CudaConfig]:
+def can_pipeline_bytes(problem: Problem, saves_memory: bool = False) -> bool:
+    """In eight bits the pipelined kernel keeps a copy of the weight."""
+    return problem.gpu is not None and problem.gpu.is_hopper and not saves_memory
+
+
+def _eight_bit_configs(problem: Problem, weight: WeightSizes) -> list[CudaConfig]:
     """Runs of 8 take twice the copies, but may spare a pass over a tensor or the padding of a batch."""
-    runs = [LONGEST_RUN]
-    long, short = (
-        aligned_staging(problem, allow_short_run=True, longest_run=run) for run in (LONGEST_RUN, ALIGNMENT)
-    )
-    if [each and each.shape for each in long] != [each and each.shape for each in short]:
+
+    def staged_shapes(run: int) -> list[object]:
+        return [
+            each and each.shape for each in aligned_staging(problem, allow_short_run=True, longest_run=run)
+        ]
+
+    runs = [LONGEST_RUN] if can_pipeline_bytes(problem, weight.saves_memory) else []
+    if runs and staged_shapes(ALIGNMENT) != staged_shapes(LONGEST_RUN):
         runs.append(ALIGNMENT)
-    on_hopper = [config for run in runs for config in byte_configs(length, run)]
-    return [*(on_hopper if problem.target.is_hopper else []), *direct_configs(length)]
+    return [
+        *(each for run in runs for each in byte_configs(weight.length, run)),
+        *direct_configs(weight.length),
+    ]
 
 
 def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
     configs: list[Config] = []
     if problem.gpu is not None and _suits_cuda_kernels(problem):
-        if not problem.is_eight_bit:
-            configs += cuda_configs(weight.length, problem.gpu)
-        elif weight.saves_memory:  # In eight bits the pipelined kernel keeps a copy of the weight.
-            configs += direct_configs(weight.length)
+        if problem.is_eight_bit:
+            configs += _eight_bit_configs(problem, weight)
         else:
-            configs += eight_bit_configs(problem, weight.length)
+            configs += cuda_configs(weight.length, problem.gpu)
         if not _is_small(problem, weight):
             configs = [config for config in configs if isinstance(config, Pipelined)]
         elif _is_worth_unfolding(problem):

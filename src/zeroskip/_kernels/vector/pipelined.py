@@ -78,10 +78,7 @@ class Pipelined(KernelConfig):
         return 2 * self.depth * (self.tile + 64 * self._row_teams) + 16
 
     def _patch_bytes(self, problem: Problem) -> int:
-        sizes = {
-            problem.output_dtype.itemsize,
-            *([problem.residual_dtype.itemsize] if problem.residual else []),
-        }
+        sizes = {each.itemsize for each in _output_dtypes(problem)}
         return self.length * self.column_teams * sum(size * self.width + 16 for size in sizes)
 
     def stages(self, problem: Problem) -> int:
@@ -136,14 +133,19 @@ class PipelinedBytes(Pipelined):
         }
 
     def guess_microseconds(self, load: Load) -> float:
-        """A launch, each tile's steps and stores, and a latency that resident blocks share."""
+        """The same parts, from timings on an H100. A column costs its copies, weights and products."""
         if not self.fits(load.problem):
             return math.inf
         tiles, steps = load.busiest(load.tiles(self.tile)), max(1, math.ceil(load.kept / self.depth))
-        step = 0.045 + self.depth * (self.tile / (5.7e3 * self.run) + self.length / 134e3)
-        latency = 0.64 + self.width / 450 + steps * (0.022 + 0.016 * self.column_teams)
-        work = steps * step + self.tile * self.length / 20e3
-        return 0.66 + tiles * work + math.ceil(tiles / self.blocks) * latency
+        outputs, copies = self.tile * self.length, self.tile / (140e3 if self.run > ALIGNMENT else 97e3)
+        step = 0.005 + self.depth * (copies + self.length / 120e3 + outputs / 13e6)
+        moved_bytes = sum(each.itemsize for each in _output_dtypes(load.problem))
+        work = steps * step + outputs * (0.25 + moved_bytes) / 27e3
+        return 2 + tiles * work + math.ceil(tiles / self.blocks) * (0.44 + 0.062 * steps)
+
+
+def _output_dtypes(problem: Problem) -> list[torch.dtype]:
+    return [problem.output_dtype, *([problem.residual_dtype] if problem.residual else [])]
 
 
 @cache

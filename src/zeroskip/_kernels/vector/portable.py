@@ -29,6 +29,8 @@ class Portable:
         """A launch, each program's start and gathers, and a wait for each step."""
         programs = load.busiest(load.tiles(self.tile))
         gathers = load.kept * (self.tile + 64) / (30e3 if self.run > 1 else 8e3)
+        if load.problem.is_eight_bit:  # Triton is that much slower with gathered bytes, on an H100.
+            gathers *= 7
         return 3 + programs * (0.5 + gathers) + 0.1 * load.kept / self.depth
 
     def arguments(self, problem: Problem, groups: Groups) -> dict[str, Any]:
