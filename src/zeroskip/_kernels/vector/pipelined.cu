@@ -43,14 +43,9 @@ struct alignas(RUN * sizeof(T) < 16 ? 8 : 16) Piece {
   }
 
   // The next two are written out because the compiler would branch, and make each piece wait for the last.
-  // A residual is read once. Evicting it first may leave room in L2 for an eight-bit y.
+  // Give this copy no cache hint: ptxas can assemble that into an illegal instruction.
   INLINE void start_copy_if(bool wanted, u32 destination, const Piece* source) {
-    if (IN_BYTES && BYTES == 16)
-      asm volatile("{.reg .pred p; .reg .b64 policy; setp.ne.b32 p, %2, 0; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-                   "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, policy;}" ::"r"(destination),
-                   "l"(source), "r"((int)wanted)
-                   : "memory");
-    else if (BYTES == 16)
+    if (BYTES == 16)
       asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(destination),
                    "l"(source), "r"((int)wanted)
                    : "memory");
