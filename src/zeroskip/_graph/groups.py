@@ -104,7 +104,7 @@ class _Search:
 
         for node in self._graph.nodes:
             if node in self._inner:
-                for user in node.users:
+                for user in () if node.meta.get("is_read_in_any_layout") else node.users:
                     if (reader := self._member(user)) is not None:
                         join(node, reader)
                     elif self._ends_group(user):

@@ -29,11 +29,17 @@ def find_rounded_edges(graph: Graph, keys: Mapping[Step, str]) -> list[Node]:
             if key and key_dtype(key) == key_dtype(keys[step]) and readers.agree(last, key):
                 step.output_scales = scales
                 rounded.add(last)
+    # On a GPU, rounding changes the layout at little cost. So a stem need not share that of the rest.
     for node in maps:
-        # On a GPU, rounding changes the layout at little cost. So a stem need not share that of the rest.
-        is_copy = vocabulary.input_of(node) not in rounded
-        node.meta["parts_groups"] = is_copy and node.meta["spec"].device.type == "cuda"
+        node.meta["parts_groups"] = _is_on_gpu(node) and vocabulary.input_of(node) not in rounded
+    firsts, lasts = ({step.nodes[place] for step in keys if not step.is_linear} for place in (0, -1))
+    for node in {vocabulary.input_of(first) for first in firsts} - lasts - rounded:
+        node.meta["is_read_in_any_layout"] = _is_on_gpu(node) and firsts.issuperset(node.users)
     return maps
+
+
+def _is_on_gpu(node: Node) -> bool:
+    return node.meta["spec"].device.type == "cuda"
 
 
 class _Readers:
