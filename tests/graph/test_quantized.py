@@ -112,3 +112,12 @@ def test_vectors_outlast_a_machine_where_dense_is_faster(monkeypatch):
     dictate_times(monkeypatch, lambda _, __, weight, ___: 1.0 + weight.is_sparse)
     fast = zs.accelerate(model, torch.randn(4, 64), compile=False)
     assert zs.inspect(zs.to_dense(fast)).layers[0].pattern == "shuffled:16"
+
+
+def test_onnx_is_sent_to_the_plain_model(monkeypatch):
+    """Unpacking the weight would leave the input unrounded."""
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    layer = nn.Linear(8, 8)
+    layer.weight = nn.Parameter(zs.pack(layer.weight, precision="int8"), requires_grad=False)
+    with pytest.raises(zs.ZeroskipError, match=r"eight bits\. Export zeroskip\.to_dense"):
+        torch.export.export(layer, (torch.randn(2, 8),))
