@@ -312,8 +312,15 @@ INLINE void find_extremes(const Arguments& a, const XRun::Type* x, int top, int 
     }
 }
 
+// Left to itself, ptxas for Ampere at times spills to save two registers.
+#if __CUDA_ARCH__ < 900
+#define EXTREMES_BOUNDS __launch_bounds__(THREADS, 6)
+#else
+#define EXTREMES_BOUNDS __launch_bounds__(THREADS)
+#endif
+
 // `pool` for whole, aligned runs and a monotonic epilogue, which then need only see a window's extremes.
-extern "C" __global__ void __launch_bounds__(THREADS) pool_extremes(const __grid_constant__ Arguments a) {
+extern "C" __global__ void EXTREMES_BOUNDS pool_extremes(const __grid_constant__ Arguments a) {
   Index index = index_of(a, blockIdx.x * THREADS + threadIdx.x);
   index.along[0] *= RUN;
   await_previous_kernel();
