@@ -227,16 +227,10 @@ class _Search:
             raise ZeroskipError(f"{type(self._source).__name__} fails once it is packed: {error}") from error
 
     def _runner(self, way: Way, *, dense: bool = False) -> Callable[[Arguments], Callable[[], Any]]:
-        model, capture = (
-            copy_model(self._source, share_weights=True),
-            self._dense_capture if dense else self._capture,
-        )
-        if not dense:
-            self._install(model, way)
-        else:
-            model = unrounded_twin(model)
-            if way is not None:
-                CapturedForward(model, capture)
+        capture = self._dense_capture if dense else self._capture
+        model = unrounded_twin(self._source) if dense else self._twin(way)
+        if dense and way is not None:
+            CapturedForward(model, capture)
 
         def on(example: Arguments) -> Callable[[], Any]:
             args, kwargs = copied(example)
