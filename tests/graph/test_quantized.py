@@ -9,6 +9,8 @@ from torch import nn
 
 import zeroskip as zs
 from zeroskip._graph.capture import CapturedForward
+from zeroskip._model.layers import find_layers
+from zeroskip._model.quantized import quantization_of
 
 
 def accelerated(model, example, monkeypatch, **options):
@@ -121,3 +123,14 @@ def test_onnx_is_sent_to_the_plain_model(monkeypatch):
     layer.weight = nn.Parameter(zs.pack(layer.weight, precision="int8"), requires_grad=False)
     with pytest.raises(zs.ZeroskipError, match=r"eight bits\. Export zeroskip\.to_dense"):
         torch.export.export(layer, (torch.randn(2, 8),))
+
+
+@pytest.mark.parametrize(("precision", "growth"), [("int8", 1.007), ("fp8", 1.02)])
+def test_a_row_that_grows_a_little_is_rounded_alike_packed_or_not(precision, growth, monkeypatch):
+    model = nn.Linear(32, 32).eval()
+    zs.quantize(model, precision)
+    dictate_times(monkeypatch, lambda *_: 1.0)
+    fast = zs.accelerate(model, torch.randn(4, 32), compile=False)
+    model.weight.data.mul_(growth)
+    fast.load_state_dict(model.state_dict())
+    assert fast.weight.stored.quantization.scales.equal(quantization_of(find_layers(model)[0]).scales)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from zeroskip._model.kept_scales import KeptScales
 from zeroskip._model.layers import Layer
 from zeroskip._model.onnx_nodes import Exported, is_exporting
-from zeroskip._model.rounded_products import holding, rounded_product
+from zeroskip._model.rounded_products import rounded_product
 from zeroskip._model.rounding import Quantization
 from zeroskip._model.rounding_mode import RoundingMode, Use
 from zeroskip._runtime.exporting import outside_tracing, real_tensor
@@ -30,7 +30,7 @@ def quantization_of(layer: Layer) -> Quantization | None:
     if (weight := layer.weight).is_meta:
         return attached.quantization(layer.module, torch.device("cpu"))
     with torch.inference_mode(False):
-        return holding(attached.quantization(layer.module, weight.device), weight)
+        return attached.quantization(layer.module, weight.device).holding(weight)
 
 
 def values_in(module: nn.Module, attribute: str, tensor: Tensor) -> Tensor | None:
@@ -38,7 +38,7 @@ def values_in(module: nn.Module, attribute: str, tensor: Tensor) -> Tensor | Non
     if (attached := _attached(module).get(attribute)) is None:
         return None
     weight = tensor.t() if attached.is_transposed else tensor
-    return holding(attached.quantization(module, tensor.device), weight).values_of(weight)
+    return attached.quantization(module, tensor.device).holding(weight).values_of(weight)
 
 
 def is_quantized(model: nn.Module) -> bool:
@@ -110,7 +110,7 @@ class _Attached:
             return Use(weight, self.quantization(module, weight.device), self.is_transposed)
         with outside_tracing():  # So that the file holds the weight in eight bits.
             real = real.t() if self.is_transposed else real
-            own = holding(self.quantization(module, real.device), real)
+            own = self.quantization(module, real.device).holding(real)
             exported = Exported(**vars(own), values=own.values_of(real).contiguous())
         return Use(weight, exported, self.is_transposed)
 

@@ -1,29 +1,16 @@
 """A quantized layer's product in plain PyTorch. Gradients pass straight through the rounding."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._model.onnx_nodes import Exported, exported_product, is_exporting
-from zeroskip._model.rounding import FP8, Quantization, dtype_of, on_grid, per_weight, scale_for
+from zeroskip._model.rounding import SATURATES, Quantization, dtype_of, on_grid, scale_for
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """Of an input, a weight and a bias."""
-
-_SATURATES = {torch.int8: 127.499, FP8: 464.0}
-"""From here on a value is no longer nearest to the largest one. bfloat16's own rounding stays below."""
-
-
-def holding(quantization: Quantization, weight: Tensor) -> Quantization:
-    """With a larger scale for each row that has outgrown its own."""
-    dtype, scales = dtype_of(quantization.precision), quantization.scales
-    scaled = weight.detach().float() * per_weight(quantization.input_scales, weight.shape)
-    largest = scaled.abs().flatten(1).amax(1)
-    fits = largest < _SATURATES[dtype] * scales
-    return replace(quantization, scales=torch.where(fits, scales, scale_for(largest, dtype)))
 
 
 def straight_through(scaled: Tensor, dtype: torch.dtype) -> Tensor:
@@ -31,7 +18,7 @@ def straight_through(scaled: Tensor, dtype: torch.dtype) -> Tensor:
     rounded = on_grid(scaled.detach(), dtype)
     if not (scaled.requires_grad or torch.jit.is_tracing()):  # A trace serves either grad mode.
         return rounded
-    inside = scaled.clamp(-_SATURATES[dtype], _SATURATES[dtype])
+    inside = scaled.clamp(-SATURATES[dtype], SATURATES[dtype])
     return rounded + (inside - inside.detach())
 
 
@@ -59,7 +46,7 @@ def rounded_product(
     is_mixed = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
     if not is_mixed and x.dtype != weight.dtype:
         return product(x, weight, bias)  # For PyTorch's own error.
-    quantization = quantization if isinstance(quantization, Exported) else holding(quantization, weight)
+    quantization = quantization if isinstance(quantization, Exported) else quantization.holding(weight)
     if is_exporting():
         return exported_product(x, weight, bias, quantization, product)
     steps = quantization.steps(weight.shape)

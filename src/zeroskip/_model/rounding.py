@@ -24,8 +24,9 @@ LARGEST = {torch.int8: 127.0, FP8: 448.0}
 """By eight-bit dtype. A range is scaled to this. Only an input that saturates becomes -128."""
 
 SMALLEST_SCALE = 2.0**-100
-# Holding a rounded weight in bfloat16 changes it by less.
-_MOST_GROWTH = 1.01
+
+SATURATES = {torch.int8: 127.499, FP8: 464.0}
+"""From here on a value is no longer nearest to the largest one. bfloat16's own rounding stays below."""
 
 UNSCALED = "dynamic unscaled"
 """The end of the `rounding_key` of a weight that was rounded with no calibration."""
@@ -60,14 +61,14 @@ class Quantization:
         """With scales that just hold each row."""
         if input_scales is None:
             input_scales = torch.ones(weight.shape[1], device=weight.device)
-        largest = (weight.float() * per_weight(input_scales, weight.shape)).abs().flatten(1).amax(1)
+        largest = _largest_in_rows(weight, input_scales)
         return cls(precision, scale_for(largest, dtype_of(precision)), input_scales, is_static)
 
     def holding(self, weight: Tensor) -> "Quantization":
         """On the weight's device, with a new scale for each row that has outgrown its own."""
         scales, input_scales = self.scales.to(weight.device), self.input_scales.to(weight.device)
-        needed = Quantization.nearest(weight.detach(), self.precision, input_scales).scales
-        scales = torch.where(needed > _MOST_GROWTH * scales, needed, scales)
+        dtype, largest = dtype_of(self.precision), _largest_in_rows(weight.detach(), input_scales)
+        scales = torch.where(largest < SATURATES[dtype] * scales, scales, scale_for(largest, dtype))
         return Quantization(self.precision, scales, input_scales, self.is_static)
 
     def values_of(self, weight: Tensor) -> Tensor:
@@ -89,6 +90,10 @@ def per_weight(input_scales: Tensor, shape: torch.Size) -> Tensor:
     """A number for each channel of the input, in a shape that broadcasts against the weight."""
     by_group = input_scales.view(-1, shape[1], *[1] * (len(shape) - 2))
     return by_group if len(by_group) == 1 else by_group.repeat_interleave(shape[0] // len(by_group), 0)
+
+
+def _largest_in_rows(weight: Tensor, input_scales: Tensor) -> Tensor:
+    return (weight.float() * per_weight(input_scales, weight.shape)).abs().flatten(1).amax(1)
 
 
 def scale_for(largest: Tensor, dtype: torch.dtype) -> Tensor:

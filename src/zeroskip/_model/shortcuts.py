@@ -10,7 +10,7 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._model.kept_scales import KeptScales
 from zeroskip._model.onnx_nodes import exported_map, is_exporting
 from zeroskip._model.rounded_products import straight_through
-from zeroskip._model.rounding import Precision, dtype_of, rounding_key
+from zeroskip._model.rounding import Precision, dtype_of, key_dtype, rounding_key
 
 _library = torch.library.Library("zeroskip", "FRAGMENT")
 
@@ -95,7 +95,7 @@ def _round_map(x: Tensor, scale_bits: Tensor, key: str) -> Tensor:
     The scales are float32 viewed as int32, which `Module.to` does not cast. It is one op, so that a captured
     graph shows where a map that an addition reads may stay in eight bits.
     """
-    return map_on_grid(x, scale_bits.view(torch.float32), dtype_of(key.split()[0]))  # type: ignore[arg-type]
+    return map_on_grid(x, scale_bits.view(torch.float32), key_dtype(key))
 
 
 _library.define("round_map(Tensor x, Tensor scale_bits, str key) -> Tensor")
