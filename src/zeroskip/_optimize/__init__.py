@@ -1,0 +1,1 @@
+"""Searches for the fastest model within an accuracy budget."""
