@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+import zeroskip as zs
 from zeroskip._cli.inputs import Inputs
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import main_output, model_dtype, run_batch, tensors_in
@@ -43,6 +44,10 @@ class Source(NamedTuple):
             raise ZeroskipError(
                 f"the model's output holds NaN in {output.dtype}. Check its weights, or try --dtype bfloat16."
             )
+
+    def save(self, model: nn.Module, path: Path) -> None:
+        """Saves a pruned, quantized or accelerated copy of this source's model."""
+        zs.save(model, path)
 
 
 def cast_model(model: nn.Module, dtype: torch.dtype) -> nn.Module:
