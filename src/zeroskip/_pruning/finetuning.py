@@ -55,7 +55,7 @@ def finetune(
     *,
     teacher: nn.Module | None = None,
     epochs: int = 1,
-    lr: float = 3e-4,
+    lr: float | None = None,
     schedule: Schedule | None = None,
     loss: Loss | None = None,
     forward: Forward | None = None,
@@ -77,6 +77,7 @@ def finetune(
         optimizer: replaces AdamW. Its learning rate is left alone.
         autocast: torch.bfloat16 or torch.float16, for mixed precision.
     """
+    lr = 3e-4 if lr is None else lr
     _check(model, teacher, epochs, lr)
     batches = _repeatable(batches, epochs)
     total = epochs * (length_of(batches) or 0)
