@@ -1,7 +1,8 @@
 """Tells whether two runs of a model gave the same results."""
 
 import math
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,9 +11,15 @@ from torch import Tensor
 from zeroskip._model.batches import tensors_in
 
 
-def repeatable() -> AbstractContextManager[None]:
+@contextmanager
+def repeatable(seed: int | None = None) -> Iterator[None]:
     """Random numbers drawn inside do not advance the caller's generators."""
-    return torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices):
+        if seed is not None:
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[x] for x in devices)):
+                generator.manual_seed(seed)
+        yield
 
 
 def relative_error(result: Any, expected: Any) -> float:

@@ -31,9 +31,13 @@ def example_arguments(example: Any) -> Arguments:
     )
 
 
+def inputs_of(batch: Any) -> Any:
+    return batch[0] if isinstance(batch, tuple | list) and batch else batch
+
+
 def batch_arguments(batch: Any) -> Arguments:
     """A batch is a tensor, a mapping of keyword arguments, or a list or tuple that starts with one."""
-    inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
+    inputs = inputs_of(batch)
     if not isinstance(inputs, Tensor | Mapping):
         raise ZeroskipError(
             f"a batch holds a {type(inputs).__name__}. It must be a tensor, a mapping of keyword arguments, "
@@ -156,7 +160,7 @@ def main_output(output: Any) -> Tensor:
 
 def real_tokens(batch: Any) -> Tensor | None:
     """Which tokens of a batch are not padding, as [samples, tokens] of bool. None if it does not say."""
-    inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
+    inputs = inputs_of(batch)
     attention = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
     return attention != 0 if isinstance(attention, Tensor) and attention.ndim == 2 else None
 

@@ -1,6 +1,7 @@
 """Sums how one output of two models differs, sample by sample."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -39,13 +40,13 @@ class Differences:
         return float(self.per_sample(figure).sum())
 
     def add(self, pair: Pair) -> None:
+        check_reference(pair)
         if self.kind is None or pair.kind == "values":
             self.kind = pair.kind  # One batch may tell what another did not.
         samples, owners = pair.owners.unique(return_inverse=True)
         device = "cpu" if pair.wanted.is_mps else pair.wanted.device  # MPS has no float64.
-        step = max(1, _CHUNK_VALUES // pair.wanted.shape[1])
         sums: dict[str, Tensor] = {}
-        for *sides, index in zip(*(x.split(step) for x in (pair.wanted, pair.got, owners)), strict=True):
+        for *sides, index in chunks(pair, owners):
             for figure, rows in self._figures(*(side.to(device).double() for side in sides)).items():
                 sums.setdefault(figure, torch.zeros(len(samples), *rows.shape[1:], dtype=torch.float64))
                 sums[figure].index_add_(0, index, rows.cpu().double())
@@ -53,12 +54,8 @@ class Differences:
             self._batches[figure].append(values)
 
     def _figures(self, wanted: Tensor, got: Tensor) -> dict[str, Tensor]:
-        if wanted.isnan().any():
-            raise ZeroskipError(
-                f"the reference model's {self.name} holds NaN. Check the batches and weights."
-            )
         same = wanted == got
-        known = wanted.isfinite() & ~(same & (wanted <= _MASKED))
+        known = known_values(wanted, got)
         values = torch.where(known, wanted, 0)
         errors, sizes = torch.where(same, 0, wanted - got).square(), values.square()
         self.columns[wanted.shape[1]] += torch.stack([known.sum(0), values.sum(0), sizes.sum(0)]).cpu()
@@ -82,17 +79,40 @@ class Differences:
         return figures | {"weight": figures["rows"], "agreed": agreed}
 
 
+def check_reference(pair: Pair) -> None:
+    if pair.wanted.isnan().any():
+        raise ZeroskipError(f"the reference model's {pair.name} holds NaN. Check the batches and weights.")
+
+
+def chunks(pair: Pair, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Both sides' rows and further columns beside them, in pieces small enough to work on."""
+    step = max(1, _CHUNK_VALUES // pair.wanted.shape[1])
+    return zip(*(x.split(step) for x in (pair.wanted, pair.got, *columns)), strict=True)
+
+
+def known_values(wanted: Tensor, got: Tensor) -> Tensor:
+    return wanted.isfinite() & ~((wanted == got) & (wanted <= _MASKED))
+
+
+def log_chances(wanted: Tensor, got: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-probabilities of both sides, and the rows that held probabilities and not logits."""
+    are_chances = (wanted.amin(1) >= 0) & ((wanted.sum(1) - 1).abs() < 0.01)
+    if are_chances.any():
+        wanted, got = (torch.where(are_chances[:, None], x.clamp(min=1e-30).log(), x) for x in (wanted, got))
+    return wanted.log_softmax(1), got.log_softmax(1), are_chances
+
+
+def divergences(wanted: Tensor, got: Tensor) -> Tensor:
+    """KL(wanted || got) of each row of log-probabilities. What the reference rules out adds nothing."""
+    return torch.where(wanted > -torch.inf, wanted.exp() * (wanted - got), 0).sum(1)
+
+
 def _score_figures(wanted: Tensor, got: Tensor, known: Tensor) -> dict[str, Tensor]:
-    are_chances = (wanted >= 0).all(1) & ((wanted.sum(1) - 1).abs() < 0.01)
-    logs = [
-        torch.where(are_chances[:, None], x.clamp(min=1e-30).log(), x).log_softmax(1) for x in (wanted, got)
-    ]
-    # Classes that the reference rules out, and rows that are the same, add nothing.
-    idle = (logs[0] == -torch.inf) | (wanted == got).all(1, keepdim=True)
+    *logs, are_chances = log_chances(wanted, got)
     first, second = wanted.topk(2).values.unbind(1)
     lead = (first - second).nan_to_num(0, 0, 0)
     return {
-        "divergence": torch.where(idle, 0, logs[0].exp() * (logs[0] - logs[1])).sum(1),
+        "divergence": divergences(*logs),
         "normalised": are_chances | (wanted.logsumexp(1).abs() < 0.01),
         "unit length": ~are_chances & ((known.norm(dim=1) - 1).abs() < 0.01),
         "confidence": logs[0].amax(1).exp().nan_to_num(1),

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
@@ -10,12 +11,12 @@ Interval = tuple[float, float]
 CONFIDENCE = 0.9
 """A verdict rests on one end of an interval, which therefore holds with 95%."""
 _TAIL = (1 + CONFIDENCE) / 2
-_Z = float(stdtrit(math.inf, _TAIL))
+Z = float(stdtrit(math.inf, _TAIL))
 
 
 def fewest_samples(share: float) -> int:
     """How many samples, all of them right, show that at least this share is right."""
-    return math.ceil(_Z**2 * share / (1 - share))
+    return math.ceil(Z**2 * share / (1 - share))
 
 
 def share_interval(hits: Tensor, totals: Tensor) -> Interval:
@@ -31,11 +32,37 @@ def share_interval(hits: Tensor, totals: Tensor) -> Interval:
         if mean <= 0:
             return 0.0
         # The smaller root of (mean - m)^2 = k m (mean + variance / mean - m).
-        k = _Z**2 / count
+        k = Z**2 / count
         middle = mean + k * (mean + variance / mean) / 2
         return (middle - math.sqrt(max(middle**2 - (1 + k) * mean**2, 0))) / (1 + k)
 
     return lower(share), 1 - lower(1 - share)
+
+
+def paired_interval(lost: Tensor, gained: Tensor, totals: Tensor) -> Interval:
+    """Of (sum(lost) - sum(gained)) / sum(totals). Newcombe's: the shares' intervals, squared and added."""
+    shares = [float(each.sum() / totals.sum()) for each in (lost, gained)]
+    ends = share_interval(lost, totals), share_interval(gained, totals)
+    correlation = float(torch.cosine_similarity(lost - shares[0] * totals, gained - shares[1] * totals, 0))
+
+    def reach(first: float, second: float) -> float:
+        first, second = abs(first - shares[0]), abs(second - shares[1])
+        return math.sqrt(max(first**2 + second**2 - 2 * correlation * first * second, 0))
+
+    difference = shares[0] - shares[1]
+    return difference - reach(ends[0][0], ends[1][1]), difference + reach(ends[0][1], ends[1][0])
+
+
+def mean_interval(sums: Tensor, totals: Tensor, unseen: float = 0.0) -> Interval:
+    """Of sum(sums) / sum(totals): Student's, widened as Wilson's for samples `unseen` off the mean."""
+    mean, count = float(sums.sum() / totals.sum()), len(sums)
+    if count < 2:
+        return -math.inf, math.inf
+    quantile = float(stdtrit(count - 1, _TAIL))
+    error = float((sums - mean * totals).norm() / totals.sum()) * math.sqrt(count / (count - 1))
+    shift = quantile**2 * unseen * float((totals / totals.sum()).square().sum()) / 2
+    reach = shift + math.hypot(shift, quantile * error)
+    return mean - reach, mean + reach
 
 
 def ratio_interval(tops: Tensor, bottoms: Tensor) -> Interval:

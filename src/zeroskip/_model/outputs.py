@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._model.batches import real_tokens, tensors_in
+from zeroskip._model.batches import inputs_of, real_tokens, tensors_in
 from zeroskip._model.detections import are_detections, match
+from zeroskip._model.labels import IGNORED, labels_of
 
 Kind = Literal["class scores", "labels", "detections", "values"]
 
@@ -33,6 +34,10 @@ class Pair(NamedTuple):
     """The sample of the batch that each prediction belongs to."""
     is_scalar: bool = False
     """Whether it is one figure for the whole batch, repeated for each sample."""
+    grid: tuple[int, ...] = ()
+    """How the model lays out its predictions, padding included."""
+    places: Tensor | None = None
+    """Where each prediction lies in the flattened grid."""
 
 
 class Pairing:
@@ -50,6 +55,21 @@ class Pairing:
             x for x in modules if isinstance(x, nn.MultiheadAttention | nn.RNNBase) and not x.batch_first
         ]
         self._sequences: set[tuple[int, ...]] = set()
+        self._is_tokens_first = False
+
+    def is_head(self, width: int) -> bool:
+        """Whether an output so wide may come straight from a classifier's last layer."""
+        return width in self._classes or width in self._widths[-1:]
+
+    def may_classify(self, pair: Pair) -> bool:
+        """Whether class labels could be meant for this output. A single score may tell two classes apart."""
+        if pair.places is None or pair.is_scalar or pair.kind == "labels":
+            return False
+        return not self._names_values(pair.name)
+
+    def _names_values(self, name: str) -> bool:
+        name = name.lower()
+        return self._has_no_top or bool(_VALUES.search(name) and "logit" not in name.rpartition(".")[2])
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -58,14 +78,13 @@ class Pairing:
         def note(_: nn.Module, args: Any, kwargs: Any) -> None:
             self._sequences.update(x.shape[:2] for x in list(tensors_in((args, kwargs)))[:1] if x.ndim == 3)
 
-        self._sequences.clear()
         with ExitStack() as hooks:
             for module in self._sequence_first:
                 hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
             yield
 
     def pairs(self, batch: Any, reference: Any, output: Any) -> list[Pair]:
-        wanted, got = dict(_named(reference)), dict(_named(output))
+        wanted, got = dict(named_outputs(reference)), dict(named_outputs(output))
         if not wanted:
             raise ZeroskipError(
                 f"the model returned a {type(reference).__name__} that holds no tensor. Pass "
@@ -78,7 +97,11 @@ class Pairing:
             del wanted["loss"]
         tensors = [value for value in wanted.values() if isinstance(value, Tensor)]
         sizes = next((tensor.shape[:2] for tensor in tensors_in(batch) if tensor.ndim), torch.Size())
-        count = max(1, sizes[1]) if sizes in self._sequences else _sample_count(batch, tensors)
+        if self._sequences and len(set(sizes)) == 2:  # A square batch does not tell.
+            self._is_tokens_first = sizes in self._sequences
+        self._sequences.clear()
+        is_turned = self._is_tokens_first and len(sizes) == 2
+        count = max(1, sizes[1]) if is_turned else _sample_count(batch, tensors)
         return [pair for name in wanted for pair in self._paired(name, wanted[name], got[name], batch, count)]
 
     def _paired(self, name: str, wanted: Any, got: Any, batch: Any, count: int) -> Iterator[Pair]:
@@ -91,15 +114,22 @@ class Pairing:
                     f"{name}.{key}", "detections" if key == "boxes" else "values", rows, others, owners
                 )
         elif wanted.numel():
-            rows, owners = self._rows(name, wanted, batch, count)
-            others, _ = self._rows(name, got, batch, count)
-            yield Pair(name, self._kind(name, rows, batch), rows, others, owners, is_scalar=wanted.ndim == 0)
+            rows, owners, grid, places = self._rows(name, wanted, batch, count)
+            others, *_ = self._rows(name, got, batch, count)
+            kind = self._kind(name, rows, batch)
+            yield Pair(name, kind, rows, others, owners, wanted.ndim == 0, grid, places)
 
-    def _rows(self, name: str, values: Tensor, batch: Any, count: int) -> tuple[Tensor, Tensor]:
+    def _rows(
+        self, name: str, values: Tensor, batch: Any, count: int
+    ) -> tuple[Tensor, Tensor, tuple[int, ...], Tensor]:
         tokens = real_tokens(batch)
         if self._has_decoder and not name.startswith("encoder"):
             tokens = _decoder_tokens(batch)
-        if values.ndim > 2 and len(values) != count == values.shape[1]:
+        if self._is_tokens_first and values.ndim == 2 and len(values) > count and len(values) % count == 0:
+            values = values.unflatten(0, (-1, count))
+        is_turned = values.ndim > 2 and count == values.shape[1]
+        is_turned &= self._is_tokens_first or values.shape[:1] != (count,)
+        if is_turned:
             values = values.transpose(0, 1)  # Tokens come first, or the layers of an RNN's state.
         elif values.ndim == 0:
             values = values.expand(count, 1)
@@ -112,37 +142,44 @@ class Pairing:
                 values = values.masked_fill(~tokens.to(values.device), -torch.inf)
             elif values.shape[1] not in self._widths or not values.is_floating_point():
                 values = values.unsqueeze(2)
+        is_sequence = values.ndim <= 3
         if not values.is_floating_point():
-            rows = values.reshape(-1, 1)
-        else:
-            rows = torch.atleast_2d(values.movedim(1, -1) if values.ndim > 3 else values).flatten(0, -2)
-        owners = torch.arange(len(rows)) * count // len(rows)
-        if tokens is None or len(rows) != tokens.numel() or values.ndim > 3:
-            return rows, owners
+            values = values.unsqueeze(-1)
+        elif not is_sequence or (not is_turned and _has_classes_first(values, batch)):
+            values = values.movedim(1, -1)
+        values = torch.atleast_2d(values)
+        rows, grid = values.flatten(0, -2), tuple(values.shape[:-1])
+        places = torch.arange(len(rows))
+        owners = places * count // len(rows)
+        if is_turned and len(grid) == 2:
+            grid = grid[::-1]
+            places = places.view(grid).T.flatten()
+        if tokens is None or len(rows) != tokens.numel() or not is_sequence:
+            return rows, owners, grid, places
         real = tokens.cpu().flatten()
-        return rows[real.to(rows.device)], owners[real]
+        return rows[real.to(rows.device)], owners[real], grid, places[real]
 
     def _kind(self, name: str, rows: Tensor, batch: Any) -> Kind | None:
         if not rows.is_floating_point():
             return "labels"
         last, width = name.rpartition(".")[2].lower(), rows.shape[1]
-        if width == 1 or self._has_no_top or (_VALUES.search(name.lower()) and "logit" not in last):
+        if width == 1 or self._names_values(name):
             return "values"
         labels = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
         # Labels say nothing of which among several outputs they are for.
         if name == "output" and isinstance(labels, Tensor):
             if labels.is_floating_point() and labels.numel() == rows.numel():
-                return "values"
+                return None if ((labels == 0) | (labels == 1)).all() else "values"
             # An embedding is trained with class labels too, but is wider than they reach.
             is_whole = not labels.is_floating_point() and labels.numel() == len(rows) > 0
-            if is_whole and width / 2 <= labels.max() + 1 <= width:
+            if is_whole and width / 2 <= labels.long().max() + 1 <= width:
                 return "class scores"
         # A regression's head is sized by `num_classes` too, and boxes and amounts are never negative.
         is_declared = width in self._classes and bool((rows < 0).any())
         return "class scores" if "logit" in last or is_declared else None
 
 
-def _named(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def named_outputs(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Each tensor, and each list of detections, with the way to it."""
     are_numbers = isinstance(value, list) and value and all(isinstance(x, float | int) for x in value)
     if are_numbers or isinstance(value, Tensor | np.ndarray | np.number | float | int):
@@ -153,11 +190,11 @@ def _named(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name or "output", value
     elif isinstance(value, tuple | list) and not hasattr(value, "_fields"):
         for index, item in enumerate(value):
-            yield from _named(item, f"{name or 'output'}[{index}]")
+            yield from named_outputs(item, f"{name or 'output'}[{index}]")
     else:
         for key, item in _members(value).items():
             if not _STATE.fullmatch(str(key)):
-                yield from _named(item, f"{name}.{key}" if name else str(key))
+                yield from named_outputs(item, f"{name}.{key}" if name else str(key))
 
 
 def _members(value: Any) -> Mapping[Any, Any]:
@@ -182,9 +219,18 @@ def _sample_count(batch: Any, outputs: list[Tensor]) -> int:
     return max(1, min(given, lengths[0])) if outputs[0].ndim > 1 else 1
 
 
+def _has_classes_first(values: Tensor, batch: Any) -> bool:
+    """Only the labels tell [samples, classes, steps], as `cross_entropy` takes it, from tokens."""
+    shapes = [labels.shape for labels in labels_of(batch) if not labels.is_floating_point()]
+    return values.ndim == 3 and values.shape[::2] in shapes and values.shape[:2] not in shapes
+
+
 def _decoder_tokens(batch: Any) -> Tensor | None:
-    inputs = batch[0] if isinstance(batch, tuple | list) else batch
+    inputs = inputs_of(batch)
     if not isinstance(inputs, Mapping):
         return None
-    mask, labels = inputs.get("decoder_attention_mask"), inputs.get("labels")
-    return mask != 0 if mask is not None else labels != -100 if labels is not None else None
+    mask, labels = (
+        inputs.get("decoder_attention_mask"),
+        next((x for x in labels_of(batch) if x.ndim == 2), None),
+    )
+    return mask != 0 if mask is not None else labels != IGNORED if labels is not None else None

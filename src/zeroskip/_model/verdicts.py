@@ -60,11 +60,15 @@ class OutputComparison:
         return f"{text}, with {error}" if self.kind == "class scores" and high > _SCORE_ERROR[0] else text
 
 
-def judge_output(sums: Differences, samples: int) -> OutputComparison:
-    predictions = round(sums.total("rows"))
-    told = sums.kind or _kind_by_numbers(sums, predictions)
+def kind_of(sums: Differences, samples: int) -> Kind | None:
+    told = sums.kind or _kind_by_numbers(sums, round(sums.total("rows")))
     if told == "class scores" and sums.has_columns and len(sums.answers) == 1 and samples >= FEWEST_SAMPLES:
-        told = None  # One column is always the largest, so a constant would agree.
+        return None  # One column is always the largest, so a constant would agree.
+    return told
+
+
+def judge_output(sums: Differences, samples: int) -> OutputComparison:
+    predictions, told = round(sums.total("rows")), kind_of(sums, samples)
     kind = told or "values"
     error, error_interval = _spread_error(sums, by_column=kind == "values")
     relative = math.sqrt(sums.total("error") / max(sums.total("size"), 1e-300))

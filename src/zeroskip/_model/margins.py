@@ -1,0 +1,119 @@
+"""Top-1 and agreement, and how far each prediction is from changing. docs/scores.md gives the rule."""
+
+import math
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from zeroskip._model.differences import chunks, divergences, log_chances
+from zeroskip._model.intervals import Z, mean_interval, paired_interval, share_interval
+from zeroskip._model.labels import IGNORED
+from zeroskip._model.outputs import Pair
+from zeroskip._model.scores import Score
+
+_KEPT_PER_SAMPLE = 1024
+"""Every pixel is counted, but only so many keep their margins."""
+_LARGEST_MARGIN = 100.0
+_QUANTILE = 0.1
+_WIDEST_STEP = 1.0
+
+
+class Margins:
+    """Of one output's class scores, against labels or else against the reference's top class."""
+
+    def __init__(self, has_labels: bool):
+        self.has_labels = has_labels
+        self._answers: Counter[int] = Counter()
+        self._labels: Counter[int] = Counter()
+        self._sums: list[Tensor] = []
+        self._kept: list[Tensor] = []
+        self._owners: list[Tensor] = []
+        self.samples = 0
+
+    def add(self, pair: Pair, classes: Tensor | None = None) -> None:
+        classes = pair.wanted.argmax(1).cpu() if classes is None else classes
+        if not (known := classes != IGNORED).any():
+            return
+        parts = [_figures(*chunk) for chunk in chunks(pair, classes.clamp(min=0))]
+        answers, counted, margins = (torch.cat(each).cpu()[known] for each in zip(*parts, strict=True))
+        samples, owners = pair.owners[known].unique(return_inverse=True)
+        sums = torch.zeros(len(samples), counted.shape[1], dtype=torch.float64)
+        self._sums.append(sums.index_add_(0, owners, counted.double()))
+        order = torch.randperm(len(owners), generator=torch.Generator().manual_seed(0))
+        kept = order[: _KEPT_PER_SAMPLE * len(samples)]
+        self._kept.append(margins[kept])
+        self._owners.append(owners[kept] + self.samples)
+        self.samples += len(samples)
+        for counter, values in ((self._answers, answers), (self._labels, classes[known])):
+            counter.update(dict(zip(*(x.tolist() for x in values.unique(return_counts=True)), strict=True)))
+
+    @property
+    def classes_in_use(self) -> int:
+        return max(self._labels) + 1
+
+    @property
+    def accuracy(self) -> float:
+        """The reference's."""
+        totals = torch.cat(self._sums).sum(0)
+        return float(totals[1] / totals[0])
+
+    @property
+    def confidence(self) -> float:
+        """The mean probability that the reference gives its top class."""
+        totals = torch.cat(self._sums).sum(0)
+        return float(totals[-1] / totals[0])
+
+    def is_at_chance(self) -> bool:
+        """Whether the reference would be about as often right if the labels were shuffled."""
+        total = self._labels.total()
+        matches = sum(count * self._answers[label] for label, count in self._labels.items())
+        chance = min(matches / total**2, 0.5)  # Labels that are all alike are their own shuffle.
+        luck = Z * math.sqrt(chance * (1 - chance) / total)
+        return self.accuracy < chance + min(max(luck, 0.1 * (1 - chance)), 0.3)
+
+    def score(self) -> Score:
+        totals, right, lost, gained, divergence, _ = torch.cat(self._sums).T
+        reference, drop = (100 * float(x.sum() / totals.sum()) for x in (right, lost - gained))
+        ends = paired_interval(lost, gained, totals) if self.has_labels else share_interval(lost, totals)
+        low, high = (100 * end for end in ends)
+        return Score(
+            name="top-1" if self.has_labels else "agreement",
+            reference=reference,
+            value=100 * float((right - lost + gained).sum() / totals.sum()),
+            drop=drop,
+            interval=(low, high),
+            bound=max(drop, min(high, 100 * self._smoothed_end())),
+            divergence=max(float(divergence.sum() / totals.sum()), 0.0),
+            samples=self.samples,
+        )
+
+    def _smoothed_end(self) -> float:
+        """The upper end of the drop, where a prediction counts by the sigmoid of its margin, not its sign."""
+        before, after, lead, new_lead = torch.cat(self._kept).double().T
+        scale = float(lead @ new_lead / (lead @ lead))
+        step = min(float(lead.kthvalue(math.ceil(_QUANTILE * len(lead))).values), _WIDEST_STEP)
+        if not (scale > 0 and step > 0):
+            return math.inf
+        after = after / scale
+        losses = (before / step).sigmoid() - (after / step).sigmoid()
+        owners = torch.cat(self._owners)
+        sums, totals = owners.bincount(losses if self.has_labels else losses.abs()), owners.bincount()
+        # What the largest change that was seen would cost a prediction at the boundary, had one been drawn.
+        unseen = math.tanh(float((after - before).abs().max()) / step / 4)
+        return mean_interval(sums, totals.double(), unseen)[1]
+
+
+def _figures(wanted: Tensor, got: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row: the reference's answer, the figures that `score` sums, and the margins."""
+    wanted, got, classes = wanted.to(got.device).float(), got.float(), classes.to(got.device)[:, None]
+    answers = wanted.argmax(1)
+    was_right, is_right = answers == classes[:, 0], (got.argmax(1) == classes[:, 0]) & ~got.isnan().any(1)
+    *logs, _ = log_chances(wanted, got)
+    best, places = logs[0].topk(2)
+    counted = [torch.ones_like(best[:, 0]), was_right, was_right & ~is_right, is_right & ~was_right]
+    counted += [divergences(*logs), best[:, 0].exp()]
+    margins = [x.gather(1, classes)[:, 0] - x.scatter(1, classes, -torch.inf).amax(1) for x in logs]
+    margins += [-x.gather(1, places).diff()[:, 0] for x in logs]
+    bounded = torch.stack(margins, 1).nan_to_num(0).clamp(-_LARGEST_MARGIN, _LARGEST_MARGIN)
+    return answers, torch.stack(counted, 1), bounded

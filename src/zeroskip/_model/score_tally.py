@@ -1,0 +1,170 @@
+"""Sums every score that the outputs and labels allow, and picks the one that suits the task."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zeroskip._model.cosines import Cosines
+from zeroskip._model.labels import LabelError, labels_of, read_classes
+from zeroskip._model.margins import Margins
+from zeroskip._model.outputs import Kind, Pair, Pairing
+from zeroskip._model.perplexity import Language, Perplexities
+from zeroskip._model.scores import Score
+
+Kinds = Mapping[str, Kind | None]
+
+_INNER = re.compile(r"hidden_state|attentions")
+"""Outputs that only show the way to the class scores."""
+_AT_CHANCE = (
+    "The reference model is right on only {:.1f}% of the labels, which is near chance, so top-1 cannot show "
+    "a loss and {}. Check that the labels number the classes as the model does."
+)
+
+
+class ScoreTally:
+    def __init__(self, pairing: Pairing, language: Language):
+        self._pairing, self._language = pairing, language
+        self._cosines: dict[str, Cosines] = defaultdict(Cosines)
+        self._agreements: dict[str, Margins] = defaultdict(lambda: Margins(has_labels=False))
+        self._accuracies: dict[tuple[str, bool], Margins] = defaultdict(lambda: Margins(has_labels=True))
+        """By output, and by whether a single score is read as a probability."""
+        self._unfit: set[tuple[str, bool]] = set()
+        self._perplexities = Perplexities()
+        self._faults: dict[str, LabelError] = {}
+        self._widths: dict[str, int] = {}
+        self._labelled: set[bool] = set()
+        self._is_identical, self._is_broken = True, False
+        self.is_language = False
+
+    def add(self, batch: Any, pairs: list[Pair]) -> None:
+        pairs = [pair for pair in pairs if len(pair.owners)]
+        if pairs:
+            self._labelled.add(bool(labels_of(batch)))
+        for pair in pairs:
+            if not (wanted := pair.wanted.to(pair.got.device)).equal(pair.got):
+                self._is_identical = False
+                self._is_broken |= not (pair.got.isfinite() | (pair.got == wanted)).all()
+            self._widths[pair.name] = pair.wanted.shape[1]
+        spoken = next((pair for pair in pairs if self._language.predicts_tokens(pair, batch)), None)
+        if spoken is not None:
+            self.is_language = True
+            self._add_tokens(spoken, batch)
+            return
+        for pair in pairs:
+            self._cosines[pair.name].add(pair)
+            if pair.kind in (None, "class scores"):
+                self._agreements[pair.name].add(pair)
+            self._add_labels(pair, batch)
+
+    def _add_tokens(self, pair: Pair, batch: Any) -> None:
+        try:
+            targets = self._language.targets(pair, batch)
+        except LabelError as fault:
+            targets = None
+            self._faults.setdefault(pair.name, fault)
+        if targets is None:
+            self._agreements[pair.name].add(pair)
+        else:
+            self._perplexities.add(pair, targets)
+
+    def _add_labels(self, pair: Pair, batch: Any) -> None:
+        classes = None
+        try:
+            if self._pairing.may_classify(pair):
+                classes = read_classes(batch, pair.grid, pair.wanted.shape[1], len(pair.owners.unique()))
+        except LabelError as fault:
+            self._faults.setdefault(pair.name, fault)
+        is_single = pair.wanted.shape[1] == 1
+        for as_chance in (True, False):
+            key = pair.name, as_chance
+            if classes is None or (
+                as_chance and not (is_single and pair.wanted.clamp(0, 1).equal(pair.wanted))
+            ):
+                self._unfit.add(key)
+            elif key not in self._unfit:
+                self._accuracies[key].add(
+                    _two_classes(pair, as_chance) if is_single else pair, classes[pair.places]
+                )
+
+    def fault(self, kinds: Kinds) -> LabelError | None:
+        """What is wrong with the labels, unless the score has no use for them."""
+        classifiers = [name for name in self._widths if self._is_classifier(name, kinds)]
+        if len(self._labelled) > 1 and (classifiers or self.is_language):
+            return LabelError("only some batches have labels. Give them in all batches, or in none.")
+        if self.accuracy() is not None:
+            return None
+        return next((x for name, x in self._faults.items() if self.is_language or name in classifiers), None)
+
+    def _is_classifier(self, name: str, kinds: Kinds) -> bool:
+        width = self._widths[name]
+        is_possible = (kinds.get(name) is None or width == 1) and self._pairing.is_head(width)
+        return is_possible or kinds.get(name) == "class scores"
+
+    def _best(self) -> tuple[str, Margins] | None:
+        """The output that the labels are for."""
+        fit = [(key, x) for key, x in self._accuracies.items() if key not in self._unfit and x.samples]
+        best = max(fit, key=lambda item: item[1].accuracy, default=None)
+        return best and (best[0][0], best[1])
+
+    def accuracy(self) -> Score | None:
+        """Top-1 wherever the labels fit an output, even if it says little."""
+        return best[1].score() if (best := self._best()) else None
+
+    def score(self, kinds: Kinds) -> Score | None:
+        score = self._choose(kinds)
+        if score is None:
+            return None
+        if fault := self.fault(kinds):
+            score = replace(score, note=f"The labels were not all used: {fault}")
+        if self._is_broken or math.isnan(score.drop):
+            return replace(score, bound=math.inf, note="The model gives NaN or infinity.")
+        return replace(score, bound=0.0) if self._is_identical else score
+
+    def _choose(self, kinds: Kinds) -> Score | None:
+        if self._perplexities.samples:
+            return self._perplexities.score()
+        if self.is_language:
+            return _weakest([each.score() for each in self._agreements.values()])
+        if (best := self._best()) is None:
+            return self._unlabelled(kinds)
+        name, margins = best
+        score, width = margins.score(), self._widths[name]
+        if not margins.is_at_chance():
+            others = [each for each in self._widths if each != name and not _INNER.search(each)]
+            return replace(score, note=f"Only {name} is scored, not {', '.join(others)}." if others else "")
+        # An embedding is far wider than its labels reach, and a trained classifier is sure of its answers.
+        is_narrow = width <= max(32, 8 * margins.classes_in_use) or kinds[name] == "class scores"
+        is_untrained = margins.confidence < (1 + 1 / max(width, 2)) / 2
+        if is_narrow and is_untrained and self._is_classifier(name, kinds):
+            guard = (self._agreements.get(name) or self._cosines[name]).score()
+            note = _AT_CHANCE.format(score.reference, f"the bound covers {guard.name} too")
+            return replace(score, bound=max(score.bound, guard.bound), note=note)
+        other = self._unlabelled(kinds)
+        return other and replace(other, note=_AT_CHANCE.format(score.reference, f"{other.name} is scored"))
+
+    def _unlabelled(self, kinds: Kinds) -> Score | None:
+        answers = [name for name in self._cosines if not _INNER.search(name)]
+        if answers and all(kinds[name] == "class scores" for name in answers):
+            return _weakest([self._agreements[name].score() for name in answers])
+        return _weakest([each.score() for each in self._cosines.values()])
+
+
+def _weakest(scores: list[Score]) -> Score | None:
+    if not scores:
+        return None
+    return replace(max(scores, key=lambda each: each.drop), bound=max(each.bound for each in scores))
+
+
+def _two_classes(pair: Pair, as_chance: bool) -> Pair:
+    def logits(single: Tensor) -> Tensor:
+        single = torch.logit(single.float(), 1e-7) if as_chance else single
+        return F.pad(single - 1, (1, 0), value=-1)  # Shifted, so that no row looks like probabilities.
+
+    return pair._replace(wanted=logits(pair.wanted), got=logits(pair.got))
