@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from zeroskip._cli.inputs import Reading
 from zeroskip._cli.sources import ModelRequest
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import parse_pattern
@@ -65,6 +66,22 @@ class Workload:
 
     def request(self, model: str, weights: Path | None) -> ModelRequest:
         return ModelRequest(model, weights, False, self.precision, _shape(self.input_shape), self.tokens)
+
+
+@dataclass
+class Labelling:
+    """Where the labels of --data are."""
+
+    text_column: Annotated[
+        list[str] | None, typer.Option(help="Of a table, where that is unclear. Give it twice for pairs.")
+    ] = None
+    label_column: Annotated[str | None, typer.Option(help="Of a table, where that is unclear.")] = None
+    no_labels: Annotated[
+        bool, typer.Option("--no-labels", help="Ignore the labels, and score by agreement.")
+    ] = False
+
+    def reading(self, *, for_training: bool = False) -> Reading:
+        return Reading(self.text_column or (), self.label_column, not self.no_labels, for_training)
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

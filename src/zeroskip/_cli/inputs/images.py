@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zeroskip._cli.inputs.dataset import Dataset, Reading
+from zeroskip._cli.inputs.folders import find_layout
 from zeroskip._cli.inputs.samples import Arrays, Samples, shuffled
 from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
@@ -17,6 +19,7 @@ from zeroskip._progress import track
 
 _SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe|jpe?g|pgm|png|ppm|tiff?|webp)", re.IGNORECASE)
 _NEARLY_BLACK = 16
+_CHECKED_IMAGES = 64
 
 
 class Images(NamedTuple):
@@ -35,6 +38,32 @@ class Images(NamedTuple):
     def read(self, path: Path, most: int) -> Samples:
         if path.suffix.lower() == ".npy":
             return Arrays(self.shape).read(path, most)
+        images, notes = self._first(path, shuffled(self._files(path)), most)
+        return Samples(self._normalised(images), "images", notes)
+
+    def open(self, path: Path, reading: Reading) -> Dataset:
+        if path.suffix.lower() == ".npy":
+            return Arrays(self.shape).open(path, reading)
+        files, classes, notes = find_layout(path, self._files(path), reading.for_training)
+        self._first(path, shuffled(files), _CHECKED_IMAGES)
+
+        def sample(index: int) -> Tensor | None:
+            try:
+                if (pixels := self._decode(files[index])) is not None:
+                    return pixels
+                cause = f"{files[index]}: it cannot be read."
+            except ZeroskipError as error:  # The first images were sound, and long work may have begun.
+                cause = str(error)
+            data.damaged[index] = cause
+            return None
+
+        data = Dataset(len(files), sample, self._normalised, "images", notes)
+        if classes is not None and reading.wants_labels:
+            names, data.labels = np.unique(np.array(classes, object), return_inverse=True)
+            data.names = names.tolist()
+        return data
+
+    def _files(self, path: Path) -> list[Path]:
         if not path.is_dir():
             raise ZeroskipError(
                 f"{path} is not a folder. This model takes a folder of images, or a .npy file."
@@ -43,33 +72,39 @@ class Images(NamedTuple):
             raise ZeroskipError(
                 f"images have 1 or 3 channels, a height and a width, not the shape {list(self.shape)}."
             )
-        files, damaged = shuffled(sorted(_image_files(path))), list[Path]()
-        images = list(track(self._decode(files, most, damaged), "Reading images", min(most, len(files))))
+        return sorted(_image_files(path))
+
+    def _first(self, path: Path, files: list[Path], most: int) -> tuple[list[Tensor], list[str]]:
+        """Up to `most` images, and a note on those that were skipped."""
+        images, damaged = list[Tensor](), list[Path]()
+        for file in track(files, "Reading images", min(most, len(files))):
+            if len(images) == most:
+                break
+            if (pixels := self._decode(file)) is None:
+                damaged.append(file)
+            else:
+                images.append(pixels)
         if not images:
             raise ZeroskipError(
                 f"{path} holds no image that can be read, at any depth. JPEG and PNG will do."
             )
-        if (pixels := torch.stack(images)).max() < _NEARLY_BLACK:
+        if all(image.max() < _NEARLY_BLACK for image in images):
             raise ZeroskipError(f"every image in {path} is black, or nearly. Save them in 8 bits, up to 255.")
-        notes = [f"Skipped {len(damaged)} images that cannot be read, such as {x}." for x in damaged[:1]]
-        return Samples(self._normalised(pixels), "images", notes)
+        return images, [
+            f"Skipped {len(damaged)} images that cannot be read, such as {x}." for x in damaged[:1]
+        ]
 
-    def _decode(self, files: list[Path], most: int, damaged: list[Path]) -> Iterator[Tensor]:
+    def _decode(self, file: Path) -> Tensor | None:
         pil, operations = require("PIL.Image"), require("PIL.ImageOps")
         # Named, since Pillow would hand a PostScript file of any suffix to another program.
         formats = sorted({kind for x, kind in pil.registered_extensions().items() if _SUFFIX.fullmatch(x)})
-        for count, file in enumerate(files):
-            if count - len(damaged) == most:
-                return
-            try:
-                with pil.open(file, formats=formats) as image:
-                    pixels = self._pixels(pil, operations.exif_transpose(image))
-            except ZeroskipError as error:
-                raise ZeroskipError(f"{file}: {error}") from None
-            except (OSError, ValueError, SyntaxError, pil.DecompressionBombError):
-                damaged.append(file)
-            else:
-                yield pixels
+        try:
+            with pil.open(file, formats=formats) as image:
+                return self._pixels(pil, operations.exif_transpose(image))
+        except ZeroskipError as error:
+            raise ZeroskipError(f"{file}: {error}") from None
+        except (OSError, ValueError, SyntaxError, pil.DecompressionBombError):
+            return None
 
     def _pixels(self, pil: Any, image: Any) -> Tensor:
         channels, height, width = self.shape
@@ -84,11 +119,11 @@ class Images(NamedTuple):
         image = image.resize((width, height), method, (left, top, image.width - left, image.height - top))
         return torch.from_numpy(np.array(image)).view(height, width, channels).permute(2, 0, 1)
 
-    def _normalised(self, pixels: Tensor) -> Tensor:
+    def _normalised(self, images: list[Tensor]) -> Tensor:
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         if len(mean) != self.shape[0]:
             mean, std = mean.mean(), std.mean()
-        return pixels.float().div_(255).sub_(mean).div_(std)
+        return torch.stack(images).float().div_(255).sub_(mean).div_(std)
 
 
 def _in_8_bits(values: np.ndarray) -> np.ndarray:

@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zeroskip._cli.inputs.dataset import Dataset, Reading
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import map_tensors, tensors_in
 
 Item = TypeVar("Item")
+
+_CHECKED_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,9 @@ class Inputs(Protocol):
     def read(self, path: Path, most: int) -> Samples:
         """Up to `most` samples from all over a file or folder."""
 
+    def open(self, path: Path, reading: Reading) -> Dataset:
+        """All of it, checked but left on disk, with the labels that it has."""
+
 
 def shuffled(items: Sequence[Item]) -> list[Item]:
     """The same way every time. Data is often sorted by class."""
@@ -62,6 +68,19 @@ class Arrays(NamedTuple):
         return torch.randn(shape) if self.vocabulary is None else torch.randint(self.vocabulary, shape)
 
     def read(self, path: Path, most: int) -> Samples:
+        stored = self._stored(path)
+        chosen = stored[shuffled(range(len(stored)))[:most]]
+        self._check(path, chosen)
+        return Samples(self._tensor(chosen), "samples")
+
+    def open(self, path: Path, reading: Reading) -> Dataset:
+        if not (stored := self._stored(path)).size:
+            raise ZeroskipError(f"{path} holds no samples.")
+        for part in np.array_split(stored, -(-stored.nbytes // _CHECKED_BYTES)):
+            self._check(path, part)
+        return Dataset(len(stored), stored.__getitem__, self._tensor, "samples")
+
+    def _stored(self, path: Path) -> np.ndarray:
         try:
             stored = np.lib.format.open_memmap(path, mode="r")
         except (ValueError, SyntaxError, OSError) as error:
@@ -72,10 +91,13 @@ class Arrays(NamedTuple):
             raise ZeroskipError(
                 f"{path} holds {stored.dtype} {list(stored.shape)}. Save numbers, one sample a row."
             )
-        chosen = stored[shuffled(range(len(stored)))[:most]]
-        if not np.isfinite(chosen).all():
+        return stored
+
+    def _check(self, path: Path, values: np.ndarray) -> None:
+        if not np.isfinite(values).all():
             raise ZeroskipError(f"{path} holds NaN or infinity. Save finite samples.")
-        if self.vocabulary is not None and not np.isin(chosen, np.arange(self.vocabulary)).all():
+        if self.vocabulary is not None and not np.isin(values, np.arange(self.vocabulary)).all():
             raise ZeroskipError(f"{path} must hold token ids: whole numbers from 0 to {self.vocabulary - 1}.")
-        values = np.array(chosen, np.float32 if self.vocabulary is None else np.int64)
-        return Samples(torch.from_numpy(values), "samples")
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.from_numpy(np.array(values, np.float32 if self.vocabulary is None else np.int64))
