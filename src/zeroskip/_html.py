@@ -1,6 +1,7 @@
 """A report's parts as HTML that needs no script, font or network. Every piece of text is escaped."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from html import escape
 from typing import Any
 
@@ -25,6 +26,16 @@ STYLE = """
 .zeroskip p.red, .zeroskip p.yellow { padding: .5em .8em; border-left: 4px solid; }
 .zeroskip .red { background: #dc262618; border-color: #dc2626 !important; }
 .zeroskip .yellow { background: #d9770618; border-color: #d97706 !important; }
+.zeroskip svg { display: block; width: 900px; font-size: 12px; fill: currentColor; }
+.zeroskip svg .over { fill: #dc262612; }
+.zeroskip svg .grid { stroke: #8883; }
+.zeroskip svg .budget { stroke: #e5484d; stroke-width: 1.5; stroke-dasharray: 6 4; }
+.zeroskip svg .leader { fill: none; stroke: #888a; stroke-dasharray: 1 3; }
+.zeroskip svg .interval, .zeroskip svg .mark { stroke: var(--ink); stroke-width: 2; fill: var(--ink); }
+.zeroskip svg .within { --ink: #3b82f6; }
+.zeroskip svg .chosen { --ink: #16a34a; font-weight: 700; }
+.zeroskip svg .beyond { --ink: #888; }
+.zeroskip svg .beyond .mark { fill: none; }
 """
 _CLASSES = ("bold", "red", "yellow")
 _LONGEST_UNBROKEN_CELL = 32
@@ -38,13 +49,30 @@ class Bar(Text):
         self.share = share
 
 
+@dataclass
+class Drawing:
+    """A part of a report that only HTML shows. Whoever makes the SVG escapes its text."""
+
+    svg: str
+    caption: str
+
+    def __rich_console__(self, *_: object) -> Iterator[Text]:
+        return iter(())
+
+
 def in_notebook(parts: Iterable[Any]) -> str:
     # The further classes keep MathJax from reading a name's dollar signs.
     return f'<style>{STYLE}</style><div class="zeroskip tex2jax_ignore mathjax_ignore">{render(parts)}</div>'
 
 
-def render(parts: Iterable[Table | Text]) -> str:
-    return "\n".join(_table(part) if isinstance(part, Table) else _tag("p", part) for part in parts if part)
+def render(parts: Iterable[Table | Text | Drawing]) -> str:
+    return "\n".join(_part(part) for part in parts if part)
+
+
+def _part(part: Table | Text | Drawing) -> str:
+    if isinstance(part, Drawing):
+        return f'<div class="scroll">{part.svg}</div>{_tag("p", Text(part.caption))}'
+    return _table(part) if isinstance(part, Table) else _tag("p", part)
 
 
 def _table(table: Table) -> str:

@@ -12,7 +12,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from zeroskip._html import in_notebook
+from zeroskip._html import Drawing, in_notebook
 
 TEXT_WIDTH = 140
 _LONGEST_WHOLE_NAME = 44
@@ -43,7 +43,7 @@ class Report:
         return in_notebook(flattened(self.parts()))
 
 
-def flattened(parts: Iterable[Any]) -> Iterator[Table | Text]:
+def flattened(parts: Iterable[Any]) -> Iterator[Table | Text | Drawing]:
     """With every report among them replaced by its own parts."""
     for part in parts:
         if isinstance(part, Report):
@@ -66,7 +66,7 @@ def table(
     for header in headers:
         result.add_column(Text(header), justify="right" if header in numeric else "left", overflow="fold")
     for row in rows:
-        result.add_row(*map(_as_text, row))
+        result.add_row(*map(_as_text, [*row, *[""] * (len(headers) - len(row))]))
     # So that prose wraps before a name is cut in two.
     names: Any = result.columns[0]
     names.no_wrap = all(len(cell) <= _LONGEST_WHOLE_NAME and " " not in cell.plain for cell in names.cells)

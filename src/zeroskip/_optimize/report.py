@@ -8,6 +8,7 @@ from rich.text import Text
 
 from zeroskip._model.intervals import CONFIDENCE
 from zeroskip._model.scores import Score
+from zeroskip._optimize.plot import recipe_plot
 from zeroskip._report import Report, format_bytes, format_microseconds, table
 
 
@@ -60,6 +61,7 @@ class SearchReport(Report):
         dense = (format_microseconds(self.dense_microseconds), "1.00x", format_bytes(self.dense_bytes))
         given = ("as given, in PyTorch", *dense, _figure(score.reference))
         yield table(headers, [given, *map(_row, self.recipes)], right=headers[1:-1])
+        yield recipe_plot(self)
         yield ""
         yield (
             f"Chose {self.chosen.name}: {self.chosen.speedup:.2f}x. That is {gains.fusion:.2f}x from fusion, "
