@@ -10,6 +10,7 @@ from zeroskip._io.checkpoint import read_checkpoint
 from zeroskip._io.matrix import read_matrix
 from zeroskip._model.compare import compare
 from zeroskip._ops import conv2d, linear
+from zeroskip._optimize import optimize
 from zeroskip._pruning import Schedule, finetune, hold_masks, mask
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "linear",
     "load",
     "mask",
+    "optimize",
     "pack",
     "prune",
     "quantize",

@@ -1,9 +1,10 @@
-"""Progress of long loops: silent in the library, shown where a caller asks for it."""
+"""Progress of long loops: silent in the library, shown where a caller asks for it, and cut short in time."""
 
+import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import TypeVar
@@ -13,8 +14,13 @@ from rich.progress import Progress
 Item = TypeVar("Item")
 
 _display: ContextVar[Progress | None] = ContextVar("zeroskip_progress", default=None)
+_deadline: ContextVar[float] = ContextVar("zeroskip_deadline", default=math.inf)
 
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 2.0, 10.0
+
+
+class OutOfTime(BaseException):
+    """Like an interrupt, it passes through code that handles errors."""
 
 
 class ProgressLines(Progress):
@@ -58,19 +64,43 @@ def showing(progress: Progress) -> Iterator[None]:
         _display.reset(token)
 
 
-def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+@contextmanager
+def until(deadline: float) -> Iterator[None]:
+    """Inside the block a `track` loop raises OutOfTime once `time.monotonic()` has passed `deadline`."""
+    token = _deadline.set(deadline)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Generator[Item, None, None]:
     """Yields `items`. Inside `showing`, a bar follows the loop and goes when it ends."""
     progress = _display.get()
     if progress is None:
-        yield from items
+        yield from map(_in_time, items)
         return
     task = progress.add_task(description, total=length_of(items) if total is None else total)
     try:
         for item in items:
-            yield item
+            yield _in_time(item)
             progress.advance(task)
     finally:
         progress.remove_task(task)
+
+
+@contextmanager
+def step(description: str) -> Iterator[None]:
+    """A loop of one turn."""
+    with closing(track(iter([None]), description)) as turns:
+        next(turns)
+        yield
+
+
+def _in_time(item: Item) -> Item:
+    if time.monotonic() > _deadline.get():
+        raise OutOfTime
+    return item
 
 
 def length_of(items: object) -> int | None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from zeroskip._errors import ZeroskipError
 from zeroskip._graph.capture import Capture, CapturedForward, shapes_of
 from zeroskip._graph.installation import install
-from zeroskip._graph.observation import feeding, observe_calls, observe_graphs, run_example
+from zeroskip._graph.observation import feeding, observe_calls, observe_graphs, repeating, run_example
 from zeroskip._graph.planning import GroupPlan, Planner, Settings, groups_to_plan
 from zeroskip._graph.program import Mode, gains_by_compiling
 from zeroskip._graph.record import RECORD, Record, make_plain, plain_twin, unrounded_twin
@@ -20,7 +20,7 @@ from zeroskip._graph.siblings import plan_stacks
 from zeroskip._graph.weights import check_loaded, layer_weights
 from zeroskip._io.request import Request, describe_example
 from zeroskip._model.agreement import relative_error, repeatable
-from zeroskip._model.batches import Arguments, copied, example_arguments, model_device, model_dtype
+from zeroskip._model.batches import Arguments, example_arguments, model_device, model_dtype
 from zeroskip._model.copies import Model, copy_model
 from zeroskip._model.offload import offloaded_tensors
 from zeroskip._model.rounding import FP8
@@ -233,12 +233,11 @@ class _Search:
             CapturedForward(model, capture)
 
         def on(example: Arguments) -> Callable[[], Any]:
-            args, kwargs = copied(example)
-            is_reusable = shapes_of(args, kwargs) is not None  # A cache would grow from call to call.
+            feed = repeating(example)
 
             def call() -> Any:
                 capture.mode = way or Mode()
-                return model(*args, **kwargs) if is_reusable else feeding(example)(model)
+                return feed(model)
 
             return call
 

@@ -1,11 +1,12 @@
 """What a model would gain from a pattern, measured on stand-in weights before anything is pruned."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -28,6 +29,7 @@ from zeroskip._kernels.layout import Layout
 from zeroskip._model.agreement import repeatable
 from zeroskip._model.batches import Forward, copied, model_device, model_dtype, move, run_batch
 from zeroskip._model.copies import copy_model
+from zeroskip._model.rounding import Precision, Quantization
 from zeroskip._pruning import Timings, mask
 from zeroskip._runtime.timer import race
 
@@ -39,15 +41,24 @@ _LIKELY = (("2:4", 0.5), ("shuffled:64", 0.5))
 
 
 class Estimator:
-    """`model` must be plain and in eval mode. It is never run or changed."""
+    """`model` must be plain and in eval mode. It is never run or changed.
 
-    def __init__(self, model: nn.Module, feed: Feed) -> None:
+    Its quantized layers are imagined in floating point, unless it `keeps_rounding`. That needs the whole
+    model's `microseconds`, which are otherwise measured.
+    """
+
+    def __init__(
+        self, model: nn.Module, feed: Feed, microseconds: float | None = None, *, keeps_rounding: bool = False
+    ) -> None:
         self.weights = layer_weights(copy_model(model, share_weights=True).requires_grad_(False))
-        self._model, self._feed = unrounded_twin(model).requires_grad_(False), feed
+        self._model = unrounded_twin(model, keeps_maps=keeps_rounding).requires_grad_(False)
+        self._feed, self._microseconds, self._keeps_rounding = feed, microseconds, keeps_rounding
         self._calls, _ = observe_calls(model := self._model, feed)
         self._capture = Capture((), Mode(), replays_any_shape=model_device(model).type == "cuda")
         graphs = observe_graphs(model, feed, self._capture)
-        self._groups = groups_to_plan(graphs, self._calls, layer_weights(model))
+        self._groups = groups_to_plan(
+            graphs, self._calls, self.weights if keeps_rounding else layer_weights(model)
+        )
         self._stand_in = lru_cache(maxsize=32)(_stand_in)
         self._dense_weights = self.imagined(_DENSE, 0.0, ())
         self._dense_plan = self.plan(self._dense_weights)
@@ -92,7 +103,7 @@ class Estimator:
     @cached_property
     def dense_microseconds(self) -> float:
         """The whole dense model at its best here: fused or not, and on a GPU replayed as a graph."""
-        return min(self._race(self._dense_models))
+        return self._microseconds or min(self._race(self._dense_models))
 
     def speedup_of(self, pruned: nn.Module) -> float:
         """At least 1, since `accelerate` leaves a model dense rather than slow it down."""
@@ -130,11 +141,14 @@ class Estimator:
         """The time of all that is not a layer or fused into one."""
         return max(0.0, self.dense_microseconds - sum(self.dense_times.values()))
 
-    def timings(self) -> Timings:
-        """For a pruner that mixes patterns, and so needs each layer's time apart from its neighbours'."""
+    def timings(self, patterns: Sequence[Pattern], *, keeps_layouts: bool = False) -> Timings:
+        """For a pruner that mixes patterns, and so needs each layer's time apart from its neighbours'.
+
+        With `keeps_layouts` no other layouts are tried than the dense model's, which takes far less time.
+        """
         places = defaultdict(list)
-        for group in self._groups:
-            layouts = self._layouts_for_a_mix(group)
+        for group, plan in zip(self._groups, self._dense_plan, strict=True):
+            layouts = [plan.layout] if keeps_layouts else self._layouts_for_a_mix(group)
             for step in group.steps:
                 places[step.name].append((step, group, layouts))
 
@@ -147,8 +161,6 @@ class Estimator:
             ]
             return self._calls[name].count * sum(times) / len(times)
 
-        names = _GPU_PATTERNS if model_device(self._model).type == "cuda" else _CPU_PATTERNS
-        patterns = [parse_pattern(name) for name in names]
         return Timings(patterns, layer, self.rest, self.speedup_of, self.dense_microseconds)
 
     @cached_property
@@ -198,7 +210,8 @@ class Estimator:
         weight = self._imagine(step.name, pattern, sparsity)
         trial = Trial(step, weight, step.x.shape, layout)
         if pattern == _DENSE:
-            timings = [trial.time_dense(), *trial.time_unpruned()]
+            timings = trial.time_unpacked() if weight.quantization else [trial.time_dense()]
+            timings += trial.time_unpruned()
         else:
             timings = [] if weight.sparse is None else trial.time_sparse(trial.packed("sparse"))
         fastest = min((each.microseconds * self._fit_of(each) for each in timings), default=math.inf)
@@ -206,9 +219,8 @@ class Estimator:
 
     def _imagine(self, name: str, pattern: Pattern, sparsity: float) -> LayerWeight:
         real = self.weights[name]
-        imagined, weight = real.in_floating_point(), real.layer.weight
-        like = weight.shape, weight.dtype, weight.device, real.layer.groups
-        imagined.sparse = None if pattern == _DENSE else self._stand_in(*like, pattern, sparsity)
+        imagined = copy.copy(real) if self._keeps_rounding else real.in_floating_point()
+        imagined.sparse = None if pattern == _DENSE else self._stand_in(_Like.of(imagined), pattern, sparsity)
         return imagined
 
 
@@ -225,8 +237,10 @@ def timings_for_pruning(
     try:
         model = placed(model)
         batch = move(batch, model_device(model), model_dtype(model) if dtype or forward is None else None)
-        timings = Estimator(model, lambda each: run_batch(each, copied(batch), forward)).timings()
-        return replace(timings, speedup_of=lambda pruned: timings.speedup_of(placed(pruned)))
+        estimator = Estimator(model, lambda each: run_batch(each, copied(batch), forward))
+        names = _GPU_PATTERNS if model_device(model).type == "cuda" else _CPU_PATTERNS
+        timings = estimator.timings([parse_pattern(name) for name in names])
+        return replace(timings, speedup_of=lambda pruned: estimator.speedup_of(placed(pruned)))
     except torch.OutOfMemoryError as error:
         raise ZeroskipError(
             "the pattern 'auto' times the whole model, which does not fit on the device. "
@@ -234,21 +248,48 @@ def timings_for_pruning(
         ) from error
 
 
-def _stand_in(
-    shape: torch.Size,
-    dtype: torch.dtype,
-    device: torch.device,
-    groups: int,
-    pattern: Pattern,
-    sparsity: float,
-) -> StoredWeight | None:
+def sizes_for_pruning(model: nn.Module, patterns: Sequence[Pattern], total: int) -> Timings:
+    """Bytes in place of times. The accelerated model holds `total` of them."""
+    weights, stand_in = layer_weights(model), lru_cache(maxsize=32)(_stand_in)
+
+    def layer(name: str, pattern: Pattern, sparsity: float) -> float:
+        like = _Like.of(weights[name])
+        if pattern == _DENSE:
+            return like.shape.numel() * (1 if like.precision else like.dtype.itemsize)
+        stored = None if weights[name].obstacle else stand_in(like, pattern, sparsity)
+        return math.inf if stored is None else stored.nbytes
+
+    return Timings(patterns, layer, 0.0, baseline=total)
+
+
+class _Like(NamedTuple):
+    """All of a weight that its time and size depend on, but for its zeros."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    groups: int
+    precision: Precision | None
+    is_static: bool
+
+    @classmethod
+    def of(cls, own: LayerWeight) -> "_Like":
+        weight, rounding = own.layer.weight, own.quantization
+        rounded = (rounding.precision, rounding.is_static) if rounding else (None, False)
+        return cls(weight.shape, weight.dtype, weight.device, own.layer.groups, *rounded)
+
+
+def _stand_in(like: _Like, pattern: Pattern, sparsity: float) -> StoredWeight | None:
     """None where the pattern does not fit the shape."""
     # The order of the rows costs a kernel nothing, so the search for one is skipped.
     name = f"vector:{pattern.rows}" if pattern.kind == "shuffled" else str(pattern)
-    weight = torch.empty(shape, device=device).uniform_(
-        0.5, 1, generator=torch.Generator(device).manual_seed(0)
-    )
+    generator = torch.Generator(like.device).manual_seed(0)
+    weight = torch.empty(like.shape, device=like.device).uniform_(0.5, 1, generator=generator)
+    scales = weight.new_ones(like.shape[1] * like.groups)
+    rounding = like.precision and Quantization.nearest(weight, like.precision, scales, like.is_static)
     try:
-        return store((weight * mask(weight, name, sparsity, groups=groups)).to(dtype), name)
+        return store(
+            (weight * mask(weight, name, sparsity, groups=like.groups)).to(like.dtype), name, rounding
+        )
     except ZeroskipError:
         return None

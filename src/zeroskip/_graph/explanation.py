@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from rich.console import RenderableType
 from torch import Tensor, nn
@@ -68,6 +69,8 @@ class Explanation(Report):
     compiled: bool
     """Whether Inductor runs the ops between the layers, at the tuned shapes."""
     cuda_graph: bool
+    search: Any = None
+    """The `SearchReport`, if the model came from `optimize`."""
 
     @property
     def speedup(self) -> float | None:
@@ -91,6 +94,8 @@ class Explanation(Report):
         if ways:
             yield f"At the tuned shapes it is {' and '.join(ways)}."
         yield from self.notes
+        if self.search is not None:
+            yield from ("", self.search)
 
 
 def explain(model: nn.Module) -> Explanation:
@@ -125,6 +130,7 @@ def explain(model: nn.Module) -> Explanation:
         ),
         any(each.is_compiled for each in captures) and is_current,
         any(each.is_replayed for each in captures) and is_current,
+        record and record.search,
     )
 
 

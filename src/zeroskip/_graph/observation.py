@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight
-from zeroskip._graph.capture import Capture, CapturedForward
+from zeroskip._graph.capture import Capture, CapturedForward, shapes_of
 from zeroskip._graph.simplification import is_rewritable, simplified
 from zeroskip._graph.specs import Spec
 from zeroskip._graph.steps import Step, find_steps, geometry_of
@@ -56,6 +56,12 @@ def feeding(example: Arguments) -> Feed:
         return model(*args, **kwargs)
 
     return feed
+
+
+def repeating(example: Arguments) -> Feed:
+    """For timing. It copies the example only once, unless that holds a cache, which would grow."""
+    args, kwargs = copied(example)
+    return feeding(example) if shapes_of(args, kwargs) is None else lambda model: model(*args, **kwargs)
 
 
 def run_example(model: nn.Module, feed: Feed) -> Any:

@@ -15,6 +15,7 @@ from zeroskip._model.layers import Layer, find_layers
 from zeroskip._model.quantized import detach, is_quantized, round_in_parents
 from zeroskip._model.shortcuts import detach_shortcuts
 from zeroskip._model.tensors import resolve_masks
+from zeroskip._report import Report
 
 RECORD = "_zeroskip_record"
 """The attribute of the model."""
@@ -30,6 +31,8 @@ class Record:
     microseconds: float | None = None
     dense_microseconds: float | None = None
     notes: list[str] = field(default_factory=list)
+    search: Report | None = None
+    """What `optimize` tried."""
 
 
 class Decision(NamedTuple):

@@ -1,7 +1,7 @@
 """Shares a budget of multiplies or of time out between the layers, so that the model suffers least."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,25 +9,24 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import Pattern
 from zeroskip._model.layers import Layer
 from zeroskip._progress import track
 from zeroskip._pruning.masks import Target
 from zeroskip._pruning.sensitivity import Curves
 
-Costs = dict[Target, float]
-
 DENSE = Target(Pattern("dense"), 0.0)
 
 _MOST = 0.97
 _CHOICES = 64
 _TIMED_LEVELS = (0.25, 0.5, 0.9)
+_MARGIN = 0.95
+"""A smaller gain in one layer may be the timer's noise."""
 
 
 @dataclass(frozen=True)
 class Timings:
-    """What "auto" needs to know about the hardware. All times are in the same unit."""
+    """What planning needs to know about the hardware. All times are in the same unit, which may be bytes."""
 
     patterns: Sequence[Pattern]
     """The patterns that are worth trying here."""
@@ -35,7 +34,7 @@ class Timings:
     """The named layer's time at a pattern and sparsity, "dense" included. Infinite where no kernel serves."""
     rest: float
     """The time of all that is not a layer."""
-    speedup_of: Callable[[nn.Module], float]
+    speedup_of: Callable[[nn.Module], float] | None = None
     """Measures a pruned copy of the model, as a whole, against the dense one."""
     baseline: float | None = None
     """The time that a speed-up is counted from. By default, that of every layer dense plus the rest."""
@@ -45,71 +44,114 @@ class Option(NamedTuple):
     target: Target
     cost: float
     harm: float
+    is_rounded: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    targets: dict[str, Target]
+    """By name, of the layers that are pruned."""
+    rounded: frozenset[str]
+    cost: float
+    """Of the whole model."""
+    harm: float
+
+
+@dataclass(frozen=True)
+class Frontier:
+    """The plans that do the least harm for their cost."""
+
+    menus: dict[str, list[Option]]
+    fixed: float
+    """The cost of all that has no menu."""
+
+    def at_cost(self, limit: float) -> Plan:
+        return self._plan(allocate(list(self.menus.values()), limit - self.fixed))
+
+    def at_harm(self, limit: float) -> Plan:
+        def swapped(options: Sequence[Option]) -> list[Option]:
+            return [each._replace(cost=each.harm, harm=each.cost) for each in options]
+
+        return self._plan(swapped(allocate([swapped(menu) for menu in self.menus.values()], limit)))
+
+    def unpruned(self, *, is_rounded: bool) -> Plan:
+        return self._plan(
+            [
+                min(menu, key=lambda each: (each.target != DENSE, each.is_rounded != is_rounded))
+                for menu in self.menus.values()
+            ]
+        )
+
+    def _plan(self, options: Sequence[Option]) -> Plan:
+        chosen = dict(zip(self.menus, options, strict=True))
+        return Plan(
+            {name: each.target for name, each in chosen.items() if each.target != DENSE},
+            frozenset(name for name, each in chosen.items() if each.is_rounded),
+            self.fixed + sum(each.cost for each in options),
+            sum(each.harm for each in options),
+        )
 
 
 def plan_budget(
     curves: Mapping[Layer, Curves], multiplies: Mapping[Layer, int], pattern: Pattern, sparsity: float
 ) -> dict[Layer, Target]:
     """Removes the share `sparsity` of these layers' multiplies."""
-    costs = {}
+    menus = []
     for layer in curves:
         shares = _sparsities(layer, pattern, step=None, most=max(_MOST, (1 + sparsity) / 2))
         targets = [DENSE, *(Target(pattern, share) for share in shares)]
-        costs[layer] = {target: multiplies[layer] * (1 - target.sparsity) for target in targets}
-    return _least_harmful(costs, curves, (1 - sparsity) * sum(multiplies[layer] for layer in curves))
+        menus.append(
+            [Option(x, multiplies[layer] * (1 - x.sparsity), _harm(curves[layer], x)) for x in targets]
+        )
+    options = allocate(menus, (1 - sparsity) * sum(multiplies[layer] for layer in curves))
+    return {layer: option.target for layer, option in zip(curves, options, strict=True)}
 
 
-def _least_harmful(
-    costs: Mapping[Layer, Costs], curves: Mapping[Layer, Curves], limit: float
-) -> dict[Layer, Target]:
-    def harm(layer: Layer, target: Target) -> float:
-        return 0.0 if target == DENSE else curves[layer][target.pattern].at(target.sparsity)
-
-    menus = [[Option(x, cost, harm(layer, x)) for x, cost in costs[layer].items()] for layer in costs]
-    return {layer: option.target for layer, option in zip(costs, allocate(menus, limit), strict=True)}
+def _harm(curves: Curves, target: Target) -> float:
+    return 0.0 if target == DENSE else curves.pruning[target.pattern].at(target.sparsity)
 
 
 class SpeedPlanner:
-    """Times the candidates first, so that a request that cannot be met fails before any costly work."""
+    """Times the candidates first, so that where nothing can be gained no costly work follows.
 
-    def __init__(self, timings: Timings, layers: Sequence[Layer], chosen: Sequence[Layer], speedup: float):
-        self._parts = Counter(layer.name for layer in layers)
-        self.dense = {layer: self._time(timings, layer, DENSE.pattern, 0.0) for layer in layers}
+    The parts of a weight run as one, and so share their name's times and its plan.
+    """
+
+    def __init__(self, timings: Timings, layers: Sequence[Layer], chosen: Sequence[Layer]):
+        self.dense = {layer.name: timings.layer(layer.name, DENSE.pattern, 0.0) for layer in layers}
         # Only what pruning saves counts as a gain, even if the layers' times add up to less than the whole.
         self.all_dense = max(timings.rest + sum(self.dense.values()), timings.baseline or 0.0)
         self.baseline = timings.baseline or self.all_dense
-        forms = {layer: self._faster_forms(timings, layer) for layer in track(chosen, "Timing patterns")}
-        self.times = {layer: times for layer, times in forms.items() if times}
-        self.wanted = self.baseline / speedup
-        best = self.speedup({layer: min(times, key=times.__getitem__) for layer, times in self.times.items()})
-        if best < speedup:
-            raise ZeroskipError(
-                f"a speed-up of {speedup:g} cannot be met: with every layer in its fastest pattern the model "
-                f"would reach {best:.2f} here, at a heavy cost in accuracy. Ask for less, or calibrate with "
-                "batches as large as those that it will run on."
-            )
+        named = {layer.name: layer for layer in chosen}.values()
+        forms = {layer.name: self._faster_forms(timings, layer) for layer in track(named, "Timing patterns")}
+        self.times = {name: times for name, times in forms.items() if times}
+        self.patterns = {
+            layer: list(dict.fromkeys(target.pattern for target in self.times[layer.name]))
+            for layer in chosen
+            if layer.name in self.times
+        }
 
     @property
-    def patterns(self) -> dict[Layer, list[Pattern]]:
-        return {layer: list(dict.fromkeys(x.pattern for x in times)) for layer, times in self.times.items()}
-
-    def plan(self, curves: Mapping[Layer, Curves]) -> dict[Layer, Target]:
-        costs = {layer: {DENSE: self.dense[layer], **self.times[layer]} for layer in curves}
-        fixed = self.all_dense - sum(self.dense[layer] for layer in curves)
-        plan = _least_harmful(costs, curves, self.wanted - fixed)
-        # The parts of a weight run as one, and so take one pattern.
-        fastest = {x.name: plan[x] for x in sorted(plan, key=lambda x: -costs[x][plan[x]])}
-        return {layer: fastest[layer.name] for layer in plan}
-
-    def speedup(self, targets: Mapping[Layer, Target]) -> float:
-        saved = sum(self.dense[layer] - self.times[layer][x] for layer, x in targets.items() if x != DENSE)
+    def best_speedup(self) -> float:
+        saved = sum(self.dense[name] - min(times.values()) for name, times in self.times.items())
         return self.baseline / max(self.all_dense - saved, 1e-30)
 
-    def _time(self, timings: Timings, layer: Layer, pattern: Pattern, sparsity: float) -> float:
-        return timings.layer(layer.name, pattern, sparsity) / self._parts[layer.name]
+    def frontier(self, curves: Mapping[Layer, Curves], unrounded: Mapping[str, float]) -> Frontier:
+        """`unrounded` has the floating-point time of each layer that was timed in eight bits."""
+        parts = defaultdict(list)
+        for layer, own in curves.items():
+            parts[layer.name].append(own)
+        menus = {}
+        for name, of_parts in parts.items():
+            rounding = sum(each.rounding for each in of_parts)
+            menus[name] = [Option(DENSE, unrounded[name], 0.0)] if name in unrounded else []
+            for target, time in {DENSE: self.dense[name], **self.times.get(name, {})}.items():
+                harm = rounding + sum(_harm(each, target) for each in of_parts)
+                menus[name].append(Option(target, time, harm, name in unrounded))
+        return Frontier(menus, self.all_dense - sum(self.dense[name] for name in menus))
 
-    def _faster_forms(self, timings: Timings, layer: Layer) -> Costs:
-        times = {}
+    def _faster_forms(self, timings: Timings, layer: Layer) -> dict[Target, float]:
+        times, limit = {}, _MARGIN * self.dense[layer.name]
         step = 32 if layer.weight[0].numel() >= 128 else 16
         for pattern in timings.patterns:
             shares = _sparsities(layer, pattern, step, most=_TIMED_LEVELS[-1])
@@ -118,14 +160,14 @@ class SpeedPlanner:
             # Timing is costly and time is near linear in the kept columns, so a few points are enough.
             known = {}
             for share in sorted({min(shares, key=lambda s: abs(s - level)) for level in _TIMED_LEVELS})[::-1]:
-                known[share] = self._time(timings, layer, pattern, share)
-                if known[share] >= self.dense[layer]:
+                known[share] = timings.layer(layer.name, pattern, share)
+                if known[share] >= limit:
                     break
             known = {share: time for share, time in sorted(known.items()) if math.isfinite(time)}
             for share in shares:
                 if known and min(known) <= share <= max(known):
                     times[Target(pattern, share)] = float(np.interp(share, list(known), list(known.values())))
-        return {target: time for target, time in times.items() if time < self.dense[layer]}
+        return {target: time for target, time in times.items() if time < limit}
 
 
 def allocate(menus: Sequence[Sequence[Option]], limit: float) -> list[Option]:

@@ -13,14 +13,14 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import parse_pattern
-from zeroskip._model.batches import Forward, evaluating, model_device, parse_device
+from zeroskip._model.batches import Forward
 from zeroskip._model.compare import Comparison
-from zeroskip._model.copies import copy_model, without_device_map, without_live_masks, without_weight_norm
+from zeroskip._model.copies import copy_model
 from zeroskip._model.layers import Layer, find_layers
 from zeroskip._model.quantized import is_quantized
 from zeroskip._progress import track
-from zeroskip._pruning.calibration import Calibration, gather
-from zeroskip._pruning.changes import Changes, apply_changes, keeping_buffers
+from zeroskip._pruning.calibration import Calibration
+from zeroskip._pruning.changes import Changes, apply_changes
 from zeroskip._pruning.dataflow import Dataflow
 from zeroskip._pruning.importance import Importance
 from zeroskip._pruning.masks import Target
@@ -28,9 +28,10 @@ from zeroskip._pruning.planner import DENSE, SpeedPlanner, Timings, plan_budget
 from zeroskip._pruning.request import Request
 from zeroskip._pruning.sensitivity import survey
 from zeroskip._pruning.sequential import SequentialPruner, prune_by_magnitude
+from zeroskip._pruning.setup import set_up
 from zeroskip._pruning.stage import Stage
 from zeroskip._pruning.summary import PrunedLayer, PruneReport, judge
-from zeroskip._pruning.targets import Names, Selection, reusable, select_layers, unwrap
+from zeroskip._pruning.targets import Names, Selection, unwrap
 from zeroskip._pruning.threads import stopping_helpers
 
 Measure = Callable[[nn.Module, Any], Timings]
@@ -44,7 +45,7 @@ _NOTHING_PRUNED = "No layer was pruned: each has a reason to stay dense. Name th
 def prune(
     model: nn.Module,
     request: Request,
-    measure: Measure,
+    measure: Measure | None,
     calibration: Iterable[Any] | None = None,
     exclude: Names = (),
     include: Names = (),
@@ -52,33 +53,15 @@ def prune(
     device: torch.device | str | None = None,
 ) -> PruneReport:
     """The work behind `zeroskip.prune`, which explains the arguments. `measure` times kernels for "auto"."""
-    model, sparsity = unwrap(model), request.sparsity
-    exclude, include = reusable(exclude), reusable(include)
+    model = unwrap(model)
     if is_quantized(model):
         raise ZeroskipError(
             f"{type(model).__name__} is quantized. Prune first, and then quantize. A fresh model that loads "
             "its state_dict() has its weights, and is not quantized."
         )
-    with torch.inference_mode(False):
-        twin = without_weight_norm(without_live_masks(without_device_map(model)))
-        compute = model_device(twin) if device is None else parse_device(device)
-        # Bad names and weights fail before any data is read.
-        excluded = select_layers(twin, sparsity, exclude, include).excluded
-        stage = Stage(twin, forward, compute, excluded)
-    data = None if calibration is None else gather(calibration, opaque=forward is not None)
-    with (
-        torch.inference_mode(False),
-        evaluating(twin),
-        torch.autocast(compute.type, enabled=False),
-        keeping_buffers(twin),
-    ):
-        flow = None if data is None else Dataflow(stage, data.fit[0])
-        if data and flow and _correct_experts(stage, flow, model):
-            flow = Dataflow(stage := Stage(twin, forward, compute, excluded), data.fit[0])
-        order = flow.order() if flow else []
-        job = _Job(
-            stage, request, select_layers(twin, sparsity, exclude, include, order).in_parts(stage.layers)
-        )
+    with set_up(model, calibration, forward, exclude, include, request.sparsity, device) as setup:
+        stage, selection, data, flow = setup
+        job = _Job(stage, request, selection)
         if data is None or flow is None:
             job.prune_without_data()
         else:
@@ -86,19 +69,8 @@ def prune(
         report = job.finish(flow)
     if not job.selection.chosen:
         warnings.warn(_NOTHING_PRUNED, stacklevel=3)
-    apply_changes(job.changes.values, twin, model)
+    apply_changes(job.changes.values, stage.model, model)
     return report
-
-
-def _correct_experts(stage: Stage, flow: Dataflow, model: nn.Module) -> bool:
-    """Notes the experts that the run has shown to lie the other way round than was guessed, if any."""
-    crossed = {x.name for x in stage.crossed} - {site.name for site in flow.calls}
-    wrong = [x for x in find_layers(stage.model) if x.kind == "experts" and x.name in crossed]
-    for layer, is_transposed in [(x, not x.is_transposed) for x in wrong]:
-        path = layer.name if layer.attribute == "weight" else layer.name.rpartition(".")[0]
-        for module in (layer.module, model.get_submodule(path)):
-            replace(layer, module=module).note_transposed(is_transposed)
-    return bool(wrong)
 
 
 @dataclass
@@ -124,10 +96,12 @@ class _Job:
             "Pass `calibration`, or train on with zs.finetune or inside zs.hold_masks."
         )
 
-    def prune_with_data(self, flow: Dataflow, data: Calibration, measure: Measure) -> None:
+    def prune_with_data(self, flow: Dataflow, data: Calibration, measure: Measure | None) -> None:
         importance = Importance(self.stage, flow, data.fit)
-        if self.request.is_auto or self.request.budget:
-            planner = self._speed_planner(flow, data, measure) if self.request.is_auto else None
+        if (plan := self.request.plan) is not None:
+            self.targets = {x: plan.get(x.name, DENSE) for x in self.selection.chosen if x in flow.calls}
+        elif self.request.is_auto or self.request.budget:
+            planner = self._speed_planner(flow, data, measure) if measure and self.request.is_auto else None
             self.targets = self._planned_targets(flow, importance, data, planner)
         else:
             self.targets = self._given_targets()
@@ -152,7 +126,14 @@ class _Job:
         timings = self.timings = measure(self.stage.model, data.typical)
         if self.request.candidates:
             timings = replace(timings, patterns=[parse_pattern(name) for name in self.request.candidates])
-        return SpeedPlanner(timings, running, chosen, cast(float, self.request.speedup))
+        planner, speedup = SpeedPlanner(timings, running, chosen), cast(float, self.request.speedup)
+        if planner.best_speedup < speedup:
+            raise ZeroskipError(
+                f"a speed-up of {speedup:g} cannot be met: with every layer in its fastest pattern the model "
+                f"would reach {planner.best_speedup:.2f} here, at a heavy cost in accuracy. Ask for less, or "
+                "calibrate with batches as large as those that it will run on."
+            )
+        return planner
 
     def _planned_targets(
         self, flow: Dataflow, importance: Importance, data: Calibration, planner: SpeedPlanner | None
@@ -160,11 +141,16 @@ class _Job:
         running = [layer for layer in self.selection.chosen if layer in flow.calls]
         if planner is None:
             pattern = parse_pattern(self.request.pattern)
-            curves = survey(self.stage, flow, importance, data.fit, {layer: [pattern] for layer in running})
+            curves = survey(
+                self.stage, flow, importance, data.fit, {layer: [pattern] for layer in running}, {}
+            )
             multiplies = {layer: flow.multiplies(layer) for layer in running}
             plan = plan_budget(curves, multiplies, pattern, cast(float, self.request.sparsity))
         else:
-            plan = planner.plan(survey(self.stage, flow, importance, data.fit, planner.patterns))
+            curves = survey(self.stage, flow, importance, data.fit, planner.patterns, {})
+            limit = planner.baseline / cast(float, self.request.speedup)
+            targets = planner.frontier(curves, {}).at_cost(limit).targets
+            plan = {layer: targets.get(layer.name, DENSE) for layer in curves}
         for layer in self.selection.chosen:
             if layer not in flow.calls:
                 self.remarks[layer] = "the calibration data does not reach it"
@@ -212,7 +198,7 @@ class _Job:
     def _measured_speedup(self, timings: Timings) -> float:
         """The layers' times chose the plan, but only the whole model tells what it gains."""
         speedup = 1.0
-        if any(target.sparsity for target in self.targets.values()):
+        if timings.speedup_of and any(target.sparsity for target in self.targets.values()):
             pruned = copy_model(self.stage.model, share_weights=True, values=self.changes.values)
             speedup = timings.speedup_of(pruned)
         if speedup < _TIMING_NOISE * (wanted := cast(float, self.request.speedup)):

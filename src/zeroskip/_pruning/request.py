@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.patterns import parse_pattern
-from zeroskip._pruning.masks import SEARCH_SECONDS, check_sparsity, check_time_limit, parse_target
+from zeroskip._pruning.masks import SEARCH_SECONDS, Target, check_sparsity, check_time_limit, parse_target
 from zeroskip._pruning.targets import Sparsity
 
 _METHODS = ("second-order", "activation", "magnitude")
@@ -25,6 +25,8 @@ class Request:
     permute: bool = False
     augment: bool = True
     time_limit: float = SEARCH_SECONDS
+    plan: Mapping[str, Target] | None = None
+    """What "auto" would choose, by layer name, where that is known already."""
 
     @property
     def is_auto(self) -> bool:
@@ -42,6 +44,8 @@ class Request:
         if self.method != "magnitude" and not self.calibrated:
             raise ZeroskipError(f"the method {self.method!r} needs data. Pass `calibration`.")
         check_time_limit(self.time_limit)
+        if self.plan is not None:
+            return
         if self.is_auto:
             self._check_auto()
         elif self.speedup is not None or self.candidates is not None:

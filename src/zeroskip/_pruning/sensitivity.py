@@ -1,4 +1,4 @@
-"""How much the model's output suffers when one layer alone is pruned, for each pattern and sparsity."""
+"""How much the model's output suffers when one layer alone is pruned, or rounded to eight bits."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,6 +31,8 @@ _FEWEST_BATCHES = 5
 """Beyond these, a third of the data ranks the layers well enough."""
 _TEST_ROWS = 4096
 _GROUPING_SECONDS = 2.0
+_TRIAL_NOISE = 0.1
+"""Far above the rounding of half precision, and small enough to act in proportion."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,10 @@ class Curve:
         return math.exp(min(y0 + (y1 - y0) * (x - x0) / (x1 - x0), 100))
 
 
-Curves = dict[Pattern, Curve]
+@dataclass(frozen=True)
+class Curves:
+    pruning: dict[Pattern, Curve]
+    rounding: float
 
 
 def survey(
@@ -58,21 +63,24 @@ def survey(
     importance: Importance,
     batches: Sequence[Any],
     patterns: Mapping[Layer, Sequence[Pattern]],
+    rounding_errors: Mapping[str, float],
 ) -> dict[Layer, Curves]:
     """Each layer is pruned roughly at every level, and its own error is taken on samples outside that fit.
 
     One of those weights is then tried in the whole model, which tells how far the layer's errors carry.
+    `rounding_errors` are relative to each layer's product, by its name.
     """
     trial = _Trial(stage, batches)
     importance.measure()
     curves = {}
     with closing(visit(stage, batches[: max(_FEWEST_BATCHES, len(batches) // 3)], patterns, {})) as stops:
         for layer, lanes in track(stops, "Measuring sensitivity", len(patterns)):
-            regression = Regression(layer, flow.tail(layer), lanes[1:] or lanes, Changes())
+            fitted = lanes[1:] if patterns[layer] else lanes[1:2]
+            regression = Regression(layer, flow.tail(layer), fitted or lanes, Changes())
             test = torch.cat([x.sampler().inputs() for x in each_call(lanes[:1], regression.tail.calls)])
             if regression.count and len(test):
                 own = _LayerSurvey(regression, test, importance.rows(layer))
-                curves[layer] = own.curves(patterns[layer], trial)
+                curves[layer] = own.curves(patterns[layer], rounding_errors.get(layer.name, 0.0), trial)
     return curves
 
 
@@ -85,10 +93,10 @@ class _LayerSurvey:
         self.means = [part.flatten() for part in mean.chunk(self.layer.groups, 1)]
         self.original = as_matrix(self.layer.weight.to(rows))
 
-    def curves(self, patterns: Sequence[Pattern], trial: "_Trial") -> Curves:
+    def curves(self, patterns: Sequence[Pattern], rounding_error: float, trial: "_Trial") -> Curves:
         sweeps = [
             problem.sweep([self._ladder(problem.scores(), pattern) for pattern in patterns])
-            for problem in self.regression.problems(self.rows)
+            for problem in (self.regression.problems(self.rows) if patterns else ())
         ]
         errors: dict[Pattern, list[float]] = {pattern: [] for pattern in patterns}
         reach = None
@@ -98,10 +106,21 @@ class _LayerSurvey:
                 errors[pattern].append(error := self._error(weight))
                 if reach is None and error > 0 and level >= _TRIAL_LEVEL:
                     reach = trial.harm(self._changes(weight)) / error
-        return {
-            pattern: Curve(_levels(pattern), [(reach or 0.0) * error for error in errors[pattern]])
-            for pattern in patterns
-        }
+        if reach is None and rounding_error:
+            generator = torch.Generator(self.original.device).manual_seed(0)
+            noise = torch.empty_like(self.original).normal_(1, _TRIAL_NOISE, generator=generator)
+            reach = trial.harm(self._changes(noise.mul_(self.original))) / max(self._error(noise), 1e-30)
+        reach = reach or 0.0
+        return Curves(
+            {each: Curve(_levels(each), [reach * error for error in errors[each]]) for each in patterns},
+            reach * rounding_error**2 * self._product_size() if rounding_error else 0.0,
+        )
+
+    def _product_size(self) -> float:
+        """In the units of `_error`, with the mean that it leaves out."""
+        parts = zip(self.means, self.original.chunk(self.layer.groups), strict=True)
+        means = torch.cat([matrix @ mean for mean, matrix in parts])
+        return self._error(torch.zeros_like(self.original)) + float(means.square() @ self.rows)
 
     def _ladder(self, scores: Tensor, pattern: Pattern) -> list[Selector]:
         target = Target(pattern, pattern.fixed_sparsity or _TRIAL_LEVEL)

@@ -28,6 +28,7 @@ Sparsity = float | Mapping[str, float] | None
 
 _PEFT_COPY = re.compile(r"\.(original_module|modules_to_save\.[^.]+)")
 _STANDARDISES = "it standardises its weight"
+STEM, LAST_LAYER = "a stem", "last layer"
 _STEM_CHANNELS = 4
 _NARROWEST_GROUP = 16
 
@@ -91,11 +92,11 @@ def select_rounded_layers(
         if layer.is_conv and layer.groups > 1 and layer.reshape.shape[0] < _NARROWEST_GROUP * layer.groups:
             defaults.setdefault(layer.name, "its groups are narrow")
         elif layer.is_conv and layer.reshape.shape[1] * layer.groups <= _STEM_CHANNELS:
-            defaults.setdefault(layer.name, "a stem")
+            defaults.setdefault(layer.name, STEM)
     selection = _select(model, layers, None, exclude, include, defaults, barred)
     if selection.chosen or selection.excluded:
         return selection
-    defaults = {name: why for name, why in defaults.items() if why not in ("a stem", "last layer")}
+    defaults = {name: why for name, why in defaults.items() if why not in (STEM, LAST_LAYER)}
     return _select(model, layers, None, exclude, include, defaults, barred)
 
 
@@ -156,7 +157,7 @@ def _dense_by_default(
         if order[-1].kind not in ("recurrent", "experts"):
             # peft keeps the original beside each copy of a head that it trains.
             head = _PEFT_COPY.sub("", order[-1].name)
-            reasons |= {name: "last layer" for name in by_name if _PEFT_COPY.sub("", name) == head}
+            reasons |= {name: LAST_LAYER for name in by_name if _PEFT_COPY.sub("", name) == head}
         is_first = order[0].is_conv or leading_embedding(model) is None
         if spares_first and is_first and order[0].kind != "experts":
             reasons[order[0].name] = "first layer"
