@@ -23,9 +23,20 @@ from zeroskip._model.batches import (
 )
 from zeroskip._model.differences import Differences
 from zeroskip._model.intervals import CONFIDENCE, Interval
+from zeroskip._model.labels import may_read_labels, without_labels
 from zeroskip._model.layers import check_model
-from zeroskip._model.outputs import Pairing
-from zeroskip._model.verdicts import FEWEST_SAMPLES, WORST_FIRST, OutputComparison, Verdict, judge_output
+from zeroskip._model.outputs import Pair, Pairing
+from zeroskip._model.perplexity import Language
+from zeroskip._model.score_tally import Kinds, ScoreTally
+from zeroskip._model.scores import Score
+from zeroskip._model.verdicts import (
+    FEWEST_SAMPLES,
+    WORST_FIRST,
+    OutputComparison,
+    Verdict,
+    judge_output,
+    kind_of,
+)
 from zeroskip._progress import length_of, track
 from zeroskip._report import Report, table
 
@@ -55,6 +66,11 @@ class Comparison(Report):
     """That of the weakest output."""
     advice: str
     """Empty unless a loss was seen."""
+    accuracy: float | None = None
+    """The share of the labels that the model gets right. None without labels."""
+    reference_accuracy: float | None = None
+    score: Score | None = None
+    """What the model loses, in the units of its task."""
 
     @property
     def weakest(self) -> OutputComparison:
@@ -72,7 +88,17 @@ class Comparison(Report):
             f"Over {self.samples:,} samples{inside}, and with {CONFIDENCE:.0%} intervals. "
             f"Relative error {self.relative_error:.3g}{scores}."
         )
+        yield from self._scores()
         yield from self.remarks()
+
+    def _scores(self) -> Iterator[RenderableType]:
+        score = self.score
+        if self.accuracy is not None and not (score and score.name == "top-1"):
+            yield f"Accuracy is {self.accuracy:.2%}, against the reference's {self.reference_accuracy:.2%}."
+        if score is not None and score.name != "agreement":
+            yield score.summary()
+        if score is not None and score.note:
+            yield Text(score.note, "yellow")
 
     def figure(self) -> str:
         return self.weakest.figure() + (f" in {self.weakest.name}" if len(self.outputs) > 1 else "")
@@ -106,7 +132,8 @@ def compare(
 ) -> Comparison:
     """Runs both models in eval mode, and judges every output as good, fair or poor.
 
-    The models may differ in device and dtype. Padded tokens are left out.
+    The models may differ in device and dtype. Padded tokens are left out. Where the batches have labels,
+    it gives the accuracy of both models too.
 
     Args:
         reference: the model that counts as right, usually the dense one.
@@ -117,17 +144,27 @@ def compare(
     check_model(reference, "the reference")
     check_model(model)
     tally = Tally(reference)
+
+    def run(each: nn.Module, batch: Any) -> Any:
+        is_whole = forward is not None or may_read_labels(reference, batch)
+        inputs = batch if is_whole else without_labels(reference, batch)
+        try:
+            return run_batch(each, map_tensors(inputs, Tensor.clone), forward)  # It may write into its input.
+        except (RuntimeError, TypeError, IndexError) as error:
+            raise_batch_error(error)
+
+    def run_reference(batch: Any) -> Any:
+        with repeatable(), tally.pairing.watching():  # The model then draws the same random numbers.
+            return run(reference, batch)
+
+    scores = ScoreTally(tally.pairing, Language(reference, tally.pairing, run_reference))
     with evaluating(reference), evaluating(model):
         for batch in track(iterate_batches(batches, "batches"), "Comparing", length_of(batches)):
-            try:
-                # Both draw the same random numbers, and either may write into its input.
-                with repeatable(), tally.pairing.watching():
-                    wanted = run_batch(reference, map_tensors(batch, Tensor.clone), forward)
-                got = run_batch(model, map_tensors(batch, Tensor.clone), forward)
-            except (RuntimeError, TypeError, IndexError) as error:
-                raise_batch_error(error)
-            tally.add(batch, wanted, got)
-    return tally.result()
+            scores.add(batch, tally.add(batch, run_reference(batch), run(model, batch)))
+    comparison, kinds = tally.result(), tally.kinds()
+    comparison.reference_accuracy, comparison.accuracy = scores.accuracies(kinds) or (None, None)
+    comparison.score = scores.score(kinds)
+    return comparison
 
 
 def prediction_rows(output: Any, batch: Any) -> Tensor:
@@ -154,12 +191,19 @@ class Tally:
         self.outputs: dict[str, Differences] = {}
         self.pairing = Pairing(reference)
 
-    def add(self, batch: Any, reference: Any, output: Any) -> None:
+    def add(self, batch: Any, reference: Any, output: Any) -> list[Pair]:
         pairs = self.pairing.pairs(batch, reference, output)
+        self.add_pairs(pairs)
+        return pairs
+
+    def add_pairs(self, pairs: list[Pair]) -> None:
         for pair in pairs:
             if len(pair.owners):
                 self.outputs.setdefault(pair.name, Differences(pair)).add(pair)
         self.samples += max((len(pair.owners.unique()) for pair in pairs), default=0)
+
+    def kinds(self) -> Kinds:
+        return {name: kind_of(sums, self.samples) for name, sums in self.outputs.items()}
 
     def result(self) -> Comparison:
         if not self.outputs:

@@ -1,6 +1,7 @@
 """Finds a batch's labels, reads them in any of their usual forms, and takes them out of a model's way."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,8 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import inputs_of, tensors_in
 
 IGNORED = -100
+_VOID = 255
+"""What segmentation maps hold where no class applies."""
 _KEYS = ("labels", "label")
 _DECODER_INPUTS = {"decoder_input_ids", "decoder_inputs_embeds"}
 
@@ -89,13 +92,13 @@ def read_classes(batch: Any, grid: tuple[int, ...], width: int, samples: int) ->
 
 
 def _classes(labels: Tensor, grid: tuple[int, ...], width: int, samples: int) -> Tensor | None:
-    count = int(np.prod(grid))
+    count = math.prod(grid)
     if width > 1 and labels.ndim > 1 and labels.numel() == count * width:
         rows = (labels if labels.shape[:-1] == grid else labels.movedim(1, -1)).reshape(count, width).float()
         return rows.argmax(1) if (rows >= 0).all() and ((rows.sum(1) - 1).abs() < 0.01).all() else None
     if labels.is_complex() or (labels.is_floating_point() and not labels.equal(labels.round())):
         return None
-    if len(grid) == 3 and labels.numel() != count and labels.ndim > 2:
+    if len(grid) == 3 and labels.numel() != count and labels.ndim > 2 and labels.numel():
         maps = labels.reshape(-1, 1, *labels.shape[-2:]).float()
         labels = F.interpolate(maps, grid[1:], mode="nearest-exact")  # The logits are coarser than the image.
     if labels.numel() != count:
@@ -103,9 +106,11 @@ def _classes(labels: Tensor, grid: tuple[int, ...], width: int, samples: int) ->
             return None  # They describe whole samples, and the output their parts.
         raise LabelError(
             f"a batch has labels of shape {list(labels.shape)} for {count} predictions. Give one label for "
-            f"each, and {IGNORED} where there is none."
+            f"each, with {IGNORED} where there is none, or leave the labels out."
         )
     classes = labels.long().flatten()
+    if len(grid) > 2 and width <= _VOID:
+        classes = classes.masked_fill(classes == _VOID, IGNORED)
     outside = classes[(classes != IGNORED) & ((classes < 0) | (classes >= max(width, 2)))]
     if len(outside) and width > 1:
         raise LabelError(

@@ -15,8 +15,9 @@ from zeroskip._model.scores import Score
 _KEPT_PER_SAMPLE = 1024
 """Every pixel is counted, but only so many keep their margins."""
 _LARGEST_MARGIN = 100.0
-_QUANTILE = 0.1
+_FEWEST_TO_SMOOTH = 16
 _WIDEST_STEP = 1.0
+"""In nats. A wider sigmoid would hide losses among the few predictions that are near the boundary."""
 
 
 class Margins:
@@ -35,9 +36,11 @@ class Margins:
         classes = pair.wanted.argmax(1).cpu() if classes is None else classes
         if not (known := classes != IGNORED).any():
             return
-        parts = [_figures(*chunk) for chunk in chunks(pair, classes.clamp(min=0))]
-        answers, counted, margins = (torch.cat(each).cpu()[known] for each in zip(*parts, strict=True))
-        samples, owners = pair.owners[known].unique(return_inverse=True)
+        parts = [figures_of(*chunk) for chunk in chunks(pair, classes.clamp(min=0))]
+        self.add_figures(pair.owners[known], *(torch.cat(x).cpu()[known] for x in zip(*parts, strict=True)))
+
+    def add_figures(self, owners: Tensor, choices: Tensor, counted: Tensor, margins: Tensor) -> None:
+        samples, owners = owners.unique(return_inverse=True)
         sums = torch.zeros(len(samples), counted.shape[1], dtype=torch.float64)
         self._sums.append(sums.index_add_(0, owners, counted.double()))
         order = torch.randperm(len(owners), generator=torch.Generator().manual_seed(0))
@@ -45,18 +48,17 @@ class Margins:
         self._kept.append(margins[kept])
         self._owners.append(owners[kept] + self.samples)
         self.samples += len(samples)
-        for counter, values in ((self._answers, answers), (self._labels, classes[known])):
+        for counter, values in zip((self._answers, self._labels), choices.T, strict=True):
             counter.update(dict(zip(*(x.tolist() for x in values.unique(return_counts=True)), strict=True)))
 
     @property
     def classes_in_use(self) -> int:
         return max(self._labels) + 1
 
-    @property
-    def accuracy(self) -> float:
-        """The reference's."""
-        totals = torch.cat(self._sums).sum(0)
-        return float(totals[1] / totals[0])
+    def accuracies(self) -> tuple[float, float]:
+        """The shares that the reference and the model get right."""
+        total, right, lost, gained, *_ = torch.cat(self._sums).sum(0).tolist()
+        return right / total, (right - lost + gained) / total
 
     @property
     def confidence(self) -> float:
@@ -70,17 +72,18 @@ class Margins:
         matches = sum(count * self._answers[label] for label, count in self._labels.items())
         chance = min(matches / total**2, 0.5)  # Labels that are all alike are their own shuffle.
         luck = Z * math.sqrt(chance * (1 - chance) / total)
-        return self.accuracy < chance + min(max(luck, 0.1 * (1 - chance)), 0.3)
+        return self.accuracies()[0] < chance + min(max(luck, 0.1 * (1 - chance)), 0.3)
 
     def score(self) -> Score:
-        totals, right, lost, gained, divergence, _ = torch.cat(self._sums).T
-        reference, drop = (100 * float(x.sum() / totals.sum()) for x in (right, lost - gained))
+        totals, _, lost, gained, divergence, _ = torch.cat(self._sums).T
+        reference, value = (100 * share for share in self.accuracies())
+        drop = float(100 * (lost - gained).sum() / totals.sum())
         ends = paired_interval(lost, gained, totals) if self.has_labels else share_interval(lost, totals)
         low, high = (100 * end for end in ends)
         return Score(
             name="top-1" if self.has_labels else "agreement",
             reference=reference,
-            value=100 * float((right - lost + gained).sum() / totals.sum()),
+            value=value,
             drop=drop,
             interval=(low, high),
             bound=max(drop, min(high, 100 * self._smoothed_end())),
@@ -90,22 +93,24 @@ class Margins:
 
     def _smoothed_end(self) -> float:
         """The upper end of the drop, where a prediction counts by the sigmoid of its margin, not its sign."""
-        before, after, lead, new_lead = torch.cat(self._kept).double().T
+        before, after, lead, new_lead, stray = torch.cat(self._kept).double().T
         scale = float(lead @ new_lead / (lead @ lead))
-        step = min(float(lead.kthvalue(math.ceil(_QUANTILE * len(lead))).values), _WIDEST_STEP)
-        if not (scale > 0 and step > 0):
+        # The step narrows as samples come, so that its bias stays below the interval's width.
+        quantile = min(0.2, 3 / math.sqrt(self.samples))
+        step = min(float(lead.kthvalue(math.ceil(quantile * len(lead))).values), _WIDEST_STEP)
+        if not (scale > 0 and step > 0 and self.samples >= _FEWEST_TO_SMOOTH):
             return math.inf
         after = after / scale
         losses = (before / step).sigmoid() - (after / step).sigmoid()
         owners = torch.cat(self._owners)
         sums, totals = owners.bincount(losses if self.has_labels else losses.abs()), owners.bincount()
         # What the largest change that was seen would cost a prediction at the boundary, had one been drawn.
-        unseen = math.tanh(float((after - before).abs().max()) / step / 4)
+        unseen = math.tanh(float((after - before).abs().maximum(stray / scale).max()) / step / 4)
         return mean_interval(sums, totals.double(), unseen)[1]
 
 
-def _figures(wanted: Tensor, got: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row: the reference's answer, the figures that `score` sums, and the margins."""
+def figures_of(wanted: Tensor, got: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row: the reference's answer and the label, what `score` sums, and the margins."""
     wanted, got, classes = wanted.to(got.device).float(), got.float(), classes.to(got.device)[:, None]
     answers = wanted.argmax(1)
     was_right, is_right = answers == classes[:, 0], (got.argmax(1) == classes[:, 0]) & ~got.isnan().any(1)
@@ -115,5 +120,15 @@ def _figures(wanted: Tensor, got: Tensor, classes: Tensor) -> tuple[Tensor, Tens
     counted += [divergences(*logs), best[:, 0].exp()]
     margins = [x.gather(1, classes)[:, 0] - x.scatter(1, classes, -torch.inf).amax(1) for x in logs]
     margins += [-x.gather(1, places).diff()[:, 0] for x in logs]
+    margins.append(_largest_stray(*logs))
     bounded = torch.stack(margins, 1).nan_to_num(0).clamp(-_LARGEST_MARGIN, _LARGEST_MARGIN)
-    return answers, torch.stack(counted, 1), bounded
+    return torch.stack([answers, classes[:, 0]], 1), torch.stack(counted, 1), bounded
+
+
+def _largest_stray(wanted: Tensor, got: Tensor) -> Tensor:
+    """How far any class moved, shift and scale aside. It shows harm to a class that no sample is of."""
+    possible = wanted > -_LARGEST_MARGIN
+    wanted, got = (torch.where(possible, x, 0) for x in (wanted, got))
+    wanted, got = (possible * (x - x.sum(1, True) / possible.sum(1, True)) for x in (wanted, got))
+    slopes = (wanted * got).sum(1, True) / wanted.square().sum(1, True)
+    return (got - slopes * wanted).abs().amax(1)

@@ -63,7 +63,7 @@ class Pairing:
 
     def may_classify(self, pair: Pair) -> bool:
         """Whether class labels could be meant for this output. A single score may tell two classes apart."""
-        if pair.places is None or pair.is_scalar or pair.kind == "labels":
+        if pair.places is None or pair.kind == "labels" or (pair.is_scalar and len(pair.owners) > 1):
             return False
         return not self._names_values(pair.name)
 
@@ -168,8 +168,9 @@ class Pairing:
         labels = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
         # Labels say nothing of which among several outputs they are for.
         if name == "output" and isinstance(labels, Tensor):
-            if labels.is_floating_point() and labels.numel() == rows.numel():
-                return None if ((labels == 0) | (labels == 1)).all() else "values"
+            is_alike = labels.is_floating_point() and labels.numel() == rows.numel()
+            if is_alike and not labels.count_nonzero() == (labels == 1).sum() == len(rows):  # Not one-hot.
+                return "values"
             # An embedding is trained with class labels too, but is wider than they reach.
             is_whole = not labels.is_floating_point() and labels.numel() == len(rows) > 0
             if is_whole and width / 2 <= labels.long().max() + 1 <= width:

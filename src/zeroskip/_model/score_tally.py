@@ -3,12 +3,12 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._model.cosines import Cosines
@@ -23,8 +23,8 @@ Kinds = Mapping[str, Kind | None]
 _INNER = re.compile(r"hidden_state|attentions")
 """Outputs that only show the way to the class scores."""
 _AT_CHANCE = (
-    "The reference model is right on only {:.1f}% of the labels, which is near chance, so top-1 cannot show "
-    "a loss and {}. Check that the labels number the classes as the model does."
+    "The reference model is right on {:.1f}% of the labels, no better than chance. Top-1 cannot show a loss, "
+    "so {}. If it is a trained classifier, check that the labels number the classes as it does."
 )
 
 
@@ -52,35 +52,31 @@ class ScoreTally:
                 self._is_identical = False
                 self._is_broken |= not (pair.got.isfinite() | (pair.got == wanted)).all()
             self._widths[pair.name] = pair.wanted.shape[1]
-        spoken = next((pair for pair in pairs if self._language.predicts_tokens(pair, batch)), None)
-        if spoken is not None:
-            self.is_language = True
-            self._add_tokens(spoken, batch)
-            return
+        for pair in pairs:
+            with self._noting_faults(pair):
+                if (targets := self._language.targets(pair, batch)) is not None:
+                    self.is_language = True
+                    self._perplexities.add(pair, targets)
+                    return
         for pair in pairs:
             self._cosines[pair.name].add(pair)
             if pair.kind in (None, "class scores"):
                 self._agreements[pair.name].add(pair)
             self._add_labels(pair, batch)
 
-    def _add_tokens(self, pair: Pair, batch: Any) -> None:
+    @contextmanager
+    def _noting_faults(self, pair: Pair) -> Iterator[None]:
+        """Only all batches together tell whether the labels were meant for this output."""
         try:
-            targets = self._language.targets(pair, batch)
+            yield
         except LabelError as fault:
-            targets = None
             self._faults.setdefault(pair.name, fault)
-        if targets is None:
-            self._agreements[pair.name].add(pair)
-        else:
-            self._perplexities.add(pair, targets)
 
     def _add_labels(self, pair: Pair, batch: Any) -> None:
         classes = None
-        try:
+        with self._noting_faults(pair):
             if self._pairing.may_classify(pair):
                 classes = read_classes(batch, pair.grid, pair.wanted.shape[1], len(pair.owners.unique()))
-        except LabelError as fault:
-            self._faults.setdefault(pair.name, fault)
         is_single = pair.wanted.shape[1] == 1
         for as_chance in (True, False):
             key = pair.name, as_chance
@@ -98,7 +94,7 @@ class ScoreTally:
         classifiers = [name for name in self._widths if self._is_classifier(name, kinds)]
         if len(self._labelled) > 1 and (classifiers or self.is_language):
             return LabelError("only some batches have labels. Give them in all batches, or in none.")
-        if self.accuracy() is not None:
+        if self._best():
             return None
         return next((x for name, x in self._faults.items() if self.is_language or name in classifiers), None)
 
@@ -110,28 +106,35 @@ class ScoreTally:
     def _best(self) -> tuple[str, Margins] | None:
         """The output that the labels are for."""
         fit = [(key, x) for key, x in self._accuracies.items() if key not in self._unfit and x.samples]
-        best = max(fit, key=lambda item: item[1].accuracy, default=None)
+        best = max(fit, key=lambda item: item[1].accuracies()[0], default=None)
         return best and (best[0][0], best[1])
 
-    def accuracy(self) -> Score | None:
-        """Top-1 wherever the labels fit an output, even if it says little."""
-        return best[1].score() if (best := self._best()) else None
+    def accuracies(self, kinds: Kinds) -> tuple[float, float] | None:
+        """The shares of the labels that the reference and the model get right."""
+        if self._labelled != {True} or self.fault(kinds):
+            return None
+        if self._perplexities.samples:
+            return self._perplexities.accuracies()
+        if (best := self._best()) and (self._is_classifier(best[0], kinds) or not best[1].is_at_chance()):
+            return best[1].accuracies()
+        return None
 
     def score(self, kinds: Kinds) -> Score | None:
         score = self._choose(kinds)
         if score is None:
             return None
         if fault := self.fault(kinds):
-            score = replace(score, note=f"The labels were not all used: {fault}")
+            score = replace(score, note=f"The labels give no accuracy: {fault}")
         if self._is_broken or math.isnan(score.drop):
-            return replace(score, bound=math.inf, note="The model gives NaN or infinity.")
+            drop = math.inf if math.isnan(score.drop) else score.drop
+            divergence = None if score.divergence is None else math.inf
+            note = "The model gives NaN or infinity."
+            return replace(score, drop=drop, bound=math.inf, divergence=divergence, note=note)
         return replace(score, bound=0.0) if self._is_identical else score
 
     def _choose(self, kinds: Kinds) -> Score | None:
         if self._perplexities.samples:
             return self._perplexities.score()
-        if self.is_language:
-            return _weakest([each.score() for each in self._agreements.values()])
         if (best := self._best()) is None:
             return self._unlabelled(kinds)
         name, margins = best
@@ -140,7 +143,7 @@ class ScoreTally:
             others = [each for each in self._widths if each != name and not _INNER.search(each)]
             return replace(score, note=f"Only {name} is scored, not {', '.join(others)}." if others else "")
         # An embedding is far wider than its labels reach, and a trained classifier is sure of its answers.
-        is_narrow = width <= max(32, 8 * margins.classes_in_use) or kinds[name] == "class scores"
+        is_narrow = width <= max(32, 8 * margins.classes_in_use) or kinds.get(name) == "class scores"
         is_untrained = margins.confidence < (1 + 1 / max(width, 2)) / 2
         if is_narrow and is_untrained and self._is_classifier(name, kinds):
             guard = (self._agreements.get(name) or self._cosines[name]).score()
@@ -151,7 +154,7 @@ class ScoreTally:
 
     def _unlabelled(self, kinds: Kinds) -> Score | None:
         answers = [name for name in self._cosines if not _INNER.search(name)]
-        if answers and all(kinds[name] == "class scores" for name in answers):
+        if answers and all(kinds.get(name) == "class scores" for name in answers):
             return _weakest([self._agreements[name].score() for name in answers])
         return _weakest([each.score() for each in self._cosines.values()])
 
@@ -165,6 +168,6 @@ def _weakest(scores: list[Score]) -> Score | None:
 def _two_classes(pair: Pair, as_chance: bool) -> Pair:
     def logits(single: Tensor) -> Tensor:
         single = torch.logit(single.float(), 1e-7) if as_chance else single
-        return F.pad(single - 1, (1, 0), value=-1)  # Shifted, so that no row looks like probabilities.
+        return torch.cat([-single, single], 1) / 2
 
     return pair._replace(wanted=logits(pair.wanted), got=logits(pair.got))

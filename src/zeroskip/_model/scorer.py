@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.agreement import repeatable
 from zeroskip._model.batches import Forward, evaluating, map_tensors, raise_batch_error, run_batch, tensors_in
-from zeroskip._model.differences import Differences, check_reference
+from zeroskip._model.compare import Tally
+from zeroskip._model.differences import check_reference
 from zeroskip._model.labels import IGNORED, labels_of, without_labels
-from zeroskip._model.outputs import Pair, Pairing, named_outputs
+from zeroskip._model.outputs import named_outputs
 from zeroskip._model.perplexity import Language
 from zeroskip._model.score_tally import ScoreTally
 from zeroskip._model.scores import Score
-from zeroskip._model.verdicts import kind_of
 from zeroskip._progress import track
 
 _KEPT_BYTES = 2**28
@@ -26,28 +26,26 @@ class Scorer:
 
     def __init__(self, reference: nn.Module, batches: Sequence[Any], forward: Forward | None = None):
         self._reference, self._batches, self._forward = reference, batches, forward
-        self._pairing = Pairing(reference)
-        self._language = Language(reference, self._own_pairs)
+        seen = Tally(reference)
+        self._pairing = seen.pairing
+        self._language = Language(reference, self._pairing, self._reference_output)
         self._kept: list[Any] = []
-        tally, size, samples = ScoreTally(self._pairing, self._language), 0, 0
-        sums: dict[str, Differences] = {}
+        tally, size = ScoreTally(self._pairing, self._language), 0
         for batch in track(batches, "Running the reference"):
             output = self._reference_output(batch)
             size += sum(tensor.nbytes for tensor in tensors_in(output))
             if size <= _KEPT_BYTES:
                 self._kept.append(map_tensors(output, Tensor.cpu))
-            pairs = [pair for pair in self._pairing.pairs(batch, output, output) if len(pair.owners)]
-            tally.add(batch, pairs)
+            pairs = self._pairing.pairs(batch, output, output)
             for pair in pairs:
                 check_reference(pair)
-                if not tally.is_language:
-                    sums.setdefault(pair.name, Differences(pair)).add(pair)
-            samples += max((len(pair.owners.unique()) for pair in pairs), default=0)
-        self._kinds = {name: kind_of(each, samples) for name, each in sums.items()}
+            tally.add(batch, pairs)
+            if not tally.is_language:  # Its kind is known, and its logits are many.
+                seen.add_pairs(pairs)
+        self._kinds = seen.kinds()
         if fault := tally.fault(self._kinds):
             raise fault
-        self.baseline = self._result(tally)
-        """The reference against itself."""
+        self._result(tally)  # Raises if there is nothing to score.
 
     def score(self, model: nn.Module) -> Score:
         tally = ScoreTally(self._pairing, self._language)
@@ -78,10 +76,6 @@ class Scorer:
             raise_batch_error(error)
         # Without its cache, and copied, as the model may use its buffers again.
         return map_tensors(dict(named_outputs(output)), torch.clone) or output
-
-    def _own_pairs(self, batch: Any) -> list[Pair]:
-        output = self._reference_output(batch)
-        return self._pairing.pairs(batch, output, output)
 
 
 def check_batches(reference: nn.Module, batches: Sequence[Any], forward: Forward | None = None) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from zeroskip._model.intervals import Interval, Z
+from zeroskip._model.intervals import CONFIDENCE, Interval, Z
 
 ScoreName = Literal["top-1", "agreement", "perplexity", "cosine", "metric"]
 
@@ -29,6 +29,17 @@ class Score:
     @property
     def unit(self) -> str:
         return {"perplexity": "percent", "metric": ""}.get(self.name, "points")
+
+    def summary(self) -> str:
+        name = {"top-1": "Top-1 accuracy", "cosine": "Cosine similarity x 100"}.get(self.name, self.name)
+        sign = "%" if self.name in ("top-1", "agreement") else ""
+        drop = f"{self.drop:.3g} {self.unit}".strip()
+        if self.interval is not None:
+            drop += f" (paired {CONFIDENCE:.0%} interval {self.interval[0]:.3g} to {self.interval[1]:.3g})"
+        return (
+            f"{name.capitalize()} is {self.value:.2f}{sign}, against the reference's "
+            f"{self.reference:.2f}{sign}: a loss of {drop}."
+        )
 
 
 def samples_needed(score: Score, max_drop: float) -> int | None:

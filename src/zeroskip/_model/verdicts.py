@@ -61,7 +61,10 @@ class OutputComparison:
 
 
 def kind_of(sums: Differences, samples: int) -> Kind | None:
-    told = sums.kind or _kind_by_numbers(sums, round(sums.total("rows")))
+    predictions = round(sums.total("rows"))
+    if sums.kind in (None, "class scores") and predictions > 1 and sums.total("unit length") == predictions:
+        return "values"  # An embedding, whatever labels come with it.
+    told = sums.kind or _kind_by_numbers(sums, predictions)
     if told == "class scores" and sums.has_columns and len(sums.answers) == 1 and samples >= FEWEST_SAMPLES:
         return None  # One column is always the largest, so a constant would agree.
     return told
@@ -110,8 +113,7 @@ def _kind_by_numbers(sums: Differences, predictions: int) -> Kind | None:
     if sums.total("normalised") == predictions:
         return "class scores"
     entries = sum(float(columns[0].sum()) for columns in sums.columns.values())
-    is_embedding = predictions > 1 and sums.total("unit length") == predictions
-    if is_embedding or sums.total("size") > _LARGEST_LOGITS**2 * entries:
+    if sums.total("size") > _LARGEST_LOGITS**2 * entries:
         return "values"
     # A trained classifier picks different classes, and each by a clear lead: a steady one, or one that is
     # large beside the other scores. Among independent values near ties are common, and mean / rms is 0.8.
