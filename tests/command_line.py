@@ -7,6 +7,7 @@ import shlex
 from typing import NamedTuple
 
 import pytest
+import torch
 from torch import nn
 
 from zeroskip._cli import main
@@ -58,6 +59,17 @@ def small_cnn():
 
 def small_mlp():
     return nn.Sequential(nn.Linear(12, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 5))
+
+
+def shade_model():
+    """It says class 1 for a bright image."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2))
+    nn.init.uniform_(model[1].weight, 0, 0.1)
+    nn.init.constant_(model[3].weight[0], 0)
+    nn.init.constant_(model[3].weight[1], 1)
+    nn.init.constant_(model[3].bias[0], 9)
+    return model
 
 
 CNN = "command_line:small_cnn --input-shape 3,8,8"

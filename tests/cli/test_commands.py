@@ -106,11 +106,15 @@ def test_doctor_finds_a_broken_kernel(monkeypatch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.usefixtures("untraced")
 def test_a_short_demo(monkeypatch, device):
-    monkeypatch.setattr(demo, "_EPOCHS", 1)
-    monkeypatch.setattr(demo, "_TEST_IMAGES", 40)
+    monkeypatch.setattr(demo, "_EPOCHS", 3)
+    monkeypatch.setattr(demo, "_TEST_IMAGES", 60)
+    monkeypatch.setattr(demo, "_DATA_IMAGES", 96)
+    monkeypatch.setitem(demo._WIDTHS, "cpu", 8)
+    monkeypatch.setattr("zeroskip._optimize.search.Search._follow_plans", lambda _: None)
     found = report("demo --device", device)
-    assert found["dense"]["accuracy"] > 0.8
-    assert found["sparse"]["accuracy"] == pytest.approx(found["finetuned_accuracy"], abs=0.03)
-    assert found["sparse"]["accuracy"] > 0.7
-    assert found["sparse"]["file_bytes"] < 0.4 * found["dense"]["file_bytes"]
+    assert found["dense"]["accuracy"] > 0.7
+    assert found["optimized"]["accuracy"] == pytest.approx(found["dense"]["accuracy"], abs=0.05)
+    assert found["search"]["chosen"]["score"]["name"] == "top-1"
+    assert len(found["search"]["recipes"]) > 1

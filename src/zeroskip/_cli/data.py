@@ -52,6 +52,12 @@ def open_data(source: Source, path: Path, reading: Reading) -> Dataset:
     return replace(data, labels=np.array(match.classes, np.int64)[data.labels], names=())
 
 
+def say_skipped(data: Dataset) -> None:
+    """Call it once the batches have been read."""
+    for cause in list(data.damaged.values())[:1]:
+        say(f"Skipped {len(data.damaged):,} {data.noun}, such as {cause}")
+
+
 def _predictions(model: nn.Module, data: Dataset) -> list[tuple[int, int]]:
     """The label and the model's class, for each of the first samples."""
     seen: list[tuple[int, int]] = []

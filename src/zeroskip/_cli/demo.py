@@ -1,36 +1,36 @@
-"""`zeroskip demo`: the whole path on a small CNN and scikit-learn's handwritten digits."""
+"""`zeroskip demo`: `zs.optimize` on a small CNN and scikit-learn's handwritten digits."""
 
-import copy
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from rich.console import RenderableType
+from rich.text import Text
 from torch import Tensor, nn
 
 import zeroskip as zs
-from zeroskip._bench.environment import device_name
 from zeroskip._bench.timing import cudnn_search
-from zeroskip._bench.whole import channels_last, race_models
+from zeroskip._bench.whole import race_dense
 from zeroskip._cli import options
 from zeroskip._cli.output import progress_bars, show, stage
 from zeroskip._extras import require
-from zeroskip._graph.explanation import Explanation
+from zeroskip._optimize.report import SearchReport
 from zeroskip._progress import track
 from zeroskip._report import Report, format_bytes, format_microseconds, table
 
-# Tensor cores need rows that share their columns. A CPU can skip single weights.
-_MASKS = {"cuda": ("shuffled:64", 0.75), "cpu": ("unstructured", 0.9)}
 # Half of 32 channels loses a point of accuracy, and twice as many gain little. A vector of 64 rows needs 64.
 _WIDTHS = {"cuda": 64, "cpu": 32}
-_EPOCHS = 6
+_EPOCHS = 8
 _BATCH = 32
-_TEST_IMAGES = 360
+_TEST_IMAGES, _DATA_IMAGES = 360, 540
 _LEARNING_RATE = 3e-3
+_MAX_DROP = 1.0
+
+Batch = tuple[Tensor, Tensor]
 
 
 @dataclass
@@ -43,38 +43,28 @@ class Measured:
 @dataclass(repr=False)
 class Demo(Report):
     device: str
-    pattern: str
-    sparsity: float
+    search: SearchReport
     dense: Measured
-    fused: Measured
-    """The dense model through `accelerate`, which shows what is gained with no zeros."""
-    pruned_accuracy: float
-    finetuned_accuracy: float
-    sparse: Measured
-    explanation: Explanation
+    optimized: Measured
 
     def parts(self) -> Iterator[RenderableType]:
-        dense, sparse = self.dense, self.sparse
+        dense, fast = self.dense, self.optimized
+        yield Text(f"fast = zs.optimize(model, data, max_drop={self.search.max_drop}, train=train)", "bold")
+        yield from ("", self.search, "")
+        yield Text(
+            f"On {_TEST_IMAGES} digits that optimize never saw, as one batch, on {self.device}:", "bold"
+        )
         rows = [
             ("dense, in PyTorch", *self._cells(dense)),
-            ("dense, accelerated: fusion alone", *self._cells(self.fused)),
-            (f"pruned to {self.pattern} at {self.sparsity:.0%}", f"{self.pruned_accuracy:.1%}"),
-            ("fine-tuned", f"{self.finetuned_accuracy:.1%}"),
-            ("accelerated, saved and reloaded", *self._cells(sparse)),
+            ("optimized, saved and reloaded", *self._cells(fast)),
         ]
         figures = ("Accuracy", "Time", "Speed-up", "File")
-        yield replace(self.explanation, model_microseconds=None)
-        yield ""
-        yield table(("Model", *figures), rows, right=figures)
-        yield ""
-        yield f"On {_TEST_IMAGES} digits kept out of training, as one batch, on {self.device}:"
+        yield from ("", table(("Model", *figures), rows, right=figures), "")
         yield (
-            f"{dense.microseconds / sparse.microseconds:.2f}x the speed, "
-            f"{sparse.file_bytes / dense.file_bytes:.0%} of the size, "
-            f"{100 * (sparse.accuracy - dense.accuracy):+.1f} points of accuracy."
+            f"{dense.microseconds / fast.microseconds:.2f}x the speed, "
+            f"{fast.file_bytes / dense.file_bytes:.0%} of the size, "
+            f"{100 * (fast.accuracy - dense.accuracy):+.1f} points of accuracy."
         )
-        if all(layer.kernel == "dense" for layer in self.explanation.layers):
-            yield "No sparse kernel beat dense on this machine, so the zeros bring no speed here."
 
     def _cells(self, model: Measured) -> tuple[str, ...]:
         return (
@@ -86,7 +76,7 @@ class Demo(Report):
 
 
 def demo(device: options.Device = None, as_json: options.Json = False) -> None:
-    """Train a small CNN, then prune, fine-tune, accelerate, save and reload it. Downloads nothing."""
+    """Train a small CNN, optimize it within one point, then save, reload and score it. Downloads nothing."""
     place = options.choose_device(device)
     with progress_bars(), tempfile.TemporaryDirectory() as folder:
         report = _run(place, Path(folder))
@@ -104,59 +94,49 @@ def _build_model(width: int) -> nn.Module:
 
 def _run(device: torch.device, folder: Path) -> Demo:
     torch.manual_seed(0)
-    training, images, labels = _digits(device)
-    dtype, (pattern, sparsity) = options.choose_dtype(None, device), _MASKS[device.type]
-    example, build = images.to(dtype), partial(_build_model, _WIDTHS[device.type])
+    train, data, (images, labels) = _digits(device)
+    dtype, build = options.choose_dtype(None, device), partial(_build_model, _WIDTHS[device.type])
+    on_gpu, images = device.type == "cuda", images.to(dtype)
 
-    def accuracy(model: nn.Module, inputs: Tensor = example) -> float:
+    def measured(model: nn.Module, microseconds: float, path: Path) -> Measured:
         with torch.no_grad():
-            return float((model.eval()(inputs).argmax(1) == labels).float().mean())
-
-    def measured(model: nn.Module, microseconds: float) -> Measured:
-        zs.save(model, folder / "model.safetensors")
-        return Measured(accuracy(model), microseconds, (folder / "model.safetensors").stat().st_size)
+            accuracy = float((model(images).argmax(1) == labels).float().mean())
+        return Measured(accuracy, microseconds, path.stat().st_size)
 
     with stage("Training a dense CNN"):
         model = build().to(device)
-        _train(model, training)
-        dense = copy.deepcopy(model).to(dtype).eval()
-    with stage(f"Pruning to {pattern} at {sparsity:.0%}"):
-        zs.prune(model, pattern, sparsity)
-        pruned = accuracy(model, images)
-    with stage("Fine-tuning with the zeros held"):
-        zs.finetune(model, training, epochs=_EPOCHS, lr=_LEARNING_RATE)
-        tuned = accuracy(model, images)
-    with stage("Accelerating, saving and reloading"):
-        as_graph = True if device.type == "cuda" else None
-        fused = zs.accelerate(dense, example, cuda_graph=as_graph)
-        zs.save(zs.accelerate(model.to(dtype), example, cuda_graph=as_graph), folder / "sparse.safetensors")
-        fast = zs.load(folder / "sparse.safetensors", build, device=device)
+        _train(model, train)
+        zs.save(model.to(dtype).eval(), dense_file := folder / "dense.safetensors")
+    with stage("Optimizing"), cudnn_search(True):
+        example = torch.cat([x for x, _ in train])[:_TEST_IMAGES]
+        fast = zs.optimize(model, data, max_drop=_MAX_DROP, train=train, example=example, epochs=_EPOCHS)
+    with stage("Saving and reloading"):
+        zs.save(fast, fast_file := folder / "fast.safetensors")
+        loaded = zs.load(fast_file, build, device=device)
     with stage("Timing"):
-        dense_time, fused_time, fast_time = _times(dense, [fused, fast], example)
+        speed = race_dense(model, loaded, images, as_graphs=on_gpu, with_compiler=False)
     return Demo(
-        device=device_name(device),
-        pattern=pattern,
-        sparsity=sparsity,
-        dense=measured(dense, dense_time),
-        fused=measured(fused, fused_time),
-        pruned_accuracy=pruned,
-        finetuned_accuracy=tuned,
-        sparse=measured(fast, fast_time),
-        explanation=zs.explain(fast),
+        device=speed.device,
+        search=zs.explain(fast).search,
+        dense=measured(model, min(speed.dense_microseconds.values()), dense_file),
+        optimized=measured(loaded, speed.microseconds, fast_file),
     )
 
 
-def _digits(device: torch.device) -> tuple[list[tuple[Tensor, Tensor]], Tensor, Tensor]:
-    """Batches to train on, and images with their labels to test on."""
+def _digits(device: torch.device) -> tuple[list[Batch], list[Batch], Batch]:
+    """Batches to train on, others for the search, and digits that only the last score sees."""
     digits = require("sklearn.datasets").load_digits()
-    order = torch.randperm(len(digits.target))
-    images = (torch.from_numpy(digits.images).float()[order, None] / 8 - 1).to(device)
-    labels = torch.from_numpy(digits.target).long()[order].to(device)
-    batches = zip(images[_TEST_IMAGES:].split(_BATCH), labels[_TEST_IMAGES:].split(_BATCH), strict=True)
-    return list(batches), images[:_TEST_IMAGES], labels[:_TEST_IMAGES]
+    images = (torch.from_numpy(digits.images).float()[:, None] / 8 - 1).to(device)
+    labels = torch.from_numpy(digits.target).long().to(device)
+    test, data, train = torch.randperm(len(labels)).tensor_split([_TEST_IMAGES, _TEST_IMAGES + _DATA_IMAGES])
+
+    def batches(part: Tensor) -> list[Batch]:
+        return [(images[each], labels[each]) for each in part.tensor_split(len(part) // _BATCH)]
+
+    return batches(train), batches(data), (images[test], labels[test])
 
 
-def _train(model: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> None:
+def _train(model: nn.Module, batches: list[Batch]) -> None:
     optimizer, steps = torch.optim.AdamW(model.parameters()), batches * _EPOCHS
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _LEARNING_RATE, total_steps=len(steps))
     for images, labels in track(steps, "Steps"):
@@ -164,11 +144,3 @@ def _train(model: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> None:
         F.cross_entropy(model(images), labels).backward()
         optimizer.step()
         schedule.step()
-
-
-def _times(dense: nn.Module, others: list[nn.Module], example: Tensor) -> list[float]:
-    """The dense model in its faster layout, and then the others."""
-    runs = [(dense, example), channels_last(dense, example), *((model, example) for model in others)]
-    with cudnn_search(True):
-        standard, converted, *rest = race_models(runs, example.device, device_time=True)
-    return [min(standard, converted), *rest]

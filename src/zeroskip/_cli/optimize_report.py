@@ -1,4 +1,4 @@
-"""What `zeroskip optimize` reports. A speed-up is never shown without the agreement beside it."""
+"""What `zeroskip optimize` reports. A speed-up is never shown without the loss beside it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,6 +11,9 @@ from zeroskip._bench.whole import Race
 from zeroskip._cli.page import Headline
 from zeroskip._graph.explanation import Explanation
 from zeroskip._model.compare import Comparison
+from zeroskip._model.intervals import CONFIDENCE
+from zeroskip._model.scores import Score
+from zeroskip._optimize.report import SearchReport
 from zeroskip._pruning.quantize_report import QuantizeReport
 from zeroskip._pruning.summary import PruneReport
 from zeroskip._report import Report, format_bytes
@@ -26,7 +29,7 @@ _ROUNDING = (
 )
 _NOT_JUDGED = (
     "Agreement with the dense model was not measured, and {} without data can ruin a model. Pass "
-    "--calibration, which both repairs and judges it."
+    "--data, which both repairs and judges it."
 )
 
 
@@ -36,8 +39,9 @@ class Optimization(Report):
     output: str
     batch: int
     dtype: str
+    search: SearchReport | None
     pruning: PruneReport | None
-    """None if the model came pruned, or is only quantized."""
+    """None after a search, and if the model came pruned or is only quantized."""
     quantization: QuantizeReport | None
     explanation: Explanation
     speed: Race
@@ -54,11 +58,27 @@ class Optimization(Report):
 
     def to_dict(self) -> dict[str, Any]:
         agreement = self.comparison and self.comparison.agreement
-        return {"speedup": self.speed.speedup, "agreement": agreement, **super().to_dict()}
+        found = super().to_dict()
+        judge = found["search"]["chosen"] if self.search else found["comparison"]
+        return {
+            "speedup": self.speed.speedup,
+            "agreement": agreement,
+            "score": judge and judge["score"],
+            **found,
+        }
+
+    @property
+    def _score(self) -> Score | None:
+        """Unless it would only repeat the agreement."""
+        if self.search is not None:
+            return self.search.chosen.score
+        score = self.comparison.score if self.comparison else None
+        return score if score and score.name in ("top-1", "perplexity") else None
 
     @property
     def title(self) -> str:
-        rounded = f" and {self.quantization.precision}" if self.quantization else ""
+        recipe = self.search.chosen if self.search else self.quantization
+        rounded = f" and {recipe.precision}" if recipe and recipe.precision else ""
         return f"{self.model}, batch {self.batch}, {self.dtype}{rounded}"
 
     @property
@@ -66,13 +86,16 @@ class Optimization(Report):
         return self.pruning is not None or self.quantization is not None
 
     def parts(self) -> Iterator[RenderableType]:
-        yield from (*self._layers(), "", self.speed, "", Text(self.title, style="bold"))
+        yield from self._layers()
+        yield from ("", self.search) if self.search else ()
+        yield from ("", self.speed, "", Text(self.title, style="bold"))
         for label, figure, detail in self.headlines():
-            yield f"{label + ':':11}{figure} {detail}"
+            yield f"{label + ':':10} {figure} {detail}"
         yield from self._warnings()
 
     def sections(self) -> dict[str, Iterator[RenderableType]]:
-        return {"": self._warnings(), "Whole model": iter([self.speed]), "Layers": self._layers()}
+        first = {"Recipes": self.search.parts()} if self.search else {"": self._warnings()}
+        return {**first, "Whole model": iter([self.speed]), "Layers": self._layers()}
 
     def headlines(self) -> list[Headline]:
         dense_bytes, speedup = self.explanation.dense_bytes, self.speed.speedup
@@ -81,7 +104,8 @@ class Optimization(Report):
         return [
             Headline("Speed", f"{speedup:.2f}x", f"the fastest dense run{slower}"),
             Headline("Size", format_bytes(self.file_bytes), f"in {self.output}, {share}"),
-            Headline("Agreement", *self._agreement()),
+            *([] if self._score is None else [_score_headline(self._score)]),
+            *([] if self.search else [Headline("Agreement", *self._agreement())]),
         ]
 
     def _layers(self) -> Iterator[RenderableType]:
@@ -100,7 +124,7 @@ class Optimization(Report):
         if comparison is None and not self._is_changed:
             return "unchanged", "from the given weights, since nothing more was pruned"
         if comparison is None:
-            return "unknown", "without --calibration"
+            return "unknown", "without --data"
         reference = "the dense model" if self._is_changed else "the given weights"
         against = f"against {reference}, on {self.judged_on}"
         return comparison.verdict, f"at {comparison.figure()}, {against}"
@@ -111,3 +135,11 @@ class Optimization(Report):
             yield Text(_NOT_JUDGED.format("pruning" if self.pruning else "quantizing"), style="bold red")
         elif comparison is not None:
             yield from comparison.remarks()
+
+
+def _score_headline(score: Score) -> Headline:
+    detail = f"against {score.reference:.2f} dense, on {score.samples:,} samples: "
+    detail += f"a drop of {score.drop:.2f} {score.unit}"
+    if score.interval is not None:
+        detail += f" ({CONFIDENCE:.0%} interval {score.interval[0]:.2f} to {score.interval[1]:.2f})"
+    return Headline(score.name.capitalize(), f"{score.value:.2f}", detail)

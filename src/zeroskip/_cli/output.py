@@ -36,6 +36,16 @@ def show_error(message: str) -> None:
     _errors.print(Text.assemble(("Error: ", "bold red"), printable(message)), soft_wrap=True)
 
 
+@contextmanager
+def quiet(is_quiet: bool) -> Iterator[None]:
+    """An error that leaves the block is still shown."""
+    _errors.quiet = is_quiet
+    try:
+        yield
+    finally:
+        _errors.quiet = False
+
+
 def progress_bars() -> AbstractContextManager[None]:
     """Draws the library's long loops inside the block, or tells of them in lines if there is no terminal."""
     if not (_errors.is_interactive and _errors.file.isatty()):

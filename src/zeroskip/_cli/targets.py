@@ -40,8 +40,8 @@ def files_of(model: str, weights: Path | None) -> list[Path]:
     return files
 
 
-def check_model_output(path: Path, model: str, weights: Path | None, calibration: Path | None) -> None:
-    check_output(path, inputs=[*files_of(model, weights), calibration])
+def check_model_output(path: Path, model: str, weights: Path | None, *data: Path | None) -> None:
+    check_output(path, inputs=[*files_of(model, weights), *data])
     if path.exists() and _is_foreign(path):
         raise ZeroskipError(
             f"writing {path} would replace a file that zeroskip did not save, and that may be an input. "

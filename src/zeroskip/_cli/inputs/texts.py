@@ -51,14 +51,14 @@ class Texts(NamedTuple):
             data = Dataset(spool.count, spool.get, lambda ids: {"input_ids": torch.tensor(ids)}, "passages")
         else:
             plain = (Row(at, [line.strip()], "") for at, line in enumerate(lines, 1) if line.strip())
-            data = self._labelled(path, rows or plain)
+            data = self._labelled(path, rows or plain, reading.for_training)
         if not data.count:
             raise ZeroskipError(
                 f"{path} holds no {data.noun}{f' of {self.tokens} tokens' * self.continuous}."
             )
         return data
 
-    def _labelled(self, path: Path, rows: Iterator[Row]) -> Dataset:
+    def _labelled(self, path: Path, rows: Iterator[Row], for_training: bool) -> Dataset:
         names, labels, empty, unlabelled = dict[str, int](), array("q"), array("q"), array("q")
 
         def texts() -> Iterator[list[str]]:
@@ -75,7 +75,9 @@ class Texts(NamedTuple):
 
         spool = Spool(track(texts(), "Reading rows"))
         notes = [f"Skipped {len(empty):,} rows with no text, such as line {x} of {path}." for x in empty[:1]]
-        data = Dataset(spool.count, spool.get, partial(self._encode, self.tokenizer()), "rows", notes)
+        # Only the accelerated model needs one shape, and training is several times faster with less padding.
+        encode = partial(self._encode, self.tokenizer(), padding="longest" if for_training else "max_length")
+        data = Dataset(spool.count, spool.get, encode, "rows", notes)
         if set(names) <= {"", "-1"}:  # How GLUE's test sets say that there are none.
             return data
         if unlabelled:
@@ -101,11 +103,13 @@ class Texts(NamedTuple):
         count = len(ids) // self.tokens
         return ids[: count * self.tokens].view(count, self.tokens)[shuffled(range(count))[:most]]
 
-    def _encode(self, tokenizer: Any, samples: list[list[str]]) -> dict[str, Tensor]:
+    def _encode(
+        self, tokenizer: Any, samples: list[list[str]], padding: str = "max_length"
+    ) -> dict[str, Tensor]:
         """A sample is one text or a pair."""
         columns = [list(column) for column in zip(*samples, strict=True)]
         encoded = tokenizer(
-            *columns, padding="max_length", truncation=True, max_length=self.tokens, return_tensors="pt"
+            *columns, padding=padding, truncation=True, max_length=self.tokens, return_tensors="pt"
         )
         names = ("input_ids", "attention_mask", *["token_type_ids"] * (len(columns) > 1))
         return self._checked({name: encoded[name] for name in names if name in encoded})
