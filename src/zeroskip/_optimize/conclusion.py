@@ -79,14 +79,14 @@ def _shortage(contest: Contest, max_drop: float, fit_samples: int) -> tuple[int 
     ]
     for recipe in [*sorted(doubtful, key=lambda each: each.score.bound)[:1], chosen]:
         judged = samples_needed(recipe.score, max_drop)
-        if judged is None or (recipe is fused and recipe.is_within_budget):
+        if judged is None or (recipe is fused and fit_samples):
             continue
         total = judged + max(fit_samples, 1)
-        finding = (
-            "to prove that it is within the budget, so the choice also rests on how little its outputs moved"
-            if recipe is chosen
-            else f"to tell whether {recipe.name} is within the budget, so it was passed over"
-        )
+        finding = f"to tell whether {recipe.name} is within the budget, so it was passed over"
+        if recipe is fused:
+            finding = "to judge any recipe"
+        elif recipe is chosen:
+            finding = "for the interval to lie within the budget, so the choice rests on a smoothed estimate"
         return total, [
             f"{recipe.score.samples:,} judged samples are too few {finding}. "
             f"About {total:,} in `data` would settle it."

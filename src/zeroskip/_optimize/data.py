@@ -28,8 +28,10 @@ from zeroskip._runtime.timer import clock
 
 MOST_BYTES = 2**30
 _MOST_SAMPLES = 50_000
-_FEWEST_PIECES = 6
-_FIT_SHARE = 1 / 3
+_ONE_IN = 3
+"""Of the samples, one in this many fits."""
+_FEWEST_BATCHES = 9
+"""Fewer are each cut up, so that both parts draw on all of them."""
 # What a CPU fits on: 128 images of 224 x 224, or so many tokens. A GPU takes four times as much.
 _FIT_VALUES, _FIT_TOKENS, _FIT_SAMPLES = 128 * 3 * 224 * 224, 2**14, 2048
 # Of `minutes`: for reading, and for one pass of the given model over each part. A fit takes about 30 passes.
@@ -108,12 +110,9 @@ def split(
     def fit_share(batch: Any) -> float:
         return max(_share(batch) / room, size_of(batch) * per_sample / (_FITTING_SHARE * seconds))
 
-    pieces = [
-        piece
-        for batch in distinct
-        for piece in _cut(batch, math.ceil(max(_FEWEST_PIECES / len(distinct), fit_share(batch))), opaque)
-    ]
-    most = max(1, round(len(pieces) * _FIT_SHARE)) if judges else len(pieces)
+    least = _ONE_IN if len(distinct) < _FEWEST_BATCHES else 1
+    pieces = [x for batch in distinct for x in _cut(batch, max(least, math.ceil(fit_share(batch))), opaque)]
+    most = max(1, round(len(pieces) / _ONE_IN)) if judges else len(pieces)
     count = min(most, max(1, int(len(pieces) / sum(map(fit_share, pieces)))), len(pieces) - judges)
     fitting = set(_spread(len(pieces), count))
     judging = [piece for index, piece in enumerate(pieces) if index not in fitting] if judges else []

@@ -11,7 +11,8 @@ from zeroskip._model.batches import map_tensors, real_tokens, tensors_in
 from zeroskip._pruning.calibration import sample_count
 
 _LABELS = ("labels", "label")
-_BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds")
+_ABOUT_TOKENS = ("attention_mask", "token_type_ids", "position_ids")
+_BY_TOKEN = ("input_ids", "inputs_embeds", *_ABOUT_TOKENS)
 
 
 def count_of(batch: Any, opaque: bool) -> int:
@@ -37,11 +38,12 @@ def take(batch: Any, indices: Sequence[int]) -> Any:
 def fingerprints(batch: Any, opaque: bool) -> list[bytes]:
     """One for each of the `count_of` parts. Neither labels nor padding change it."""
     inputs, count = batch if opaque else _parted(batch)[0], count_of(batch, opaque)
-    if isinstance(inputs, Mapping) and "input_ids" in inputs and "pixel_values" not in inputs and count > 1:
-        inputs = {key: inputs[key] for key in ("input_ids", "attention_mask") if key in inputs}
-    tensors, tokens = [tensor.detach().cpu() for tensor in tensors_in(inputs)], real_tokens(inputs)
+    tokens = real_tokens(inputs)
+    if isinstance(inputs, Mapping):
+        inputs = {key: value for key, value in inputs.items() if key not in _ABOUT_TOKENS}
+    tensors = [tensor.detach().cpu() for tensor in tensors_in(inputs)]
     if count == 1:
-        return [_digest(tensors, "" if tensors and not opaque else repr(map_tensors(inputs, lambda _: None)))]
+        return [_digest(tensors, repr(map_tensors(inputs, lambda _: None)) if opaque else "")]
     if tokens is None:
         return [_digest([each[index] for each in tensors]) for index in range(count)]
     return [
@@ -72,5 +74,7 @@ def _parted(batch: Any) -> tuple[Any, list[Any]]:
 def _digest(tensors: Sequence[Tensor], text: str = "") -> bytes:
     digest = hashlib.sha256(text.encode(errors="replace"))
     for tensor in tensors:
-        digest.update(tensor.to(torch.float32 if tensor.is_floating_point() else None).numpy().tobytes())
+        digest.update(
+            tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64).numpy().tobytes()
+        )
     return digest.digest()[:12]

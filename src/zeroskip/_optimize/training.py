@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import iterate_batches, model_dtype
 from zeroskip._model.copies import copy_model
+from zeroskip._model.scorer import check_batches
 from zeroskip._optimize.arguments import Options
 from zeroskip._optimize.data import read, seconds_of
 from zeroskip._optimize.samples import fingerprints, take
@@ -71,6 +72,8 @@ def checked_training(model: nn.Module, batches: Any, options: Options) -> tuple[
     first, _ = read(
         list(itertools.islice(iterate_batches(batches, "train"), 1)), "train", forward is not None
     )
+    if options.metric is None:
+        check_batches(model, first, forward)
     step_seconds = _PASSES_IN_A_STEP * seconds_of(model, first[0], forward)
     training = Training(batches, forward is not None, step_seconds, options.epochs)
     try:
