@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, Literal, cast, overload
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from zeroskip._graph.estimates import timings_for_pruning
 from zeroskip._graph.record import is_accelerated, make_plain, plain_twin, record_of
 from zeroskip._io.loading import Placement, load_model
 from zeroskip._io.paths import as_path
+from zeroskip._io.preprocessing import kept_by, restore
 from zeroskip._io.request import Request
 from zeroskip._io.saving import save_model
 from zeroskip._model.batches import Forward
@@ -173,20 +174,53 @@ def to_dense(model: Model) -> Model:
         return copy_model(plain_twin(model))
 
 
-def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes a pruned, quantized or accelerated model as one safetensors file, with its layers packed."""
+def save(model: nn.Module, path: str | os.PathLike[str], *, preprocessing: Any = None) -> None:
+    """Writes a pruned, quantized or accelerated model as one safetensors file, with its layers packed.
+
+    The file of a timm, torchvision or transformers model records its architecture, if that can be rebuilt
+    exactly, and the preprocessing that its library gives. `preprocessing` takes the place of that: a
+    tokenizer, an image processor, torchvision's `weights.transforms()`, or a dict with `input_size`, `mean`
+    and `std`, and optionally `crop_pct`, `crop_mode` and `interpolation`.
+    """
     record = record_of(model := unwrap(model))
-    save_model(model, as_path(path), record.request.within_limits() if record else None)
+    save_model(model, as_path(path), record.request.within_limits() if record else None, preprocessing)
 
 
+@overload
 def load(
     path: str | os.PathLike[str],
     model_or_factory: Model | Callable[[], Model],
     *,
     device: Placement = None,
     dtype: torch.dtype | None = None,
-) -> Model:
+    with_preprocessing: Literal[False] = False,
+) -> Model: ...
+
+
+@overload
+def load(
+    path: str | os.PathLike[str],
+    model_or_factory: nn.Module | Callable[[], nn.Module] | None = None,
+    *,
+    device: Placement = None,
+    dtype: torch.dtype | None = None,
+    with_preprocessing: bool = False,
+) -> Any: ...
+
+
+def load(
+    path: str | os.PathLike[str],
+    model_or_factory: Any = None,
+    *,
+    device: Placement = None,
+    dtype: torch.dtype | None = None,
+    with_preprocessing: bool = False,
+) -> Any:
     """Loads what `save` wrote into a model, in place, or into the one that a factory builds.
+
+    With neither, it builds the timm, torchvision or transformers model that the file records, in eval mode.
+    `with_preprocessing=True` returns a pair: the model, and the file's tokenizer, its dict of settings for
+    images, or None.
 
     A model keeps its Parameters, so an optimizer made before still trains them. A factory's parameters are
     not allocated, unless it needs their values or their device: it is then called a second time. A model
@@ -200,7 +234,9 @@ def load(
     _check_dtype(dtype)
     given = unwrap(model_or_factory) if isinstance(model_or_factory, nn.Module) else model_or_factory
     model, request = load_model(as_path(path), given, device, dtype, make_plain)
-    return cast(Model, model if request is None else acceleration.accelerate_loaded(model, request))
+    prepared = restore(kept_by(model)) if with_preprocessing else None
+    model = model if request is None else acceleration.accelerate_loaded(model, request)
+    return (model, prepared) if with_preprocessing else model
 
 
 def shard(layer: nn.Module, group: Any, dim: int, *, gather: bool = True) -> nn.Module:

@@ -11,6 +11,7 @@ from command_line import error, report, small_mlp
 
 import zeroskip as zs
 from zeroskip._cli.sources import ModelRequest, open_model
+from zeroskip._model.batches import run_batch
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", "on", "mat"]
 SIZES = {
@@ -233,3 +234,27 @@ def test_a_first_layer_that_does_not_tell_the_input_size():
     with pytest.raises(zs.ZeroskipError, match=r"Conv1d of 2 input channels.*--input-shape"):
         open_model(request)
     assert open_model(request._replace(input_shape=(2, 9))).inputs.random(3).shape == (3, 2, 9)
+
+
+def test_a_saved_file_is_a_model_with_its_sources_preprocessing(tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    save_with_tokenizer(transformers.BertForSequenceClassification(transformers.BertConfig(**SIZES)), folder)
+    requests = [
+        ModelRequest("test_resnet", random=True, input_shape=(3, 24, 24)),
+        ModelRequest(str(folder), tokens=8),
+    ]
+    for request in requests:
+        source = open_model(request)
+        zs.quantize(source.model, "int8")
+        source.save(source.model, path := tmp_path / "no suffix")
+        again = open_model(ModelRequest(str(path), tokens=8))
+        batch = source.inputs.random(2)
+        torch.testing.assert_close(run_batch(again.model, batch), run_batch(source.model, batch))
+        if request.random:
+            assert again.inputs == source.inputs
+        else:
+            texts = (each.inputs.read(folder / "text.txt", 4).data for each in (source, again))
+            torch.testing.assert_close(*texts)
+    zs.save(small_mlp(), path)
+    with pytest.raises(zs.ZeroskipError, match=r"Sequential is not a model of timm.*Pass it as --weights"):
+        open_model(ModelRequest(str(path)))

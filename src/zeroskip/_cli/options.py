@@ -38,7 +38,9 @@ Dtype = Annotated[Precision | None, typer.Option(show_default="float16 on a GPU,
 Sparsity = Annotated[float | None, typer.Option(help="The share of zeros, such as 0.75.")]
 PATTERN_HELP = "unstructured, 2:4, vector:V, shuffled:V, block:V or V:2:M."
 
-MODEL_HELP = "A timm or Hugging Face id, a torchvision name, a folder, or package.module:factory."
+MODEL_HELP = (
+    "A timm or Hugging Face id, a torchvision name, a folder, a saved file, or package.module:factory."
+)
 Model = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
 Rivals = Annotated[
     bool, typer.Option("--rivals", help="Also time a Linear in cuSPARSELt, cuSPARSE or torch BSR.")

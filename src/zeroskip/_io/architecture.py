@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from zeroskip._model.layers import Layer, find_layers, layer_kind
 
-_OURS = "_zeroskip_"
-"""Starts the names of the buffers that hold a quantized model's scales, which a file keeps apart."""
+OURS = "_zeroskip_"
+"""Starts the names of what zeroskip adds to a module, such as the scales that a file keeps apart."""
 
 
 class Slot(NamedTuple):
@@ -28,7 +28,7 @@ def tensor_slots(model: nn.Module) -> dict[str, Slot]:
     slots = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and not name.startswith(_OURS):
+            if tensor is not None and not name.startswith(OURS):
                 slots[f"{prefix}.{name}" if prefix else name] = Slot(module, name, _role(module, name))
     return slots
 

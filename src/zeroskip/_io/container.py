@@ -22,6 +22,7 @@ from torch import Tensor
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import StoredWeight, from_parts
 from zeroskip._formats.quantized import SCALES, Scheme
+from zeroskip._io import preprocessing
 from zeroskip._io.matrix_entries import MOST_ELEMENTS
 from zeroskip._io.request import dtype_name
 from zeroskip._io.saved_rounding import Rounding
@@ -30,6 +31,8 @@ from zeroskip._model.rounding import Precision, Quantization
 from zeroskip._model.shortcuts import Shortcut
 
 VERSION = 2
+TOKENIZER_KEY = ":tokenizer"
+"""A tensor of bytes, since a large vocabulary would pass the limit of the header."""
 _MOST_HEADER_BYTES = 2**23
 """And a hundredth of the file, since a large model has many tensors to list."""
 
@@ -110,7 +113,7 @@ def noting_opened() -> Iterator[list[Path]]:
 
 class Container:
     def __init__(self, file: Any, path: Path) -> None:
-        self._file = file
+        self._file, self._bytes = file, path.stat().st_size
         _opened.get([]).append(path.absolute())
         metadata = file.metadata() or {}
         if _VERSION_KEY not in metadata:
@@ -132,6 +135,7 @@ class Container:
                 raise damaged("it does not hold the tensors that its manifest lists")
             placed = {key for name in self.manifest["tensors"] for key in self._keys(name)}
             placed |= {shortcut_key(x["module"], x["side"]) for x in self.manifest.get("shortcuts", ())}
+            placed |= {TOKENIZER_KEY} if "tokenizer" in (self.manifest.get("preprocessing") or ()) else set()
             if set(file.keys()) != placed:
                 raise damaged("its manifest does not give each of its tensors a place")
 
@@ -172,6 +176,25 @@ class Container:
                 scales, input_scales = (self._scales(f"{name}:{part}") for part in SCALES)
                 layers[name] = Quantization(scheme.precision, scales, input_scales, scheme.is_static)
         return Rounding(layers, [self._shortcut(each) for each in self.manifest.get("shortcuts", ())])
+
+    def preprocessing(self) -> dict[str, Any] | None:
+        if (saved := self.manifest.get("preprocessing")) is None:
+            return None
+        if "tokenizer" in saved:
+            saved = saved | {"tokenizer": self.tensor(TOKENIZER_KEY).numpy().tobytes().decode()}
+        return preprocessing.checked(saved)
+
+    def sizes(self) -> list[int]:
+        """The elements of each entry once it is unpacked. A file may claim a thousand zeros for each byte."""
+        entries = self.manifest["tensors"]
+        own = {
+            name: math.prod(self.reshape(name).module_shape if "packed" in entry else self.shape(name))
+            for name, entry in entries.items()
+            if "same_as" not in entry
+        }
+        if sum(own.values()) - 1000 * self._bytes > MOST_ELEMENTS:
+            raise ZeroskipError(f"its weights claim more zeros than the limit of {MOST_ELEMENTS:,} elements.")
+        return [own[entry.get("same_as", name)] for name, entry in entries.items()]
 
     def _scheme(self, name: str) -> Scheme | None:
         if (saved := self.manifest["tensors"][name].get("scheme")) is None:

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import StoredWeight
 from zeroskip._formats.parameters import pack_layer, why_unpackable
+from zeroskip._io import preprocessing
 from zeroskip._io.architecture import Slot, describe_layers, tensor_slots
 from zeroskip._io.building import model_to_fill, refresh_normed_weights
 from zeroskip._io.checkpoint import is_compressed_tensors, open_checkpoint
 from zeroskip._io.container import Container, damaged, open_container, reading_manifest
 from zeroskip._io.fitting import check_fit, keep_precision, mismatch, without_wrapper
+from zeroskip._io.libraries import factory_for
 from zeroskip._io.request import Request
 from zeroskip._io.saved_rounding import NO_ROUNDING
 from zeroskip._model.batches import model_device, parse_device
@@ -24,11 +26,13 @@ from zeroskip._model.copies import without_live_masks
 from zeroskip._model.layers import find_layers, layer_kind
 from zeroskip._model.reshape import Reshape
 from zeroskip._progress import track
+from zeroskip._report import printable
 
 Device = torch.device | str | int
 Placement = Device | Mapping[str, Device] | None
 
 _KINDS_OF_VERSION_1 = ("linear", "conv2d", "gpt2_conv1d")
+_PASS_A_MODEL = "Pass the model, or a function that builds it: zeroskip.load(path, build_model)."
 _UNDER_MASK = re.compile(r"(\w+)_orig$|parametrizations\.(\w+)\.original$")
 
 
@@ -43,12 +47,16 @@ def load_model(
     given = device if isinstance(device, Mapping) else {} if device is None else {"": device}
     devices = {prefix: parse_device(each) for prefix, each in given.items()}
     if is_compressed_tensors(path):
+        if model_or_factory is None:
+            raise ZeroskipError(f"{path} is a compressed-tensors checkpoint. {_PASS_A_MODEL}")
         return _load_checkpoint(path, model_or_factory, devices, dtype, reset), None
     with open_container(path) as container, torch.inference_mode(False):
         with reading_manifest():
             saved = container.manifest["acceleration"]
             request = None if saved is None else Request.from_manifest(saved)
-        model = model_to_fill(model_or_factory)
+            prepared = container.preprocessing()
+            builder = _recorded_factory(container) if model_or_factory is None else model_or_factory
+        model = model_to_fill(builder)
         with reading_manifest():
             entries = container.manifest["tensors"]
             slots = _checked_slots(container, plain := without_live_masks(model))
@@ -64,7 +72,20 @@ def load_model(
     _fill(model, entries, values, reshapes, reset, keep_packed=request is not None)
     with torch.inference_mode(False):
         rounding.apply(model)
+    preprocessing.keep(model, prepared)
     return model, request
+
+
+def why_no_architecture(container: Container) -> str | None:
+    if container.manifest.get("architecture") is not None:
+        return None
+    return printable(str(container.manifest.get("no_architecture", "an earlier release saved it"))[:400])
+
+
+def _recorded_factory(container: Container) -> Callable[[], nn.Module]:
+    if (reason := why_no_architecture(container)) is not None:
+        raise ZeroskipError(f"it records no architecture, since {reason}. {_PASS_A_MODEL}")
+    return factory_for(container.manifest["architecture"], container.sizes())
 
 
 def _load_checkpoint(

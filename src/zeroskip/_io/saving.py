@@ -1,6 +1,7 @@
 """Writes a model, pruned, quantized or accelerated, as one file. docs/file-format.md describes it."""
 
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from zeroskip._formats import PackedWeight, QuantizedWeight, StoredWeight, in_fo
 from zeroskip._formats.packing import in_other_form
 from zeroskip._formats.parameters import packed_weight
 from zeroskip._formats.quantized import SCALES, Scheme
+from zeroskip._io import preprocessing
 from zeroskip._io.architecture import describe_layers, tensor_slots
-from zeroskip._io.container import shortcut_key, write_container
+from zeroskip._io.container import TOKENIZER_KEY, shortcut_key, write_container
+from zeroskip._io.libraries import Architecture, find_architecture, usual_preprocessing
 from zeroskip._io.request import Request, dtype_name
 from zeroskip._model.copies import without_device_map, without_live_masks
 from zeroskip._model.layers import Layer, find_layers
@@ -23,7 +26,10 @@ from zeroskip._model.shortcuts import shortcuts_of
 from zeroskip._progress import track
 
 
-def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
+def save_model(
+    model: nn.Module, path: Path, request: Request | None, given_preprocessing: Any = None
+) -> None:
+    prepared = None if given_preprocessing is None else preprocessing.describe(given_preprocessing)
     model = without_live_masks(without_device_map(model))
     layers = {id(layer.parameter): layer for layer in find_layers(model)}
     _check_state_is_tensors(model)
@@ -67,14 +73,34 @@ def save_model(model: nn.Module, path: Path, request: Request | None) -> None:
             tensors |= {f"{name}:{part}": tensor.cpu() for part, tensor in packed.parts.items()}
     shortcuts = shortcuts_of(model)
     tensors |= {shortcut_key(each.path, each.side): each.scales for each in shortcuts}
+    architecture = find_architecture(model)
+    prepared = prepared or known_preprocessing(model, architecture)
+    if prepared and "tokenizer" in prepared:
+        tensors[TOKENIZER_KEY] = torch.frombuffer(
+            bytearray(prepared["tokenizer"].encode()), dtype=torch.uint8
+        )
+        prepared = prepared | {"tokenizer": TOKENIZER_KEY}
     manifest = {
         "model": type(model).__name__,
+        "no_architecture" if isinstance(architecture, str) else "architecture": architecture,
+        "preprocessing": prepared,
         "layers": describe_layers(model),
         "tensors": entries,
         "shortcuts": [{"module": x.path, "side": x.side, "precision": x.precision} for x in shortcuts],
         "acceleration": request and request._asdict(),
     }
     write_container(path, manifest, tensors)
+
+
+def known_preprocessing(
+    model: nn.Module, architecture: Architecture | str | None = None
+) -> dict[str, Any] | None:
+    """That of the file which the model came from, or else its library's, where a file can hold that."""
+    if (kept := preprocessing.kept_by(model)) is not None:
+        return kept
+    with suppress(Exception):  # The model is saved whatever its library raises.
+        return preprocessing.describe(usual_preprocessing(model, architecture))
+    return None
 
 
 def _check_savable(name: str, tensor: Tensor) -> None:

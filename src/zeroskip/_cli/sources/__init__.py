@@ -9,16 +9,18 @@ from typing import Any
 
 from zeroskip._cli.sources.factory import open_factory
 from zeroskip._cli.sources.hugging_face import open_transformers
+from zeroskip._cli.sources.saved import open_saved, why_not_a_model
 from zeroskip._cli.sources.source import ModelRequest, Source, cast_model
 from zeroskip._cli.sources.vision import open_timm, open_torchvision, torchvision_names
 from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
+from zeroskip._io.container import was_saved_here
+from zeroskip._io.libraries.transformers_models import HUB_ID
 from zeroskip._io.paths import as_path
 
 __all__ = ["ModelRequest", "Source", "cast_model", "names_checkpoint", "open_model"]
 
 _FACTORY = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".index.json")
 _WAYS = (
     "Name a timm or Hugging Face id, a torchvision model, a folder with a config.json, or "
@@ -27,7 +29,11 @@ _WAYS = (
 
 
 def names_checkpoint(name: str) -> bool:
-    return name.lower().endswith(_CHECKPOINT_SUFFIXES)
+    """Whether it holds weights alone."""
+    path = as_path(name)
+    return (name.lower().endswith(_CHECKPOINT_SUFFIXES) or was_saved_here(path)) and bool(
+        why_not_a_model(path)
+    )
 
 
 def open_model(request: ModelRequest) -> Source:
@@ -41,7 +47,9 @@ def _open(request: ModelRequest) -> Source:
     if (path / "config.json").is_file():
         return _open_folder(request, path)
     if names_checkpoint(name):
-        raise ZeroskipError(f"{name} holds weights but no architecture. Pass it as --weights. {_WAYS}")
+        raise ZeroskipError(f"{name} {why_not_a_model(path)}. Pass it as --weights. {_WAYS}")
+    if was_saved_here(path):
+        return open_saved(request, path)
     if _FACTORY.fullmatch(name):
         return open_factory(request)
     if name.startswith("timm/"):
@@ -51,7 +59,7 @@ def _open(request: ModelRequest) -> Source:
         return open_torchvision(request, name.removeprefix("torchvision/"))
     if "/" not in name and find_spec("timm") and require("timm").is_model(name):
         return open_timm(request, name)
-    if path.exists() or not _HUB_ID.fullmatch(name):
+    if path.exists() or not HUB_ID.fullmatch(name):
         raise ZeroskipError(f"{name} is not a model: no config.json lies there. {_WAYS}")
     try:
         return open_transformers(request, name)

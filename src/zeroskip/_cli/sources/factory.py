@@ -7,10 +7,11 @@ from pathlib import Path
 from torch import nn
 
 from zeroskip._cli.inputs import Arrays, Images, Inputs
-from zeroskip._cli.sources.source import ModelRequest, Source, explained
+from zeroskip._cli.sources.source import ModelRequest, Source, explained, image_source
 from zeroskip._cli.sources.weights import load_weights
 from zeroskip._errors import ZeroskipError
 from zeroskip._io.paths import as_path
+from zeroskip._io.saving import known_preprocessing
 from zeroskip._model.layers import find_layers, leading_embedding
 
 _USUAL_IMAGE = (224, 224)
@@ -31,10 +32,12 @@ def open_factory(request: ModelRequest) -> Source:
         )
     if request.weights is not None:
         load_weights(model, request.weights)
-    return Source(model.float(), _guess_inputs(model, request))
+    if settings := (known_preprocessing(model) or {}).get("images"):
+        return image_source(model.float(), settings, request)
+    return Source(model.float(), guess_inputs(model, request))
 
 
-def _guess_inputs(model: nn.Module, request: ModelRequest) -> Inputs:
+def guess_inputs(model: nn.Module, request: ModelRequest) -> Inputs:
     layers = find_layers(model)
     if not layers:
         raise ZeroskipError(f"{request.name} has no layer, such as a Linear or a convolution, to speed up.")

@@ -1,6 +1,5 @@
 """Models of transformers, from the hub or from a folder. Code that comes with a model is never run."""
 
-import contextlib
 import re
 from functools import partial
 from pathlib import Path
@@ -8,12 +7,19 @@ from typing import Any
 
 import torch
 
-from zeroskip._cli.inputs import Arrays, Images, Inputs, Texts
-from zeroskip._cli.sources.source import ModelRequest, Source, explained
+from zeroskip._cli.inputs import Arrays, Images, Texts
+from zeroskip._cli.sources.source import ModelRequest, Source, explained, image_source
 from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
 from zeroskip._io.checkpoint import open_checkpoint
 from zeroskip._io.fitting import keep_precision, mismatch, without_wrapper
+from zeroskip._io.libraries.transformers_models import (
+    image_settings,
+    image_shape,
+    model_class,
+    open_tokenizer,
+)
+from zeroskip._io.preprocessing import describe, restore
 
 _OFFLINE = "Check the name; on a machine with no network, name a folder that holds the model."
 # Published checkpoints lack or keep what only training uses, and the constants of old releases.
@@ -23,19 +29,23 @@ _PRETRAINING_HEAD = re.compile(r"\b(pooler|cls\.predictions|cls\.seq_relationshi
 
 def open_transformers(request: ModelRequest, location: str) -> Source:
     transformers = require("transformers")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    _quieten(transformers)
     with explained(f"open {request.name}", _OFFLINE):
         config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=False)
         model = _load(transformers, config, request, location)
-    if hasattr(model.config, "use_cache"):
-        model.config.use_cache = False
-    return Source(model, _inputs(transformers, model, request, location))
+        takes_images = model.main_input_name == "pixel_values"
+        settings = image_settings(config, location, local_files_only=False) if takes_images else None
+    return transformers_source(model, request, settings and describe(settings), location)
+
+
+def _quieten(transformers: Any) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
 
 def _load(transformers: Any, config: Any, request: ModelRequest, location: str) -> Any:
     name = next(iter(config.architectures or ()), "")
-    kind = getattr(transformers, name, None) or transformers.MODEL_MAPPING[type(config)]
+    kind = model_class(name) or transformers.MODEL_MAPPING[type(config)]
     weights = request.weights
     if (quantization := getattr(config, "quantization_config", None)) is not None:
         # The layers stay plain ones, so no quantization package is needed.
@@ -78,29 +88,36 @@ def _load(transformers: Any, config: Any, request: ModelRequest, location: str) 
     return model
 
 
-def _inputs(transformers: Any, model: Any, request: ModelRequest, location: str) -> Inputs:
+def transformers_source(model: Any, request: ModelRequest, described: Any, location: str | None) -> Source:
+    """`described` is the preprocessing as a file keeps it. A tokenizer may instead lie at `location`."""
+    _quieten(require("transformers"))
     config = model.config
+    if hasattr(config, "use_cache"):
+        config.use_cache = False
     if model.main_input_name == "input_ids":
         longest = getattr(config, "max_position_embeddings", None)
         if longest and request.tokens > longest:
             raise ZeroskipError(f"{request.name} takes at most {longest} tokens. Lower --tokens.")
         text, continuous = config.get_text_config(), model.can_generate() and not config.is_encoder_decoder
         padding = None if continuous else _padding(text)
-        return Texts(
-            partial(_tokenizer, transformers, location, padding),
+        texts = Texts(
+            partial(_tokenizer, request.name, described, location, padding),
             request.tokens,
             text.vocab_size,
             continuous,
             config.is_encoder_decoder,
             request.encoding,
         )
-    if model.main_input_name == "pixel_values":
-        return _images(transformers, config, request, location)
+        return Source(model, texts)
+    if described and "images" in described:
+        return image_source(model, described["images"], request)
+    if model.main_input_name == "pixel_values":  # With nothing to go by, ImageNet's mean and std serve.
+        return Source(model, Images(request.input_shape or image_shape(config), crop=1.0))
     if request.input_shape is None:
         raise ZeroskipError(
             f"{request.name} takes {model.main_input_name}. Give their size with --input-shape."
         )
-    return Arrays(request.input_shape)
+    return Source(model, Arrays(request.input_shape))
 
 
 def _padding(config: Any) -> int:
@@ -111,28 +128,17 @@ def _padding(config: Any) -> int:
     return config.pad_token_id
 
 
-def _tokenizer(transformers: Any, location: str, padding: int | None) -> Any:
-    with explained(f"open the tokenizer of {location}", "Save the tokenizer beside the model."):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=False)
-    # With no files to go by, transformers makes one that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise ZeroskipError(f"{location} has no tokenizer. Save one beside the model.")
+def _tokenizer(name: str, described: Any, location: str | None, padding: int | None) -> Any:
+    tokenizer = location or restore(described)
+    if tokenizer is None or isinstance(tokenizer, dict):
+        raise ZeroskipError(f"{name} has no tokenizer. Save it with zs.save(..., preprocessing=tokenizer).")
+    if isinstance(tokenizer, str):
+        # A name that a file gives is never fetched.
+        remedy = "Save the tokenizer beside the model." if location else "Download it first."
+        with explained(f"open the tokenizer of {tokenizer:.200}", remedy):
+            tokenizer = open_tokenizer(tokenizer, local_files_only=location is None)
     if padding is not None and padding < len(tokenizer):
         tokenizer.pad_token_id = padding
     elif tokenizer.pad_token is None:
         tokenizer.pad_token_id = 0
     return tokenizer
-
-
-def _images(transformers: Any, config: Any, request: ModelRequest, location: str) -> Images:
-    settings: dict[str, Any] = {}
-    with contextlib.suppress(OSError):  # Without the file, ImageNet's usual preprocessing serves.
-        settings, _ = transformers.ImageProcessingMixin.get_image_processor_dict(location)
-    size = getattr(config, "image_size", 224)
-    shape = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-    images = Images(request.input_shape or shape)
-    return images._replace(
-        mean=tuple(settings.get("image_mean") or images.mean),
-        std=tuple(settings.get("image_std") or images.std),
-        crop=settings.get("crop_pct") or (images.crop if settings.get("do_center_crop") else 1.0),
-    )

@@ -1,7 +1,7 @@
 """What is asked for, and what is handed back, when a model is opened."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._cli.inputs import Inputs
+from zeroskip._cli.inputs import Images, Inputs, Texts
 from zeroskip._errors import ZeroskipError
+from zeroskip._io import preprocessing
 from zeroskip._model.batches import main_output, model_dtype, run_batch, tensors_in
 
 
@@ -46,8 +47,23 @@ class Source(NamedTuple):
             )
 
     def save(self, model: nn.Module, path: Path) -> None:
-        """Saves a pruned, quantized or accelerated copy of this source's model."""
-        zs.save(model, path)
+        """Saves a pruned, quantized or accelerated copy of this source's model, with its preprocessing."""
+        prepared = (preprocessing.kept_by(self.model) or {}).get("images")
+        if isinstance(self.inputs, Texts):
+            with suppress(ZeroskipError):  # A model that was given no text needs no tokenizer.
+                tokenizer = self.inputs.tokenizer()
+                prepared = tokenizer if hasattr(tokenizer, "backend_tokenizer") else None
+        zs.save(model, path, preprocessing=prepared)
+
+
+def image_source(model: nn.Module, settings: dict[str, Any], request: ModelRequest) -> Source:
+    """The model keeps the settings, at the size that was asked for."""
+    shape = request.input_shape or tuple(settings["input_size"])
+    if len(shape) == 3:
+        preprocessing.keep(model, preprocessing.describe(preprocessing.resized(settings, shape)))
+    is_bicubic = settings["interpolation"] == "bicubic"
+    mean, std = tuple(settings["mean"]), tuple(settings["std"])
+    return Source(model, Images(shape, mean, std, settings["crop_pct"], is_bicubic))
 
 
 def cast_model(model: nn.Module, dtype: torch.dtype) -> nn.Module:

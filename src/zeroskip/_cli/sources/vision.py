@@ -5,11 +5,11 @@ from functools import partial
 
 from torch import nn
 
-from zeroskip._cli.inputs import Images
-from zeroskip._cli.sources.source import ModelRequest, Source, explained
+from zeroskip._cli.sources.source import ModelRequest, Source, explained, image_source
 from zeroskip._cli.sources.weights import classifier_with_weights
 from zeroskip._errors import ZeroskipError
 from zeroskip._extras import require
+from zeroskip._io.libraries import timm_models, torchvision_models
 
 _OFFLINE = "Check the name; on a machine with no network, pass --weights FILE."
 
@@ -18,10 +18,7 @@ def open_timm(request: ModelRequest, name: str) -> Source:
     timm = require("timm")
     with explained(f"open {request.name}", _OFFLINE):
         model = _with_weights(request, partial(timm.create_model, name, pretrained=request.downloads_weights))
-        settings = timm.data.resolve_model_data_config(model)
-    shape, mean, std = (tuple(settings[key]) for key in ("input_size", "mean", "std"))
-    bicubic = settings["interpolation"] == "bicubic"
-    return Source(model, Images(request.input_shape or shape, mean, std, settings["crop_pct"], bicubic))
+        return image_source(model, timm_models.preprocessing(model), request)
 
 
 def torchvision_names() -> list[str]:
@@ -40,10 +37,7 @@ def open_torchvision(request: ModelRequest, name: str) -> Source:
     with explained(f"open {request.name}", _OFFLINE):
         build = partial(models.get_model, name, weights=published if request.downloads_weights else None)
         model = _with_weights(request, build)
-    settings = published.transforms()
-    size, bicubic = settings.crop_size[0], settings.interpolation.value == "bicubic"
-    shape, crop = request.input_shape or (3, size, size), size / settings.resize_size[0]
-    return Source(model, Images(shape, tuple(settings.mean), tuple(settings.std), crop, bicubic))
+        return image_source(model, torchvision_models.preprocessing(model, name), request)
 
 
 def _with_weights(request: ModelRequest, build: Callable[..., nn.Module]) -> nn.Module:
