@@ -71,6 +71,8 @@ def test_columns_by_name_by_number_and_in_pairs(tmp_path):
     assert rows_of(path, "text,stars\nbad,1", wants_labels=False) == [(["bad"], "")]
     assert rows_of(path, "text\ngood, very") == [(["good, very"], "")]
     assert rows_of(tmp_path / "a.txt", "text, and more text\nbad,0") is None
+    assert rows_of(tmp_path / "a.txt", "We judged its\ncontent, quality, and more") is None
+    assert rows_of(tmp_path / "a.jsonl", r'{"text": "cut \ud83d"}') == [(["cut ?"], "")]
 
 
 @pytest.mark.parametrize(
@@ -83,6 +85,7 @@ def test_columns_by_name_by_number_and_in_pairs(tmp_path):
         ("a.csv", "title,plot,label\na,b,0", "--text-column"),
         ("a.csv", "bad,0\ngood,1", "no header"),
         ("a.csv", "text,label\nbad,0\ngood,", "line 3 has no label"),
+        ("a.xlsx", "PK", "Save the table as CSV"),
         ("a.csv", "text,label\n", "holds no rows"),
         ("a.jsonl", '{"text": "a", "label": 0}\n[1]', "line 2 is no JSON object"),
     ],

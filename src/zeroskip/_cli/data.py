@@ -14,6 +14,8 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import evaluating, main_output, run_batch
 
 _CHECKED_SAMPLES, _CHECKED_BATCH = 64, 8
+_CONVINCING = 10
+"""The right answers, less twice the wrong ones."""
 
 
 def open_data(source: Source, path: Path, reading: Reading) -> Dataset:
@@ -40,7 +42,7 @@ def open_data(source: Source, path: Path, reading: Reading) -> Dataset:
     try:
         match = match_labels(data.names, names)
         if match.is_assumed:
-            check_match(data.names, match, count, _predictions(source.model, data))
+            check_match(data.names, match, count, _predictions(source.model, data, match.classes))
     except ZeroskipError as error:
         raise ZeroskipError(f"in {path}, {error}. With --no-labels, agreement is the score.") from None
     pairs = sorted(zip(match.classes, data.names, strict=True))
@@ -58,13 +60,15 @@ def say_skipped(data: Dataset) -> None:
         say(f"Skipped {len(data.damaged):,} {data.noun}, such as {cause}")
 
 
-def _predictions(model: nn.Module, data: Dataset) -> list[tuple[int, int]]:
-    """The label and the model's class, for each of the first samples."""
+def _predictions(model: nn.Module, data: Dataset, classes: list[int]) -> list[tuple[int, int]]:
+    """The label and the model's class, for each of the first samples. Few will do if the two agree."""
     seen: list[tuple[int, int]] = []
     with evaluating(model):
         for batch in data.batches(_CHECKED_BATCH, stop=_CHECKED_SAMPLES):
             labels = batch.pop("labels") if isinstance(batch, dict) else batch[1]
             seen += zip(labels.tolist(), main_output(run_batch(model, batch)).argmax(1).tolist(), strict=True)
+            if sum(1 if classes[label] == predicted else -2 for label, predicted in seen) >= _CONVINCING:
+                break
     return seen
 
 

@@ -31,7 +31,9 @@ def class_names(model: nn.Module, count: int) -> list[list[str]]:
     """Each class's names, the usual one first. Empty lists if the model does not say."""
     own = getattr(getattr(model, "config", None), "id2label", None)
     own = own or getattr(model, "pretrained_cfg", {}).get("label_names") or ()
-    names = [[str(own[at])] if len(own) == count else [] for at in range(count)]
+    own = {str(at): str(name) for at, name in (own.items() if isinstance(own, dict) else enumerate(own))}
+    is_whole = own.keys() == set(map(str, range(count)))
+    names = [[own[str(at)]] if is_whole else [] for at in range(count)]
     is_named = any(each and not _PLACEHOLDER.fullmatch(each[0]) for each in names)
     # Some of ImageNet's models have a class for the background in front.
     first = int(count == 1001 and is_named)
@@ -108,9 +110,9 @@ def check_match(labels: Sequence[str], match: Match, count: int, seen: Sequence[
         if is_clear and len({seen[at] for at in hits}) > 1:
             label, predicted = seen[min(hits - own)]
             raise ZeroskipError(
-                f"the labels matched {match.rule} make the model right on {len(own)} of {len(seen)} samples, "
-                f"and in another order on {len(hits)}: it takes {labels[label]!r} for class {predicted}, not "
-                f"{match.classes[label]}. Use the model's names or its class numbers"
+                f"with the labels matched {match.rule}, the model is right on {len(own)} of {len(seen)} "
+                f"samples, and in another order on {len(hits)}: it takes {labels[label]!r} for class "
+                f"{predicted}, not {match.classes[label]}. Use the model's names or its class numbers"
             )
 
 

@@ -11,16 +11,17 @@ _AFFIX = r"(seg|data|images?|imgs?|set|split|[\d\W_])*"
 
 
 class Layout(NamedTuple):
-    files: list[Path]
+    files: list[str]
     classes: list[str] | None
     """One for each file."""
     notes: list[str]
 
 
-def find_layout(root: Path, files: list[Path], for_training: bool) -> Layout:
-    groups, depth = defaultdict[str, list[Path]](list), len(root.parts)
+def find_layout(root: Path, files: list[str], for_training: bool) -> Layout:
+    groups, depth = defaultdict[str, list[str]](list), len(root.parts)
     for file in files:
-        groups[file.parts[depth] if len(file.parts) > depth + 1 else ""].append(file)
+        parts = Path(file).parts
+        groups[parts[depth] if len(parts) > depth + 1 else ""].append(file)
     loose = groups.pop("", [])
     if 2 * len(loose) >= len(files):
         return Layout(files, None, [])

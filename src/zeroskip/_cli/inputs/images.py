@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ class Images(NamedTuple):
     def read(self, path: Path, most: int) -> Samples:
         if path.suffix.lower() == ".npy":
             return Arrays(self.shape).read(path, most)
-        images, notes = self._first(path, shuffled(self._files(path)), most)
+        images, notes = self._first(path, shuffled(sorted(map(Path, self._files(path)))), most)
         return Samples(self._normalised(images), "images", notes)
 
     def open(self, path: Path, reading: Reading) -> Dataset:
@@ -63,7 +63,7 @@ class Images(NamedTuple):
             data.names = names.tolist()
         return data
 
-    def _files(self, path: Path) -> list[Path]:
+    def _files(self, path: Path) -> list[str]:
         if not path.is_dir():
             raise ZeroskipError(
                 f"{path} is not a folder. This model takes a folder of images, or a .npy file."
@@ -72,11 +72,11 @@ class Images(NamedTuple):
             raise ZeroskipError(
                 f"images have 1 or 3 channels, a height and a width, not the shape {list(self.shape)}."
             )
-        return sorted(_image_files(path))
+        return list(_image_files(path))
 
-    def _first(self, path: Path, files: list[Path], most: int) -> tuple[list[Tensor], list[str]]:
+    def _first(self, path: Path, files: Sequence[Path | str], most: int) -> tuple[list[Tensor], list[str]]:
         """Up to `most` images, and a note on those that were skipped."""
-        images, damaged = list[Tensor](), list[Path]()
+        images, damaged = list[Tensor](), list[Path | str]()
         for file in track(files, "Reading images", min(most, len(files))):
             if len(images) == most:
                 break
@@ -94,7 +94,7 @@ class Images(NamedTuple):
             f"Skipped {len(damaged)} images that cannot be read, such as {x}." for x in damaged[:1]
         ]
 
-    def _decode(self, file: Path) -> Tensor | None:
+    def _decode(self, file: Path | str) -> Tensor | None:
         pil, operations = require("PIL.Image"), require("PIL.ImageOps")
         # Named, since Pillow would hand a PostScript file of any suffix to another program.
         formats = sorted({kind for x, kind in pil.registered_extensions().items() if _SUFFIX.fullmatch(x)})
@@ -150,13 +150,13 @@ def _on_ground(pil: Any, image: Any) -> Any:
     return on_white
 
 
-def _image_files(root: Path) -> Iterator[Path]:
-    """Follows links, but enters no folder twice."""
+def _image_files(root: Path) -> Iterator[str]:
+    """Follows links, but enters no folder twice. A million strings take far less memory than Paths."""
     seen = set()
     for folder, folders, names in os.walk(root, followlinks=True):
         real = os.path.realpath(folder)
         folders[:] = [] if real in seen else sorted(name for name in folders if not name.startswith("."))
         if real not in seen:
             seen.add(real)
-            paths = (Path(folder, name) for name in names if not name.startswith("."))
-            yield from (path for path in paths if _SUFFIX.fullmatch(path.suffix) and path.is_file())
+            paths = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+            yield from (str(path) for path in paths if _SUFFIX.fullmatch(path.suffix) and path.is_file())

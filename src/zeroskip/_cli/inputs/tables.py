@@ -33,11 +33,16 @@ class Row(NamedTuple):
 def read_rows(path: Path, encoding: str | None, reading: Reading) -> Iterator[Row] | None:
     """None for plain text: a file with no table's suffix, no header and no columns named."""
     lines, suffix = partial(read_lines, path, encoding), path.suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".arrow"):
+        raise ZeroskipError(f"{path} is not a text file. Save the table as CSV, TSV or JSONL.")
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _rows(path, _json_records(path, lines()), reading)
     given = [name for name in (*reading.text_columns, reading.label_column) if name is not None]
-    known, start, delimiter = _find_header(list(islice(lines(), _HEADER_LINES)), suffix, reading)
-    if known < 2 and not given and suffix not in (".csv", ".tsv"):
+    first_lines = list(islice(lines(), _HEADER_LINES))
+    known, start, delimiter = _find_header(first_lines, suffix, reading)
+    # Prose may hold two such names, but hardly in its first line.
+    has_header = known > 1 and start <= first_lines[0].lower().startswith("sep=")
+    if not (has_header or given or suffix in (".csv", ".tsv")):
         return None
     records = _delimited_records(path, lambda: islice(lines(), start, None), start, delimiter)
     if given and all(name.isdecimal() for name in given) and (first := next(records, None)):
@@ -107,7 +112,8 @@ def _json_records(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     yield 0, list(header.values())
     for line, values in chain(first, objects):
         cells = {column_key(name): value for name, value in values.items() if value is not None}
-        yield line, [str(cells.get(key, "")).strip() for key in header]
+        # JSON can spell half of a character, which no tokenizer takes.
+        yield line, [str(cells.get(key, "")).encode(errors="replace").decode().strip() for key in header]
 
 
 def _json_object(path: Path, number: int, line: str) -> dict[str, Any]:
