@@ -217,7 +217,8 @@ def test_a_schedule_prunes_under_weight_norm_as_it_does_a_plain_layer_even_whole
     schedule = zs.Schedule(pattern, 0.75, steps=3)
     with zs.hold_masks(plain, schedule=schedule), zs.hold_masks(normed, schedule=schedule):
         for model in (plain, normed):
-            train(model, steps=3, optimizer=torch.optim.SGD(model.parameters(), 0))
+            for _ in range(3):
+                torch.optim.SGD(model.parameters()).step()  # With no gradients, which differ between the two.
         torch.testing.assert_close(normed(x), plain(x))
         train(normed)
     with zs.hold_masks(normed):

@@ -79,6 +79,37 @@ def test_a_schedule_rises_to_its_pattern_and_then_holds(pattern):
     assert zero_share(model[0].weight) == 0
 
 
+def test_a_schedule_keeps_small_weights_that_matter_over_large_ones_that_do_not():
+    model = nn.Linear(8, 4)
+    model.weight.data = torch.tensor([0.1, 1.0]).repeat(4, 4)
+    batch = torch.randn(16, 8) * torch.tensor([1.0, 0.0]).repeat(4)
+    zs.finetune(model, [(batch, torch.arange(16) % 4)] * 4, schedule=zs.Schedule("2:4", steps=4))
+    assert model.weight[:, ::2].all()
+    assert not model.weight[:, 1::2].any()
+
+
+@pytest.mark.parametrize("pattern", ["unstructured", "vector:4", "shuffled:4", "block:4"])
+def test_a_schedule_with_a_budget_takes_most_from_the_layer_that_matters_least(pattern):
+    model, x = nn.ModuleList([nn.Linear(32, 32), nn.Linear(32, 32)]), torch.randn(16, 32)
+    schedule = zs.Schedule(pattern, 0.75, steps=6, budget=True, include=["0", "1"])
+
+    def forward(model, batch):
+        return model[0](batch[0]) + model[1](batch[0]) / 4
+
+    zs.finetune(model, [(x, torch.arange(16))] * 6, schedule=schedule, forward=forward)
+    shares = [zero_share(layer.weight) for layer in model]
+    assert shares[0] < shares[1] - 0.2
+    assert sum(shares) / 2 == pytest.approx(0.75, abs=0.02)
+    for layer, share in zip(model, shares, strict=True):
+        assert torch.equal(zs.mask((layer.weight != 0).float(), pattern, share), layer.weight != 0)
+
+
+@pytest.mark.parametrize("arguments", [("2:4",), ("unstructured", {"2": 0.5})])
+def test_a_budget_needs_one_free_sparsity(arguments):
+    with pytest.raises(zs.ZeroskipError, match="one sparsity"):
+        zs.Schedule(*arguments, steps=1, budget=True)
+
+
 def test_a_schedule_that_is_cut_short_warns():
     model = mlp()
     with (
@@ -131,7 +162,7 @@ def test_bad_input_names_its_cause_and_changes_nothing(arguments, message):
     assert has_state(model, before)
 
 
-def test_two_ranks_hold_and_prune_under_ddp_and_both_kinds_of_fsdp(tmp_path):
+def test_two_ranks_train_unwrapped_and_under_ddp_and_both_kinds_of_fsdp(tmp_path):
     paths = [str(Path(zs.__file__).parents[1]), str(Path(__file__).parents[1])]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, Path(__file__).with_name("training_ranks.py"), tmp_path]

@@ -5,10 +5,11 @@ import os
 import sys
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from pruning_models import mlp, zero_share
+from pruning_models import cnn, images, mlp, zero_share
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -28,6 +29,7 @@ mesh, WHOLE = init_device_mesh("cpu", (2,)), StateDictOptions(full_state_dict=Tr
 torch.manual_seed(0)
 data = [(torch.randn(8, 12), torch.randint(6, (8,))) for _ in range(8)]
 batches = [(x.chunk(2)[rank], y.chunk(2)[rank]) for x, y in data]
+halves = [(x[:4], y[:4]) for x, y in data]
 dense = mlp(12, 31, 32, 32, 6)
 
 
@@ -66,7 +68,21 @@ def check(model, start):
         assert torch.equal(got == 0, wanted.state_dict()[name] == 0)
 
 
+def check_alike(value):
+    dist.all_gather_object(both := [None, None], value)
+    torch.testing.assert_close(*both, rtol=0, atol=0)
+
+
+def distilled(wrap):
+    """With no zeros, whose gradients count in the clipping of a sharded model alone."""
+    model = copy.deepcopy(dense)
+    model[2].weight.data /= 2
+    zs.finetune(model := wrap(model), batches[:2], teacher=dense)
+    return get_model_state_dict(model, options=WHOLE)
+
+
 first, second = pruned("2:4"), pruned("unstructured")
+distilled_unwrapped = distilled(lambda model: model)
 nested = ModuleWrapPolicy([torch.nn.Linear])
 ddp = torch.nn.parallel.DistributedDataParallel
 for wrap in (ddp, fsdp2, fsdp1(), fsdp1(use_orig_params=True), fsdp1(auto_wrap_policy=nested)):
@@ -87,7 +103,36 @@ for wrap in (ddp, fsdp2, fsdp1(), fsdp1(use_orig_params=True), fsdp1(auto_wrap_p
     )
     state = get_model_state_dict(model, options=WHOLE)
     assert [round(zero_share(state[f"{index}.weight"]), 2) for index in "024"] == [0, 0.77, 0.5]
-    dist.all_gather_object(both := [None, None], state)
-    torch.testing.assert_close(*both, rtol=0, atol=0)
+    check_alike(state)
+
+    torch.testing.assert_close(distilled(wrap), distilled_unwrapped)
+
+# Unequal shares, of which one may be empty, give the steps that one process would take on the joined batches.
+for shares, joined in (((3, 1), [data[0], *halves[1:3]]), ((2, 0), halves[:2])):
+    model, alone = copy.deepcopy(second if rank else first), copy.deepcopy(first)
+    report = zs.finetune(model, batches[: shares[rank]], epochs=2, lr=0.01)
+    assert report.steps == zs.finetune(alone, joined, epochs=2, lr=0.01, distributed=False).steps
+    torch.testing.assert_close(model.state_dict(), alone.state_dict())
+    check_alike([model.state_dict(), report.losses])
+
+teacher = cnn()
+torch.manual_seed(rank)
+model, schedule = copy.deepcopy(teacher), zs.Schedule("shuffled:4", 0.5, steps=4, budget=True)
+own = iter(images(8 + 8 * rank).split(4))
+report = zs.finetune(model, own, teacher=teacher, epochs=2, schedule=schedule, autocast=torch.float16)
+check_alike([model.state_dict(), report.losses])
+
+with pytest.raises(zs.ZeroskipError, match="do not fit" if rank else "rank 1 failed"):
+    zs.finetune(mlp(), [(torch.ones(2, 12), torch.arange(2 + rank))])
+with pytest.raises(zs.ZeroskipError, match="different models"):
+    zs.finetune(mlp(12, 6 + rank), batches)
+
+if rank == 0:
+    (store := dist.group.WORLD.get_group_store()).set_timeout(timedelta(seconds=0.1))
+    with pytest.raises(zs.ZeroskipError, match="distributed=False"):
+        zs.finetune(mlp(), batches)
+    store.set_timeout(timedelta(seconds=60))
+dist.barrier()
+check_alike(zs.finetune(mlp(), batches[:1]).losses)
 dist.destroy_process_group()
 os._exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))

@@ -13,7 +13,9 @@ from zeroskip._runtime.shards import Shard, Slot
 from zeroskip._runtime.subclass import version_of
 
 _MEMORY = 0.5
-"""The share of a pruned weight's hidden value that survives each update of the masks."""
+"""The share of a pruned weight's hidden value, and of the squared gradients, that survives each update."""
+_FLOOR = 1e-3
+"""Every weight is granted this share of the mean squared gradient, so those that get none go by size."""
 _SAMPLES = 251
 
 
@@ -29,6 +31,8 @@ class HeldWeight:
         """While a schedule runs: `zeros`, and those that may grow back."""
         self.hidden: Tensor | None = None
         """While a schedule runs: the updates that pruned weights have missed."""
+        self.squares: Tensor | None = None
+        """While a schedule runs: a running sum of the squared gradients."""
         self._started_blank: bool | None = None
         self._stamp: Any = None
         self._hook: RemovableHandle | None = None
@@ -61,14 +65,33 @@ class HeldWeight:
         if self.ramp is not None and pruned is None:
             self.ramp.selectors.clear()
         self._keep(shard, zeros, pruned, hidden)
+        self.squares = None
 
-    def advance(self, shard: Shard, share_to_keep: float, group: Any, length: "Pair | None") -> None:
+    def note_gradient(self, shard: Shard, overflowed: Tensor | None) -> None:
+        if self.ramp is None or self.ramp.has_ended:
+            return
+        if self.squares is None:  # Also on a rank that has no gradient, as all must gather it.
+            self.squares = torch.zeros_like(shard.values, dtype=torch.float32)
+        if shard.gradient is not None and not shard.gradient.is_sparse:
+            gradient = shard.gradient.detach()
+            if overflowed is not None:
+                gradient = gradient.where(overflowed.to(gradient.device) == 0, 0)
+            self.squares.addcmul_(gradient, gradient)
+
+    def costs(self, shard: Shard, length: "Pair | None") -> Tensor:
+        """What the ramp's levels would each add to the loss, in units that all layers share."""
+        assert self.ramp is not None
+        saliency, unit = self._saliency(*self._unpruned(shard, length))
+        return self.ramp.costs(saliency).double().cpu() * float(unit)
+
+    def advance(
+        self, shard: Shard, share_to_keep: float, sparsity: float | None, group: Any, length: "Pair | None"
+    ) -> None:
         """Takes the schedule's next mask. Under weight_norm this is the direction, and has a `length`."""
         assert self.ramp is not None
-        visible = _whole(shard)
-        weight = visible if self.hidden is None else visible + self.sharding.gather(self.hidden)
-        gain = None if length is None else _whole(length[1]) / _norms(visible, length[1])
-        pruned = self.ramp.choose(weight if gain is None else weight * gain, share_to_keep)
+        weight, gain = self._unpruned(shard, length)
+        pruned = self.ramp.choose(self._saliency(weight, gain)[0], share_to_keep, sparsity)
+        self.squares = self.squares * _MEMORY if share_to_keep and self.squares is not None else None
         if group is not None:
             dist.broadcast(pruned.view(torch.uint8), group=group, group_src=0)
         if (zeros := None if self.zeros is None else self.sharding.gather(self.zeros)) is not None:
@@ -101,6 +124,21 @@ class HeldWeight:
     def release(self) -> None:
         if self._hook is not None:
             self._hook.remove()
+
+    def _unpruned(self, shard: Shard, length: "Pair | None") -> tuple[Tensor, Tensor | None]:
+        """The whole weight with its hidden values, and the factor that weight_norm multiplies it by."""
+        visible = _whole(shard)
+        weight = visible if self.hidden is None else visible + self.sharding.gather(self.hidden)
+        return weight, None if length is None else _whole(length[1]) / _norms(visible, length[1])
+
+    def _saliency(self, weight: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Its square, times the unit that comes with it, estimates what each weight's loss would cost."""
+        squares = torch.zeros_like(weight) if self.squares is None else self.sharding.gather(self.squares)
+        if gain is not None:
+            weight, squares = weight * gain, squares / gain.square()
+        squares = squares.nan_to_num(0, 0)
+        unit = squares.mean().clamp_min(1e-30)
+        return weight * (squares / unit + _FLOOR).sqrt(), unit
 
     def _keep(
         self, shard: Shard, zeros: Tensor | None, pruned: Tensor | None = None, hidden: Tensor | None = None

@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -14,13 +14,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from zeroskip._model.layers import check_model
 from zeroskip._pruning.held import HeldWeight, Pair
-from zeroskip._pruning.schedule import Schedule, plan_ramps, share_to_keep
+from zeroskip._pruning.schedule import Schedule, plan_ramps, share_sparsity, share_to_keep
 from zeroskip._pruning.zeros import remove_live_masks
 from zeroskip._runtime.shards import Shard, ShardFinder, Slot
 
 
-@contextmanager
-def hold_masks(model: nn.Module, *, schedule: Schedule | None = None) -> Iterator[None]:
+def hold_masks(model: nn.Module, *, schedule: Schedule | None = None) -> AbstractContextManager[None]:
     """Inside the block, the zeros of the model's sparse weight matrices stay exactly zero.
 
     Gradients are masked, and so are the weights after every optimizer step. The model may be loaded, moved
@@ -31,7 +30,13 @@ def hold_masks(model: nn.Module, *, schedule: Schedule | None = None) -> Iterato
         model: a pruned model, or any model if there is a schedule.
         schedule: prunes gradually as the optimizer steps. Until it ends, what it pruned may grow back.
     """
-    holder = _Holder(model, schedule)
+    return holding(model, schedule, None)
+
+
+@contextmanager
+def holding(model: nn.Module, schedule: Schedule | None, group: Any) -> Iterator[None]:
+    """`group` is that of the ranks that have copies of an unwrapped model."""
+    holder = _Holder(model, schedule, group)
     try:
         with (
             register_optimizer_step_pre_hook(torch.compiler.disable(holder.before_step)),
@@ -49,10 +54,10 @@ def hold_masks(model: nn.Module, *, schedule: Schedule | None = None) -> Iterato
 
 
 class _Holder:
-    def __init__(self, model: nn.Module, schedule: Schedule | None):
+    def __init__(self, model: nn.Module, schedule: Schedule | None, group: Any):
         check_model(model)
         self.schedule, self.steps = schedule, 0
-        self.group = model.process_group if isinstance(model, nn.parallel.DistributedDataParallel) else None
+        self.group = model.process_group if isinstance(model, nn.parallel.DistributedDataParallel) else group
         self.ramps = {} if schedule is None else plan_ramps(model, schedule)
         self.lengths = {ramp.length for ramp in self.ramps.values()}
         self.finder = ShardFinder(model)
@@ -92,11 +97,25 @@ class _Holder:
             self.stepped |= owned
             return
         self.steps, self.stepped = self.steps + 1, owned
+        for held, shard in pairs:
+            # A fused optimizer is stepped even if the loss scale has overflowed, and is told so.
+            held.note_gradient(shard, getattr(optimizer, "found_inf", None))
         if (share := share_to_keep(self.schedule, self.steps)) is not None:
-            by_slot = {_unmasked(slot): pair for pair in pairs for slot in pair[1].slots}
-            for held, shard in pairs:
-                if (ramp := held.ramp) is not None:
-                    held.advance(shard, share, self.group, by_slot[ramp.length] if ramp.length else None)
+            self._advance(pairs, share, self.schedule.budget)
+
+    def _advance(self, pairs: list[Pair], share: float, has_budget: bool) -> None:
+        by_slot = {_unmasked(slot): pair for pair in pairs for slot in pair[1].slots}
+        ramped = {
+            ramp: (held, shard, by_slot[ramp.length] if ramp.length else None)
+            for held, shard in pairs
+            if (ramp := held.ramp) is not None
+        }
+        sparsities = {}
+        if has_budget:
+            costs = {ramp: held.costs(shard, length) for ramp, (held, shard, length) in ramped.items()}
+            sparsities = share_sparsity(costs, share)
+        for ramp, (held, shard, length) in ramped.items():
+            held.advance(shard, share, sparsities.get(ramp), self.group, length)
 
     def finish(self) -> None:
         try:

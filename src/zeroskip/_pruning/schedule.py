@@ -1,5 +1,7 @@
 """Gradual pruning: when the masks are chosen, and which."""
 
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -9,14 +11,18 @@ from torch import Tensor
 from torch.nn.utils.parametrize import is_parametrized
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._formats.patterns import as_matrix, from_matrix
+from zeroskip._formats.patterns import as_matrix, from_matrix, parse_pattern
 from zeroskip._model.layers import Layer
 from zeroskip._model.tensors import live_masks, normed_tensors
 from zeroskip._pruning.masks import Selector, Target
+from zeroskip._pruning.shuffle import row_sums
 from zeroskip._pruning.targets import Names, Sparsity, select_layers, unwrap
 from zeroskip._runtime.shards import Slot, is_fsdp1
 
 _UPDATES = 25
+_LEVELS = 256
+_MOST = 0.97
+_PRUNED = 0.05
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Schedule:
         steps: the optimizer steps that the rise takes.
         start: the optimizer steps before it begins.
         every: the optimizer steps between two choices of the masks. By default there are 25 choices.
+        budget: `sparsity` is that of the chosen layers' weights together, and sensitive layers keep more.
     """
 
     pattern: str
@@ -40,6 +47,7 @@ class Schedule:
     every: int | None = None
     exclude: Names = ()
     include: Names = ()
+    budget: bool = False
 
     def __post_init__(self) -> None:
         every = 1 if self.every is None else self.every
@@ -48,6 +56,11 @@ class Schedule:
                 raise ZeroskipError(
                     f"the schedule's {name} is {value!r}. It must be an int, {least} or more."
                 )
+        if self.budget and (isinstance(self.sparsity, Mapping) or parse_pattern(self.pattern).fixed_sparsity):
+            raise ZeroskipError(
+                "a budget is one sparsity that the layers share unevenly. Pass a number, and a pattern "
+                "whose sparsity is free, such as 'shuffled:64'."
+            )
 
 
 def share_to_keep(schedule: Schedule, steps: int) -> float | None:
@@ -70,24 +83,64 @@ class Ramp:
             module, name = self.slot
             self.length = module, "original0" if name == "original1" else f"{layer.attribute}_g"
         self.selectors: list[Selector] = []
-        self.to_go = 1.0
+        self.size, self.to_go, self.has_ended = layer.weight.numel(), 1.0, False
+        self.keeps_groups = False
+        """Other groups of rows would cut across the vectors of zeros that the weight started with."""
 
-    def choose(self, weight: Tensor, share_to_keep: float) -> Tensor:
-        """The zeros that the weight should have next."""
-        oriented = self.reshape.to_weight(weight)
+    def choose(self, saliency: Tensor, share_to_keep: float, sparsity: float | None) -> Tensor:
+        """The zeros that the weight should have next. A budget's `sparsity` replaces the layer's own."""
+        kept, parts = [], self._scores(saliency)
+        self.to_go, self.has_ended = self.to_go * share_to_keep, not share_to_keep
+        for selector, part in zip(self.selectors, parts, strict=True):
+            if not self.keeps_groups:
+                selector.regroup(part)
+            kept.append(
+                selector.select(part, 1 - self.to_go)
+                if sparsity is None
+                else selector.at(sparsity).select(part)
+            )
+        shape = self.reshape.to_weight(saliency).shape
+        return ~self.reshape.to_module(from_matrix(torch.cat(kept), shape)).contiguous()
+
+    def costs(self, saliency: Tensor) -> Tensor:
+        """The score of the weights that go at each of `_LEVELS` evenly spaced sparsities."""
+        pattern, curves, parts = self.target.pattern, [], self._scores(saliency)
+        for selector, part in zip(self.selectors, parts, strict=True):
+            if pattern.kind == "unstructured":
+                units = part.reshape(1, -1)
+            else:
+                ordered = part if selector.order is None else part[selector.order]
+                units = row_sums(ordered, pattern.rows) / min(pattern.rows, len(part))
+            if pattern.kind == "block":
+                units = row_sums(units.T, pattern.rows).reshape(1, -1) / min(pattern.rows, units.shape[1])
+            ranked = units.sort().values.mean(0)
+            curves.append(ranked[torch.arange(_LEVELS) * len(ranked) // _LEVELS])
+        return torch.stack(curves).mean(0)
+
+    def _scores(self, saliency: Tensor) -> Sequence[Tensor]:
+        """One matrix for each of the layer's groups. The first call also finds where the ramp starts."""
+        oriented = self.reshape.to_weight(saliency)
         parts = as_matrix(oriented).square().chunk(self.groups)
         if not self.selectors:
             # With no time limit the search is deterministic, so ranks agree even without a broadcast.
-            self.selectors = [Selector(part, self.target, oriented.shape[1], torch.inf) for part in parts]
+            is_pruned = bool((oriented == 0).float().mean() > _PRUNED)
+            starts = [(part > 0).float() if is_pruned else part for part in parts]
+            self.selectors = [Selector(each, self.target, oriented.shape[1], torch.inf) for each in starts]
             pairs = zip(self.selectors, parts, strict=True)
             sparsity = 1 - torch.cat([each.whole_vectors(part > 0) for each, part in pairs]).float().mean()
             self.to_go = min(self.to_go, max(0, 1 - float(sparsity) / (self.target.sparsity or 1)))
-        self.to_go *= share_to_keep
-        kept = []
-        for selector, part in zip(self.selectors, parts, strict=True):
-            selector.regroup(part)
-            kept.append(selector.select(part, 1 - self.to_go))
-        return ~self.reshape.to_module(from_matrix(torch.cat(kept), oriented.shape)).contiguous()
+            self.keeps_groups = bool(sparsity > _PRUNED)
+        return parts
+
+
+def share_sparsity(costs: Mapping[Ramp, Tensor], share_to_keep: float) -> dict[Ramp, float]:
+    """The cheapest levels of all layers go, until as many weights have gone as the ramps would take."""
+    wanted = sum(x.size * x.target.sparsity * (1 - x.to_go * share_to_keep) for x in costs)
+    levels = math.ceil(_LEVELS * max(_MOST, *((1 + x.target.sparsity) / 2 for x in costs)))
+    owners = torch.cat([each[:levels] for each in costs.values()]).argsort(stable=True) // levels
+    sizes = torch.tensor([x.size / _LEVELS for x in costs], dtype=torch.float64)[owners]
+    counts = owners[sizes.cumsum(0) - sizes / 2 < wanted].bincount(minlength=len(costs))
+    return {ramp: count / _LEVELS for ramp, count in zip(costs, counts.tolist(), strict=True)}
 
 
 def plan_ramps(model: Any, schedule: Schedule) -> dict[Slot, Ramp]:

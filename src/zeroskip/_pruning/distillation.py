@@ -1,0 +1,137 @@
+"""The loss by which a student imitates its teacher: at the output, and after every block."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from zeroskip._errors import ZeroskipError
+from zeroskip._model.batches import Forward, evaluating, real_tokens, run_batch, tensors_in
+from zeroskip._model.compare import is_class_scores, prediction_rows
+from zeroskip._pruning.blocks import BlockPair, pair_blocks
+from zeroskip._runtime.wrappers import has_compiled_part
+
+_TEMPERATURE = 2.0
+_LEAST_CORRELATION = 0.1
+_LEAST_SHARE_OF_BEST = 0.7
+_TEST_ROWS = 2048
+
+
+class Distiller:
+    def __init__(self, student: nn.Module, teacher: nn.Module, forward: Forward | None, *, by_block: bool):
+        self.student, self.teacher, self.forward = student, teacher, forward
+        self.pairs = pair_blocks(student, teacher) if by_block else []
+        self.aligned: set[BlockPair] = set()
+        """The pairs whose channels have been seen to mean the same."""
+        self._steps = 0
+        self._outputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
+        self._is_recording = False
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        if self.pairs and any(map(has_compiled_part, (self.student, self.teacher))):
+            torch.compiler.reset()  # Code that was compiled earlier would not call a new hook.
+        with ExitStack() as stack:
+            for module in {each for pair in self.pairs for each in (pair.student, pair.teacher)}:
+                stack.enter_context(module.register_forward_hook(self._record))
+            yield
+
+    def run(self, batch: Any) -> tuple[Any, Tensor, Tensor | float]:
+        """The student's output, its distance from the teacher's, and the mean of its blocks' errors."""
+        with evaluating(self.teacher), _without_fast_path():
+            taught, targets = self._recorded(self.teacher, batch)
+        output, outputs = self._recorded(self.student, batch)
+        # A badly pruned block may resemble its teacher's only once those before it are repaired.
+        tests, self._steps = math.isqrt(self._steps) ** 2 == self._steps, self._steps + 1
+        errors, tokens = [], real_tokens(batch)
+        for pair in self.pairs:
+            for got, wanted in zip(outputs[pair.student], targets[pair.teacher], strict=False):
+                if got.shape != wanted.shape or got.ndim < 2 or not got.numel():
+                    continue
+                axis = 1 if pair.has_conv else -1
+                got, wanted = got.movedim(axis, -1), wanted.to(got.device).movedim(axis, -1)
+                is_padded = tokens is not None and got.shape[:-1] == tokens.shape
+                real = tokens.to(got.device) if tokens is not None and is_padded else None
+                if tests and pair not in self.aligned and _are_aligned(got, wanted, real):
+                    self.aligned.add(pair)
+                if pair in self.aligned:
+                    errors.append(_relative_error(got, wanted, real))
+        distance = _output_distance(output, taught, batch)
+        return output, distance, sum(each.to(distance.device) for each in errors) / max(1, len(errors))
+
+    def _recorded(self, model: nn.Module, batch: Any) -> tuple[Any, dict[nn.Module, list[Tensor]]]:
+        self._outputs, self._is_recording = defaultdict(list), True
+        output = run_batch(model, batch, self.forward)
+        self._is_recording = False
+        return output, self._outputs
+
+    def _record(self, module: nn.Module, _: Any, output: Any) -> None:
+        values = next((each for each in tensors_in(output) if each.is_floating_point()), None)
+        if values is None:
+            return
+        if self._is_recording:
+            copy = values.clone()  # The next op may work in place.
+            self._outputs[module].append(copy if torch.is_grad_enabled() else copy.requires_grad_())
+        elif values.requires_grad and self._outputs[module] and self._outputs[module][-1].is_leaf:
+            # Reentrant checkpointing builds a block's graph only now, in the backward pass.
+            values.register_hook(partial(_add_gradient, self._outputs[module].pop()))
+
+
+def _add_gradient(leaf: Tensor, gradient: Tensor) -> Tensor:
+    return gradient if leaf.grad is None else gradient + leaf.grad
+
+
+@contextmanager
+def _without_fast_path() -> Iterator[None]:
+    """On it, nn.TransformerEncoder hands its blocks nested tensors."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+@torch.no_grad()
+def _are_aligned(got: Tensor, wanted: Tensor, real: Tensor | None) -> bool:
+    """Whether each channel is about as like the teacher's own as any other.
+
+    It is not if the teacher was trained apart, or if pruning reordered the channels.
+    """
+    rows = [each.flatten(0, -2) if real is None else each[real] for each in (got, wanted)]
+    rows = [each[:: len(each) // _TEST_ROWS | 1].float() for each in rows]
+    ours, theirs = (F.normalize(each - each.mean(0), dim=0) for each in rows)
+    correlations = ours.T @ theirs
+    own, best = correlations.diagonal().float().mean(), correlations.amax(1).float().mean()
+    return bool((own > _LEAST_CORRELATION) & (own > _LEAST_SHARE_OF_BEST * best))
+
+
+def _relative_error(got: Tensor, wanted: Tensor, real: Tensor | None) -> Tensor:
+    """Each position counts by its own size: a language model has a few tokens of enormous norm."""
+    wanted = wanted.detach().float()
+    errors, sizes = (got - wanted).square().sum(-1), wanted.square().sum(-1)
+    if real is not None:
+        errors, sizes = errors.where(real, 0), sizes.where(real, torch.nan)
+    floor = sizes.nanmedian() + sizes.nanmean() / 1000
+    count = errors.numel() if real is None else real.sum().clamp_min(1)
+    return 2 * (errors / (sizes + floor).nan_to_num(1).clamp_min(1e-12)).sum() / count
+
+
+def _output_distance(output: Any, taught: Any, batch: Any) -> Tensor:
+    got = prediction_rows(output, batch).float()
+    wanted = prediction_rows(taught, batch).detach().to(got)
+    if wanted.shape != got.shape:
+        raise ZeroskipError(
+            f"the teacher's output has shape {tuple(wanted.shape)} and the model's {tuple(got.shape)}. "
+            "Pass the dense form of the same model."
+        )
+    if not is_class_scores(taught, wanted):
+        return F.mse_loss(got, wanted)
+    soft, target = (got / _TEMPERATURE).log_softmax(1), (wanted / _TEMPERATURE).softmax(1)
+    return _TEMPERATURE**2 * F.kl_div(soft, target, reduction="batchmean")
