@@ -8,13 +8,13 @@ import typer
 from torch import OutOfMemoryError
 
 import zeroskip as zs
-from zeroskip._cli import bench_layers, bench_whole, demo, doctor, inspect, optimize
+from zeroskip._cli import bench_layers, bench_whole, compare, demo, doctor, inspect, optimize
 from zeroskip._cli.options import grouped
 from zeroskip._cli.output import show_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 command: Callable[..., None]
-for command in (demo.demo, optimize.optimize, inspect.inspect, doctor.doctor):
+for command in (demo.demo, optimize.optimize, compare.compare, inspect.inspect, doctor.doctor):
     app.command()(grouped(command))
 
 bench = typer.Typer(help="Time sparse against dense, with a check of each result.", no_args_is_help=True)

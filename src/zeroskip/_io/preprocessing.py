@@ -62,7 +62,12 @@ def restore(described: Mapping[str, Any] | None) -> Any:
     transformers, tokenizers = require("transformers"), require("tokenizers")
     try:
         backend = tokenizers.Tokenizer.from_str(described["tokenizer"])
-        return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
+        special = {key: settings.pop(key) for key in _SPECIAL_TOKENS if key in settings}
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
+        # Given to the constructor, an ordinary token that serves as padding would split words.
+        for key, token in special.items():
+            setattr(tokenizer, key, token)
+        return tokenizer
     except Exception as error:  # tokenizers raises no narrower kind.
         raise ZeroskipError(
             f"the saved tokenizer cannot be read ({error!s:.200}). Upgrade tokenizers."

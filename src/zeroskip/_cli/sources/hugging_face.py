@@ -139,6 +139,6 @@ def _tokenizer(name: str, described: Any, location: str | None, padding: int | N
             tokenizer = open_tokenizer(tokenizer, local_files_only=location is None)
     if padding is not None and padding < len(tokenizer):
         tokenizer.pad_token_id = padding
-    elif tokenizer.pad_token is None:
+    elif padding is not None and tokenizer.pad_token is None:
         tokenizer.pad_token_id = 0
     return tokenizer

@@ -34,10 +34,8 @@ def open_saved(
     described = kept_by(model)
     if request.weights is not None:
         load_weights(model, request.weights)
-    if inputs is not None and described is None:
-        return Source(model, inputs)
     if library_of(model) == "transformers":
         return transformers_source(model, request, described, None)
     if described and "images" in described:
         return image_source(model.float(), described["images"], request)
-    return Source(model.float(), guess_inputs(model, request))
+    return Source(model.float(), inputs or guess_inputs(model, request))
