@@ -345,3 +345,14 @@ def test_the_samples_needed_bring_the_interval_within_the_budget():
     assert samples_needed(score(needed), 1) is None
     assert samples_needed(score(50), 1) == 271
     assert samples_needed(replace(score(200), name="cosine", drop=0.5, interval=(0, 1.5)), 1) == 800
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_scores_of_a_cpu():
+    x, tokens = torch.randn(64, 8), torch.randint(20, (5, 10))
+    classifier, language = nn.Linear(8, 5), Recurrent(batch_first=True)
+    for model, batch in ((classifier, (x, classifier(x).argmax(1))), (classifier, x), (language, tokens)):
+        other = perturbed(model.cpu(), 0.3)
+        wanted = scored(model, other, [batch])
+        got = Scorer(model.cuda(), [batch]).score(other.cuda())
+        assert (got.name, got.bound) == (wanted.name, pytest.approx(wanted.bound, 0.02))

@@ -32,18 +32,23 @@ def without_labels(model: nn.Module, batch: Any) -> Any:
         return inputs if isinstance(inputs, Tensor) else batch
     required = [name for name, x in _parameters(model).items() if x.default is x.empty]
     kept = {key: value for key, value in inputs.items() if key not in _KEYS or key in required}
-    config: Any = getattr(model, "config", None)
-    if getattr(config, "is_encoder_decoder", False) and not kept.keys() & _DECODER_INPUTS:
-        labels = next((x.long() for x in labels_of(batch) if x.ndim == 2 and x.shape[1] > 1), None)
-        if labels is not None:
-            kept["decoder_input_ids"] = _decoder_inputs(model, labels)
-    return kept
+    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    labels = next((x for x in labels_of(batch) if x.ndim > 1 and x.shape[1] > 1), None)
+    if not has_decoder or labels is None or kept.keys() & _DECODER_INPUTS:
+        return kept
+    if (shifted := _decoder_inputs(model, labels)) is None:
+        return dict(inputs)  # Only the model knows how to make them of its labels.
+    return kept | {"decoder_input_ids": shifted.to(next(tensors_in(inputs)).device)}
 
 
-def _decoder_inputs(model: Any, labels: Tensor) -> Tensor:
+def _decoder_inputs(model: Any, labels: Tensor) -> Tensor | None:
+    if labels.is_floating_point():
+        return None
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):
-        return model.prepare_decoder_input_ids_from_labels(labels=labels)
-    shifted = F.pad(labels[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+        return model.prepare_decoder_input_ids_from_labels(labels=labels.long())
+    if (start := getattr(model.config, "decoder_start_token_id", None)) is None:
+        return None
+    shifted = F.pad(labels[:, :-1].long(), (1, 0), value=start)
     return shifted.masked_fill(shifted == IGNORED, model.config.pad_token_id)
 
 

@@ -96,7 +96,7 @@ class Margins:
         before, after, lead, new_lead, stray = torch.cat(self._kept).double().T
         scale = float(lead @ new_lead / (lead @ lead))
         # The step narrows as samples come, so that its bias stays below the interval's width.
-        quantile = min(0.2, 3 / math.sqrt(self.samples))
+        quantile = min(0.3, 4 / math.sqrt(self.samples))
         step = min(float(lead.kthvalue(math.ceil(quantile * len(lead))).values), _WIDEST_STEP)
         if not (scale > 0 and step > 0 and self.samples >= _FEWEST_TO_SMOOTH):
             return math.inf
@@ -104,8 +104,9 @@ class Margins:
         losses = (before / step).sigmoid() - (after / step).sigmoid()
         owners = torch.cat(self._owners)
         sums, totals = owners.bincount(losses if self.has_labels else losses.abs()), owners.bincount()
-        # What the largest change that was seen would cost a prediction at the boundary, had one been drawn.
-        unseen = math.tanh(float((after - before).abs().maximum(stray / scale).max()) / step / 4)
+        # What one of the largest changes would cost a prediction at the boundary, had one been drawn.
+        changes = (after - before).abs().maximum(stray / scale)
+        unseen = math.tanh(float(changes.topk(1 + self.samples // 50).values[-1]) / step / 4)
         return mean_interval(sums, totals.double(), unseen)[1]
 
 

@@ -78,16 +78,14 @@ class ScoreTally:
             if self._pairing.may_classify(pair):
                 classes = read_classes(batch, pair.grid, pair.wanted.shape[1], len(pair.owners.unique()))
         is_single = pair.wanted.shape[1] == 1
+        may_be_chance = is_single and pair.wanted.clamp(0, 1).equal(pair.wanted)
         for as_chance in (True, False):
             key = pair.name, as_chance
-            if classes is None or (
-                as_chance and not (is_single and pair.wanted.clamp(0, 1).equal(pair.wanted))
-            ):
+            if classes is None or (as_chance and not may_be_chance):
                 self._unfit.add(key)
             elif key not in self._unfit:
-                self._accuracies[key].add(
-                    _two_classes(pair, as_chance) if is_single else pair, classes[pair.places]
-                )
+                scores = _two_classes(pair, as_chance) if is_single else pair
+                self._accuracies[key].add(scores, classes[pair.places])
 
     def fault(self, kinds: Kinds) -> LabelError | None:
         """What is wrong with the labels, unless the score has no use for them."""
