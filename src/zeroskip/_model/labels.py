@@ -57,7 +57,7 @@ def may_read_labels(model: nn.Module, batch: Any) -> bool:
     inputs, parameters = inputs_of(batch), _parameters(model)
     if hasattr(model, "config") and hasattr(model, "save_pretrained"):
         return False
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes_any = not parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return takes_any or (isinstance(inputs, Mapping) and any(x in parameters for x in _KEYS if x in inputs))
 
 
