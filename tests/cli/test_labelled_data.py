@@ -141,6 +141,7 @@ def test_labels_that_do_not_fit_are_refused(labels, names, cause):
 
 
 def test_imagenets_ids_and_names_serve_only_a_model_without_others():
+    pytest.importorskip("timm")
     labels = ["n01443537", "Great_White_Shark", "tinca tinca", "n01491361-tiger_shark"]
     assert match_labels(labels, class_names(nn.Identity(), 1000)).classes == [1, 2, 0, 3]
     other = SimpleNamespace(config=SimpleNamespace(id2label={at: f"kind {at}" for at in range(1000)}))

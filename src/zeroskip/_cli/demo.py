@@ -55,7 +55,7 @@ class Demo(Report):
             f"On {_TEST_IMAGES} digits that optimize never saw, as one batch, on {self.device}:", "bold"
         )
         rows = [
-            ("dense, in PyTorch", *self._cells(dense)),
+            ("dense PyTorch, in its faster layout", *self._cells(dense)),
             ("optimized, saved and reloaded", *self._cells(fast)),
         ]
         figures = ("Accuracy", "Time", "Speed-up", "File")
