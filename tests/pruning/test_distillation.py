@@ -64,9 +64,10 @@ def stepped(model, teacher, batch, **options):
 class Opaque(nn.Module):
     """A teacher of another architecture, with the same answers."""
 
-    def __init__(self, hidden):
+    def __init__(self, hidden=None, **parts):
         super().__init__()
-        self.hidden = hidden
+        for name, part in {"hidden": hidden, **parts}.items():
+            self.add_module(name, part)
 
     def forward(self, *args, **kwargs):
         return self.hidden(*args, **kwargs)
@@ -78,7 +79,8 @@ class Opaque(nn.Module):
         (mlp, "0 2 4"),
         (plain_cnn, "1 3"),
         (cnn, "0 2 3"),
-        (bert, "bert.encoder.layer.0 bert.encoder.layer.1 bert.pooler.dense"),
+        (lambda: Opaque(features=plain_cnn(), head=mlp(2, 8, 2)), "features.1 features.3 features.4 head.0"),
+        (bert, "bert.encoder.layer.0 bert.encoder.layer.1"),
         (mixtral, "model.layers.0 model.layers.1"),
         (
             swin,
@@ -96,7 +98,7 @@ def test_a_shallower_student_spreads_its_blocks_over_the_teachers():
     dense, batch = bert(4), text()
     model = copy.deepcopy(dense)
     del model.bert.encoder.layer[2:]
-    assert [(a[-1], b[-1]) for a, b in paired(model, dense)[:2]] == [("0", "1"), ("1", "3")]
+    assert [(a[-1], b[-1]) for a, b in paired(model, dense)] == [("0", "1"), ("1", "3")]
     losses = zs.finetune(model, [batch] * 5, teacher=dense, epochs=2).losses
     assert 0 < losses[1] < losses[0]
 
@@ -148,7 +150,7 @@ def test_the_way_that_a_model_runs_does_not_change_the_step(way):
     for module in (*model, *dense):
         module.inplace = way == "in place"
     if way == "compiled":
-        (model := torch.compile(model, backend="eager"))(x)
+        (model := torch.compile(model, backend="eager", fullgraph=True))(x)
     if way == "forward":
         x, options = {"rows": x}, {"forward": lambda model, batch: model(batch["rows"])}
     torch.testing.assert_close(stepped(model, dense, x, **options), wanted)
@@ -165,7 +167,7 @@ def test_a_transformer_encoder_with_padding_is_distilled_without_dropout_and_kee
 
 def test_the_default_rate_repairs_heavy_pruning_and_does_not_undo_light_pruning():
     dense, x = cnn(), images(384)
-    for sparsity, share in ((0.1, 1), (0.75, 0.8)):
+    for sparsity, share in ((0.1, 1), (0.9, 0.8)):
         zs.prune(model := copy.deepcopy(dense), "unstructured", sparsity)
         before = zs.compare(dense, model, x[256:]).kl_divergence
         zs.finetune(model, x[:256].split(16), teacher=dense, epochs=2)

@@ -81,7 +81,7 @@ def test_a_schedule_rises_to_its_pattern_and_then_holds(pattern):
 
 def test_a_schedule_keeps_small_weights_that_matter_over_large_ones_that_do_not():
     model = nn.Linear(8, 4)
-    model.weight.data = torch.tensor([0.1, 1.0]).repeat(4, 4)
+    model.weight.data = torch.tensor([0.5, 1.0]).repeat(4, 4)
     batch = torch.randn(16, 8) * torch.tensor([1.0, 0.0]).repeat(4)
     zs.finetune(model, [(batch, torch.arange(16) % 4)] * 4, schedule=zs.Schedule("2:4", steps=4))
     assert model.weight[:, ::2].all()

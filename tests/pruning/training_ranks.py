@@ -126,6 +126,8 @@ with pytest.raises(zs.ZeroskipError, match="do not fit" if rank else "rank 1 fai
     zs.finetune(mlp(), [(torch.ones(2, 12), torch.arange(2 + rank))])
 with pytest.raises(zs.ZeroskipError, match="different models"):
     zs.finetune(mlp(12, 6 + rank), batches)
+with pytest.raises(zs.ZeroskipError, match="SyncBatchNorm"):
+    zs.finetune(torch.nn.SyncBatchNorm(12), batches[rank:])
 
 if rank == 0:
     (store := dist.group.WORLD.get_group_store()).set_timeout(timedelta(seconds=0.1))

@@ -26,17 +26,20 @@ class BlockPair:
 def pair_blocks(student: nn.Module, teacher: nn.Module) -> list[BlockPair]:
     """A block is a unit that a model repeats or lists, such as a transformer's layer or a ResNet's.
 
-    A layer outside any block counts as one, with the norm that follows it. The last layer is the output.
+    A layer outside any block counts as one, with the norm that follows it. The head is left out: the layers
+    after the last block, or the last of a model that has only layers.
     """
     pairs = list(_pairs(inside_wrappers(student), inside_wrappers(teacher)))
-    return pairs[:-1] if pairs and layer_kind(pairs[-1].teacher) else pairs
+    ends = [index + 1 for index, pair in enumerate(pairs) if _is_block(pair.teacher)]
+    return pairs[: max(ends, default=-1)]
 
 
 def _pairs(student: nn.Module, teacher: nn.Module) -> Iterator[BlockPair]:
     kinds = [_kind(each) for each in _parts(teacher).values()]
     for own, taught in _matches(student, teacher):
         has_conv = any(hasattr(each, "out_channels") for each in taught.modules())
-        is_listed = isinstance(teacher, _CONTAINERS) or kinds.count(_kind(taught)) > 1
+        is_repeated = kinds.count(_kind(taught)) > 1 and not isinstance(taught, _CONTAINERS)
+        is_listed = is_repeated or isinstance(teacher, _CONTAINERS)
         if layer_kind(taught):
             yield BlockPair(_end_of(own, student), _end_of(taught, teacher), has_conv)
         elif is_listed and not isinstance(taught, nn.ModuleList | nn.ModuleDict) and not _is_stage(taught):
@@ -69,10 +72,14 @@ def _parts(module: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def _is_block(module: nn.Module) -> bool:
+    return not layer_kind(module) and bool(_parts(module))
+
+
 def _is_stage(module: nn.Module) -> bool:
     """Whether it holds a list of like blocks."""
     lists = (list(_parts(each).values()) for each in module.modules() if isinstance(each, _CONTAINERS))
-    return any(len(x) > 1 and len(set(map(_kind, x))) == 1 and not layer_kind(x[0]) for x in lists)
+    return any(len(x) > 1 and len(set(map(_kind, x))) == 1 and _is_block(x[0]) for x in lists)
 
 
 def _kind(module: nn.Module) -> object:

@@ -55,7 +55,7 @@ class Distiller:
                 if got.shape != wanted.shape or got.ndim < 2 or not got.numel():
                     continue
                 axis = 1 if pair.has_conv else -1
-                got, wanted = got.movedim(axis, -1), wanted.to(got.device).movedim(axis, -1)
+                got, wanted = got.requires_grad_().movedim(axis, -1), wanted.to(got.device).movedim(axis, -1)
                 is_padded = tokens is not None and got.shape[:-1] == tokens.shape
                 real = tokens.to(got.device) if tokens is not None and is_padded else None
                 if tests and pair not in self.aligned and _are_aligned(got, wanted, real):
@@ -76,10 +76,10 @@ class Distiller:
         if values is None:
             return
         if self._is_recording:
-            copy = values.clone()  # The next op may work in place.
-            self._outputs[module].append(copy if torch.is_grad_enabled() else copy.requires_grad_())
+            self._outputs[module].append(values.clone())  # The next op may work in place.
         elif values.requires_grad and self._outputs[module] and self._outputs[module][-1].is_leaf:
-            # Reentrant checkpointing builds a block's graph only now, in the backward pass.
+            # Reentrant checkpointing builds a block's graph only now, in the backward pass. The block's
+            # error has left its gradient in the copy that was recorded without one.
             values.register_hook(partial(_add_gradient, self._outputs[module].pop()))
 
 
@@ -115,12 +115,12 @@ def _are_aligned(got: Tensor, wanted: Tensor, real: Tensor | None) -> bool:
 def _relative_error(got: Tensor, wanted: Tensor, real: Tensor | None) -> Tensor:
     """Each position counts by its own size: a language model has a few tokens of enormous norm."""
     wanted = wanted.detach().float()
-    errors, sizes = (got - wanted).square().sum(-1), wanted.square().sum(-1)
+    errors, sizes = (got - wanted).square().sum(-1), wanted.norm(dim=-1).square()
     if real is not None:
         errors, sizes = errors.where(real, 0), sizes.where(real, torch.nan)
-    floor = sizes.nanmedian() + sizes.nanmean() / 1000
+    typical = (sizes + sizes.nanmean() / 1000).log().nanmean().exp()
     count = errors.numel() if real is None else real.sum().clamp_min(1)
-    return 2 * (errors / (sizes + floor).nan_to_num(1).clamp_min(1e-12)).sum() / count
+    return 2 * (errors / (sizes + typical).nan_to_num(1).clamp_min(1e-12)).sum() / count
 
 
 def _output_distance(output: Any, taught: Any, batch: Any) -> Tensor:

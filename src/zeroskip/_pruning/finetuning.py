@@ -77,7 +77,8 @@ def finetune(
         teacher: the dense model, whose output is distilled, and that of each block. It is not changed.
         epochs: the passes over `batches`.
         lr: the peak learning rate of AdamW, which warms up and then decays on a cosine. By default it
-            suits the size of the weights and how many are missing, or is 3e-4 if no block is distilled.
+            suits the size of the weights and how many are missing, if the model was made from its teacher.
+            Otherwise it is 3e-4.
         schedule: prunes gradually on the way.
         loss: `lambda output, batch: loss`, in place of the loss from the labels.
         forward: `lambda model, batch: output`, for any other kind of batch.
@@ -92,6 +93,11 @@ def finetune(
     length = length_of(batches)
     lengths = [row[0] for row in _gather(ranks, [-1 if length is None else length])]
     total = 0 if min(lengths) < 0 else epochs * int(max(lengths))
+    if len(set(lengths)) > 1 and any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()):
+        raise ZeroskipError(
+            "the ranks have unequal numbers of batches, and a SyncBatchNorm needs one on every rank at each "
+            "step. Share the data out with a DistributedSampler."
+        )
     if isinstance(schedule, Schedule) and 0 < total < schedule.start + schedule.steps:
         raise ZeroskipError(
             f"the schedule takes {schedule.start + schedule.steps} steps, but training has only {total}. "

@@ -132,13 +132,16 @@ class HeldWeight:
         return weight, None if length is None else _whole(length[1]) / _norms(visible, length[1])
 
     def _saliency(self, weight: Tensor, gain: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Its square, times the unit that comes with it, estimates what each weight's loss would cost."""
+        """Its square, times the unit that comes with it, is the squared weight times the gradient's size.
+
+        The squared gradient would be the Fisher information, but is too noisy to count in full.
+        """
         squares = torch.zeros_like(weight) if self.squares is None else self.sharding.gather(self.squares)
         if gain is not None:
             weight, squares = weight * gain, squares / gain.square()
         squares = squares.nan_to_num(0, 0)
-        unit = squares.mean().clamp_min(1e-30)
-        return weight * (squares / unit + _FLOOR).sqrt(), unit
+        mean = squares.mean().clamp_min(1e-30)
+        return weight * (squares / mean + _FLOOR) ** 0.25, mean.sqrt()
 
     def _keep(
         self, shard: Shard, zeros: Tensor | None, pruned: Tensor | None = None, hidden: Tensor | None = None

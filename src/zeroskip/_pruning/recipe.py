@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import median
@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.optim import AdamW
 
 from zeroskip._model.layers import layer_kind
-from zeroskip._pruning.schedule import Schedule, plan_ramps
-from zeroskip._runtime.shards import Shard, ShardFinder
+from zeroskip._pruning.schedule import Ramp, Schedule, plan_ramps
+from zeroskip._runtime.shards import Shard, ShardFinder, Slot
 
 _PLAIN_RATE = 3e-4
-_RELATIVE_RATE = 0.04
-_LEAST_MISSING = 0.1
+_RELATIVE_RATE = 0.03
+_HIGHEST_RATE = 2e-3
+_PRUNED = 0.9
 _AKIN = 0.2
 _STALE_STATISTICS = 0.55
 _TABLE_RATE = 0.1
@@ -33,13 +34,14 @@ class Gap:
     """How far a student is from the teacher that it was made from."""
 
     missing: float
-    """The share of the teacher's weights that it lacks, or will lack when its schedule ends."""
+    """About the share of the teacher's weights that it lacks, or will lack when its schedule ends."""
     size: float
-    """The root mean square of the weights that a typical layer keeps."""
+    """The root mean square of the weights in a typical layer of the teacher."""
 
     @property
     def rate(self) -> float:
-        return _RELATIVE_RATE * self.size * max(self.missing, _LEAST_MISSING) ** 2
+        """It falls steeply: at the rate that 75% of zeros need, a model with 50% gets worse."""
+        return min(_RELATIVE_RATE * self.size, _HIGHEST_RATE) * (min(max(self.missing, 0.3), 0.8) / 0.8) ** 5
 
 
 def measure_gap(student: nn.Module, teacher: nn.Module, schedule: Schedule | None) -> Gap | None:
@@ -47,16 +49,30 @@ def measure_gap(student: nn.Module, teacher: nn.Module, schedule: Schedule | Non
     ours, theirs = _matrices(student), _matrices(teacher)
     if not any(map(_are_akin, ours, theirs)):
         return None
-    ramps = {} if schedule is None else plan_ramps(student, schedule)
-    kept, sizes = 0.0, []
-    for shard in filter(_is_layer, ours):
-        weight = _whole(shard)
+    kept = _count_kept(ours, {} if schedule is None else plan_ramps(student, schedule))
+    if not (whole := _count_kept(theirs, {})):
+        return None
+    overall = sum(count for count, _ in kept) / sum(count for count, _ in whole)
+    # Layers that stay dense lighten the damage to the others, but by less than their size.
+    missing = 1 - (overall + min(overall, _density(kept) / _density(whole))) / 2
+    size = median(float(_whole(shard).square().mean().sqrt()) for shard in filter(_is_layer, theirs))
+    return Gap(missing, size) if size else None
+
+
+def _count_kept(shards: list[Shard], ramps: Mapping[Slot, Ramp]) -> list[tuple[float, int]]:
+    """For each layer that is not blank, the weights that it will keep, and all of them."""
+    counts = []
+    for shard in filter(_is_layer, shards):
         sparsity = next((ramps[slot].target.sparsity for slot in shard.slots if slot in ramps), 0)
-        if count := int(weight.count_nonzero()):
-            kept += min(count, weight.numel() * (1 - sparsity))
-            sizes.append(float(weight.norm()) / math.sqrt(count))
-    whole = sum(shard.sharding.shape.numel() for shard in filter(_is_layer, theirs))
-    return Gap(1 - kept / whole, median(sizes)) if sizes and whole else None
+        if count := int((weight := _whole(shard)).count_nonzero()):
+            counts.append((min(count, len(weight) * (1 - sparsity)), len(weight)))
+    return counts
+
+
+def _density(counts: list[tuple[float, int]]) -> float:
+    """Of the pruned layers alone."""
+    pruned = [(count, size) for count, size in counts if count < _PRUNED * size] or [(1, 1)]
+    return sum(count for count, _ in pruned) / sum(size for _, size in pruned)
 
 
 def _matrices(model: nn.Module) -> list[Shard]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from zeroskip._model.batches import real_tokens
 
@@ -21,14 +22,20 @@ def swap_tokens(batch: Any) -> Any | None:
     if not (isinstance(inputs, Mapping) and inputs.keys() <= _PLAIN_TEXT):
         return None
     ids = inputs.get("input_ids")
-    if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or len(ids) < 2:
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or len(ids) < 2:
         return None
-    ranked, first = ids.sort().values.contiguous(), ids[:1].expand_as(ids).contiguous()
-    places = torch.searchsorted(ranked, first).clamp_max(ids.shape[1] - 1)
-    is_free = ~torch.isin(ids, ids[0].where((ranked.gather(1, places) == first).all(0), -1))
+    markers = ids[0].where(_is_in_row(ids[0].expand_as(ids), ids).all(0), -1)
+    is_free = ~_is_in_row(ids, markers.expand_as(ids))
     if (real := real_tokens(batch)) is not None:
         is_free &= real
     donors = torch.randperm(ids.numel(), device=ids.device).view(ids.shape)
     swaps = is_free & is_free.take(donors) & (torch.rand(ids.shape, device=ids.device) < _SHARE)
     varied = {**inputs, "input_ids": ids.take(donors).where(swaps, ids)}
     return (varied, *batch[1:]) if is_pair else varied
+
+
+def _is_in_row(values: Tensor, rows: Tensor) -> Tensor:
+    """`torch.isin` for each row, without its wait for the GPU."""
+    ranked = rows.contiguous().sort().values
+    places = torch.searchsorted(ranked, values.contiguous()).clamp_max(rows.shape[1] - 1)
+    return ranked.gather(1, places) == values

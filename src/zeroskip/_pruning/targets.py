@@ -60,8 +60,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     check_model(model)
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrap(inner)
+    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
 
 
 def reusable(names: Names) -> Names:

@@ -8,7 +8,7 @@ _INNER = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 def inside_wrappers(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return inside_wrappers(module.module)
-    inner = next(filter(lambda each: each is not None, map(module._modules.get, _INNER)), None)
+    inner = next((module._modules[name] for name in _INNER if name in module._modules), None)
     return module if inner is None else inside_wrappers(inner)
 
 
