@@ -71,6 +71,7 @@ CHANGED = {
     "stem and head": lambda: with_modules(
         torchvision.models.shufflenet_v2_x0_5(), {"conv1.0": nn.Conv2d(1, 24, 3), "fc": nn.Linear(1024, 4)}
     ),
+    "own forward": lambda: timm.create_model("fasternet_t0", depths=(1, 1, 1, 1), embed_dim=8),
     "labels": lambda: bert(id2label={0: "_a", 1: "hf-hub:b", 2: "path"}, attn_implementation="eager"),
     "classifier": lambda: with_modules(bert(hidden_act="relu"), {"classifier": nn.Linear(16, 5)}),
 }
@@ -168,6 +169,7 @@ def with_hook(model):
     [
         (partial(Subclass, "1_1"), "Subclass is not a model of timm"),
         (lambda: with_forward(resnet()), "'act1' has a replaced forward"),
+        (lambda: with_setting(resnet(), "act1", "forward", nn.Tanh().forward), "'act1' cannot be made again"),
         (lambda: with_hook(resnet()), "'fc' has a forward hook"),
         (lambda: with_modules(resnet(), {"act1": nn.Softsign()}), "'act1' is a Softsign"),
         (lambda: with_setting(resnet(), "", "extra", nn.Linear(2, 2)), "holds other modules"),
@@ -189,7 +191,7 @@ def test_what_cannot_be_rebuilt_needs_a_factory_and_says_why(path, build, cause)
 def test_a_forward_that_was_replaced_in_the_class(path, monkeypatch):
     monkeypatch.setattr(nn.ReLU, "forward", doubled)
     zs.save(resnet(), path)
-    assert "the forward of" in manifest_of(path)["no_architecture"]
+    assert "a replaced forward" in manifest_of(path)["no_architecture"]
 
 
 def test_a_missing_library(path, monkeypatch):

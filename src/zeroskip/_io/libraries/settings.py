@@ -17,16 +17,17 @@ HOOKS = "forward hooks"
 
 _PACKAGES = ("torch", "timm", "torchvision", "transformers", "kernels")
 """The last wraps some of the classes of transformers, where it is installed."""
-# Where a model came from and how it is stored or spread out, which no forward reads.
+# Where a model came from, how it is stored and trained, and what it caches: none changes a result.
 _IGNORED = {
     *vars(nn.Module()),
-    *("forward", "_apply", "_compiled_call_impl"),
+    *("_apply", "_compiled_call_impl", "_norm_layer", "attention_bias_cache", "_flat_weight_refs"),
     *("pretrained_cfg", "default_cfg", "pretrained_model_args", "_model_args", "_traits"),
     *("name_or_path", "generation_config", "all_tied_weights_keys", "_gradient_checkpointing_func"),
     *("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_save"),
     *("gradient_checkpointing", "warnings_issued", "_use_kernels", "_output_capturing_hooks_installed"),
 }
-_HARMLESS_HOOKS = ("zeroskip.", "transformers.utils.output_capturing")
+_HARMLESS_HOOKS = ("zeroskip.", "transformers.utils.output_capturing", "transformers.modeling_utils")
+"""Those of transformers collect hidden states, and ask for gradients under checkpointing."""
 
 
 def tensor_shapes(module: nn.Module) -> dict[str, torch.Size | None]:
@@ -42,13 +43,8 @@ def tensor_shapes(module: nn.Module) -> dict[str, torch.Size | None]:
 
 def foreign_code(module: nn.Module) -> str | None:
     """What it runs that would not be there in another process."""
-    forward = vars(module).get("forward")
-    while _home(forward).startswith("zeroskip."):
-        forward = forward.previous  # type: ignore[union-attr]
-    if forward is not None and forward != MethodType(type(module).forward, module):
-        return "a replaced forward"
-    if _home(type(module).forward).partition(".")[0] not in _PACKAGES:
-        return f"the forward of {_home(type(module).forward)}.{type(module).__name__}"
+    if (home := _home(_forward(module))).partition(".")[0] not in _PACKAGES:
+        return f"a replaced forward, from {home}"
     return None
 
 
@@ -67,7 +63,17 @@ def differing_settings(ours: nn.Module, theirs: nn.Module) -> dict[str, tuple[An
 def _settings(module: nn.Module) -> dict[str, Any]:
     own = {name: x for name, x in vars(module).items() if name not in _IGNORED and not name.startswith(OURS)}
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return own | {HOOKS: [hook for hook in hooks if not _home(hook).startswith(_HARMLESS_HOOKS)]}
+    return own | {"forward": _forward(module), HOOKS: [hook for hook in hooks if not _home(hook).startswith(_HARMLESS_HOOKS)]}
+
+
+def _forward(module: nn.Module) -> Any:
+    """Beneath what `quantize` and `accelerate` have put around it."""
+    forward: Any = vars(module).get("forward")
+    while _home(forward).startswith("zeroskip."):
+        forward = forward.previous
+    if forward is None:
+        return type(module).forward
+    return forward.__func__ if isinstance(forward, MethodType) and forward.__self__ is module else forward
 
 
 def _home(code: Any) -> str:
@@ -104,5 +110,4 @@ def _state(value: Any) -> Any:
         return value.func, value.args, value.keywords
     if is_config(value):
         return {key: x for key, x in config_arguments(value).items() if key not in BOOKKEEPING}
-    # A module that an attribute refers to is compared in its own place.
-    return None if isinstance(value, nn.Module) else vars(value)
+    return _settings(value) if isinstance(value, nn.Module) else vars(value)
