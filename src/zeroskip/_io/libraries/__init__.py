@@ -35,7 +35,8 @@ _STEM_AND_HEADS = 6
 
 
 class _OversizedError(ZeroskipError):
-    pass
+    def __init__(self, kind: str) -> None:
+        super().__init__(f"its architecture asks for far more {kind} than its tensors can fill.")
 
 
 def library_of(model: nn.Module) -> str | None:
@@ -76,7 +77,8 @@ def factory_for(saved: Architecture, sizes: list[int]) -> Callable[[], nn.Module
     build = _factory(saved, sizes)
     try:
         with torch.device("meta"):
-            build()
+            if sum(parameter.numel() for parameter in build().parameters()) > 2 * sum(sizes):
+                raise _OversizedError("elements")
     except _OversizedError:
         raise
     except ZeroskipError:
@@ -138,7 +140,7 @@ def _bounded(sizes: list[int]) -> Iterator[None]:
         kind, amount = ("modules", 1) if isinstance(value, nn.Module) else ("elements", value.numel())
         left[kind] -= amount
         if left[kind] < 0:
-            raise _OversizedError(f"its architecture asks for far more {kind} than its tensors can fill.")
+            raise _OversizedError(kind)
 
     with (
         registration.register_module_module_registration_hook(count),

@@ -10,7 +10,7 @@ LABELS = ("id2label", "label2id", "label_names")
 """These hold the user's own words."""
 
 # Libraries make lists of such lengths in Python, before any module that could be counted.
-_COUNT = re.compile(r"(layers?|depths?|blocks?|stages|labels|levels|groups|repeats?)$")
+_COUNT = re.compile(r"(layers?|depths?|blocks?|stages|labels|levels|groups|repeats?|types)$")
 _LARGEST_COUNT = 2**16
 
 

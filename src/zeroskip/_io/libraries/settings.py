@@ -63,7 +63,10 @@ def differing_settings(ours: nn.Module, theirs: nn.Module) -> dict[str, tuple[An
 def _settings(module: nn.Module) -> dict[str, Any]:
     own = {name: x for name, x in vars(module).items() if name not in _IGNORED and not name.startswith(OURS)}
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return own | {"forward": _forward(module), HOOKS: [hook for hook in hooks if not _home(hook).startswith(_HARMLESS_HOOKS)]}
+    return own | {
+        "forward": _forward(module),
+        HOOKS: [hook for hook in hooks if not _home(hook).startswith(_HARMLESS_HOOKS)],
+    }
 
 
 def _forward(module: nn.Module) -> Any:
