@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._model.batches import Forward, evaluating, real_tokens, run_batch, tensors_in
+from zeroskip._model.batches import Forward, real_tokens, run_batch, tensors_in
 from zeroskip._model.compare import is_class_scores, prediction_rows
 from zeroskip._pruning.blocks import BlockPair, pair_blocks
 from zeroskip._runtime.wrappers import has_compiled_part
@@ -44,7 +44,7 @@ class Distiller:
 
     def run(self, batch: Any) -> tuple[Any, Tensor, Tensor | float]:
         """The student's output, its distance from the teacher's, and the mean of its blocks' errors."""
-        with evaluating(self.teacher), _without_fast_path():
+        with torch.no_grad(), _without_fast_path():
             taught, targets = self._recorded(self.teacher, batch)
         output, outputs = self._recorded(self.student, batch)
         # A badly pruned block may resemble its teacher's only once those before it are repaired.

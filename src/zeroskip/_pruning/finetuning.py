@@ -112,6 +112,8 @@ def finetune(
     loop = _Loop(_Objective(model, distiller, loss, forward, autocast), optimizer, ranks, peaks, total)
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))  # For the modes that it puts back.
+        if teacher is not None:
+            stack.enter_context(evaluating(teacher))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(holding(model, schedule, ranks and ranks.group))
         model.train()
