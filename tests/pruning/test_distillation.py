@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pruning_models import cnn, images, mlp, state
+from pruning_models import cnn, images, mlp, state, zero_share
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -181,6 +181,16 @@ def test_a_quantized_student_learns_and_its_teacher_does_not():
     losses = zs.finetune(model, [x] * 4, teacher=dense, epochs=2, autocast=torch.bfloat16).losses
     assert losses[1] < losses[0]
     torch.testing.assert_close(state(dense), before)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_bert_is_pruned_to_a_budget_under_a_loss_scale(device):
+    dense, schedule = bert().to(device), zs.Schedule("shuffled:4", 0.75, steps=6, budget=True)
+    model = copy.deepcopy(dense)
+    zs.finetune(model, [text()] * 7, teacher=dense, epochs=2, schedule=schedule, autocast=torch.float16)
+    weights = [x.weight.flatten() for x in model.bert.modules() if isinstance(x, nn.Linear)]
+    assert torch.cat(weights).isfinite().all()
+    assert zero_share(torch.cat(weights)) == pytest.approx(0.75, abs=0.03)
 
 
 @settings(max_examples=20)

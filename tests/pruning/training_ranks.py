@@ -115,8 +115,8 @@ for shares, joined in (((3, 1), [data[0], *halves[1:3]]), ((2, 0), halves[:2])):
     torch.testing.assert_close(model.state_dict(), alone.state_dict())
     check_alike([model.state_dict(), report.losses])
 
-teacher = cnn()
 torch.manual_seed(rank)
+teacher = cnn()
 model, schedule = copy.deepcopy(teacher), zs.Schedule("shuffled:4", 0.5, steps=4, budget=True)
 own = iter(images(8 + 8 * rank).split(4))
 report = zs.finetune(model, own, teacher=teacher, epochs=2, schedule=schedule, autocast=torch.float16)

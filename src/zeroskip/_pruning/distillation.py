@@ -54,7 +54,8 @@ class Distiller:
             for got, wanted in zip(outputs[pair.student], targets[pair.teacher], strict=False):
                 if got.shape != wanted.shape or got.ndim < 2 or not got.numel():
                     continue
-                axis = 1 if pair.has_conv else -1
+                is_text = tokens is not None and got.shape[:-1] == tokens.shape
+                axis = 1 if pair.has_conv and not is_text else -1
                 got, wanted = got.requires_grad_().movedim(axis, -1), wanted.to(got.device).movedim(axis, -1)
                 is_padded = tokens is not None and got.shape[:-1] == tokens.shape
                 real = tokens.to(got.device) if tokens is not None and is_padded else None

@@ -104,6 +104,7 @@ def finetune(
             "Shorten it, or add epochs."
         )
     gap = None if teacher is None else measure_gap(model, teacher, schedule)
+    gap = gap if ranks is None else ranks.first(gap)  # Their teachers may differ.
     distiller = None if teacher is None else Distiller(model, teacher, forward, by_block=gap is not None)
     peaks, losses = [], []
     if optimizer is None:
@@ -183,7 +184,7 @@ class _Loop:
         if not seen:
             raise ZeroskipError("there are no batches to train on. Pass at least one.")
         if self.ranks is not None:
-            self.ranks.broadcast(self.model.buffers(), busiest)
+            self.ranks.share_statistics(busiest)
         return fmean(seen)
 
     def _backward(self, batches: Iterator[Any], is_repeat: bool) -> dict[int, float]:

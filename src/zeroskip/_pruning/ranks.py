@@ -4,7 +4,7 @@ import itertools
 import time
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import model_device
 from zeroskip._runtime.shards import ShardFinder, is_fsdp1
+
+Value = TypeVar("Value")
 
 _ARRIVALS = "zeroskip/finetune"
 _QUIET_SECONDS = 30.0
@@ -42,7 +44,7 @@ class Ranks:
         trained = sum(each.numel() for each in tensors if each.requires_grad)
         if len(set(self.gather([epochs, len(tensors), sum(x.numel() for x in tensors), trained]))) > 1:
             raise ZeroskipError(f"the ranks gave finetune different models or epochs. {_ADVICE}")
-        self.broadcast(tensors, 0)
+        self._broadcast(tensors, 0)
 
     def gather(self, values: Sequence[float]) -> list[tuple[float, ...]]:
         """Each rank's values."""
@@ -51,11 +53,15 @@ class Ranks:
         dist.all_reduce(table := table.to(self.device))
         return [tuple(row) for row in table.tolist()]
 
-    def broadcast(self, tensors: Iterable[Tensor], source: int) -> None:
-        for tensor in tensors:
-            values = tensor.detach().to(self.device).contiguous()
-            dist.broadcast(values.view(-1).view(torch.uint8), source)
-            tensor.detach().copy_(values)
+    def first(self, value: Value) -> Value:
+        """The first rank's."""
+        dist.broadcast_object_list(values := [value], 0, device=self.device)
+        return values[0]
+
+    def share_statistics(self, source: int) -> None:
+        """Buffers that are not saved are left alone: a cache's shape may depend on the rank's batches."""
+        saved = self.model.state_dict().keys()
+        self._broadcast((buffer for name, buffer in self.model.named_buffers() if name in saved), source)
 
     def average_gradients(self, count: int) -> None:
         """Over the `count` ranks that had a batch. A parameter that none of them used keeps no gradient."""
@@ -71,6 +77,12 @@ class Ranks:
             parts = flat.split([each.numel() for each in bucket])
             for parameter, gradient, part in zip(bucket, gradients, parts, strict=True):
                 parameter.grad = gradient.copy_(part.view(gradient.shape))
+
+    def _broadcast(self, tensors: Iterable[Tensor], source: int) -> None:
+        for tensor in tensors:
+            values = tensor.detach().to(self.device).contiguous()
+            dist.broadcast(values.view(-1).view(torch.uint8), source)
+            tensor.detach().copy_(values)
 
 
 def _wait_for_all() -> None:
