@@ -225,6 +225,12 @@ def test_readers_of_a_map_share_its_rounding_and_shortcuts_are_rounded(device):
     assert not shortcuts_of(rounded_copy(reference, "fp8", [x[:4]]))
 
 
+def test_no_shortcut_is_rounded_for_a_conv_that_stays_in_floating_point():
+    zs.quantize(model := resnet(), "int8", calibration=[images(8)], exclude=["1.conv2", "2.conv2"])
+    assert quantizations(model)["1.conv1"].is_static
+    assert not shortcuts_of(model)
+
+
 def test_unusual_layers_are_calibrated():
     class Model(nn.Module):
         def __init__(self):

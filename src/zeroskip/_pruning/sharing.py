@@ -36,29 +36,33 @@ def shortcuts(flow: Dataflow, layers: Collection[Layer]) -> dict[Site, list[Bran
     for conv in (each for each in layers if each in convs):
         (call,) = flow.calls[conv]
         source = call.reads
-        for addition in _additions(source):
+        for addition in _additions(source, convs):
             blocks = [
                 x for x in flow.module_calls if x.input is source and x.holds(call) and x.holds(addition)
             ]
             if blocks and not any(Branch(blocks[0].path, "input") in each for each in found.values()):
                 found[conv].append(Branch(blocks[0].path, "input"))
         end = flow.calls[norm][0] if (norm := flow.tail(conv).norm) else call
-        if end.site is not None and (branch := _downsample(flow, end)):
+        if end.site is not None and (branch := _downsample(flow, end, convs)):
             found[end.site].append(Branch(branch.path, "output"))
     return dict(found)
 
 
-def _additions(source: Node) -> Iterator[Node]:
-    """Those that add another map of its shape to it."""
+def _additions(source: Node, convs: Collection[Layer]) -> Iterator[Node]:
+    """Those that add it to the output of one of `convs`. Any other would only pay for a pass that rounds."""
     for user in source.users:
         is_sum = user and user.name in SUMS and len(user.inputs) == 2
         if user and is_sum and len(user.shape) == 4 and user.shape == source.shape:
-            yield user
+            other = (other := user.inputs[user.inputs[0] is source]) and other.original
+            if other and isinstance(other.site, Norm):
+                other = other.inputs[0]
+            if other and other.site in convs:
+                yield user
 
 
-def _downsample(flow: Dataflow, end: Node) -> ModuleCall | None:
+def _downsample(flow: Dataflow, end: Node, convs: Collection[Layer]) -> ModuleCall | None:
     """The module that ends in `end`, if that is only added, and to a longer branch."""
-    if len(end.users) != 1 or (addition := next(_additions(end), None)) is None:
+    if len(end.users) != 1 or (addition := next(_additions(end, convs), None)) is None:
         return None
     other = addition.inputs[addition.inputs[0] is end]
     if other is None or other.depth <= end.depth:
