@@ -18,6 +18,14 @@ _LARGEST_MARGIN = 100.0
 _FEWEST_TO_SMOOTH = 16
 _WIDEST_STEP = 1.0
 """In nats. A wider sigmoid would hide losses among the few predictions that are near the boundary."""
+_NEAR = 3.0
+"""In steps. Confident mistakes say nothing of the boundary."""
+_DOUBT = 0.8
+"""Of the way through an interval: about one standard error above its middle."""
+_LAPSES = 0.02
+"""The share of labels that may be wrong whatever the lead."""
+_SLACK = 0.5
+"""Of the log-likelihood: one standard error."""
 
 
 class Margins:
@@ -93,21 +101,41 @@ class Margins:
 
     def _smoothed_end(self) -> float:
         """The upper end of the drop, where a prediction counts by the sigmoid of its margin, not its sign."""
-        before, after, lead, new_lead, stray = torch.cat(self._kept).double().T
+        before, after, lead, new_lead, held, stray = torch.cat(self._kept).double().T
         scale = float(lead @ new_lead / (lead @ lead))
         # The step narrows as samples come, so that its bias stays below the interval's width.
         quantile = min(0.3, 4 / math.sqrt(self.samples))
         step = min(float(lead.kthvalue(math.ceil(quantile * len(lead))).values), _WIDEST_STEP)
         if not (scale > 0 and step > 0 and self.samples >= _FEWEST_TO_SMOOTH):
             return math.inf
-        after = after / scale
-        losses = (before / step).sigmoid() - (after / step).sigmoid()
-        owners = torch.cat(self._owners)
-        sums, totals = owners.bincount(losses if self.has_labels else losses.abs()), owners.bincount()
-        # What one of the largest changes would cost a prediction at the boundary, had one been drawn.
-        changes = (after - before).abs().maximum(stray / scale)
-        unseen = math.tanh(float(changes.topk(1 + self.samples // 50).values[-1]) / step / 4)
-        return mean_interval(sums, totals.double(), unseen)[1]
+        owners, after, held = torch.cat(self._owners), after / scale, held / scale
+        totals, changes = owners.bincount().double(), (held - lead).abs()
+        flips = ((lead / step).sigmoid() - (held / step).sigmoid()).abs()
+        # What one of the largest changes would do to a prediction at the boundary, had one been drawn.
+        large = changes.maximum(stray / scale).topk(1 + self.samples // 50).values[-1]
+        unseen = (large / step / 4).tanh()
+        if not self.has_labels:
+            return mean_interval(owners.bincount(flips), totals, float(unseen))[1]
+        # A change overturns leads of half its size on average, and a small lead is often wrong anyway.
+        slope = _steepest_slope(before, lead, _NEAR * step, self.samples / len(lead))
+        flips, unseen = flips * (slope * changes / 4).tanh(), unseen * (slope * large / 4).tanh()
+        _, expected = mean_interval(owners.bincount(flips), totals, float(unseen))
+        # That takes the changes for blind to the labels. This sees those that go against them.
+        low, high = mean_interval(
+            owners.bincount((before / step).sigmoid() - (after / step).sigmoid()), totals
+        )
+        return max(expected, low + _DOUBT * (high - low))
+
+
+def _steepest_slope(margins: Tensor, leads: Tensor, reach: float, weight: float) -> float:
+    """The most that the labels allow for b, if the best class beats the next with odds of exp(b x lead).
+
+    It is fitted where the lead is within `reach`, and each prediction counts as `weight` of a sample.
+    """
+    near = margins[(leads <= reach) & (margins.abs() == leads)]
+    slopes = torch.logspace(-1, 4, 101, dtype=near.dtype) / reach
+    likelihoods = weight * (_LAPSES + (1 - 2 * _LAPSES) * (slopes[:, None] * near).sigmoid()).log().sum(1)
+    return float(slopes[likelihoods >= likelihoods.max() - _SLACK].max())
 
 
 def figures_of(wanted: Tensor, got: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -119,11 +147,15 @@ def figures_of(wanted: Tensor, got: Tensor, classes: Tensor) -> tuple[Tensor, Te
     best, places = logs[0].topk(2)
     counted = [torch.ones_like(best[:, 0]), was_right, was_right & ~is_right, is_right & ~was_right]
     counted += [divergences(*logs), best[:, 0].exp()]
-    margins = [x.gather(1, classes)[:, 0] - x.scatter(1, classes, -torch.inf).amax(1) for x in logs]
+    margins = [_margins(x, classes) for x in logs]
     margins += [-x.gather(1, places).diff()[:, 0] for x in logs]
-    margins.append(_largest_stray(*logs))
+    margins += [_margins(logs[1], places[:, :1]), _largest_stray(*logs)]
     bounded = torch.stack(margins, 1).nan_to_num(0).clamp(-_LARGEST_MARGIN, _LARGEST_MARGIN)
     return torch.stack([answers, classes[:, 0]], 1), torch.stack(counted, 1), bounded
+
+
+def _margins(logits: Tensor, classes: Tensor) -> Tensor:
+    return logits.gather(1, classes)[:, 0] - logits.scatter(1, classes, -torch.inf).amax(1)
 
 
 def _largest_stray(wanted: Tensor, got: Tensor) -> Tensor:

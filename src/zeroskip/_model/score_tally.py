@@ -22,6 +22,7 @@ Kinds = Mapping[str, Kind | None]
 
 _INNER = re.compile(r"hidden_state|attentions")
 """Outputs that only show the way to the class scores."""
+_WIDEST_UNMARKED_HEAD = 100
 _AT_CHANCE = (
     "The reference model is right on {:.1f}% of the labels, no better than chance. Top-1 cannot show a loss, "
     "so {}. If it is a trained classifier, check that the labels number the classes as it does."
@@ -154,7 +155,17 @@ class ScoreTally:
         answers = [name for name in self._cosines if not _INNER.search(name)]
         if answers and all(kinds.get(name) == "class scores" for name in answers):
             return _weakest([self._agreements[name].score() for name in answers])
-        return _weakest([each.score() for each in self._cosines.values()])
+        cosine = _weakest([each.score() for each in self._cosines.values()])
+        if cosine is None or len(answers) != 1 or not self._may_be_classes(answers[0], kinds):
+            return cosine
+        agreement = self._agreements[answers[0]].score()
+        note = "The output may not be class scores, so the bound covers cosine similarity too."
+        return replace(agreement, bound=max(agreement.bound, cosine.bound), note=note)
+
+    def _may_be_classes(self, name: str, kinds: Kinds) -> bool:
+        """A narrow head with a clear favourite. Its cosine could stay high while its answers change."""
+        is_narrow = name in self._agreements and self._widths[name] <= _WIDEST_UNMARKED_HEAD
+        return is_narrow and self._is_classifier(name, kinds) and self._agreements[name].confidence >= 0.6
 
 
 def _weakest(scores: list[Score]) -> Score | None:
