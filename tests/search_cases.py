@@ -14,13 +14,13 @@ from zeroskip._graph.record import record_of
 from zeroskip._model.layers import find_layers
 from zeroskip._optimize import contest
 
-CENTRES = torch.randn(6, 16, generator=torch.Generator().manual_seed(0))
+CENTRES = torch.randn(36, 16, generator=torch.Generator().manual_seed(0))
 
 
 def samples(count, seed):
     generator = torch.Generator().manual_seed(seed)
-    labels = torch.randint(len(CENTRES), (count,), generator=generator)
-    return CENTRES[labels] + 1.2 * torch.randn(count, 16, generator=generator), labels
+    picks = torch.randint(len(CENTRES), (count,), generator=generator)
+    return CENTRES[picks] + 0.7 * torch.randn(count, 16, generator=generator), picks % 6
 
 
 def labelled(count, seed=1, size=200):
@@ -33,7 +33,7 @@ def _trained():
         torch.manual_seed(0)
         model = mlp(16, 64, 64, 64, 6)
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    for x, labels in labelled(12_000, seed=0):
+    for x, labels in labelled(30_000, seed=0):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), labels).backward()
         optimizer.step()

@@ -63,7 +63,7 @@ def test_where_nothing_meets_the_budget_the_given_model_comes_back_and_the_repor
     fast = zs.optimize(model, x, max_drop=0)
     report = search_of(fast)
     assert report.chosen is report.recipes[0]
-    assert len(report.recipes) > 1
+    assert (report.chosen.score.name, len(report.recipes) > 1) == ("agreement", True)
     assert "Nothing else met the budget" in str(report)
     torch.testing.assert_close(fast(x), model(x))
 

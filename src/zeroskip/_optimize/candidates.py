@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from zeroskip._formats.patterns import Pattern, parse_pattern
 from zeroskip._model.batches import model_device
@@ -55,9 +55,14 @@ def patterns(model: nn.Module, goal: str, *, is_rounded: bool, trains: bool) -> 
 
 
 def pruned_layers(model: nn.Module) -> list[str]:
-    weights = {layer.name: layer.weight for layer in find_layers(model)}
     return [
-        name
-        for name, x in weights.items()
-        if not x.is_meta and x.count_nonzero() <= (1 - _LEAST_SPARSITY) * x.numel()
+        layer.name for layer in find_layers(model) if not layer.weight.is_meta and _is_pruned(layer.weight)
     ]
+
+
+def _is_pruned(weight: Tensor) -> bool:
+    """Training leaves whole filters and channels at zero, which are no pattern."""
+    kept = (weight != 0).reshape(*weight.shape[:2], -1)
+    by_channel = kept.any(2)
+    live = by_channel.any(1).sum() * by_channel.any(0).sum() * kept.shape[2]
+    return bool(kept.sum() < (1 - _LEAST_SPARSITY) * live)

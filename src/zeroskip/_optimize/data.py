@@ -35,7 +35,7 @@ _FEWEST_BATCHES = 9
 # What a CPU fits on: 128 images of 224 x 224, or so many tokens. A GPU takes four times as much.
 _FIT_VALUES, _FIT_TOKENS, _FIT_SAMPLES = 128 * 3 * 224 * 224, 2**14, 2048
 # Of `minutes`: for reading, and for one pass of the given model over each part. A fit takes about 30 passes.
-_READING_SHARE, _JUDGING_SHARE, _FITTING_SHARE = 1 / 5, 1 / 15, 1 / 150
+_READING_SHARE, _JUDGING_SHARE, _FITTING_SHARE = 1 / 5, 1 / 10, 1 / 150
 
 
 @dataclass

@@ -47,6 +47,9 @@ def next_plan(
         plan = frontier.at_cost(max(plan.cost, slowest - step * (slowest - fastest)))
     if plan.cost > slowest and (plan := frontier.at_cost(slowest)).harm > _OPTIMISM * harm:
         return None
+    # Pruning takes longer than all else, so its share of the gain must be worthwhile too.
+    if (unpruned := frontier.without_zeros().at_harm(plan.harm)).cost <= min(slowest, WORTHWHILE * plan.cost):
+        plan = unpruned
     return plan if plan.harm < _AIM * ceiling and all(plan != each.plan for each in outcomes) else None
 
 

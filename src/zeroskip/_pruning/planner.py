@@ -82,6 +82,10 @@ class Frontier:
             ]
         )
 
+    def without_zeros(self) -> "Frontier":
+        menus = {name: [each for each in menu if each.target == DENSE] for name, menu in self.menus.items()}
+        return Frontier(menus, self.fixed)
+
     def _plan(self, options: Sequence[Option]) -> Plan:
         chosen = dict(zip(self.menus, options, strict=True))
         return Plan(
