@@ -105,6 +105,7 @@ def train(
             lr=options.lr,
             forward=options.forward,
             autocast=dtype if is_half else None,
+            distributed=distributed,
         )
     # One by one, since a model may keep a few tensors in float32 on purpose.
     for tensor, own in zip((*model.parameters(), *model.buffers()), dtypes, strict=True):
