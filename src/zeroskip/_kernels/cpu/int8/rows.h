@@ -55,12 +55,68 @@ INLINE void multiply_positions(Team* team, const char* patches, vec* to, const i
   UNROLL for (int i = 0; i < count; i++) to[2 * i] = (vec)sums[2 * i], to[2 * i + 1] = (vec)sums[2 * i + 1];
 }
 
+// Winograd's inner product, for a dense weight and inputs of 16 bits. Two steps share one multiply, since
+//
+//   x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1
+//
+// and a core has more adders than multipliers. The last term is in `first_sums`, and the other follows each patch.
+enum { PAIRS_STEPS = DEPTH == 2 };
+
+static void append_own_products(Input* patches, i64 count, i64 pitch, i64 columns) {
+  for (Input* patch = patches; patch < patches + count * pitch; patch += pitch) {
+    pad_run(patch + columns, 1);
+    ivec sums = {0};
+    for (i64 i = 0; i < columns; i += INPUTS)
+      sums = add_products(sums, load_integers(patch + i), load_integers(patch + i + DEPTH));
+    uint32_t total = 0;
+    UNROLL for (int lane = 0; lane < LANES; lane += 2) total += sums[lane];
+    *(loose_int*)(patch + divided_up(columns, 2 * DEPTH) * 2 * DEPTH) = -total;
+  }
+}
+
+INLINE ivec add_pair_of_products(ivec sums, ivec x0, ivec x1, ivec w0, ivec w1) {
+#ifdef HAS_AVX  // The compiler would spill.
+  ivec first, second;
+  __asm__("vpaddw %3, %6, %1\n\tvpaddw %4, %5, %2\n\tvpmaddwd %1, %2, %1\n\tvpaddd %1, %0, %0"
+          : "+v"(sums), "=&v"(first), "=&v"(second)
+          : "v"(x0), "v"(x1), "v"(w0), "v"(w1));
+  return sums;
+#else
+  return add_products(sums, (ivec)((factors)x0 + (factors)w1), (ivec)((factors)x1 + (factors)w0));
+#endif
+}
+
+INLINE void multiply_in_pairs(Team* team, const char* patches, vec* to, const int count) {
+  const i64 pitch = team->pitch, steps = team->steps, ahead_step = 2 * team->ahead_step;
+  const int8_t* values = team->values;
+  const char* ahead = team->ahead;
+  ivec sums[2 * MOST_POSITIONS];
+  UNROLL for (int i = 0; i < 2 * count; i++) {
+    const uvec own = (uvec)load_one_lane(patches + i / 2 * pitch + 4 * steps);
+    sums[i] = (ivec)(own + (uvec)load_integers(team->first_sums + i % 2 * LANES));
+  }
+  for (const char* end = patches + 4 * steps; patches < end; patches += 8, values += 4 * INPUTS, ahead += ahead_step) {
+    ivec w[4];
+    UNROLL for (int i = 0; i < 4; i++) w[i] = load_factors(values + i * INPUTS);
+    __builtin_prefetch(ahead, 0, 2);
+    if (4 * INPUTS > CACHE_LINE) __builtin_prefetch(ahead + ahead_step / 2, 0, 2);
+    UNROLL for (int p = 0; p < count; p++) {
+      const ivec x0 = load_one_lane(patches + p * pitch), x1 = load_one_lane(patches + p * pitch + 4);
+      UNROLL for (int i = 0; i < 2; i++) sums[2 * p + i] = add_pair_of_products(sums[2 * p + i], x0, x1, w[i], w[2 + i]);
+    }
+  }
+  team->ahead = ahead;
+  UNROLL for (int i = 0; i < 2 * count; i++) to[i] = (vec)sums[i];
+}
+
 // Takes as many of `left` positions as one tile holds, and returns how many.
 OUT_OF_LINE i64 multiply_tile(Team* team, const char* patches, vec* sums, i64 left) {
 #define IF_LEFT(count)                                          \
   if (count <= MOST_POSITIONS && left >= count) {               \
     if (team->places)                                           \
       multiply_positions(team, patches, sums, count, true);     \
+    else if (PAIRS_STEPS)                                       \
+      multiply_in_pairs(team, patches, sums, count);            \
     else                                                        \
       multiply_positions(team, patches, sums, count, false);    \
     return count;                                               \
@@ -183,13 +239,16 @@ static void run_blocks(i64 begin, i64 end, void* context) {
   vec* sums = carve(&memory, panel_sums_bytes(layer));
   const Places places = carve_places(&memory, layer->panel_positions);
   const i64 teams = layer->groups * layer->teams;
+  const i64 columns = layer->filter_height * layer->filter_width * layer->channels / layer->groups;
   if (layer->uses_tiles) claim_tiles();
   for (i64 unit = begin; unit < end; unit++) {
     const i64 index = unit % teams, first = unit / teams * layer->panel_positions;
     const i64 count = smaller(layer->panel_positions, positions_of(layer) - first);
     if (unit == begin || index == 0) find_places(call, first, count, places);
-    if (unit == begin || index % layer->teams == 0)
+    if (unit == begin || index % layer->teams == 0) {
       fill_patches(call, index / layer->teams, first, count, (Input*)patches);
+      if (PAIRS_STEPS && !layer->places) append_own_products((Input*)patches, count, layer->pitch, columns);
+    }
     run_team(call, index, patches, count, places, sums);
   }
   if (layer->uses_tiles) release_tiles();

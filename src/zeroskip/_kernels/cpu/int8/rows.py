@@ -96,7 +96,7 @@ class Rows:
     @property
     def _column_multiple(self) -> int:
         depth = integer_set().depth
-        return {"picks": 4 * depth, "every column": depth, "tiles": _TILE_STEPS * depth}[self.method]
+        return {"picks": 4 * depth, "every column": 4, "tiles": _TILE_STEPS * depth}[self.method]
 
     def _teams(self, problem: Problem, weight: StoredWeight, groups: int) -> Tensor:
         """[teams, rows, columns], padded with zeros."""
@@ -126,10 +126,11 @@ def _window_steps(teams: Tensor) -> Tensor:
 
 
 def _every_column(teams: Tensor) -> Steps:
-    values = teams.unflatten(2, (-1, integer_set().depth)).transpose(1, 2).contiguous()
-    return Steps(
-        torch.arange(len(teams) + 1, device="cpu") * values.shape[1], None, values, first_sums(teams)
-    )
+    steps, sums = teams.unflatten(2, (-1, depth := integer_set().depth)), first_sums(teams)
+    if depth == 2:  # rows.h multiplies its steps in pairs.
+        sums -= (steps[:, :, ::2].short() * steps[:, :, 1::2]).sum((2, 3), dtype=torch.int32)
+    starts = torch.arange(len(teams) + 1, device="cpu") * steps.shape[2]
+    return Steps(starts, None, steps.transpose(1, 2).contiguous(), sums)
 
 
 def _picked(teams: Tensor) -> Steps:
