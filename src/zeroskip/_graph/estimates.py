@@ -22,7 +22,7 @@ from zeroskip._graph.planning import GroupPlan, Planner, Settings, groups_to_pla
 from zeroskip._graph.program import Mode
 from zeroskip._graph.record import unrounded_twin
 from zeroskip._graph.steps import Step
-from zeroskip._graph.timing import Timing, Trial
+from zeroskip._graph.timing import Timing, Trial, conversion_microseconds
 from zeroskip._graph.weights import LayerWeight, layer_weights
 from zeroskip._kernels import DENSE
 from zeroskip._kernels.layout import Layout
@@ -135,6 +135,14 @@ class Estimator:
     @cached_property
     def dense_times(self) -> dict[str, float]:
         return self.layer_times(self._dense_plan)
+
+    def detour_microseconds(self, name: str) -> float:
+        """What a conv in floating point adds among others in eight bits: about a conversion on either side."""
+        call, rounding = self._calls[name], self.weights[name].quantization
+        if call.step.is_linear or rounding is None or not rounding.is_static:
+            return 0.0
+        maps = (spec.resized(spec.shape, "standard", False) for spec in (call.step.x, call.step.y))
+        return call.count * sum(conversion_microseconds(spec, "channels_last", False) for spec in maps)
 
     @property
     def rest(self) -> float:

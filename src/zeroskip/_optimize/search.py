@@ -139,7 +139,8 @@ class Search:
             feed = feeding(example_arguments(self.example))
             estimator = Estimator(model, feed, recipe.microseconds, keeps_rounding=True)
             timings = estimator.timings(patterns, keeps_layouts=not trains)
-            unrounded = Estimator(self.dense, feed, fused.microseconds).dense_times if errors else {}
+            floats = Estimator(self.dense, feed, fused.microseconds).dense_times if errors else {}
+            unrounded = {name: own + estimator.detour_microseconds(name) for name, own in floats.items()}
         rounding = Rounding(errors, {name: unrounded[name] for name in errors if name in unrounded})
         # Where eight bits lost too much, a plan that only spares some layers is worth having.
         least = WORTHWHILE if recipe is self.contest.best else 0
