@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import re
 from unittest.mock import patch
 
 import pytest
@@ -66,7 +67,7 @@ def _no_hidden_failure(caplog):
     """A graph that cannot be rewritten still runs, unfused, and so would pass most tests."""
     yield
     warned = [each.getMessage() for each in caplog.get_records("call") if each.name.startswith("zeroskip")]
-    assert not [text for text in warned if "could not be traced" in text or "captured model failed" in text]
+    assert not [text for text in warned if re.search("could not be traced|(model|search) failed", text)]
 
 
 @pytest.fixture(autouse=True)

@@ -137,7 +137,7 @@ class Estimator:
         return self.layer_times(self._dense_plan)
 
     def detour_microseconds(self, name: str) -> float:
-        """What a conv in floating point adds among others in eight bits: about a conversion on either side."""
+        """What a conv in floating point adds among others in eight bits: a conversion on either side."""
         call, rounding = self._calls[name], self.weights[name].quantization
         if call.step.is_linear or rounding is None or not rounding.is_static:
             return 0.0

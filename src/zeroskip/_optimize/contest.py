@@ -49,7 +49,8 @@ class Contest:
         """It takes `model` over. Each is timed against the best so far, so a busy spell harms both alike."""
         fast = self.accelerated(model)
         self.recipes.append(recipe := self._recipe(name, fast, self.microseconds_of(fast)))
-        if recipe.is_within_budget and self.beats(recipe, self.best):
+        is_needed = self.best.score.drop > self._options.max_drop
+        if recipe.is_within_budget and (is_needed or self.beats(recipe, self.best)):
             self.fast, self.best = fast, recipe
         del fast, model
         gc.collect()  # Traced graphs are cycles.

@@ -64,7 +64,8 @@ class SearchReport(Report):
         yield recipe_plot(self)
         yield ""
         yield (
-            f"Chose {self.chosen.name}: {self.chosen.speedup:.2f}x. That is {gains.fusion:.2f}x from fusion, "
+            f"Chose {self.chosen.name}: {self.chosen.bytes / self.dense_bytes:.0%} of the memory, and "
+            f"{self.chosen.speedup:.2f}x the speed. That is {gains.fusion:.2f}x from fusion, "
             f"{gains.eight_bits:.2f}x from eight bits and {gains.zeros:.2f}x from zeros."
         )
         yield self._promise()

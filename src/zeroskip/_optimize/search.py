@@ -1,5 +1,6 @@
 """The order of the search: eight bits, then plans that need no training, then plans that do."""
 
+import logging
 import math
 import time
 from collections import Counter
@@ -33,6 +34,8 @@ _TRIALS = 3
 _FIRST_STEP, _FIRST_TRAINED_STEP = 0.3, 0.6
 _TRAINING_SHARE = 0.4
 """Of the time that is left."""
+
+_log = logging.getLogger(__name__)
 
 
 class Rounded(NamedTuple):
@@ -70,9 +73,11 @@ class Search:
             self.notes.append(
                 "The time ran out, and this is the best so far. More `minutes` may find a better one."
             )
-        except (ZeroskipError, torch.OutOfMemoryError) as error:
+        except Exception as error:
             if self.ranks is not None:  # The others may be in the middle of training.
                 raise
+            if not isinstance(error, ZeroskipError | torch.OutOfMemoryError):
+                _log.warning("The search failed", exc_info=True)
             self.notes.append(f"The search ended early, and this is the best so far. The cause: {error}")
 
     def _round(self) -> None:
