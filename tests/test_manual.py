@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from search_cases import dictate_gains
+
+import zeroskip as zs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -13,14 +16,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def test_the_readme_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    dictate_gains(monkeypatch, zeros=False)
     (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
     names = {}
     exec(code, names)
-    x = names["batches"][1].to(names["device"], names["dtype"])
-    with torch.no_grad():
-        got, wanted = (names[name](x).float() for name in ("fast", "model"))
-    # A random network's outputs are small and much alike, so the yardstick is how far they differ.
-    assert (got - wanted).norm() < 0.2 * (wanted - wanted.mean(0)).norm()
+    assert {layer.precision for layer in zs.explain(names["fast"]).layers} >= {"int8"}
+    assert zs.compare(names["model"], names["fast"], torch.randn(8, 3, 64, 64)).score.drop <= 1
 
 
 def anchors(page):

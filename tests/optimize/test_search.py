@@ -1,11 +1,13 @@
 import json
 import math
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from pruning_models import cnn, has_state, images, state
 from search_cases import accuracy, classifier, dictate_gains, labelled, samples
+from two_ranks import run_two_ranks
 
 import zeroskip as zs
 from zeroskip import _api
@@ -175,6 +177,10 @@ def test_a_cnn_by_the_real_clock(device):
     assert "ended early" not in str(report)
     assert report.chosen.score.drop <= 2
     assert zs.compare(model, fast, x).relative_error < 0.25
+
+
+def test_two_ranks_train_together_and_return_the_same_model(tmp_path):
+    run_two_ranks(Path(__file__).with_name("search_ranks.py"), tmp_path)
 
 
 BAD = [

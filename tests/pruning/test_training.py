@@ -1,8 +1,5 @@
 import copy
 import itertools
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from pruning_models import cnn, has_state, images, is_two_of_four, mlp, state, zero_share
 from torch import nn
+from two_ranks import run_two_ranks
 
 import zeroskip as zs
 
@@ -163,7 +161,4 @@ def test_bad_input_names_its_cause_and_changes_nothing(arguments, message):
 
 
 def test_two_ranks_train_unwrapped_and_under_ddp_and_both_kinds_of_fsdp(tmp_path):
-    paths = [str(Path(zs.__file__).parents[1]), str(Path(__file__).parents[1])]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    command = [sys.executable, Path(__file__).with_name("training_ranks.py"), tmp_path]
-    subprocess.run(command, env=environment, timeout=300, check=True)
+    run_two_ranks(Path(__file__).with_name("training_ranks.py"), tmp_path)

@@ -104,7 +104,10 @@ class Search:
         outcomes = []
         self._best_cost = frontier.unpruned(is_rounded=False).cost
         if self.rounded is not None:
-            outcomes.append(self._outcome(frontier.unpruned(is_rounded=True), self.rounded.recipe))
+            plan, recipe, cost = frontier.unpruned(is_rounded=True), self.rounded.recipe, self.contest.cost
+            # The plan in floating point is charged for detours that the fused model does not make.
+            self._best_cost = plan.cost * cost(self.contest.best) / cost(recipe)
+            outcomes.append(self._outcome(plan, recipe))
         count = len(self.contest.recipes)
         self._climb(frontier, outcomes, trains=False)
         if self.training is not None:
