@@ -147,12 +147,22 @@ class Search:
             feed = feeding(example_arguments(self.example))
             estimator = Estimator(model, feed, recipe.microseconds, keeps_rounding=True)
             timings = estimator.timings(patterns, keeps_layouts=not trains)
-            floats = Estimator(self.dense, feed, fused.microseconds).dense_times if errors else {}
-            unrounded = {name: own + estimator.detour_microseconds(name) for name, own in floats.items()}
+            unrounded = self._unrounded_times(estimator, recipe, errors) if errors else {}
         rounding = Rounding(errors, {name: unrounded[name] for name in errors if name in unrounded})
         # Where eight bits lost too much, a plan that only spares some layers is worth having.
         least = WORTHWHILE if recipe is self.contest.best else 0
         return chart(self.dense, timings, rounding, self.fit, options.forward, self._unpruned(), least)
+
+    def _unrounded_times(
+        self, rounded: Estimator, recipe: Recipe, names: Collection[str]
+    ) -> dict[str, float]:
+        fused, feed = self.contest.recipes[0], feeding(example_arguments(self.example))
+        times = Estimator(self.dense, feed, fused.microseconds).dense_times
+        times = {name: times[name] for name in names if name in times}
+        # The two whole models were timed in turns, and so tell best what eight bits gain in all.
+        least = sum(rounded.dense_times[name] for name in times) + fused.microseconds - recipe.microseconds
+        scale = max(1.0, least / max(sum(times.values()), 1e-9))
+        return {name: scale * own + rounded.detour_microseconds(name) for name, own in times.items()}
 
     def _unpruned(self) -> list[str]:
         """Zeros that the model came with stay as they are."""
