@@ -125,6 +125,14 @@ def test_given_zeros_and_excluded_layers_stay_as_they_are(monkeypatch):
     assert gains.zeros > 1.1
 
 
+def test_dead_filters_are_not_taken_for_pruning():
+    model = classifier()
+    model[2].weight.data[:24] = model[4].weight.data[:, :24] = 0
+    assert candidates.pruned_layers(model) == []
+    zs.prune(model, "2:4", exclude="4")
+    assert candidates.pruned_layers(model) == ["2"]
+
+
 def test_the_goal_memory_gives_the_smallest(monkeypatch):
     dictate_gains(monkeypatch)
     fast = zs.optimize(classifier(), labelled(900), max_drop=3, goal="memory")

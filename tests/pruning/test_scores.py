@@ -324,6 +324,18 @@ def test_the_bound_tells_small_losses_from_large_on_little_data(case):
     assert max(accepted(harmful, size) for size in (20, 50, 272)) <= 0.05
 
 
+@pytest.mark.parametrize("case", ["every change is a loss", "the harm follows the labels"])
+def test_the_bound_sees_harm_that_is_not_blind_to_the_labels(case):
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "score_bound.py"))
+    logits, labels, noise = script["synthetic"](10, "normal", count=8000)
+    if case == "every change is a loss":
+        labels = logits.argmax(1)
+    else:
+        noise = 0.3 * noise - nn.functional.one_hot(labels, 10)
+    figures = script["figures_of"](logits, script["damaged"](logits, labels, noise, 1.5), labels)
+    assert max(script["accepted"](figures, True, size, 60) for size in (50, 272)) <= 0.1
+
+
 def test_large_margins_and_a_new_scale_hide_no_harm():
     x, y = trained(40, 50)
     unseen = torch.bincount(y, minlength=50) == 0
