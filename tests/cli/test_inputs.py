@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from timm.data import create_transform
 
 import zeroskip as zs
 from zeroskip._cli.inputs import Arrays, Images, Texts
+from zeroskip._cli.sources.source import ModelRequest, image_source
 
 UNNORMALISED = Images((3, 4, 4), (0.0,) * 3, (1.0,) * 3, crop=1.0)
 
@@ -35,6 +37,20 @@ def test_an_image_is_turned_upright_cropped_and_normalised(tmp_path):
     Image.fromarray(pixels).save(tmp_path / "turned.png", exif=orientation)
     image = Images((1, 4, 4), (0.5,), (0.5,), crop=1.0).read(tmp_path, 1).data
     assert image[0, 0, :, 0].tolist() == [1, 1, -1, -1]
+
+
+@pytest.mark.parametrize("size", [(300, 120), (90, 200)])
+@pytest.mark.parametrize("crop_pct", [0.8, 1.0, 1.25])
+@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
+def test_an_image_is_cropped_as_the_model_publishes(tmp_path, crop_mode, crop_pct, size):
+    across, down = np.meshgrid(*(np.linspace(0, 255, side) for side in size))
+    image = Image.fromarray(np.dstack([across, down, 255 - across]).astype(np.uint8))
+    image.save(tmp_path / "ramps.png")
+    settings = {"input_size": (3, 160, 160), "mean": (0.2, 0.4, 0.6), "std": (1.0,) * 3}
+    settings |= {"crop_pct": crop_pct, "crop_mode": crop_mode, "interpolation": "lanczos"}
+    inputs = image_source(torch.nn.Identity(), settings, ModelRequest("ramps")).inputs
+    difference = inputs.read(tmp_path, 1).data[0] - create_transform(**settings)(image)
+    assert difference.abs().mean() < 0.005  # timm rounds each edge to a whole pixel.
 
 
 SHADES = np.array([[0, 0.2, 0.6, 1]] * 4)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +30,9 @@ class Images(NamedTuple):
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     crop: float = 0.875
-    """How much of the shorter side is kept."""
-    bicubic: bool = False
+    """How much is kept: of the shorter side, of both in "squash" mode, and of the longer in "border" mode."""
+    crop_mode: str = "center"
+    interpolation: str = "bilinear"
 
     def random(self, batch: int) -> Tensor:
         return torch.randn(batch, *self.shape)
@@ -113,16 +115,30 @@ class Images(NamedTuple):
         elif image.has_transparency_data:
             image = _on_ground(pil, image.convert("RGBA"))
         image = image.convert("RGB" if channels == 3 else "L")
-        scale = min(image.width / width, image.height / height) * min(self.crop, 1)
-        left, top = max(0, image.width - width * scale) / 2, max(0, image.height - height * scale) / 2
-        method = pil.Resampling.BICUBIC if self.bicubic else pil.Resampling.BILINEAR
-        image = image.resize((width, height), method, (left, top, image.width - left, image.height - top))
+        image = self._cropped(pil, image)
         return torch.from_numpy(np.array(image)).view(height, width, channels).permute(2, 0, 1)
 
+    def _cropped(self, pil: Any, image: Any) -> Any:
+        """As timm's transforms do it, with padding where the crop reaches past the image."""
+        given, wanted = np.array(image.size), np.array(self.shape[:0:-1])
+        ratios = given / wanted
+        scale = self.crop * {"center": ratios.min(), "border": ratios.max(), "squash": ratios}[self.crop_mode]
+        margins = (given - wanted * scale).clip(0) / 2
+        size = (given / scale).round().clip(1, wanted).astype(int)
+        box = (*margins, *(given - margins))
+        kept = image.resize(tuple(size), pil.Resampling[self.interpolation.upper()], box)
+        fill = [round(255 * each) * (self.crop_mode == "border") for each in self._statistics()[0]]
+        padded = pil.new(image.mode, tuple(wanted), tuple(fill))
+        padded.paste(kept, tuple((wanted - size) // 2))
+        return padded
+
+    def _statistics(self) -> list[tuple[float, ...]]:
+        """The mean and the deviation of each channel."""
+        channels = self.shape[0]
+        return [x if len(x) == channels else (fmean(x),) * channels for x in (self.mean, self.std)]
+
     def _normalised(self, images: list[Tensor]) -> Tensor:
-        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
-        if len(mean) != self.shape[0]:
-            mean, std = mean.mean(), std.mean()
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in self._statistics())
         return torch.stack(images).float().div_(255).sub_(mean).div_(std)
 
 

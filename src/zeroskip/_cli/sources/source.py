@@ -61,9 +61,9 @@ def image_source(model: nn.Module, settings: dict[str, Any], request: ModelReque
     shape = request.input_shape or tuple(settings["input_size"])
     if len(shape) == 3:
         preprocessing.keep(model, preprocessing.describe(preprocessing.resized(settings, shape)))
-    is_bicubic = settings["interpolation"] == "bicubic"
     mean, std = tuple(settings["mean"]), tuple(settings["std"])
-    return Source(model, Images(shape, mean, std, settings["crop_pct"], is_bicubic))
+    crop = settings["crop_pct"], settings.get("crop_mode", "center"), settings["interpolation"]
+    return Source(model, Images(shape, mean, std, *crop))
 
 
 def cast_model(model: nn.Module, dtype: torch.dtype) -> nn.Module:
