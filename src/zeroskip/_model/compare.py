@@ -41,8 +41,8 @@ from zeroskip._progress import length_of, track
 from zeroskip._report import Report, table
 
 # Another pattern may hold as many zeros under a tighter rule, so only steps that relax are advised.
-_PRUNE_LESS = (
-    "Prune the dense model again to fewer zeros: with a lower sparsity, or more layers in `exclude`."
+_CHANGE_LESS = (
+    "Start again from the dense model, with more layers in `exclude`, or a lower sparsity if it was pruned."
 )
 
 
@@ -224,5 +224,5 @@ class Tally:
             verdict=min((each.verdict for each in outputs), key=WORST_FIRST.index),
             advice="",
         )
-        comparison.advice = comparison.advise(_PRUNE_LESS, "Or train it: zs.finetune(model, batches, {}).")
+        comparison.advice = comparison.advise(_CHANGE_LESS, "Or train it: zs.finetune(model, batches, {}).")
         return comparison
