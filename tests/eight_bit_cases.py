@@ -21,10 +21,11 @@ class Types(NamedTuple):
     """Either "one" or "each"."""
 
 
-def eight_bit_call(case, mask, pattern, types, device):
+def eight_bit_call(case, mask, pattern, types, device, input_zeros=None):
     """The operation, x, the weight as kernels get it, the epilogue, and the exact result before rounding.
 
     Every scale is a power of two. int8 takes its whole range, and fp8 numbers that it sums exactly.
+    With a share of `input_zeros`, x has no negative value.
     """
     dtype = dtype_of(types.precision)
     most = 127 if dtype == torch.int8 else 2
@@ -35,8 +36,10 @@ def eight_bit_call(case, mask, pattern, types, device):
     def powers(count, around):
         return 2.0 ** (integers((count,), -1, 1) + around)
 
-    def rounded(shape, layout, dtype=dtype):
+    def rounded(shape, layout, dtype=dtype, zeros=None):
         values = integers(shape, -most - (dtype == torch.int8))
+        if zeros is not None:
+            values = integers(shape, 1) * (torch.rand(shape, device=device) >= zeros)
         laid = in_layout(values, layout)
         memory = laid.as_strided((laid.untyped_storage().nbytes() // 4,), (1,), 0).nan_to_num(most).to(dtype)
         return values, memory.as_strided(laid.shape, laid.stride(), laid.storage_offset())
@@ -46,7 +49,8 @@ def eight_bit_call(case, mask, pattern, types, device):
     exactly = Quantization(types.precision, ones[:rows], ones[: case.weight[1]])
     packed = store(weight.cpu(), pattern, exactly).to(device).rounded
     operation = case.operation._replace(float_dtype=types.floats)
-    x_values, x = rounded(case.x, case.layout, types.floats if types.precision == "int8-weights" else dtype)
+    x_dtype = types.floats if types.precision == "int8-weights" else dtype
+    x_values, x = rounded(case.x, case.layout, x_dtype, input_zeros)
     typical = (most**2 // 3 * int(weight[0].numel() ** 0.5)).bit_length()
     samples = {None: None, "one": powers(1, 0), "each": powers(batch, 0)}[types.sample_scales]
     has_rounded_residual = case.residual and types.rounds_residual
@@ -72,9 +76,11 @@ def eight_bit_call(case, mask, pattern, types, device):
     return operation, x, packed, Epilogue(scale, bias, residual, scales), exact
 
 
-def check_eight_bits(kernel, case, mask, pattern, types, device, *, wanted=lambda config: True):
+def check_eight_bits(
+    kernel, case, mask, pattern, types, device, *, wanted=lambda config: True, input_zeros=None
+):
     """Checks every wanted configuration on a poisoned output. Without a smooth activation it is exact."""
-    operation, x, packed, epilogue, exact = eight_bit_call(case, mask, pattern, types, device)
+    operation, x, packed, epilogue, exact = eight_bit_call(case, mask, pattern, types, device, input_zeros)
     family, problem = FAMILIES[kernel], describe(operation, x, packed, epilogue)
     assert family.refusal(problem, packed) is None
     dtype = problem.output_dtype

@@ -1,6 +1,7 @@
 """The CPU kernels for eight bits against exact arithmetic, with each instruction set that the machine has."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -21,6 +22,7 @@ from zeroskip._kernels.problem import Convolution, Epilogue, Pool, Problem, Scal
 from zeroskip._kernels.rounding import prepare_rounding
 from zeroskip._kernels.staging import buffer
 from zeroskip._model.rounding import Quantization, round_input
+from zeroskip._ops import candidates
 from zeroskip._runtime import native
 
 OWN = native.instruction_set()
@@ -123,6 +125,44 @@ def test_the_largest_numbers_do_not_saturate(target, pattern):
     values = torch.tensor([-127.0, 127]).repeat(16)[:, None] * pattern_mask((32, 512), pattern)
     for y in products("cpu", x, values, pattern, Scales(torch.ones(32))):
         assert torch.equal(y, x.float() @ values.t())
+
+
+@settings(max_examples=25)
+@given(cases(), types, st.sampled_from([0, 0.5, 0.95]), st.integers(49, 130), st.booleans())
+def test_any_wide_dense_layer_after_a_relu(case, types, zeros, filters, on_threads):
+    groups, (_, channels, *taps) = case.x[1] // case.weight[1], case.weight
+    channels += math.ceil(64 / math.prod(taps))
+    case = replace(
+        case, x=(case.x[0], groups * channels, *case.x[2:]), weight=(groups * filters, channels, *taps)
+    )
+    with three_eager_threads() if on_threads else nullcontext():
+        check_eight_bits("cpu", case, torch.ones(case.weight), "dense", types, "cpu", input_zeros=zeros)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(64, 255), (80, 256), (90, 257), (112, 4608)])
+def test_rectified_tokens_sum_exactly_beside_signed_ones(target, rows, columns):
+    x = torch.randint(-300, 128, (450, columns)).clamp(min=0).to(torch.int8)
+    values = torch.randint(-127, 128, (rows, columns)).float()
+    # The fullest list, an empty one, and a panel that must not become lists.
+    x[0], x[1], x[-1, -1] = 127, 0, -1
+    values[0], values[1], values[2] = 127, -127, (torch.arange(columns) % 2 * -1.0)
+    for y in products("cpu", x, values, "dense", Scales(torch.ones(rows))):
+        assert torch.equal(y, (x.double() @ values.double().t()).float())
+
+
+def test_a_layer_after_a_relu_is_timed_on_such_an_input(monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.ReLU(), torch.nn.Linear(96, 64)).eval()
+    x, timed, measure = torch.randn(50, 64), {}, candidates.measure
+    zs.quantize(model, "int8", calibration=[x], include=["0", "2"])
+
+    def noting(family, problem, weight, x, *rest):
+        if problem.is_eight_bit:
+            timed[weight.shape[1]] = bool(x.min() < 0), round(float((x == 0).float().mean()), 1)
+        return measure(family, problem, weight, x, *rest)
+
+    monkeypatch.setattr(candidates, "measure", noting)
+    zs.accelerate(model, x)
+    assert timed == {64: (True, 0.0), 96: (False, 0.5)}
 
 
 def test_an_output_saturates_and_nan_stays_in_its_token(target):

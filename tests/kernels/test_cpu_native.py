@@ -170,6 +170,8 @@ def test_clang(monkeypatch):
     for case in CASES:
         types = Types("int8", torch.float32, rounds_output=True)
         check_eight_bits("cpu", case, torch.rand(case.weight) < 0.1, None, types, "cpu")
+    wide = Case((9, 300), (70, 300), layout="standard")
+    check_eight_bits("cpu", wide, torch.ones(wide.weight), "dense", types, "cpu", input_zeros=0.5)
 
 
 @needs(ARM_COMPILER, ARM_EMULATOR)

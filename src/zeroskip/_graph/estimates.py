@@ -216,7 +216,7 @@ class Estimator:
         self, step: Step, group: LayoutGroup, layout: Layout | None, pattern: Pattern, sparsity: float
     ) -> float:
         weight = self._imagine(step.name, pattern, sparsity)
-        trial = Trial(step, weight, step.x.shape, layout)
+        trial = Trial(step, weight, step.x.shape, layout, self._calls[step.name].stand_in_zeros)
         if pattern == _DENSE:
             timings = trial.time_unpacked() if weight.quantization else [trial.time_dense()]
             timings += trial.time_unpruned()

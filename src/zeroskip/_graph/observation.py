@@ -41,7 +41,14 @@ class LayerCall:
     """The input itself, on the CPU, where a kernel that skips its zeros may be timed on it."""
     is_direct: bool = True
     """Whether the product takes the layer's weight itself, and not something computed from it."""
+    is_rectified: bool = False
+    """Whether its input is on a CPU and has no negative value, as after a ReLU."""
     count: int = 1
+
+    @property
+    def stand_in_zeros(self) -> float:
+        """For timing in eight bits. It has five levels, so that alike layers share their timings."""
+        return (min(4, int(5 * self.zeros)) + 0.5) / 5 if self.is_rectified else 0.0
 
 
 class Subgraph(NamedTuple):
@@ -191,4 +198,6 @@ class _Watcher(TorchFunctionMode):
                 )
                 zeros = 1 - int(x.count_nonzero()) / x.numel()
                 is_kept = x.is_cuda and zeros >= MANY_ZEROS and x.numel() <= _MOST_KEPT_VALUES
-                self.calls[name] = LayerCall(step, zeros, x.cpu() if is_kept else None, own is not None)
+                is_rectified = x.is_cpu and x.is_floating_point() and bool(x.min() >= 0)
+                values = x.cpu() if is_kept else None
+                self.calls[name] = LayerCall(step, zeros, values, own is not None, is_rectified)

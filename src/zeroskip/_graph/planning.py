@@ -213,7 +213,7 @@ class Planner:
 
     def _plan_step(self, step: Step, layout: Layout | None) -> StepPlan:
         weight, call = self._weights[step.name], self._calls[step.name]
-        trials = [Trial(step, weight, shape, layout) for shape in self._shapes(step)]
+        trials = [Trial(step, weight, shape, layout, call.stand_in_zeros) for shape in self._shapes(step)]
         sizes = [self._measure(trial, call) for trial in trials]
         is_dense = all(size.chosen[:2] == ("dense", DENSE) for size in sizes)
         in_own_layouts = layout is None or not (step.inner_x or step.inner_y or step.inner_residual)

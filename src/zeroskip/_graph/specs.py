@@ -64,7 +64,7 @@ class Spec:
         return Spec(shape, strides, self.dtype, self.device)
 
     def sample(self, dtype: torch.dtype, zeros: float = 0.0) -> Tensor:
-        """Random values, of which a share are zero."""
+        """Random values. With a share of `zeros`, none is negative."""
         if dtype in LARGEST:
             memory = replace(self, shape=(self._span,), strides=(1,)).sample(torch.float32, zeros)
             return in_eight_bits(64 * memory, dtype).as_strided(self.shape, self.strides)
@@ -83,6 +83,8 @@ class CallSpec(NamedTuple):
     epilogue: tuple[Spec | None, ...]
     scales: tuple[int, ...] = (0, 0, 0, 0)
     """The length of each of `Scales`, or 0."""
+    zeros: float = 0.0
+    """The share of x that is zero, where that bears on the time."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -91,13 +93,13 @@ class CallSpec(NamedTuple):
     def samples(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Epilogue]:
         """What had the call's dtype takes this one. A scale stays float32."""
 
-        def sample(spec: Spec | None, is_scale: bool = False) -> Any:
+        def sample(spec: Spec | None, is_scale: bool = False, zeros: float = 0.0) -> Any:
             follows = spec is not None and spec.dtype == self.dtype and not is_scale
-            return spec and replace(spec, device=device).sample(dtype if follows else spec.dtype)
+            return spec and replace(spec, device=device).sample(dtype if follows else spec.dtype, zeros)
 
         scale, bias, residual = self.epilogue
         ones = (
             torch.ones(size, dtype=torch.float32, device=device) if size else None for size in self.scales
         )
         terms = sample(scale, True), sample(bias, scale is not None), sample(residual)
-        return sample(self.x), Epilogue(*terms, Scales(*ones))
+        return sample(self.x, zeros=self.zeros), Epilogue(*terms, Scales(*ones))

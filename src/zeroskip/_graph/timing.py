@@ -56,6 +56,8 @@ class Trial:
     weight: LayerWeight
     shape: tuple[int, ...]
     layout: Layout | None
+    zeros: float = 0.0
+    """The share of them in the input. It counts only in eight bits."""
 
     @cached_property
     def call(self) -> CallSpec:
@@ -80,7 +82,7 @@ class Trial:
             weight_shape[0] * bool(each) for each in (step.residual_scales, step.output_scales)
         )
         scales = 0, samples * (step.rounded_x and not of_output), of_residual, of_output
-        return CallSpec(operation._replace(float_dtype=dtype), x, (*terms, residual), scales)
+        return CallSpec(operation._replace(float_dtype=dtype), x, (*terms, residual), scales, self.zeros)
 
     @cached_property
     def _tensors(self) -> tuple[Tensor, Epilogue]:

@@ -233,7 +233,7 @@ class Family(ABC):
 
     name: str
     skips_input_zeros: bool = False
-    """Whether its speed depends on the input's values. It then runs only where it is named."""
+    """Whether it is fast only on an input with many zeros. It then runs only where it is named."""
     unpacks: bool = False
     """Whether it reads a weight only through `to_matrix`, and so takes any."""
     reach: float = math.inf
@@ -266,6 +266,10 @@ class Family(ABC):
     @abstractmethod
     def prepare(self, problem: Problem, weight: Any, config: Any) -> Step:
         """Compiles and arranges whatever the step needs. Several threads may call it at once."""
+
+    def depends_on_input_zeros(self, problem: Problem) -> bool:
+        """Whether a time that was measured on one share of zeros says little of another."""
+        return self.skips_input_zeros
 
     def is_promising(self, problem: Problem, weight: Any) -> bool:
         """Whether a call that names no kernel should use it, before anything has been timed."""

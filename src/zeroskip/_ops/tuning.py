@@ -75,7 +75,7 @@ def measure(
 ) -> Measurement:
     """Times each of the family's configurations on a step's tensors, and remembers the fastest."""
     key = _key(family, problem, weight)
-    if not family.skips_input_zeros:
+    if not family.depends_on_input_zeros(problem):
         return _trusted(key) or _remember(key, _fastest(family, problem, weight, x, epilogue, y), weight)
     # Each share of zeros has a time of its own, and later calls get the configuration of the last one met.
     own_key = f"{key} {round(20 * int(x.count_nonzero()) / x.numel())}"

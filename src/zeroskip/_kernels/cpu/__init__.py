@@ -37,6 +37,9 @@ class CpuFamily(Family):
             return f"it takes filters of up to {MOST_PLACES} taps"
         return why_unavailable()
 
+    def depends_on_input_zeros(self, problem: Problem) -> bool:
+        return problem.is_eight_bit and int8.skips_inputs()
+
     def is_promising(self, problem: Problem, weight: StoredWeight) -> bool:
         """The dense family would unpack any other weight on every call, and widen one in eight bits."""
         return weight.is_sparse or problem.is_eight_bit

@@ -1,9 +1,9 @@
 // The entries of the library for eight bits. Each returns zero on success.
 // Beside LANES and REGISTERS the compiler is given DEPTH, which integers.h explains.
 #include "int8/columns.h"
+#include "int8/panels.h"
 #include "int8/pool.h"
 #include "int8/rounding.h"
-#include "int8/rows.h"
 #include "int8/sums.h"
 
 #define TENSORS                                                                                             \

@@ -6,6 +6,7 @@ there, and suits rows that keep the same columns.
 
 from zeroskip._formats import StoredWeight
 from zeroskip._kernels.cpu.int8.columns import Columns
+from zeroskip._kernels.cpu.int8.library import skips_inputs as skips_inputs
 from zeroskip._kernels.cpu.int8.library import why_unavailable
 from zeroskip._kernels.cpu.int8.rows import Rows
 from zeroskip._kernels.problem import Problem

@@ -5,7 +5,7 @@
 // so the sums of whole tiles are gathered before any is written.
 #pragma once
 
-#include "rows.h"
+#include "panels.h"
 
 // A slice is the rows whose sums fit in the registers. A team's values are [slices][steps][SLICE][DEPTH].
 enum { TILE = INPUTS, SLICE = REGISTERS / DEPTH >= 8 ? 4 : 2, STRIPE = 64 };

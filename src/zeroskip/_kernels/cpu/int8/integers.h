@@ -1,7 +1,7 @@
 // Exact sums of eight-bit products. A lane of 32 bits holds DEPTH inputs, and adds their products at once.
 //
 //   DEPTH 4, with VNNI: the inputs are unsigned bytes, x + 128, so each sum starts at -128 times its weights.
-//   DEPTH 2, elsewhere: they are 16 bits wide, since AVX2's multiply of bytes saturates.
+//   DEPTH 2, elsewhere: they are 16 bits wide, since AVX2's multiply of bytes may saturate.
 #pragma once
 
 #include "../activation.h"

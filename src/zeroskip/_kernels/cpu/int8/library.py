@@ -46,6 +46,11 @@ def integer_set() -> native.InstructionSet:
     return found[1]
 
 
+def skips_inputs() -> bool:
+    """Whether nonzeros.h was built."""
+    return integer_set() == native.AVX2
+
+
 def entry_named(name: str) -> Any:
     return getattr(_library()[0], name)
 

@@ -64,7 +64,6 @@ enum { PAIRS_STEPS = DEPTH == 2 };
 
 static void append_own_products(Input* patches, i64 count, i64 pitch, i64 columns) {
   for (Input* patch = patches; patch < patches + count * pitch; patch += pitch) {
-    pad_run(patch + columns, 1);
     ivec sums = {0};
     for (i64 i = 0; i < columns; i += INPUTS)
       sums = add_products(sums, load_integers(patch + i), load_integers(patch + i + DEPTH));
@@ -102,7 +101,8 @@ INLINE void multiply_in_pairs(Team* team, const char* patches, vec* to, const in
     if (4 * INPUTS > CACHE_LINE) __builtin_prefetch(ahead + ahead_step / 2, 0, 2);
     UNROLL for (int p = 0; p < count; p++) {
       const ivec x0 = load_one_lane(patches + p * pitch), x1 = load_one_lane(patches + p * pitch + 4);
-      UNROLL for (int i = 0; i < 2; i++) sums[2 * p + i] = add_pair_of_products(sums[2 * p + i], x0, x1, w[i], w[2 + i]);
+      UNROLL for (int i = 0; i < 2; i++)
+        sums[2 * p + i] = add_pair_of_products(sums[2 * p + i], x0, x1, w[i], w[2 + i]);
     }
   }
   team->ahead = ahead;
@@ -176,80 +176,4 @@ static void multiply_team(Team* team, const char* patches, const Outputs* output
   } else {
     multiply_in_tiles(team, patches, outputs, fetched, false);
   }
-}
-
-static void write_team(const Outputs* own) {
-  for (i64 done = 0; done < own->filters; done += LANES)
-    write_along_channels(own->call, own->sums + done / LANES, 2, own->positions, smaller(LANES, own->filters - done),
-                         own->filter + done, &own->places);
-}
-
-INLINE size_t patches_bytes(const Int8Layer* layer, i64 count) { return count * layer->pitch * sizeof(Input); }
-INLINE size_t panel_sums_bytes(const Int8Layer* layer) { return 2 * (layer->panel_positions + LANES) * sizeof(vec); }
-
-INLINE size_t rows_scratch(const Int8Layer* layer) {
-  const i64 count = layer->panel_positions;
-  return in_whole_lines(patches_bytes(layer, count)) + in_whole_lines(panel_sums_bytes(layer)) + places_bytes(count);
-}
-
-static void run_team(const Call* call, i64 index, const char* patches, i64 count, Places places, vec* sums) {
-  const Int8Layer* layer = call->layer;
-  const i64 group_filters = layer->filters / layer->groups, within = index % layer->teams * TEAM;
-  const i64 filter = index / layer->teams * group_filters + within, filters = smaller(TEAM, group_filters - within);
-  const i64 start = layer->starts[index], steps = layer->starts[index + 1] - start, size = step_bytes(layer->places);
-  const i64 tiles = divided_up(count, layer->uses_tiles ? 32 : MOST_POSITIONS);
-  Team team = {
-      .values = layer->values + start * size,
-      .places = layer->places ? layer->places + start : NULL,
-      .first_sums = layer->first_sums + index * TEAM,
-      .steps = steps,
-      .pitch = layer->pitch * sizeof(Input),
-      .ahead = (const char*)layer->values + (tiles > 1 ? start + steps : start + 16) * size,
-      .ahead_step = divided_up(size, tiles),
-  };
-  const i64 at_once = MOST_POSITIONS == 12 && !layer->uses_tiles ? 24 : 32;
-  const bool along_channels = writes_along_channels(layer);
-  Outputs waiting = {0};  // They are written one turn late, when their lines have come.
-  for (i64 p = 0; p < count; p += at_once) {
-    vec* own = !along_channels ? sums + 2 * p : waiting.sums == sums ? sums + 2 * at_once : sums;
-    const Outputs outputs = {call, own, *PLACES_FROM(places, p), smaller(at_once, count - p), filter, filters};
-    multiply_team(&team, patches + p * team.pitch, &outputs, along_channels);
-    write_team(&waiting);
-    if (along_channels) waiting = outputs;
-  }
-  write_team(&waiting);
-  if (along_channels) return;
-  for (i64 done = 0; done < filters; done += LANES) {
-    for (i64 p = 0; p < count; p += LANES) {
-      vec square[LANES];
-      transpose_square(square, 1, sums + 2 * p + done / LANES, 2);
-      write_along_positions(call, square, 1, smaller(LANES, count - p), smaller(LANES, filters - done), filter + done,
-                            PLACES_FROM(places, p));
-    }
-  }
-}
-
-// The units of work run [panel][group][team]. A panel's patches stay in a cache while the teams pass over them.
-static void run_blocks(i64 begin, i64 end, void* context) {
-  const Call* call = ((Job*)context)->plan;
-  const Int8Layer* layer = call->layer;
-  char* memory = scratch(context, call->own_bytes);
-  if (!memory) return;
-  char* patches = carve(&memory, patches_bytes(layer, layer->panel_positions));
-  vec* sums = carve(&memory, panel_sums_bytes(layer));
-  const Places places = carve_places(&memory, layer->panel_positions);
-  const i64 teams = layer->groups * layer->teams;
-  const i64 columns = layer->filter_height * layer->filter_width * layer->channels / layer->groups;
-  if (layer->uses_tiles) claim_tiles();
-  for (i64 unit = begin; unit < end; unit++) {
-    const i64 index = unit % teams, first = unit / teams * layer->panel_positions;
-    const i64 count = smaller(layer->panel_positions, positions_of(layer) - first);
-    if (unit == begin || index == 0) find_places(call, first, count, places);
-    if (unit == begin || index % layer->teams == 0) {
-      fill_patches(call, index / layer->teams, first, count, (Input*)patches);
-      if (PAIRS_STEPS && !layer->places) append_own_products((Input*)patches, count, layer->pitch, columns);
-    }
-    run_team(call, index, patches, count, places, sums);
-  }
-  if (layer->uses_tiles) release_tiles();
 }

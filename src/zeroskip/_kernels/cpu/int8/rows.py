@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zeroskip._formats import StoredWeight
 from zeroskip._kernels.cpu import library
-from zeroskip._kernels.cpu.int8.library import integer_set, native_step
+from zeroskip._kernels.cpu.int8.library import integer_set, native_step, skips_inputs
 from zeroskip._kernels.cpu.int8.patches import (
     Steps,
     evened,
@@ -26,6 +26,8 @@ from zeroskip._kernels.problem import Problem, Step
 _WINDOW_BYTES = 16
 _TILE_STEPS = 16
 _MOST_PANEL_POSITIONS = 384
+_FEWEST_LISTED_POSITIONS = 28
+"""With fewer, skipping the zero inputs would only wait for the weight."""
 # In cycles, for a team's step at one position. On Intel's cores a shuffle takes the turn of a multiply.
 _STEP_CYCLES = {"picks": 1.8, "every column": 1.2, "tiles": 0.2}
 _WEIGHT_BYTES_A_CYCLE = 10
@@ -34,7 +36,7 @@ _WEIGHT_BYTES_A_CYCLE = 10
 @dataclass(frozen=True)
 class Rows:
     method: Literal["picks", "every column", "tiles"]
-    """Only picks skip zeros. Tiles are AMX's."""
+    """Only picks skip the weight's zeros. Tiles are AMX's."""
 
     @classmethod
     def candidates(cls, problem: Problem, weight: StoredWeight) -> list[Self]:
@@ -67,6 +69,8 @@ class Rows:
         tile = 32 if self.method == "tiles" else 12 if target.registers == 32 else 4
         # The patches stay in L2. Threads that have panels of their own copy nothing twice.
         most = min(l2_bytes() // 4 // (pitch * input_bytes()), _MOST_PANEL_POSITIONS)
+        if self.method == "every column" and skips_inputs():
+            most = max(most, _FEWEST_LISTED_POSITIONS)
         panel = evened(problem.y.positions, most, tile)
         work = min(panel, problem.y.positions + 4) * (8 + 2 * int(steps.starts[-1]) / teams)
         return native_step(
