@@ -90,6 +90,22 @@ def linear(thread_counts):
                 )
 
 
+def relu(thread_counts):
+    """Our dense loop on rectified inputs, over itself on signed ones."""
+    for tokens in (256, 4):
+        weight, signed = torch.randn(768, 3072), torch.rand(tokens, 3072) * 2 - 1
+        packed = zs.pack(weight, "dense", precision="int8")
+        inputs = {"signed": signed} | {f"{z:.0%} zeros": (signed + 1 - 2 * z).relu() for z in (0, 0.5, 0.9)}
+        calls = {name: partial(zs.linear, x, packed, kernel="cpu") for name, x in inputs.items()}
+        for name, x in inputs.items():
+            check(name, calls[name](), x @ weight.t(), 0.03)
+        for threads in thread_counts:
+            torch.set_num_threads(threads)
+            times = dict(zip(calls, microseconds(calls.values()), strict=True))
+            gains = ", ".join(f"{name} {times['signed'] / each:.2f}x" for name, each in times.items())
+            print(f"Linear 768 x 3072 x {tokens} after a ReLU, threads: {threads}: {gains}", flush=True)
+
+
 class Calibration(quantization.CalibrationDataReader):
     def __init__(self, batches):
         self.batches = iter(batches)
@@ -176,7 +192,7 @@ def distilbert(thread_counts):
 
 @torch.no_grad()
 def main():
-    rows = {each.__name__: each for each in (linear, resnet, distilbert)}
+    rows = {each.__name__: each for each in (linear, relu, resnet, distilbert)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--only", choices=rows, nargs="+", default=list(rows))
