@@ -24,7 +24,7 @@ _CHECKED_IMAGES = 64
 
 
 class Images(NamedTuple):
-    """The defaults are ImageNet's usual preprocessing."""
+    """The fields follow `IMAGE_KEYS`. The defaults are ImageNet's usual preprocessing."""
 
     shape: tuple[int, ...]
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)

@@ -59,11 +59,10 @@ class Source(NamedTuple):
 def image_source(model: nn.Module, settings: dict[str, Any], request: ModelRequest) -> Source:
     """The model keeps the settings, at the size that was asked for."""
     shape = request.input_shape or tuple(settings["input_size"])
-    if len(shape) == 3:
-        preprocessing.keep(model, preprocessing.describe(preprocessing.resized(settings, shape)))
-    mean, std = tuple(settings["mean"]), tuple(settings["std"])
-    crop = settings["crop_pct"], settings.get("crop_mode", "center"), settings["interpolation"]
-    return Source(model, Images(shape, mean, std, *crop))
+    if len(shape) != 3:  # No image has that shape, so only arrays are read.
+        return Source(model, Images(shape))
+    preprocessing.keep(model, described := preprocessing.describe(preprocessing.resized(settings, shape)))
+    return Source(model, Images(*(described["images"][key] for key in preprocessing.IMAGE_KEYS)))
 
 
 def cast_model(model: nn.Module, dtype: torch.dtype) -> nn.Module:

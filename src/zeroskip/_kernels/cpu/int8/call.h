@@ -52,6 +52,10 @@ INLINE i64 positions_of(const Int8Layer* layer) {
   return layer->batch * layer->output_height * layer->output_width;
 }
 
+INLINE i64 columns_of(const Int8Layer* layer) {
+  return layer->filter_height * layer->filter_width * layer->channels / layer->groups;
+}
+
 INLINE Position position_at(const Int8Layer* layer, i64 index) {
   const i64 width = layer->output_width, area = layer->output_height * width;
   const i64 pixel = layer->samples_run_fastest ? index / layer->batch : index % area;

@@ -5,7 +5,8 @@
 // so the sums of whole tiles are gathered before any is written.
 #pragma once
 
-#include "panels.h"
+#include "output.h"
+#include "tiles.h"
 
 // A slice is the rows whose sums fit in the registers. A team's values are [slices][steps][SLICE][DEPTH].
 enum { TILE = INPUTS, SLICE = REGISTERS / DEPTH >= 8 ? 4 : 2, STRIPE = 64 };
@@ -18,8 +19,7 @@ INLINE i64 tile_sums(const Int8Layer* layer) { return DEPTH * sums_pitch(layer);
 INLINE size_t columns_scratch(const Int8Layer* layer) { return 2 * in_whole_lines(patches_bytes(layer, TILE)); }
 
 static void fill_panel(const Int8Layer* layer, const Input* patches, vec* panel) {
-  const i64 pitch = layer->pitch,
-            columns = layer->filter_height * layer->filter_width * layer->channels / layer->groups;
+  const i64 pitch = layer->pitch, columns = columns_of(layer);
   int positions[TILE];  // In the order that a second interleaving undoes.
   for (int i = 0; i < TILE; i++) positions[interleaved_from(i / LANES, i % LANES)] = i;
   for (i64 column = 0; column < columns; column += INPUTS) {

@@ -29,13 +29,7 @@ INLINE Outputs outputs_of(const Call* call, i64 team, vec* sums, Places places, 
   return (Outputs){call, sums, places, positions, filter, smaller(TEAM, group_filters - within)};
 }
 
-INLINE i64 columns_of(const Int8Layer* layer) {
-  return layer->filter_height * layer->filter_width * layer->channels / layer->groups;
-}
-
 enum { LISTED_POSITIONS = 64 };
-
-INLINE size_t patches_bytes(const Int8Layer* layer, i64 count) { return count * layer->pitch * sizeof(Input); }
 
 INLINE size_t panel_sums_bytes(const Int8Layer* layer) {
   return 2 * larger(layer->panel_positions + LANES, MOST_TEAMS * LISTED_POSITIONS) * sizeof(vec);

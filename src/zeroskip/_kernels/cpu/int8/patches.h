@@ -83,6 +83,8 @@ INLINE void pad_run(Input* to, i64 count) {
   for (i64 i = 0; i < count; i += INPUTS) store_integers(to + i, (ivec)((inputs){0} + INPUT_ZERO));
 }
 
+INLINE size_t patches_bytes(const Int8Layer* layer, i64 count) { return count * layer->pitch * sizeof(Input); }
+
 static void fill_patches(const Call* call, i64 group, i64 first, i64 count, Input* patches) {
   const Int8Layer layer = *call->layer;  // Copies, which no store can alias.
   const Strides strides = call->x_strides;
