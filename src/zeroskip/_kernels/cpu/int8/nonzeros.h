@@ -32,13 +32,20 @@ __attribute__((constructor)) static void find_kept_lanes(void) {
       if (!(zeros >> lane & 1)) kept_lanes[zeros][count++] = lane;
 }
 
-static bool has_negative_input(const Input* patches, i64 count, i64 pitch, i64 columns) {
+// Lists need inputs that are not negative, and repay their making where an eighth of the steps are zero.
+static bool suits_lists(const Input* patches, i64 count, i64 pitch, i64 columns) {
+  ivec zeros = {0};
   for (const Input* patch = patches; patch < patches + count * pitch; patch += pitch) {
     ivec signs = {0};
-    for (i64 i = 0; i < columns; i += INPUTS) signs |= load_integers(patch + i);
-    if (__builtin_ia32_pmovmskb256((chars)signs)) return true;
+    for (i64 i = 0; i < columns; i += INPUTS) {
+      const ivec pairs = load_integers(patch + i);
+      signs |= pairs, zeros -= pairs == 0;
+    }
+    if (__builtin_ia32_pmovmskb256((chars)signs)) return false;
   }
-  return false;
+  i64 total = 0;
+  UNROLL for (int lane = 0; lane < LANES; lane++) total += zeros[lane];
+  return 8 * DEPTH * total >= count * columns;
 }
 
 // Each block's list starts where its inputs did. `lengths` is [block][position].
@@ -109,9 +116,10 @@ OUT_OF_LINE void multiply_lists(const Lists lists, i64 positions, i64 teams, vec
   for (i64 first = 0, block = 0; first < lists.steps; first += BLOCK_STEPS, block++) {
     const int8_t* values = lists.values + first * 2 * INPUTS;
     // Inside a model the weight comes from memory, so the positions take turns to fetch the next block.
+    // A few positions fetch only its beginning, since a long turn would stall them.
     const bool is_last = first + BLOCK_STEPS >= lists.steps;
     const int8_t* ahead = is_last ? lists.values + teams * team_bytes : values + BLOCK_STEPS * 2 * INPUTS;
-    const i64 lines = divided_up(smaller(BLOCK_STEPS, lists.steps) * 2 * INPUTS / CACHE_LINE, positions);
+    const i64 lines = smaller(4, divided_up(smaller(BLOCK_STEPS, lists.steps) * 2 * INPUTS / CACHE_LINE, positions));
     for (i64 p = 0; p < positions; p++) {
       for (i64 line = 0; line < lines; line++, ahead += CACHE_LINE)
         for (i64 t = 0; t < teams; t++) __builtin_prefetch(ahead + t * team_bytes, 0, 2);

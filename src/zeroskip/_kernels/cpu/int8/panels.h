@@ -101,8 +101,8 @@ static bool prepare_patches(const Call* call, i64 group, i64 first, i64 count, I
   if (!PAIRS_STEPS || call->layer->places) return false;
   for (i64 p = 0; p < count; p++) pad_run(patches + p * pitch + columns, 1);
 #ifdef SKIPS_INPUTS
-  const bool repays_lists = call->layer->teams >= MOST_TEAMS && columns >= 64;
-  if (repays_lists && !has_negative_input(patches, count, pitch, columns)) {
+  const bool is_wide = call->layer->teams >= MOST_TEAMS && columns >= 64;
+  if (is_wide && suits_lists(patches, count, pitch, columns)) {
     list_nonzeros(patches, count, pitch, columns, lengths);
     return true;
   }
