@@ -1,0 +1,1 @@
+"""Language models of transformers: a faster `generate()`, and packed Hugging Face folders."""
