@@ -1,0 +1,1 @@
+"""Causal attention over a key-value cache: in PyTorch, in Triton and in C."""
