@@ -20,6 +20,8 @@ from torch import nn
 
 import zeroskip as zs
 from zeroskip._graph import timing
+from zeroskip._graph.acceleration import accelerate_loaded
+from zeroskip._graph.record import make_plain, record_of
 from zeroskip._kernels import FAMILIES
 from zeroskip._ops.dispatch import choice_for
 
@@ -54,6 +56,18 @@ def test_speed_keeps_dense_where_memory_packs(monkeypatch):
     assert (layers_of(memory)["up"].microseconds, layers_of(memory)["up"].dense_microseconds) == (20, 10)
     assert zs.explain(speed).bytes == zs.explain(memory).dense_bytes
     assert memory.up.weight.nbytes < 0.65 * speed.up.weight.nbytes
+
+
+def test_a_loaded_model_can_stay_packed_where_dense_is_faster_and_trains_again(monkeypatch):
+    dictate_times(monkeypatch, times(lambda *_: 20.0))
+    model, x = pruned(GatedMlp()), torch.randn(4, 32)
+    fast = zs.accelerate(model, x, goal="memory", compile=False)
+    request = record_of(fast).request._replace(goal="speed")
+    make_plain(fast, keeps_packed=True)
+    accelerate_loaded(fast, request, keeps_packed=True)
+    assert all(layer.packed for layer in zs.explain(fast).layers)
+    assert_same(fast, model, x)
+    assert all(each.requires_grad for each in zs.to_dense(fast).parameters())
 
 
 def test_memory_passes_over_a_kernel_that_keeps_a_large_copy(monkeypatch):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._formats import PackedWeight
 from zeroskip._graph.capture import Capture, CapturedForward, shapes_of
 from zeroskip._graph.installation import install
 from zeroskip._graph.observation import feeding, observe_calls, observe_graphs, repeating, run_example
@@ -55,13 +56,17 @@ def accelerate(model: Model, example: Any, tune_for: Iterable[Any], request: Req
         return search.applied(model)
 
 
-def accelerate_loaded(model: Model, request: Request) -> Model:
-    """In place, for a model whose sparse layers came packed from a file. It has no dense twin to race."""
+def accelerate_loaded(model: Model, request: Request, *, keeps_packed: bool = False) -> Model:
+    """In place, for a model whose sparse layers came packed from a file. It has no dense twin to race.
+
+    With `keeps_packed` none of them is made dense, whatever the goal.
+    """
     with torch.inference_mode(False), torch.no_grad():
         source = copy_model(model, share_weights=True)
         try:
             example, sizes = request.stand_ins(model_device(model), model_dtype(model))
-            search = _Search(copy_model(source, share_weights=True), request, example, sizes, has_dense=False)
+            twin = copy_model(source, share_weights=True)
+            search = _Search(twin, request, example, sizes, has_dense=False, keeps_packed=keeps_packed)
         except ZeroskipError as error:
             search = _Search(source, request, None, (), has_dense=False)
             search.note(f"Not tuned, since {error} zeroskip.accelerate tunes it.")
@@ -89,8 +94,11 @@ class _Search:
         example: Arguments | None,
         sizes: Sequence[Any],
         has_dense: bool,
+        keeps_packed: bool = False,
     ) -> None:
-        frozen = [name for name, parameter in source.named_parameters() if not parameter.requires_grad]
+        # A weight that came packed could not have needed a gradient.
+        plain = [(name, x) for name, x in source.named_parameters() if not isinstance(x, PackedWeight)]
+        frozen = [name for name, parameter in plain if not parameter.requires_grad]
         self._record = Record(request, frozen)
         self._source, self._request = source.eval().requires_grad_(False), request
         self._examples = [] if example is None else [example, *(s for s in sizes if not isinstance(s, int))]
@@ -107,7 +115,7 @@ class _Search:
             self.note("It runs without a CUDA graph, since it is not on a GPU.")
         if example is not None:
             expire_disturbed()
-            self._plan(example, sizes, may_unpack=has_dense or request.goal == "speed")
+            self._plan(example, sizes, may_unpack=has_dense or (request.goal == "speed" and not keeps_packed))
             self._choose_way(against_dense=has_dense and request.goal == "speed")
 
     def note(self, text: str) -> None:

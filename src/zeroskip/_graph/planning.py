@@ -232,6 +232,9 @@ class Planner:
             timings += trial.time_skipping("sparse", call, timings)
             if settings.goal == "memory":
                 return self._measure_for_memory(trial, timings, refusals)
+            if not settings.may_unpack:
+                timings.append(Timing("sparse", DENSE, trial.time(packed, DENSE)))
+                return Measured(elements, timings, min(timings, key=lambda each: each.microseconds), refusals)
         # Long vectors gain nothing from being made longer.
         if not timings or weight.sparse is None or weight.sparse.pattern.rows < 32:
             timings += trial.time_unpruned()

@@ -66,11 +66,12 @@ def is_accelerated(model: nn.Module) -> bool:
     return any(packed_weights(module) or DECISIONS in vars(module) for module in model.modules())
 
 
-def make_plain(model: nn.Module) -> None:
-    """In place: no packed weight, no captured code and no live mask is left."""
+def make_plain(model: nn.Module, *, keeps_packed: bool = False) -> None:
+    """In place: no captured code and no live mask is left, and no packed weight unless it `keeps_packed`."""
     resolve_masks(model)
     for module in model.modules():
-        unpack_layer(module)
+        if not keeps_packed:
+            unpack_layer(module)
         vars(module).pop(DECISIONS, None)
         for key in [key for key, hook in module._forward_pre_hooks.items() if hook is no_fast_path]:
             del module._forward_pre_hooks[key]

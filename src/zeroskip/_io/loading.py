@@ -131,7 +131,7 @@ def _fill(
         held = {_UNDER_MASK.sub(r"\1\2", name): parameter for name, parameter in held.items()} | held
         reset(model)
         NO_ROUNDING.apply(model)
-        _assign(model, entries, values, reshapes, held, keep_packed=keep_packed)
+        assign(model, entries, values, reshapes, held, keep_packed=keep_packed)
         refresh_normed_weights(model)
 
 
@@ -193,7 +193,7 @@ def _device_of(
     return torch.device("cpu") if own.type == "meta" else own
 
 
-def _assign(
+def assign(
     model: nn.Module,
     entries: Any,
     values: dict[str, Any],
