@@ -119,14 +119,14 @@ def images(batch=2, size=12):
     return torch.randn(batch, 3, size, size)
 
 
-def tuned_for(model, layout, *examples, stack_kernel=None, **mode):
+def tuned_for(model, layout, *examples, layout_above=0, stacks_up_to=0, **mode):
     """A packed and captured copy, as `accelerate` leaves it where `layout` measures fastest everywhere."""
     model = copy.deepcopy(model).requires_grad_(False)
     for layer in find_layers(model):
         if layer.name not in tied_weights(model):
             weight = layer.weight
             own = None if layout == "channels_last" and weight.ndim == 2 else layout
-            tuning = Tuning(weight.device.type, weight.itemsize, (Choice(),), own, stack_kernel)
+            tuning = Tuning(weight.device.type, weight.itemsize, (Choice(),), own, layout_above, stacks_up_to)
             pack_layer(layer, store(weight), tuning)
     shapes = [shapes_of(*example_arguments(each)) for each in examples]
     CapturedForward(model, Capture(shapes, Mode(**mode), mode.get("replays", False)))

@@ -121,7 +121,6 @@ def test_it_is_captured_only_where_that_gains(monkeypatch, captured, is_fused):
 def test_layers_that_read_one_token_are_stacked_and_held_once(monkeypatch):
     dictate_times(monkeypatch, times())
     model, x = pruned(GatedMlp()), torch.randn(1, 32)
-    model.gate.bias = None
     fast = zs.accelerate(model, x)
     assert "in one launch" in layers_of(fast)["up"].reason
     assert "stacked_layers" in calls_in(fast)

@@ -1,16 +1,19 @@
-"""On a single token, layers that read one tensor run as one launch."""
+"""On few tokens, layers that read one tensor run as one launch."""
 
+import copy
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from model_cases import assert_same, call, calls_in, dictate_times, layers_of, pruned, tuned_for
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._formats import store
+from zeroskip._formats import PackedWeight
 from zeroskip._formats.stacking import can_stack, side_by_side, stack
+from zeroskip._ops.biases import lay_side_by_side, stacked_bias
 
 DEVICES = [("cpu", torch.float32, 1e-4), pytest.param("cuda", torch.float16, 1e-2, marks=pytest.mark.gpu)]
 
@@ -18,7 +21,7 @@ DEVICES = [("cpu", torch.float32, 1e-4), pytest.param("cuda", torch.float16, 1e-
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gate, self.up = nn.Linear(64, 128, bias=False), nn.Linear(64, 128, bias=False)
+        self.gate, self.up = nn.Linear(128, 128, bias=False), nn.Linear(128, 128, bias=False)
 
     def forward(self, x):
         return F.silu(self.gate(x)) * self.up(x)
@@ -27,7 +30,7 @@ class Gated(nn.Module):
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.q, self.k, self.v = (nn.Linear(64, size, bias=False) for size in (64, 32, 32))
+        self.q, self.k, self.v = (nn.Linear(128, size, bias=size != 32) for size in (128, 32, 64))
         self.mlp = Gated()
 
     def forward(self, x, other=None):
@@ -35,59 +38,156 @@ class Block(nn.Module):
         return torch.cat([q.view(len(x), -1), k, v, self.mlp(x + 1)], -1)
 
 
-@pytest.mark.parametrize(("pattern", "sparsity"), [("shuffled:16", 0.5), ("2:4", None), ("16:2:8", None)])
-def test_a_stack_is_the_weights_under_one_another(pattern, sparsity):
-    dense = [torch.randn(rows, 72) for rows in (48, 16, 40 if sparsity else 32)]
-    dense = [each * zs.mask(each, pattern, sparsity) for each in dense]
-    packed = [store(each, pattern) for each in dense]
-    assert can_stack(packed)
-    stack(packed).validate()
-    assert torch.equal(stack(packed).to_dense(), torch.cat(dense))
-    assert not can_stack([*packed, store(dense[0], "vector:32")])
+def packed_rows(pattern, precision=None, device="cpu", dtype=torch.float32):
+    sparsity = 0.5 if pattern.startswith(("shuffled", "unstructured")) else None
+    dense = [torch.randn(rows, 256).to(device, dtype) for rows in (48, 16, 32)]
+    dense = [each if pattern == "dense" else each * zs.mask(each, pattern, sparsity) for each in dense]
+    return [zs.pack(each, pattern, precision=precision).stored for each in dense]
 
 
-@pytest.mark.parametrize(("device", "dtype", "tolerance"), DEVICES)
-@pytest.mark.parametrize("pattern", ["vector:32", "2:4"])
-def test_one_token_shares_launches(pattern, device, dtype, tolerance):
-    model, x = pruned(Block(), pattern).to(device, dtype), torch.randn(9, 64).to(device, dtype)
-    for example, stacks, layers in ((x[:1], 2, 0), (x[:2], 0, 5), ((x[:1], x[1:2]), 2, 1)):
-        fast = tuned_for(model, None, stack_kernel="any")
-        assert_same(fast, model, example, tolerance)
-        assert [calls_in(fast).count(name) for name in ("stacked_layers", "layer")] == [stacks, layers]
+def memories(weights):
+    storages = [part.untyped_storage() for each in weights for part in each.parts.values()]
+    return {each.data_ptr(): each.nbytes() for each in storages}
 
 
-@pytest.mark.parametrize(("device", "dtype", "tolerance"), DEVICES)
-def test_unpruned_layers_share_launches_too(device, dtype, tolerance):
-    model, x = Block().to(device, dtype), torch.randn(1, 64).to(device, dtype)
-    fast = tuned_for(model, None, stack_kernel="dense")
-    assert_same(fast, model, x, tolerance)
-    assert calls_in(fast).count("stacked_layers") == 2
+@pytest.mark.parametrize("precision", [None, "fp8", "int8-weights"])
+@pytest.mark.parametrize("pattern", ["shuffled:16", "2:4", "16:2:8", "unstructured", "dense"])
+def test_a_stack_is_the_weights_under_one_another_and_holds_them_once(pattern, precision):
+    apart = packed_rows(pattern, precision)
+    assert can_stack(apart)
+    assert not can_stack([*apart, packed_rows(pattern, "int8")[0]])
+    together = side_by_side(apart)
+    for weights in (apart, together, together[::-1], together[:2], together[1:]):
+        stack(weights).validate()
+        assert torch.equal(stack(weights).to_dense(), torch.cat([each.to_dense() for each in weights]))
+    assert all(torch.equal(a.to_dense(), b.to_dense()) for a, b in zip(apart, together, strict=True))
+    # A few bytes for each row and each input are the stack's own.
+    own = sum(memories([*together, stack(together)]).values()) - sum(memories(apart).values())
+    assert own <= 8 * 96 + 4 * 256 + 64
 
 
 @pytest.mark.gpu
-def test_a_gpu_plans_that_for_unpruned_layers(monkeypatch):
-    dictate_times(monkeypatch, lambda *_: 1.0)
-    model, x = Block().cuda().half(), torch.randn(9, 64).cuda().half()
-    fast = zs.accelerate(model, x[:1], compile=False, cuda_graph=True)
-    assert layers_of(fast)["k"].reason.startswith("not pruned; in one launch")
+@pytest.mark.parametrize("precision", [None, "int8", "fp8", "int8-weights"])
+@pytest.mark.parametrize("pattern", ["2:4", "16:2:8", "shuffled:16", "unstructured"])
+def test_a_layer_of_a_stack_also_runs_alone(pattern, precision):
+    apart = packed_rows(pattern, precision, "cuda", torch.float16)
+    for tokens in (1, 300):
+        x = torch.randn(tokens, 256).to("cuda", torch.float16)
+        for own, view in zip(apart, side_by_side(apart), strict=True):
+            torch.testing.assert_close(zs.linear(x, PackedWeight(view)), zs.linear(x, PackedWeight(own)))
+
+
+@pytest.mark.parametrize(("device", "dtype", "tolerance"), DEVICES)
+@pytest.mark.parametrize(("pattern", "layout"), [("vector:32", "feature_major"), ("2:4", None)])
+def test_few_tokens_share_launches(pattern, layout, device, dtype, tolerance):
+    model, x = pruned(Block(), pattern).to(device, dtype), torch.randn(17, 128).to(device, dtype)
+    for example, stacks, layers in ((x[:16], 2, 0), (x, 0, 5), ((x[:1], x[1:2]), 2, 1)):
+        fast = tuned_for(model, layout, stacks_up_to=16)
+        assert_same(fast, model, example, tolerance)
+        assert [calls_in(fast).count(name) for name in ("stacked_layers", "layer")] == [stacks, layers]
+        assert "_copied" not in calls_in(fast)
+
+
+def test_few_tokens_keep_the_standard_layout():
+    model, x = pruned(Gated(), "vector:32"), torch.randn(9, 128)
+    fast = tuned_for(model, "feature_major", x[:8], x, layout_above=8)
+    for example, converts in ((x[:8], False), (x, True)):
+        assert_same(fast, model, example)
+        assert ("to_layout" in calls_in(fast)) == converts
+
+
+class Readers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(6))
+
+    def forward(self, x):
+        heads, flat, returned, strided, turned, changed = (layer(x) for layer in self.layers)
+        heads = heads.view(*x.shape[:-1], -1, 8).transpose(1, 2)
+        changed.contiguous().add_(1)
+        return (
+            F.scaled_dot_product_attention(heads, heads, heads),
+            flat.view(-1, 8) + 1,
+            returned.to(x.dtype)[..., :8],
+            strided.as_strided((2, 32), (32, 1)) + 1,
+            turned.transpose(1, 2).mT.view(-1) + 1,
+            changed + 1,
+        )
+
+
+def test_a_share_is_copied_only_where_its_strides_could_show():
+    model = pruned(Readers())
+    fast = tuned_for(model, None, stacks_up_to=16)
+    for tokens in (3, 5, 40):  # From the second on, their count is symbolic.
+        x = torch.randn(2, tokens, 32)
+        for got, wanted in zip(call(fast, x), call(model, x), strict=True):
+            torch.testing.assert_close(got, wanted, check_stride=True)
+        assert calls_in(fast).count("_copied") == 5 * calls_in(fast).count("stacked_layers") > 0
+
+
+def test_biases_that_lie_side_by_side_are_read_where_they_are():
+    first, last = nn.Parameter(torch.randn(8)), nn.Parameter(torch.randn(16))
+
+    def check(biases, is_in_place):
+        wanted = [torch.zeros(8) if each is None else each for each in biases]
+        joined = stacked_bias(biases, [len(each) for each in wanted])
+        assert torch.equal(joined, torch.cat(wanted))
+        assert (joined.data_ptr() == first.data_ptr()) == is_in_place
+
+    with torch.no_grad():
+        lay_side_by_side([first, None, last], [8, 8, 16])
+        last.data.neg_()
+        check([first, None, last], True)
+        check([first, None, None], False)
+        check([first, first, last], False)
+        check(copy.deepcopy([first, None, last]), False)
+        assert safetensors.torch.load(safetensors.torch.save({"a": first, "b": last}))["b"].equal(last)
+        last.data = torch.randn(16)
+        check([first, None, last], False)
+
+
+ON_A_GPU = [
+    ("2:4", None),
+    ("2:4", "fp8"),
+    ("2:4", "int8-weights"),
+    ("vector:32", "fp8"),
+    (None, "fp8"),
+    (None, None),
+]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "precision", "device"),
+    [("2:4", "int8", "cpu"), *(pytest.param(*each, "cuda", marks=pytest.mark.gpu) for each in ON_A_GPU)],
+)
+def test_a_planned_stack_is_held_once_and_follows_its_biases(
+    monkeypatch, tmp_path, pattern, precision, device
+):
+    dtype, tolerance = torch.float32 if device == "cpu" else torch.float16, 0.03
+    dictate_times(monkeypatch, lambda operation, *_: 10.0 if operation.kernel == "dense" else 1.0)
+    model, x = (pruned(Block(), pattern) if pattern else Block()).to(device, dtype), torch.randn(4, 128)
+    if precision:
+        zs.quantize(model, precision)
+    x = x.to(device, dtype)
+    fast = zs.accelerate(model, x, compile=False, cuda_graph=device == "cuda")
+    assert "in one launch" in layers_of(fast)["k"].reason
     assert len({each.weight.inner_values.untyped_storage().data_ptr() for each in (fast.q, fast.v)}) == 1
-    for tokens in (1, 1, 1, 9):
-        assert_same(fast, model, x[:tokens], 1e-2)
-
-
-def test_a_stack_shares_the_memory_of_weights_that_lie_side_by_side():
-    weights = side_by_side([store(torch.randn(rows, 32), "vector:16") for rows in (32, 16)])
-    assert stack(weights).parts["values"].data_ptr() == weights[0].parts["values"].data_ptr()
-    assert torch.equal(stack(weights).to_dense(), torch.cat([each.to_dense() for each in weights]))
-    assert torch.equal(
-        stack(weights[::-1]).to_dense(), torch.cat([each.to_dense() for each in weights[::-1]])
-    )
+    assert fast.v.bias.data_ptr() - fast.q.bias.data_ptr() == 160 * dtype.itemsize
+    for _ in range(3):
+        for each in (model, fast):
+            each.v.bias.data.add_(1)
+        assert_same(fast, model, x, tolerance)
+    assert "stacked_layers" in calls_in(fast)
+    assert_same(copy.deepcopy(fast), model, x, tolerance)
+    assert_same(pickle.loads(pickle.dumps(fast)), model, x, tolerance)
+    zs.save(fast, tmp_path / "model")
+    assert torch.equal(zs.load(tmp_path / "model", Block).k.weight.to_dense().to(x), fast.k.weight.to_dense())
 
 
 def test_it_compiles_and_follows_new_weights():
     torch.compiler.reset()
-    model, x = pruned(Block()), torch.randn(1, 64)
-    fast = tuned_for(model, None, stack_kernel="cpu")
+    model, x = pruned(Block()), torch.randn(3, 128)
+    fast = tuned_for(model, None, stacks_up_to=16)
     compiled = torch.compile(fast, fullgraph=True, backend="aot_eager")
     assert_same(compiled, model, x)
     with torch.autocast("cpu", torch.bfloat16):

@@ -45,8 +45,10 @@ class Tuning(NamedTuple):
     choices: tuple[Choice, ...] = ()
     layout: str | None = None
     """Of the activations between this layer and its neighbours."""
-    stack_kernel: str | None = None
-    """Runs one token for all the layers that read it."""
+    layout_above: int = 0
+    """An input of up to this many tokens keeps the model's own layout."""
+    stacks_up_to: float = 0
+    """The most tokens that it takes in one launch with the other layers that read them."""
 
     def holds_for(self, device: torch.device, dtype: torch.dtype) -> bool:
         return (self.device_type, self.itemsize) == (device.type, dtype.itemsize)
@@ -263,7 +265,8 @@ def pack(weight: Tensor, pattern: str | None = None, *, precision: str | None = 
 
 
 def describe(stored: StoredWeight, tuning: Tuning = UNTUNED) -> str:
-    sizes = [int(stored.parts[name].numel()) for name in stored.part_names]  # For guards to compare.
+    parts = map(stored.parts.__getitem__, stored.part_names)
+    sizes = [(int(part.numel()), int(part.stride(0))) for part in parts]  # For guards to compare.
     rounding: tuple[Any, Any] = None, None
     if isinstance(stored, QuantizedWeight):
         is_readable = stored.rounds_input and not stored.parts["values"].is_meta
@@ -303,6 +306,7 @@ def _unpickle(parts: dict[str, Tensor], context: Any, strides: Any, is_parameter
     if scheme := Description.parse(context[0]).scheme:
         parts["inner_values"] = parts["inner_values"].view(dtype_of(scheme.precision))
     weight = PackedWeight.__tensor_unflatten__(parts, context, None, strides)
+    weight = weight.like(weight.stored)  # A view of a stack's codes comes back with other strides.
     return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 

@@ -32,6 +32,7 @@ class TwoFourWeight(StoredWeight):
                                           value, plus 4 times the later place of its second
 
     `quads` is rounded up to a multiple of 4, and a step is 16 quads. Codes that only pad are 0b0100.
+    In memory the steps may lie further apart, where the codes are a view of a stack's.
     """
 
     format = "two_four"

@@ -17,7 +17,7 @@ from zeroskip._graph.observation import feeding, observe_calls, observe_graphs, 
 from zeroskip._graph.planning import GroupPlan, Planner, Settings, groups_to_plan
 from zeroskip._graph.program import Mode, gains_by_compiling
 from zeroskip._graph.record import RECORD, Record, make_plain, plain_twin, unrounded_twin
-from zeroskip._graph.siblings import plan_stacks
+from zeroskip._graph.siblings import Stacks, join_biases, plan_stacks
 from zeroskip._graph.weights import check_loaded, layer_weights
 from zeroskip._io.request import Request, describe_example
 from zeroskip._model.agreement import relative_error, repeatable
@@ -51,7 +51,8 @@ def accelerate(model: Model, example: Any, tune_for: Iterable[Any], request: Req
         source = plain_twin(model)
         search = _Search(source, request, arguments, sizes, has_dense=True)
         if not inplace:
-            return copy_model(search.applied(source))
+            join_biases(model := copy_model(search.applied(source)), search.stacks)
+            return model
         make_plain(model)
         return search.applied(model)
 
@@ -108,6 +109,7 @@ class _Search:
         self._is_quantized = any(weight.quantization for weight in self._weights.values())
         self._is_on_gpu = model_device(source).type == "cuda"
         self._plans: list[GroupPlan] = []
+        self.stacks: Stacks = []
         self._keep_dense = self._compiles = False
         self._capture, self._dense_capture = self._new_capture(), self._new_capture()
         self._way: Way = Mode(replays=self._capture.replays_any_shape)
@@ -124,6 +126,7 @@ class _Search:
 
     def applied(self, model: Model) -> Model:
         self._install(model.eval().requires_grad_(False), self._way)
+        join_biases(model, self.stacks)
         self._capture.mode = self._way or Mode()
         self._capture.forget_graphs()  # They read the copies' memory.
         vars(model)[RECORD] = self._record
@@ -149,7 +152,7 @@ class _Search:
             groups_to_plan(graphs, calls, self._weights)
         )
         if self._goal == "speed":
-            plan_stacks(self._plans, self._weights)
+            self.stacks = plan_stacks(self._plans, self._weights)
         dtypes = {model_dtype(self._source), *(call.step.y.dtype for call in calls.values())}
         self._tolerance = max(_TOLERANCES.get(dtype, _TOLERANCE) for dtype in dtypes)  # type: ignore[arg-type]
         for dtype in filter(None, {weight.eight_bit_dtype for weight in self._weights.values()}):

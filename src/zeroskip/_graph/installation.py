@@ -53,8 +53,8 @@ def _pack(layer: Layer, weight: LayerWeight, plan: StepPlan, layout: str | None)
     )
     own = "sparse" if is_sparse else "dense"
     choices = tuple(choice._replace(form=None) if choice.form == own else choice for choice in plan.choices)
-    stack_kernel = next((size.chosen.kernel for size in plan.sizes if size.is_stacked), None)
-    tuning = Tuning(plan.step.y.device.type, plan.step.y.dtype.itemsize, choices, layout, stack_kernel)
+    y = plan.step.y
+    tuning = Tuning(y.device.type, y.dtype.itemsize, choices, layout, plan.layout_above, plan.stacks_up_to)
     pack_layer(layer, weight.for_running("sparse" if is_sparse else "dense"), tuning)
 
 

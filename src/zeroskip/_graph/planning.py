@@ -27,6 +27,8 @@ from zeroskip._progress import track
 
 # A sparse kernel has to beat dense by more than the timer's noise.
 MARGIN = 0.97
+FEW_TOKENS = 64
+"""Up to this many, a launch costs about as much as a Linear layer's work."""
 # With goal="memory" a layer should hold little more than its packed size. Failing that, it may hold this
 # share of its dense size. A few small tables do not count.
 _OVER_PACKED, _SHARE_OF_DENSE, _SMALL_BYTES = 1.2, 0.9, 2**14
@@ -67,6 +69,9 @@ class StepPlan:
     """Whether the model's own modules run it, unfused."""
     input_zeros: float
     dense_microseconds: float | None = None
+    layout_above: int = 0
+    stacks_up_to: float = 0
+    """Both as in `Tuning`."""
 
     @property
     def choices(self) -> list[Choice]:
@@ -200,7 +205,13 @@ class Planner:
             conversion_microseconds(spec.resized(spec.shape, layout, kind), spec.layout(kind), kind)
             for spec in leaving
         )
-        return cost * sum(map(math.prod, self._shapes(step))) / math.prod(step.x.shape)
+        shapes = [shape for shape in self._shapes(step) if math.prod(shape[:-1]) > self._layout_above(step)]
+        return cost * sum(map(math.prod, shapes)) / math.prod(step.x.shape)
+
+    def _layout_above(self, step: Step) -> int:
+        """Few tokens do not pay for the conversions of a layout that was chosen for many."""
+        has_many = step.is_linear and any(math.prod(each[:-1]) > FEW_TOKENS for each in self._shapes(step))
+        return FEW_TOKENS if has_many else 0
 
     def _shapes(self, step: Step) -> list[tuple[int, ...]]:
         shapes = {math.prod(step.x.shape): step.x.shape}
@@ -213,14 +224,18 @@ class Planner:
 
     def _plan_step(self, step: Step, layout: Layout | None) -> StepPlan:
         weight, call = self._weights[step.name], self._calls[step.name]
-        trials = [Trial(step, weight, shape, layout, call.stand_in_zeros) for shape in self._shapes(step)]
+        few = self._layout_above(step)
+        trials = [
+            Trial(step, weight, shape, layout if math.prod(shape[:-1]) > few else None, call.stand_in_zeros)
+            for shape in self._shapes(step)
+        ]
         sizes = [self._measure(trial, call) for trial in trials]
         is_dense = all(size.chosen[:2] == ("dense", DENSE) for size in sizes)
         in_own_layouts = layout is None or not (step.inner_x or step.inner_y or step.inner_residual)
         # cuBLAS adds the bias by itself, so a Linear gains nothing from a fused pass that follows it.
         gains_by_fusion = not step.is_linear and bool(step.fused)
         is_plain = is_dense and in_own_layouts and not gains_by_fusion and weight.quantization is None
-        return StepPlan(step, trials[0].call, sizes, is_plain, call.zeros)
+        return StepPlan(step, trials[0].call, sizes, is_plain, call.zeros, layout_above=few)
 
     def _measure(self, trial: Trial, call: LayerCall) -> Measured:
         settings, weight, elements = self._settings, trial.weight, math.prod(trial.shape)

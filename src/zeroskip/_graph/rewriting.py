@@ -1,11 +1,13 @@
 """Rewrites a graph so that its packed layers run fused, in the layouts that their weights were tuned for."""
 
+import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from zeroskip._formats import PackedWeight
@@ -13,6 +15,7 @@ from zeroskip._formats.stacking import can_stack
 from zeroskip._formats.tensor import UNTUNED, Description, Tuning
 from zeroskip._graph import vocabulary
 from zeroskip._graph.attention import fuse_attention
+from zeroskip._graph.gaps import allows_gaps
 from zeroskip._graph.groups import LayoutGroup, find_groups, growing_concatenations
 from zeroskip._graph.rounded_edges import find_rounded_edges
 from zeroskip._graph.rounded_operands import RoundedOperands
@@ -23,7 +26,7 @@ from zeroskip._kernels.layout import Layout
 from zeroskip._ops import Operation, to_layout
 from zeroskip._ops.batch_norm import norm_terms, scale_and_shift
 from zeroskip._ops.feature_maps import concatenate, concatenate_growing, new_state, spatial_mean
-from zeroskip._ops.fused import eight_bit_layer, fused_layer, stacked_layers
+from zeroskip._ops.fused import eight_bit_layer, fused_layer, stack_of_layers
 from zeroskip._ops.layer_norm import layer_norm
 from zeroskip._runtime.dynamo import value_of
 
@@ -56,8 +59,12 @@ def rewrite(graph: Graph) -> None:
         rewriter.keep_layout(group, layout)
     layouts = {step: layout for group, layout in groups.items() for step in group.steps}
     rewriter.rounded.replace_maps(layouts)
-    for step in sorted(rewriter.stack_siblings(steps), key=lambda step: step.runs_at):
-        rewriter.fuse(step, layouts.get(step))
+    stacks = rewriter.find_stacks(steps, layouts)
+    for step in sorted(steps, key=lambda step: step.runs_at):
+        if step not in stacks:
+            rewriter.fuse(step, layouts.get(step))
+        elif step is stacks[step][0]:
+            rewriter.stack(stacks[step], layouts.get(step))
     rewriter.rounded.drop_unused(graph)
     rewriter.compute_terms()
     fuse_attention(graph)
@@ -71,7 +78,19 @@ def _tuning_of(step: Step) -> Tuning:
 def _layout_of(group: LayoutGroup) -> Any:
     """A layer that is called in several places may not agree with its neighbours here."""
     layouts = {_tuning_of(step).layout for step in group.steps}
-    return layouts.pop() if len(layouts) == 1 else None
+    if len(layouts) > 1 or all(_most_tokens(step) <= _tuning_of(step).layout_above for step in group.steps):
+        return None
+    return layouts.pop()
+
+
+def _most_tokens(step: Step) -> float:
+    """A graph with a symbolic count of tokens also runs any larger one."""
+    sizes = getattr(value_of(step.nodes[0]), "shape", step.y.shape)
+    return step.x.tokens if all(type(size) is int for size in sizes) else math.inf
+
+
+def _output_layout(step: Step, layout: Layout | None) -> Layout:
+    return layout if layout and step.inner_y else step.y.layout(step.is_linear)
 
 
 class _Rewriter:
@@ -129,26 +148,43 @@ class _Rewriter:
                 pooled = self._call(node, node.target, swapped, *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
                 self._replace([node], torch.transpose, pooled, 0, 1)
 
-    def stack_siblings(self, steps: list[Step]) -> list[Step]:
-        """Runs the layers that read one token as one launch. Returns the other steps."""
+    def find_stacks(self, steps: list[Step], layouts: Mapping[Step, Layout]) -> dict[Step, list[Step]]:
+        """For each step that runs in one launch with others that read its input, all of them."""
         readers: dict[Any, list[Step]] = defaultdict(list)
         for step in steps:
-            if (kernel := _tuning_of(step).stack_kernel) and may_stack(step) and step.x.is_one_token:
-                readers[step.input_node, kernel].append(step)
-        for (x, _), siblings in readers.items():
-            weights = [step.weight[0] for step in siblings]
-            if len(set(weights)) == len(weights) > 1 and can_stack(
-                [value_of(each).stored for each in weights]
-            ):
-                outputs = self._call(siblings[0].nodes[0], stacked_layers, x, weights, siblings[0].y.dtype)
-                for place, step in enumerate(siblings):
-                    self._replace(step.nodes[:1], operator.getitem, outputs, place)
-                steps = [step for step in steps if step not in siblings]
-        return steps
+            if may_stack(step) and step.x.tokens <= _tuning_of(step).stacks_up_to:
+                stored, layout = value_of(step.weight[0]).stored, _output_layout(step, layouts.get(step))
+                readers[step.input_node, self._keys.get(step), stored.format, layout].append(step)
+        return {
+            step: siblings
+            for siblings in readers.values()
+            if len({step.weight[0] for step in siblings}) == len(siblings) > 1
+            and can_stack([value_of(step.weight[0]).stored for step in siblings])
+            for step in siblings
+        }
+
+    def stack(self, siblings: list[Step], layout: Layout | None) -> None:
+        first, biases = siblings[0], [step.bias_node for step in siblings]
+        operation = Operation(layout=_output_layout(first, layout), casts_weight=True)
+        x, sample = first.input_node, None
+        if first in self._keys:
+            operation = operation._replace(casts_weight=False, float_dtype=first.y.dtype)
+            x, sample, *_ = self.rounded.of(first)
+        function = stack_of_layers(operation, first.y.dtype, [step.y.shape[-1] for step in siblings])
+        weights = [step.weight[0] for step in siblings]
+        outputs = self._call(first.nodes[0], function, x, weights, biases if any(biases) else [], sample)
+        for place, step in enumerate(siblings):
+            node = step.nodes[0]
+            has_gaps = operation.layout == "standard" and _most_tokens(step) > 1
+            if has_gaps and not allows_gaps(node):
+                share = self._call(node, operator.getitem, outputs, place)
+                self._replace([node], _copied, share)
+            else:
+                self._replace([node], operator.getitem, outputs, place)
 
     def fuse(self, step: Step, layout: Layout | None) -> None:
         weight = value_of(step.weight[0])
-        wanted = layout if layout and step.inner_y else step.y.layout(step.is_linear)
+        wanted = _output_layout(step, layout)
         operation = Operation(step.convolution, step.activation, step.pool, wanted, casts_weight=True)
         terms = (None, step.bias_node) if step.norm is None else self._terms(step.norm, step.bias_node)
         if step in self._keys:
@@ -192,5 +228,11 @@ class _Rewriter:
 
 
 def may_stack(step: Step) -> bool:
-    is_bare = step.is_linear and step.bias is None and step.norm is None and step.residual is None
-    return is_bare and not vocabulary.is_changed(step.input_node)
+    if not step.is_linear or step.norm or step.residual or step.output_scales:
+        return False
+    has_early_bias = vocabulary.is_fixed_vector(step.bias_node, step.y.shape[-1])
+    return has_early_bias and not vocabulary.is_changed(step.input_node)
+
+
+def _copied(share: Tensor) -> Tensor:
+    return share.contiguous()

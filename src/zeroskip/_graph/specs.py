@@ -34,8 +34,8 @@ class Spec:
         return None if None in shape + strides else cls(shape, strides, value.dtype, value.device)
 
     @property
-    def is_one_token(self) -> bool:
-        return math.prod(self.shape[:-1]) == 1
+    def tokens(self) -> int:
+        return math.prod(self.shape[:-1])
 
     @property
     def _span(self) -> int:

@@ -85,6 +85,12 @@ class LayerWeight:
             self.kept[form] = self.for_timing(form)
         return self.kept[form]
 
+    def keep(self, form: Form, stored: StoredWeight) -> None:
+        """The same weight in other memory takes the place of that form, whose own is then freed."""
+        self.kept[form] = stored
+        if form == "sparse":
+            self.sparse = stored
+
 
 def sparsity_of(weight: Tensor) -> float:
     if weight.is_meta:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from zeroskip._formats import PackedWeight
 from zeroskip._kernels.layout import Layout
-from zeroskip._kernels.problem import Convolution, Epilogue, Scales
+from zeroskip._kernels.problem import NO_SCALES, Convolution, Epilogue, Scales
 from zeroskip._model.rounding import round_input
+from zeroskip._ops.biases import concatenated, stacked_bias
 from zeroskip._ops.conversion import to_layout
 from zeroskip._ops.dispatch import plan_for
 from zeroskip._ops.library import run, run_stacked
@@ -18,8 +19,6 @@ from zeroskip._ops.operation import Operation, activate, simplified
 from zeroskip._ops.rounding import round_eagerly
 from zeroskip._runtime.gpu import gpu_of
 from zeroskip._runtime.subclass import is_traced
-
-_STACK = Operation(layout="standard", casts_weight=True)
 
 
 def fused_layer(operation: Operation, dtype: torch.dtype, is_library: bool) -> Callable[..., Tensor]:
@@ -87,9 +86,19 @@ def _scales_in(holder: Any) -> Any:
     return holder.inner_input_scales if hasattr(holder, "inner_names") else holder
 
 
-def stacked_layers(x: Tensor, weights: Sequence[PackedWeight], dtype: torch.dtype) -> Sequence[Tensor]:
-    """For a single token: only then is each layer's share of the output contiguous."""
-    return run_stacked(_STACK, x.to(dtype), weights).split([each.stored.shape[0] for each in weights], -1)
+def stack_of_layers(operation: Operation, dtype: torch.dtype, heights: Sequence[int]) -> Callable[..., Any]:
+    """It gives each layer's share of one output, as a view. With `sample` scales x has eight bits already."""
+
+    def stacked_layers(x: Tensor, weights: Any, biases: Any, sample: Any = None) -> Sequence[Tensor]:
+        if sample is None and x.dtype is not dtype:  # Under autocast.
+            x = x.to(dtype)
+        bias = (concatenated if is_traced(x) else stacked_bias)(biases, heights) if biases else None
+        if bias is not None and bias.dtype is not dtype:
+            bias = bias.float()
+        epilogue = Epilogue(None, bias, None, NO_SCALES if sample is None else Scales(None, sample))
+        return run_stacked(operation, x, weights, epilogue).split_with_sizes(heights, -1)
+
+    return stacked_layers
 
 
 def _in_torch(operation: Operation, x: Tensor, weight: Any, epilogue: Epilogue) -> Tensor:

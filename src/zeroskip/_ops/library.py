@@ -17,7 +17,7 @@ from zeroskip._formats.tensor import Description, stored_from
 from zeroskip._kernels.problem import NO_EPILOGUE, NO_SCALES, Convolution, Epilogue, Pool, Scales
 from zeroskip._model.rounding import dtype_of
 from zeroskip._ops.dispatch import NO_BACKWARD, plan_for, run_eagerly
-from zeroskip._ops.operation import Operation, output_shape, output_strides
+from zeroskip._ops.operation import Operation, output_shape, output_strides, simplified
 from zeroskip._ops.rounding import empty_rounded, round_eagerly
 from zeroskip._runtime.subclass import is_traced, run_while_tracing
 
@@ -36,12 +36,15 @@ def run(operation: Operation, x: Tensor, weight: PackedWeight, epilogue: Epilogu
     return run_eagerly(operation, x, weight.stored, epilogue, weight.description)
 
 
-def run_stacked(operation: Operation, x: Tensor, weights: Sequence[PackedWeight]) -> Tensor:
+def run_stacked(
+    operation: Operation, x: Tensor, weights: Sequence[PackedWeight], epilogue: Epilogue
+) -> Tensor:
     """Several Linear layers on one input, as one whose weight is theirs under one another."""
     if is_traced(x):
-        return _run_traced(operation, x, weights, NO_EPILOGUE)
+        x, epilogue = simplified(operation, x, epilogue)
+        return _run_traced(operation, x, weights, epilogue)
     stacked = _stacked([each.stored for each in weights])
-    return run_eagerly(operation, x, stacked, NO_EPILOGUE, weights[0].description)
+    return plan_for(operation, x, stacked, epilogue, weights[0].description)(x, epilogue)
 
 
 def _stacked(weights: Sequence[StoredWeight]) -> StoredWeight:

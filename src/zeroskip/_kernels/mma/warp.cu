@@ -59,7 +59,7 @@ INLINE void copy_weights(const Weight& weight, int first_row, int rows, int turn
 #pragma unroll
   for (int base = 0; base < CODE_WORDS * ROWS; base += THREADS) {
     const int i = base + threadIdx.x, word = turn * CODE_WORDS + i / ROWS;
-    const u64* source = weight.codes + (i64)word * (weight.rows + 1 & ~1) + first_row + i % ROWS;
+    const u64* source = weight.codes + word * weight.code_pitch + first_row + i % ROWS;
     if (i < CODE_WORDS * ROWS && i % ROWS < rows && word < weight.code_words())
       asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(stage + CODES_AT + 8 * i), "l"(source) : "memory");
   }

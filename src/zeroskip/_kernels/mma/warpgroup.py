@@ -15,6 +15,7 @@ from zeroskip._kernels.layout import ALIGNMENT, Strided, alignment_of, round_up
 from zeroskip._kernels.mma.weight import (
     STEP_BYTES,
     aligned_values,
+    code_pitch,
     has_sample_scales,
     has_scales,
     scaling_constants,
@@ -242,7 +243,8 @@ class Warpgroup(KernelConfig):
         codes = weight.parts["codes"]
         words, rows, _ = codes.shape
         box = (self.rows, self.step_bytes // problem.dtype.itemsize // 64)
-        return box_map(codes.device, Extent((rows, words), (rows,), 8), box, swizzle=0)(codes.data_ptr())
+        extent = Extent((rows, words), (code_pitch(weight),), 8)
+        return box_map(codes.device, extent, box, swizzle=0)(codes.data_ptr())
 
     def _x_rows(self, problem: Problem) -> int:
         """Of one load. Few tokens take fewer, since TMA fills a row with zeros slower than it loads one."""

@@ -29,11 +29,12 @@ constexpr int SLICE_VALUES = WIDENS ? 16 : 32, X_SLICE_BYTES = SPARSE ? 64 : 32,
 // Written by `weight_fields` in weight.py.
 struct Weight {
   const Value* values;     // [rows, pitch]
-  const u64* codes;        // [code_words(), rows rounded up to even]
+  const u64* codes;        // [code_words(), code_pitch]
   const int* columns;      // [ceil(rows / vector_rows), column_count], for a kernel that gathers
   int rows, pitch, steps, column_count;
   int vector_rows;  // that share their columns
   int group_rows;   // that share their input channels
+  i64 code_pitch;
 
   __device__ int code_words() const { return (pitch + 31) / 32; }
 };

@@ -14,7 +14,7 @@ from zeroskip._formats.two_four import run_columns
 from zeroskip._kernels.cuda import TYPE_CODES, type_constants
 from zeroskip._kernels.problem import Problem
 from zeroskip._model.rounding import LARGEST
-from zeroskip._runtime.arguments import Field
+from zeroskip._runtime.arguments import Field, Long
 
 STEP_BYTES = 128
 """Of each position of x, unless a configuration halves it."""
@@ -101,4 +101,11 @@ def weight_fields(
         )
     sizes = (rows, values.shape[1], steps, column_count(weight))
     vector_rows = weight.pattern.rows if has_column_choice(weight) else rows
-    return values, parts.get("codes"), columns, *sizes, vector_rows, rows // problem.convolution.groups
+    sharing = vector_rows, rows // problem.convolution.groups
+    return values, parts.get("codes"), columns, *sizes, *sharing, Long(code_pitch(weight))
+
+
+def code_pitch(weight: StoredWeight) -> int:
+    """Words from one step's codes to the next's. A layer of a stack has those of the others between."""
+    codes = weight.parts.get("codes")
+    return 0 if codes is None else codes.shape[1] if len(codes) == 1 else codes.stride(0) // 8
