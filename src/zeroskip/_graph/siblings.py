@@ -88,9 +88,9 @@ def _plan_stack(siblings: Sequence[StepPlan], weights: Sequence[LayerWeight], la
         limit = tokens
     else:  # A CPU's kernels arrange each weight that they run, so there the layers never run alone.
         limit = math.inf if stacked.device.type == "cpu" else max(limit, FEW_TOKENS)
-    for plan, weight, stored in zip(siblings, weights, packed, strict=True) if limit else ():
+    for plan, owner, stored in zip(siblings, weights, packed, strict=True) if limit else ():
         plan.stacks_up_to, plan.is_plain = limit, False
-        weight.keep(form, stored)
+        owner.keep(form, stored)
     return limit > 0
 
 
