@@ -19,6 +19,7 @@ from zeroskip._io.paths import as_path
 from zeroskip._io.preprocessing import kept_by, restore
 from zeroskip._io.request import Request
 from zeroskip._io.saving import save_model
+from zeroskip._llm.generation import speed_up_generate
 from zeroskip._model.batches import Forward
 from zeroskip._model.copies import Model, copy_model
 from zeroskip._model.layers import check_model
@@ -157,6 +158,7 @@ def accelerate(
         raise ZeroskipError(f"unknown goal {goal!r}. Use 'speed' or 'memory'.")
     request = Request(goal, None if cuda_graph is None else bool(cuda_graph), bool(compile))
     fast = acceleration.accelerate(cast(Model, unwrap(model)), example, tune_for, request, inplace)
+    speed_up_generate(fast, request)
     if inplace or torch.cuda.is_initialized():
         gc.collect()  # Traced graphs are cycles, and would keep the dense weights alive.
     return fast
@@ -235,7 +237,8 @@ def load(
     given = unwrap(model_or_factory) if isinstance(model_or_factory, nn.Module) else model_or_factory
     model, request = load_model(as_path(path), given, device, dtype, make_plain)
     prepared = restore(kept_by(model)) if with_preprocessing else None
-    model = model if request is None else acceleration.accelerate_loaded(model, request)
+    if request is not None:
+        speed_up_generate(model := acceleration.accelerate_loaded(model, request), request)
     return (model, prepared) if with_preprocessing else model
 
 

@@ -35,6 +35,10 @@ class Record:
     """What `optimize` tried."""
 
 
+class Replacement:
+    """Takes the place of a method on the instance, for as long as the model is accelerated."""
+
+
 class Decision(NamedTuple):
     pattern: str
     kernel: str
@@ -77,6 +81,8 @@ def make_plain(model: nn.Module, *, keeps_packed: bool = False) -> None:
             del module._forward_pre_hooks[key]
         if isinstance(forward := vars(module).get("forward"), CapturedForward):
             forward.remove()
+        for name in [name for name, each in vars(module).items() if isinstance(each, Replacement)]:
+            del vars(module)[name]
     if is_quantized(model):
         round_in_parents(model)
     for module in model.modules():

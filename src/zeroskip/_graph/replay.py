@@ -20,7 +20,7 @@ _MOST_SHAPES, _MOST_SHAPES_SEEN, _MOST_WEIGHT_SETS = 8, 64, 128
 
 _ROUND_TO_TF32: Any = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
 
-_capturing_alone = threading.Lock()
+capturing_alone = threading.Lock()
 _serial_of = attrgetter("stored.serial")
 
 
@@ -93,7 +93,7 @@ class Replay:
         pool = next(
             (each.graph.pool() for known in self._graphs.values() for each in known.values() if each), None
         )
-        with _capturing_alone, torch.no_grad():
+        with capturing_alone, torch.no_grad():
             _copy(self._copied, args, inputs)
             stream.wait_stream(caller)
             with torch.cuda.stream(stream):
@@ -104,7 +104,7 @@ class Replay:
             caller.synchronize()
             graph = torch.cuda.CUDAGraph()
             try:
-                with torch.cuda.stream(stream), _capturing(graph, pool):
+                with torch.cuda.stream(stream), capturing(graph, pool):
                     result = self._function(*static)
             except RuntimeError as error:
                 self._on_failure(str(error).splitlines()[0])
@@ -179,7 +179,7 @@ def _distinct(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+def capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     """A wait for the GPU raises first. It would break the capture, and leave random numbers unusable."""
     before = torch.cuda.get_sync_debug_mode()
     # The mode is the whole process's, and other threads may wait as they like.

@@ -131,7 +131,10 @@ def _as_gelu(node: Node) -> bool:
         if name_of(value) != pattern[0] or value.kwargs or len(value.args) != len(pattern) - 1:
             return False
         is_private = value is node or len(value.users) == 1
-        return is_private and not vocabulary.is_in_place(value) and all(map(matches, value.args, pattern[1:]))
+        # A recording shows `2 * x` as `x * 2`.
+        is_turned = pattern[0] != "pow" and vocabulary.is_number(value.args[-1])
+        operands = value.args[:: -1 if is_turned else 1]
+        return is_private and not vocabulary.is_in_place(value) and all(map(matches, operands, pattern[1:]))
 
     if not (matches(node, _TANH_GELU) and len(set(inputs)) == 1 and spec_of(inputs[0]) == spec_of(node)):
         return False

@@ -75,7 +75,7 @@ def is_in_place(node: Node) -> bool:
 
 def written_by(node: Node) -> list[Node]:
     """The nodes whose memory it may change."""
-    if node.op in ("placeholder", "get_attr", "output"):
+    if node.op in ("placeholder", "get_attr", "output") or is_own(node):
         return []
     name, written = name_of(node), [node.kwargs.get("out")]
     if not name or ("batch_norm" in name and not is_batch_norm(node)) or "instance_norm" in name:
@@ -85,6 +85,11 @@ def written_by(node: Node) -> list[Node]:
     nodes: list[Node] = []
     map_arg(written, lambda each: nodes.append(each))
     return nodes
+
+
+def is_own(node: Node) -> bool:
+    """Whether it calls a function of ours, which changes no argument and takes any strides."""
+    return getattr(node.target, "reads_any_strides", False)
 
 
 def is_changed(node: Node) -> bool:

@@ -62,6 +62,8 @@ def differing_settings(ours: nn.Module, theirs: nn.Module) -> dict[str, tuple[An
 
 def _settings(module: nn.Module) -> dict[str, Any]:
     own = {name: x for name, x in vars(module).items() if name not in _IGNORED and not name.startswith(OURS)}
+    if _home(own.get("generate")).startswith("zeroskip."):
+        del own["generate"]
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     return own | {
         "forward": _forward(module),

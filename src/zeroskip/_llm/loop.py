@@ -1,0 +1,102 @@
+"""The decode loop. Tokens are chosen on the device, and the host reads each while the next step runs."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from zeroskip._errors import ZeroskipError
+from zeroskip._graph.replay import capturing_alone
+from zeroskip._llm.decoder import Decoder
+from zeroskip._llm.job import Job
+
+# A reply often ends long before its limit. So the cache first has room for this many steps, and then for
+# as many as there have been.
+_FIRST_STEPS = 2048
+
+
+def decode(model: Any, decoder: Decoder, job: Job, streamer: Any, most_positions: int | None) -> Tensor:
+    """The prompts with their replies, as transformers returns them."""
+    ends, replies = set(job.end_tokens), [list[int]() for _ in job.rows]
+    has_ended, pad = [False] * len(replies), job.pad_token if ends else 0
+    wanted = job.config.max_length - job.ids.shape[1]
+    possible = wanted if most_positions is None else min(wanted, most_positions + 1 - max(job.lengths))
+    for tokens in _tokens(model, decoder, job, possible, streamer):
+        tokens = [pad if ended else token for token, ended in zip(tokens, has_ended, strict=True)]
+        for row, token in enumerate(tokens):
+            replies[row].append(token)
+            has_ended[row] |= token in ends
+        if streamer is not None:
+            streamer.put(torch.tensor(tokens, device="cpu"))
+        if all(has_ended):
+            break
+    if possible < wanted and not all(has_ended):
+        raise ZeroskipError(
+            f"the text grew too long: the model has {most_positions:,} positions, and the prompt takes "
+            f"{max(job.lengths):,}. Pass max_new_tokens={possible} or less, or shorten the prompt."
+        )
+    if streamer is not None:
+        streamer.end()
+    return torch.cat([job.ids, torch.tensor(replies, device=job.ids.device)], 1)
+
+
+def _tokens(model: Any, decoder: Decoder, job: Job, steps: int, streamer: Any) -> Iterator[list[int]]:
+    """Of each step. A row goes on after its end token."""
+    texts = [row[-length:] for row, length in zip(job.rows, job.lengths, strict=True)]
+    sampler, done = _Sampler(job), 0
+    while done < steps:
+        count = min(steps - done, max(_FIRST_STEPS, done))
+        tokens, step = decoder.start(model, texts, count)
+        if streamer is not None and not done:
+            streamer.put(torch.tensor(job.rows, dtype=job.ids.dtype, device="cpu"))
+        for chosen in _run(step, sampler, tokens, count):
+            for text, token in zip(texts, chosen, strict=True):
+                text.append(token)
+            yield chosen
+        done += count
+
+
+def _run(step: Callable[[], Tensor], sampler: "_Sampler", tokens: Tensor, count: int) -> Iterator[list[int]]:
+    if not tokens.is_cuda:
+        for _ in range(count):
+            sampler.choose(step(), tokens)
+            yield tokens.tolist()
+        return
+    on_host, is_copied = torch.empty_like(tokens, device="cpu", pin_memory=True), torch.cuda.Event()
+    logits = step()
+    for left in reversed(range(count)):
+        sampler.choose(logits, tokens)
+        on_host.copy_(tokens, non_blocking=True)
+        is_copied.record()
+        if left:
+            logits = step()
+        is_copied.synchronize()
+        yield on_host.tolist()
+
+
+class _Sampler:
+    """It runs transformers' own processors and draws as transformers does, so a seed gives the same text."""
+
+    def __init__(self, job: Job) -> None:
+        self._ids, self._length, self._shortest = job.ids, job.ids.shape[1], job.shortest
+        self._warpers, self._draws, self._end_tokens = job.warpers, job.config.do_sample, job.end_tokens
+        self._reads_ids = transformers.RepetitionPenaltyLogitsProcessor in map(type, self._warpers)
+
+    def choose(self, logits: Tensor, tokens: Tensor) -> None:
+        scores = logits.float() if self._warpers or self._draws else logits
+        if self._length < self._shortest:
+            for token in self._end_tokens:
+                scores[:, token : token + 1] = -math.inf
+        for warper in self._warpers:
+            scores = warper(self._ids, scores)
+        if self._draws:
+            with capturing_alone:  # PyTorch refuses to draw while another thread captures.
+                torch.multinomial(scores.softmax(-1), 1, out=tokens[:, None])
+        else:
+            torch.argmax(scores, -1, out=tokens)
+        self._length += 1
+        if self._reads_ids:
+            self._ids = torch.cat([self._ids, tokens[:, None]], 1)

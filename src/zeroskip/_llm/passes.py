@@ -1,0 +1,97 @@
+"""One pass of a model over a fixed number of tokens: recorded, fused, and on a GPU captured."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, GraphModule
+
+from zeroskip._graph.replay import capturing, capturing_alone
+from zeroskip._graph.rewriting import rewrite
+from zeroskip._graph.simplification import is_rewritable, simplified
+from zeroskip._graph.vocabulary import is_own, written_by
+from zeroskip._llm.attention import Twin, cached_attention
+from zeroskip._llm.errors import Unsupported
+from zeroskip._llm.rotary import fuse_rotary
+from zeroskip._ops.cached_attention import KeyValueCache
+from zeroskip._runtime.recording import record
+from zeroskip._runtime.timer import capture_stream
+
+State = Mapping[str, Tensor]
+"""A model's parameters and buffers."""
+
+
+def state_of(model: nn.Module) -> State:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+class Pass:
+    """It holds no weight. A step gives logits and advances its positions; a prompt pass fills the cache."""
+
+    def __init__(
+        self, twin: Twin, cache: KeyValueCache, inputs: Tensor, pool: Any, *, is_step: bool, checks_ops: bool
+    ) -> None:
+        """Each run reads its tokens from `inputs[0]`, and their positions from `inputs[1]`."""
+        self.inputs = inputs
+        self._rows = inputs[:1], inputs[1:]
+        state = state_of(twin.model)
+
+        def forward(ids: Tensor, positions: Tensor) -> Tensor:
+            attention = cached_attention(cache, positions if is_step else None)
+            return twin.logits(ids, positions, attention, of_last=not is_step)
+
+        graph, used = record(forward, self._rows, state.values(), checks_ops=checks_ops)
+        names = {id(tensor): name for name, tensor in state.items()}
+        self._names = [names[id(tensor)] for tensor in used]
+        self._function = _fused(graph, is_step)
+        run = self.bound(state, replays=False)
+        self._replay = _captured(run, inputs, pool) if inputs.is_cuda else None
+        if not inputs.is_cuda:  # Has the layers plan this size.
+            run()
+
+    def bound(self, state: State, *, replays: bool = True) -> Callable[[], Any]:
+        if replays and self._replay:
+            return self._replay
+        return partial(self._function, *self._rows, *map(state.__getitem__, self._names))
+
+
+def _fused(graph: Graph, is_step: bool) -> Callable[..., Any]:
+    if not is_rewritable(graph):
+        raise Unsupported("it changes streams, or shapes in place")
+    (output,) = graph.find_nodes(op="output")
+    output.args = output.args if is_step else (None,)
+    graph = simplified(graph)
+    for node in graph.nodes:
+        if is_own(node) and "at" in node.kwargs:
+            fuse_rotary(node)
+    for node in reversed(graph.nodes):
+        if node.op.startswith("call") and not (node.users or "at" in node.kwargs or written_by(node)):
+            graph.erase_node(node)
+    rewrite(graph)
+    if is_step:
+        with graph.inserting_before(graph.output_node()):
+            graph.call_method("add_", (graph.find_nodes(op="placeholder")[1], 1))
+    for node in graph.nodes:
+        node.meta = {}
+    return GraphModule(nn.Module(), graph).forward
+
+
+def _captured(run: Callable[[], Any], inputs: Tensor, pool: Any) -> Callable[[], Any]:
+    graph, stream = torch.cuda.CUDAGraph(), capture_stream(inputs.device)
+    with capturing_alone:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            run()
+            stream.synchronize()
+            with capturing(graph, pool):
+                output = run()
+            graph.replay()  # The first replay also uploads the graph.
+            stream.synchronize()
+
+    def replay() -> Any:
+        graph.replay()
+        return output
+
+    return replay
