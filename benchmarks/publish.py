@@ -84,6 +84,23 @@ def peers(rows):
     return markdown(["Row", "Case", "Time, us", "Dense, us", "Speed-up", *names], map(cells, rows))
 
 
+def generation(rows):
+    def speeds(found):
+        return [f"{figure:,.0f}" for figure in found.values()]
+
+    def cells(row):
+        result = row["result"]
+        one, *others = speeds(result["ours"])
+        gains = f"**{result['speedup']:.2f}**", f"{result['loop_speedup']:.2f}"
+        return [f"`{row['name']}`", row["case"], one, *gains, *others, f"{result['bytes'] / 1e9:.1f}"]
+
+    one, *others = speeds(rows[0]["result"]["transformers"])
+    rival = ["", "transformers: static cache, compiled", one, "", "", *others, ""]
+    gains = "Over transformers", "Over our loop, dense"
+    header = ["Row", "Case", "Tokens a second", *gains, "With 16 sequences", "First token, ms", "GB"]
+    return markdown(header, [rival, *map(cells, rows)])
+
+
 def summary(rows):
     speedups = {row["case"]: row["result"]["speedup"] for row in rows}
     slowest, fastest = (pick(speedups, key=speedups.get) for pick in (min, max))
@@ -108,7 +125,7 @@ def rewritten(page, rows):
     def block(match):
         opening, kind, patterns, end = match.groups()
         names = [name for pattern in patterns.split() for name in rows if fnmatchcase(name, pattern)]
-        render = {"table": table, "peers": peers, "summary": summary, "machines": machines}[kind]
+        render = {each.__name__: each for each in (table, peers, generation, summary, machines)}[kind]
         return opening + (render([rows[name] for name in dict.fromkeys(names)]) if names else "") + end
 
     return BLOCK.sub(block, page)

@@ -1,6 +1,6 @@
 """What an accelerated model costs a server, on a GPU in float16: host time, memory, and the worst case.
 
-python benchmarks/serving.py [host] [lengths] [memory] [growth] [race]
+python benchmarks/serving.py [host] [lengths] [growth] [race]
 """
 
 import argparse
@@ -17,7 +17,7 @@ from torch import nn
 
 import zeroskip as zs
 from zeroskip._bench.environment import device_name
-from zeroskip._bench.networks import LlamaBlocks, bert_base, torchvision_network
+from zeroskip._bench.networks import bert_base, torchvision_network
 from zeroskip._bench.random_weights import make_sane
 from zeroskip._model.batches import move
 from zeroskip._runtime import timer
@@ -81,19 +81,6 @@ def allocated():
     return torch.cuda.memory_allocated()
 
 
-def memory():
-    print("GPU memory of four Llama-3-8B blocks, shuffled:128 at 75%, after a prefill of 2048 tokens")
-    x = tokens(2048, 4096)[None]
-    before = allocated()
-    with GPU:
-        model = LlamaBlocks(2048, 4096, 14336, heads=32, count=4)
-    pruned(model, "shuffled:128", 0.75)
-    dense = allocated() - before
-    zs.accelerate(model, x, goal="memory", inplace=True)(x)
-    ours = allocated() - before
-    print(f"  {ours / 1e6:.0f} MB against {dense / 1e6:.0f} MB dense: {ours / dense:.3f}")
-
-
 def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
 
@@ -153,7 +140,7 @@ def race():
 
 @torch.no_grad()
 def main():
-    parts = {part.__name__: part for part in (host, lengths, memory, growth, race)}
+    parts = {part.__name__: part for part in (host, lengths, growth, race)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), help="what to measure; all by default")
     chosen = parser.parse_args().parts

@@ -8,7 +8,7 @@ import zeroskip as zs
 from zeroskip._bench import models
 from zeroskip._bench.cases import ModelCase
 from zeroskip._bench.models import measure_model, prepare_model, time_model
-from zeroskip._bench.networks import LlamaBlocks, Network
+from zeroskip._bench.networks import Network
 from zeroskip._bench.random_weights import make_sane
 from zeroskip._bench.whole import graphed
 
@@ -46,21 +46,12 @@ def test_residual_branches_are_damped():
 
 @pytest.mark.usefixtures("_without_compiler")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_cnn_and_llama_blocks(device):
+def test_a_cnn(device):
     found = report("bench model", CNN, "--batch 8 --pattern shuffled:32 --device", device)
     assert sum(found["kernels"].values()) == 4
     assert found["speedup"] == found["dense_microseconds"] / found["microseconds"]
     assert found["call_speedup"] == found["dense_call_microseconds"] / found["call_microseconds"]
     assert found["error"] < 0.05
-    blocks = Network(
-        "blocks",
-        lambda: LlamaBlocks(8, 128, 256, 4, 1),
-        lambda batch: torch.randn(batch, 8, 128),
-        prune_ends=True,
-    )
-    result = measure_model(ModelCase(blocks, "vector:32", 0.5, batch=1), device)
-    assert sum(result.kernels.values()) == 7
-    assert 0 < result.error < 0.05
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,8 +1,9 @@
 """What a benchmark runs: a layer with its mask, kernel and layout, or a whole network."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -173,9 +174,31 @@ class ModelCase:
 
 
 @dataclass(frozen=True)
+class GenerationCase:
+    name: str
+    build: Callable[[torch.dtype], Any]
+    """Gives a decoder of transformers on the default device. It must pickle."""
+    pattern: str | None = None
+    sparsity: float | None = None
+    precision: Precision | None = None
+    include: tuple[str, ...] = ()
+    """Layers to quantize that would stay in `dtype` by default."""
+    dtype: torch.dtype = torch.bfloat16
+    prompt_tokens: int = 256
+    new_tokens: int = 128
+    sequences: int = 16
+    long_prompt_tokens: int = 2048
+
+    def __str__(self) -> str:
+        precision = self.precision and " with ".join([self.precision, *self.include])
+        details = [self.name, self.pattern or "unpruned", percent(self.sparsity), precision]
+        return ", ".join([*filter(None, details), dtype_name(self.dtype)])
+
+
+@dataclass(frozen=True)
 class Row:
     name: str
-    case: LayerCase | ModelCase
+    case: LayerCase | ModelCase | GenerationCase
     over: str | None = None
     """The rival that the speed-up is over. None is dense."""
 

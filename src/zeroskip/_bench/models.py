@@ -108,9 +108,7 @@ def prepare_model(case: ModelCase, device: torch.device | str = "cuda") -> Prepa
                     move(case.network.example(case.batch), device, case.dtype)
                     for _ in range(_CALIBRATION_BATCHES)
                 ]
-                zs.quantize(
-                    pruned, case.precision, calibration=batches, include=_included(case), forward=call
-                )
+                zs.quantize(pruned, case.precision, calibration=batches, forward=call)
                 unrounded, wanted = wanted, _in_float32(pruned, unseen, device)
                 noise = _error(unrounded, wanted)
             pytorch_error = _error(call(pruned, unseen), wanted)
@@ -165,14 +163,10 @@ def _built(case: ModelCase, device: torch.device) -> nn.Module:
     with device if network.is_random else nullcontext():
         model = network.build().to(device, torch.float32).eval()
     if case.pattern is not None:
-        zs.prune(model, case.pattern, case.sparsity, include=_included(case))
+        zs.prune(model, case.pattern, case.sparsity)
     if network.is_random:
         make_sane(model, lambda batch: move(network.example(batch), device, torch.float32))
     return model.to(case.dtype)
-
-
-def _included(case: ModelCase) -> tuple[str, ...]:
-    return ("*",) if case.network.prune_ends else ()
 
 
 def _in_float32(model: nn.Module, example: Any, device: torch.device) -> Tensor:

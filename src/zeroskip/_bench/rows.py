@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from zeroskip._bench.cases import Conv, LayerCase, Linear, ModelCase, Row
-from zeroskip._bench.networks import bert_base, llama_blocks, torchvision_network
+from zeroskip._bench.cases import Conv, GenerationCase, LayerCase, Linear, ModelCase, Row
+from zeroskip._bench.networks import bert_base, llama_3, torchvision_network
 from zeroskip._kernels.layout import Layout
 from zeroskip._model.rounding import Precision
 
@@ -64,8 +64,6 @@ _ECR = LayerCase(_SMALL_CONV, "dense", None, "ecr", ("standard",), torch.float32
 _SCNN = LayerCase(_SMALL_CONV, "unstructured", 0.9, "scnn", ("standard",), torch.float32, input_zeros=0.8)
 _RESNET, _VGG = torchvision_network("resnet50"), torchvision_network("vgg19")
 _DENSENET, _REGNET = torchvision_network("densenet121"), torchvision_network("regnet_x_16gf")
-_PREFILL = ModelCase(llama_blocks(2048), "shuffled:128", 0.75, batch=1)
-_DECODE = replace(_PREFILL, network=llama_blocks(1))
 
 _MODELS = {
     "resnet50": ModelCase(_RESNET, "shuffled:64", 0.75),
@@ -76,9 +74,6 @@ _MODELS = {
     "densenet121": ModelCase(_DENSENET, "shuffled:32", 0.75),
     "regnet": ModelCase(_REGNET, "shuffled:32", 0.75),
     "bert": ModelCase(bert_base(128), "shuffled:64", 0.75),
-    "llama-prefill": _PREFILL,
-    "llama-decode": _DECODE,
-    "llama-decode-2:4": replace(_DECODE, pattern="2:4", sparsity=None),
     "resnet50-unstructured": ModelCase(_RESNET, "unstructured", 0.9, batch=1, dtype=torch.float32),
     "vgg19-unstructured": ModelCase(_VGG, "unstructured", 0.9, batch=1, dtype=torch.float32),
     **{
@@ -104,6 +99,15 @@ _EIGHT_BIT_MODELS = {
     "resnet50-int8": replace(_MODELS["resnet50"], precision="int8"),
     "vit_b_16-2:4-int8": replace(_MODELS["vit_b_16-2:4"], precision="int8"),
     "vit_b_16-2:4-fp8": replace(_MODELS["vit_b_16-2:4"], precision="fp8"),
+}
+
+_LLAMA = GenerationCase("Llama-3-8B", llama_3)
+_GENERATION = {
+    "unpruned": _LLAMA,
+    "unpruned-fp8": replace(_LLAMA, precision="fp8"),
+    "2:4": replace(_LLAMA, pattern="2:4"),
+    "2:4-fp8": replace(_LLAMA, pattern="2:4", precision="fp8"),
+    "shuffled": replace(_LLAMA, pattern="shuffled:128", sparsity=0.75),
 }
 
 # Neighbours that have the same mask make it once.
@@ -138,6 +142,7 @@ ROWS = [
     Row("clasp/linear-v4", _clasp(_CUBE, 4)),
     Row("clasp/linear-small", _clasp(Linear(2048, 512, 256), 8)),
     *(Row(f"model/{name}", case) for name, case in (_MODELS | _unpruned(_MODELS)).items()),
+    *(Row(f"generate/{name}", case) for name, case in _GENERATION.items()),
     *(
         _eight_bit_row(name, case, precision)
         for name, case in _EIGHT_BIT_LAYERS.items()

@@ -14,8 +14,9 @@ import torch
 from rich.console import RenderableType
 from rich.text import Text
 
-from zeroskip._bench.cases import LayerCase, Row
+from zeroskip._bench.cases import GenerationCase, LayerCase, ModelCase, Row
 from zeroskip._bench.environment import Environment
+from zeroskip._bench.generation import measure_generation
 from zeroskip._bench.layers import measure_layer
 from zeroskip._bench.models import measure_model
 from zeroskip._errors import ZeroskipError
@@ -107,12 +108,18 @@ def run_suite(
 def _run(row: Row, device: torch.device) -> Outcome:
     outcome, case, start = Outcome(row.name, str(row.case)), row.case, time.perf_counter()
     try:
-        result = measure_layer(case, device) if isinstance(case, LayerCase) else measure_model(case, device)
+        result = _measure(case, device)
         outcome.result = result.to_dict() if row.over is None else _over_rival(result.to_dict(), row.over)
     except Exception as error:  # Whatever one row does, the others still run.
         outcome.error = _describe(error)
     outcome.seconds = time.perf_counter() - start
     return outcome
+
+
+def _measure(case: LayerCase | ModelCase | GenerationCase, device: torch.device) -> Report:
+    if isinstance(case, GenerationCase):
+        return measure_generation(case, device)
+    return measure_layer(case, device) if isinstance(case, LayerCase) else measure_model(case, device)
 
 
 def _over_rival(result: dict[str, Any], rival: str) -> dict[str, Any]:

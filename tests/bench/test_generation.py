@@ -1,0 +1,37 @@
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+from language_models import decoder
+
+import zeroskip as zs
+from zeroskip._bench.cases import GenerationCase
+from zeroskip._bench.generation import measure_generation
+from zeroskip._llm.loop import _Sampler
+
+CASE = GenerationCase(
+    "small",
+    lambda dtype: decoder(num_hidden_layers=1).to(dtype),
+    "2:4",
+    dtype=torch.float32,
+    prompt_tokens=6,
+    new_tokens=4,
+    sequences=2,
+    long_prompt_tokens=20,
+)
+
+
+@pytest.mark.usefixtures("untraced")
+def test_generate_is_checked_and_then_timed_against_both_rivals():
+    result = measure_generation(CASE, "cpu")
+    assert result.shortfall == 0
+    assert result.speedup == result.ours.tokens_per_second / result.transformers.tokens_per_second
+    assert result.loop_speedup == result.ours.tokens_per_second / result.dense_loop.tokens_per_second
+    assert "small, 2:4, float32" in str(result)
+    assert result.to_dict()["ours"]["first_token_milliseconds"] > 0
+    with (
+        patch.object(_Sampler, "choose", lambda _, logits, tokens: tokens.copy_(logits.argmin(1))),
+        pytest.raises(zs.ZeroskipError, match="wrong result"),
+    ):
+        measure_generation(replace(CASE, precision="int8"), "cpu")
