@@ -139,6 +139,7 @@ def test_a_given_cache_is_filled():
     [
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "tensor's values"),
         ("lfm2", {"layer_types": ["conv", "full_attention"], **GROUPED}, "type conv"),
+        ("llama", {"sliding_window": 3}, "its mask has none"),
         ("bloom", {}, "attention be replaced"),
     ],
 )

@@ -8,6 +8,7 @@ import torch
 from language_models import ARCHITECTURES, accelerated, assert_same_text, decoder, in_our_loop, prompts
 
 import zeroskip as zs
+from zeroskip._runtime.graphs import as_graph
 
 pytestmark = pytest.mark.gpu
 
@@ -94,3 +95,12 @@ def test_it_follows_a_move_and_keeps_no_weight():
     fast.cpu()
     assert before - torch.cuda.memory_allocated() >= zs.explain(fast).bytes / 2
     assert_same_text(fast, model.cpu(), **prompts(5), max_new_tokens=4)
+
+
+def test_a_graph_outlives_the_streams_cublas_workspace():
+    x, weight = (torch.randn(rows, 2**17, device="cuda", dtype=torch.float16) for rows in (16, 64))
+    replay = as_graph(lambda: x @ weight.t(), x.device)  # So deep a product sums its parts in the workspace.
+    expected = replay().clone()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    assert torch.equal(replay(), expected)

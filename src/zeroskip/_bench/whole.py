@@ -14,8 +14,9 @@ from zeroskip._bench.timing import cudnn_search
 from zeroskip._model.batches import example_arguments, map_tensors, model_device, tensors_in
 from zeroskip._model.copies import copy_model
 from zeroskip._report import Report, format_microseconds, table
+from zeroskip._runtime.graphs import as_graph
 from zeroskip._runtime.rivals import freezing
-from zeroskip._runtime.timer import Call, captured, race
+from zeroskip._runtime.timer import Call, race
 
 Run = tuple[Any, Any]
 """A model and its example."""
@@ -66,14 +67,14 @@ def graphed(model: Any, example: Any, device: torch.device) -> Call:
     if device.type != "cuda":
         return partial(call, model, example)
     static = map_tensors(example, Tensor.clone)
-    graph, output = captured(partial(call, model, static), device)
+    graph = as_graph(partial(call, model, static), device)
     inputs = list(zip(tensors_in(static), tensors_in(example), strict=True))
-    outputs = list(tensors_in(output))
+    outputs = list(tensors_in(graph()))
 
     def replay(owner: object = model) -> list[Tensor]:  # The graph does not keep the weights alive.
         for inside, given in inputs:
             inside.copy_(given)
-        graph.replay()
+        graph()
         return [each.clone() for each in outputs]
 
     return replay

@@ -1,9 +1,7 @@
 """Runs a graph's function as CUDA graphs, one for each set of weights and shape of input that comes again."""
 
 import threading
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,6 +11,7 @@ from torch import Tensor
 from zeroskip._formats import PackedWeight
 from zeroskip._runtime import streams
 from zeroskip._runtime.dynamo import memory_of
+from zeroskip._runtime.graphs import capturing, capturing_alone
 from zeroskip._runtime.timer import capture_stream
 
 # Each graph keeps its own inputs and outputs. Alike blocks of a model may share one function.
@@ -20,7 +19,6 @@ _MOST_SHAPES, _MOST_SHAPES_SEEN, _MOST_WEIGHT_SETS = 8, 64, 128
 
 _ROUND_TO_TF32: Any = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
 
-capturing_alone = threading.Lock()
 _serial_of = attrgetter("stored.serial")
 
 
@@ -176,19 +174,3 @@ def _distinct(tensor: Tensor) -> Tensor:
     """Without the repeats of an expanded tensor, to which nothing can be copied."""
     strides = tensor.stride()
     return tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
-
-
-@contextmanager
-def capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
-    """A wait for the GPU raises first. It would break the capture, and leave random numbers unusable."""
-    before = torch.cuda.get_sync_debug_mode()
-    # The mode is the whole process's, and other threads may wait as they like.
-    is_alone = [each for each in threading.enumerate() if not each.daemon] == [threading.current_thread()]
-    graph.capture_begin(pool, capture_error_mode="thread_local")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_sync_debug_mode("error" if is_alone else before)
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
-        graph.capture_end()

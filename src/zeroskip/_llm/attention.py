@@ -84,6 +84,9 @@ class Twin:
         backwards = self._run(ids.flip(1), places.flip(1), False, alone).flip(1)
         if count != config.num_hidden_layers or len(dtypes) != 1:
             raise Unsupported("its blocks do not each attend once, in one dtype")
+        window = None if getattr(config, "layer_types", None) else getattr(config, "sliding_window", None)
+        if window and any(layer.window != window for layer in layers):
+            raise Unsupported("its cache has a sliding window, and its mask has none")
         (dtype,) = dtypes
         if relative_error(backwards, forwards) > max(1e-4, 4 * torch.finfo(dtype).eps):
             raise Unsupported("its tokens also meet outside attention")

@@ -9,9 +9,9 @@ import transformers
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._graph.replay import capturing_alone
 from zeroskip._llm.decoder import Decoder
 from zeroskip._llm.job import Job
+from zeroskip._runtime.graphs import capturing_alone
 
 # A reply often ends long before its limit. So the cache first has room for this many steps, and then for
 # as many as there have been.

@@ -4,11 +4,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 
-from zeroskip._graph.replay import capturing, capturing_alone
 from zeroskip._graph.rewriting import rewrite
 from zeroskip._graph.simplification import is_rewritable, simplified
 from zeroskip._graph.vocabulary import is_own, written_by
@@ -16,8 +14,8 @@ from zeroskip._llm.attention import Twin, cached_attention
 from zeroskip._llm.errors import Unsupported
 from zeroskip._llm.rotary import fuse_rotary
 from zeroskip._ops.cached_attention import KeyValueCache
+from zeroskip._runtime.graphs import as_graph
 from zeroskip._runtime.recording import record
-from zeroskip._runtime.timer import capture_stream
 
 State = Mapping[str, Tensor]
 """A model's parameters and buffers."""
@@ -47,7 +45,7 @@ class Pass:
         self._names = [names[id(tensor)] for tensor in used]
         self._function = _fused(graph, is_step)
         run = self.bound(state, replays=False)
-        self._replay = _captured(run, inputs, pool) if inputs.is_cuda else None
+        self._replay = as_graph(run, inputs.device, pool) if inputs.is_cuda else None
         if not inputs.is_cuda:  # Has the layers plan this size.
             run()
 
@@ -76,22 +74,3 @@ def _fused(graph: Graph, is_step: bool) -> Callable[..., Any]:
     for node in graph.nodes:
         node.meta = {}
     return GraphModule(nn.Module(), graph).forward
-
-
-def _captured(run: Callable[[], Any], inputs: Tensor, pool: Any) -> Callable[[], Any]:
-    graph, stream = torch.cuda.CUDAGraph(), capture_stream(inputs.device)
-    with capturing_alone:
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            run()
-            stream.synchronize()
-            with capturing(graph, pool):
-                output = run()
-            graph.replay()  # The first replay also uploads the graph.
-            stream.synchronize()
-
-    def replay() -> Any:
-        graph.replay()
-        return output
-
-    return replay

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -21,6 +22,8 @@ _METADATA = {
 }
 _CONVERSIONS = {"to", "type", "type_as", "float", "contiguous"}
 _OPERATORS: dict[str, Any] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
+# An operator's function may bear another name than its own, as that of `**` does.
+_METHODS = {each: name for name in dir(Tensor) if callable(each := getattr(Tensor, name, None))}
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -80,7 +83,7 @@ class _Recorder(TorchFunctionMode):
 
     def node_of(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
-            return value
+            return value.item() if isinstance(value, np.generic) else value
         if (node := self._nodes.get(value)) is not None:
             return node
         if id(value) not in self._state:
@@ -94,8 +97,8 @@ class _Recorder(TorchFunctionMode):
     def _call(self, func: Any, name: str, args: Any, kwargs: Any) -> fx.Node:
         if name == "__get__":
             return self.graph.call_function(getattr, (args[0], func.__self__.__name__))
-        if name not in _OPERATORS and getattr(Tensor, name, None) is func:
-            return self.graph.call_method(name, args, kwargs)
+        if name not in _OPERATORS and func in _METHODS:
+            return self.graph.call_method(_METHODS[func], args, kwargs)
         return self.graph.call_function(_OPERATORS.get(name, func), args, kwargs)
 
     def _note(self, node: fx.Node, value: Any) -> Any:

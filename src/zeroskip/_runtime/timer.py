@@ -76,7 +76,7 @@ def timed(calls: Sequence[Call], device: torch.device, repeats: int = 7) -> Timi
     rounds = -(-_FEWEST_CALLS_IN_GRAPH // len(calls))
     with torch.cuda.device(device):
         _release_old_graphs()
-        graph, _ = captured(each_call, device, rounds)
+        graph = _captured(each_call, device, rounds)
         with torch.cuda.stream(capture_stream(device)):
             return _least_disturbed(partial(_by_replay, graph, device, repeats), rounds * len(calls))
 
@@ -128,8 +128,8 @@ def capture_stream(device: torch.device) -> torch.cuda.Stream:
     return _stream(torch.cuda.current_device() if device.index is None else device.index)
 
 
-def captured(call: Call, device: torch.device, count: int = 1) -> tuple[torch.cuda.CUDAGraph, Any]:
-    """A graph of `count` calls, after one to warm up, and what the last of them returned."""
+def _captured(call: Call, device: torch.device, count: int) -> torch.cuda.CUDAGraph:
+    """A graph of `count` calls, after one to warm up."""
     with torch.cuda.device(device):
         graph, stream = torch.cuda.CUDAGraph(), capture_stream(device)
         stream.wait_stream(torch.cuda.current_stream())
@@ -139,10 +139,11 @@ def captured(call: Call, device: torch.device, count: int = 1) -> tuple[torch.cu
             # Not `torch.cuda.graph`, whose garbage collection would take most of a tuning run.
             graph.capture_begin(capture_error_mode="thread_local")
             try:
-                outputs = [call() for _ in range(count)]
+                for _ in range(count):
+                    call()
             finally:
                 graph.capture_end()
-    return graph, outputs[-1]
+    return graph
 
 
 def _wait_for(device: torch.device) -> None:
