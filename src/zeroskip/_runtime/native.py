@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ from zeroskip._runtime import cache as disk_cache
 
 _COMPILERS = ("cc", "gcc", "clang")
 _FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread")
+_INCLUDE = re.compile(r'^#include "(.+?)"', re.MULTILINE)
 _REMEDY = "install GCC or Clang, or name one in the environment variable CC"
 
 
@@ -80,12 +82,11 @@ def options_for(target: InstructionSet) -> list[str]:
 
 
 def load(source: Path, target: InstructionSet) -> ctypes.CDLL:
-    """The compiled source, from the disk cache if it is there. Its headers lie in its folder."""
+    """The compiled source, from the disk cache if it is there."""
     if sys.platform == "win32":
         raise NativeError("its C kernels do not build on Windows; use WSL")
-    texts = [path.read_text() for path in (source, *sorted(source.parent.rglob("*.h")))]
     system = (sys.platform, platform.machine(), platform.libc_ver())
-    key = repr((system, os.environ.get("CC"), options_for(target), texts))
+    key = repr((system, os.environ.get("CC"), options_for(target), _texts(source)))
     code = disk_cache.read("libraries", key)
     if code is None:
         code = _compile(source, target)
@@ -100,6 +101,16 @@ def torch_parallel_for() -> ctypes.c_void_p:
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
     except (OSError, AttributeError) as error:
         raise NativeError(f"this build of PyTorch does not share its threads ({error})") from error
+
+
+def _texts(source: Path) -> list[str]:
+    """Of the source and of every header that it includes, however indirectly."""
+    files, texts = [source.resolve()], []
+    for file in files:
+        texts.append(file.read_text())
+        headers = [(file.parent / name).resolve() for name in _INCLUDE.findall(texts[-1])]
+        files += [each for each in headers if each not in files]
+    return texts
 
 
 def _compiler() -> list[str]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroskip._kernels.cached_attention.storage import Heads, Segment, Storage
+from zeroskip._kernels.cached_attention.storage import Heads, Operands, Segment, Storage
 
 
 class PlainAttention:
@@ -22,41 +22,22 @@ class PlainAttention:
     def schedule(self, segments: Sequence[Segment]) -> None:
         self._segments = segments
 
-    def prompt(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, cos: Tensor | None, sin: Tensor | None
-    ) -> Tensor:
+    def prompt(self, layer: int, operands: Operands) -> Tensor:
         runs, token = [], 0
         for segment in self._segments:
             runs.append((token, segment))
             token += segment.count
-        return self._attend(layer, runs, q, k, v, cos, sin)
+        return self._attend(layer, runs, operands)
 
-    def step(
-        self,
-        layer: int,
-        positions: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        cos: Tensor | None,
-        sin: Tensor | None,
-    ) -> Tensor:
+    def step(self, layer: int, positions: Tensor, operands: Operands) -> Tensor:
         places = enumerate(zip(positions[0].tolist(), self.storage.lengths, strict=False))
         runs = [(token, Segment(token, at, 1)) for token, (at, length) in places if 0 <= at < length]
-        return self._attend(layer, runs, q, k, v, cos, sin)
+        return self._attend(layer, runs, operands)
 
-    def _attend(
-        self,
-        layer: int,
-        runs: list[tuple[int, Segment]],
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        cos: Tensor | None,
-        sin: Tensor | None,
-    ) -> Tensor:
+    @torch.no_grad()
+    def _attend(self, layer: int, runs: list[tuple[int, Segment]], operands: Operands) -> Tensor:
         """Each run is a segment after the index of its first token."""
-        heads = self.storage.layers[layer]
+        heads, (q, k, v, cos, sin) = self.storage.layers[layer], operands
         if cos is not None and sin is not None:
             q, k = _rotated(q, cos, sin), _rotated(k, cos, sin)
         out = q.new_zeros(1, q.shape[2], heads.queries, heads.size)

@@ -10,6 +10,11 @@ from torch import Tensor
 MOST_SEQUENCES = 1024
 MOST_SEGMENTS = 32
 """In one prompt pass."""
+LARGEST_HEAD = 256
+"""The most features that the kernels take."""
+
+Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
+"""q, k, v, cos and sin."""
 
 
 class Heads(NamedTuple):
@@ -42,9 +47,15 @@ class Storage:
         """A layer's part starts at its offset times the number of slots."""
         self.allocate(())
 
+    @torch.inference_mode(False)  # Or it could be written only in that mode.
     def allocate(self, lengths: Sequence[int]) -> None:
         *firsts, slots = accumulate(lengths, initial=0)
-        self.memory = torch.empty(slots * self.slot_elements, dtype=self.dtype, device=self.device)
+        try:
+            self.memory = torch.empty(slots * self.slot_elements, dtype=self.dtype, device=self.device)
+        except RuntimeError as error:
+            if self.device.type == "cpu":  # Its allocator raises no error of its own kind.
+                raise torch.OutOfMemoryError(str(error)) from error
+            raise
         self.lengths, self.firsts, self.slots = tuple(lengths), firsts, slots
 
     def part(self, layer: int, sequence: int) -> Tensor:
