@@ -14,12 +14,15 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._graph import acceleration, explanation, inspection, sharding
 from zeroskip._graph.estimates import timings_for_pruning
 from zeroskip._graph.record import is_accelerated, make_plain, plain_twin, record_of
+from zeroskip._io.libraries import usual_preprocessing
 from zeroskip._io.loading import Placement, load_model
 from zeroskip._io.paths import as_path
 from zeroskip._io.preprocessing import kept_by, restore
 from zeroskip._io.request import Request
 from zeroskip._io.saving import save_model
 from zeroskip._llm.generation import speed_up_generate
+from zeroskip._llm.folder_loading import note_folder
+from zeroskip._llm.folder_saving import save_folder
 from zeroskip._model.batches import Forward
 from zeroskip._model.copies import Model, copy_model
 from zeroskip._model.layers import check_model
@@ -188,6 +191,25 @@ def save(model: nn.Module, path: str | os.PathLike[str], *, preprocessing: Any =
     save_model(model, as_path(path), record.request.within_limits() if record else None, preprocessing)
 
 
+def save_pretrained(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    preprocessing: Any = None,
+    max_shard_size: int | str = "2GB",
+) -> None:
+    """Writes a pruned, quantized or accelerated model of transformers as a Hugging Face folder, packed.
+
+    After `import zeroskip`, `from_pretrained` and `pipeline` open it. The folder also gets the tokenizer or
+    processor from where the model was loaded, or else `preprocessing`, which may be any of transformers' or
+    what `save` takes. Weights that `folder` already has are replaced, unless saving fails.
+    """
+    check_model(model)
+    record = record_of(model := unwrap(model))
+    request = record.request.within_limits() if record else None
+    save_folder(model, as_path(folder), request, preprocessing, max_shard_size)
+
+
 @overload
 def load(
     path: str | os.PathLike[str],
@@ -230,13 +252,16 @@ def load(
     plain. Either is quantized as it was. `device` may also map the names of modules to devices. `dtype`
     defaults to the file's.
 
-    `path` may also be a compressed-tensors checkpoint, whose layers then keep their eight bits. There `dtype`
-    defaults to the model's.
+    `path` may also be a folder that `save_pretrained` wrote, or a compressed-tensors checkpoint. The layers
+    of that keep their eight bits, and `dtype` defaults to the model's.
     """
     _check_dtype(dtype)
     given = unwrap(model_or_factory) if isinstance(model_or_factory, nn.Module) else model_or_factory
     model, request = load_model(as_path(path), given, device, dtype, make_plain)
-    prepared = restore(kept_by(model)) if with_preprocessing else None
+    is_folder = note_folder(model, as_path(path))
+    prepared = None
+    if with_preprocessing:
+        prepared = usual_preprocessing(model) if is_folder else restore(kept_by(model))
     if request is not None:
         speed_up_generate(model := acceleration.accelerate_loaded(model, request), request)
     return (model, prepared) if with_preprocessing else model

@@ -23,9 +23,10 @@ from zeroskip._cli.output import progress_bars, quiet, show, stage
 from zeroskip._cli.page import PAGE_SUFFIXES, write_page
 from zeroskip._cli.ranks import Rank, own_rank
 from zeroskip._cli.sources import open_model
-from zeroskip._cli.targets import check_model_output, check_output, files_of
+from zeroskip._cli.targets import check_model_output, check_output, file_of, files_of
 from zeroskip._io.container import noting_opened
 from zeroskip._io.request import dtype_name
+from zeroskip._llm.folder_saving import check_savable
 
 
 class Goal(StrEnum):
@@ -35,7 +36,7 @@ class Goal(StrEnum):
 
 def optimize(
     model: options.Model,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .safetensors file to write.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .safetensors file to write, or an empty folder.")],
     data: Annotated[
         Path | None,
         typer.Option(help="Images, in class folders or not; a CSV, TSV or JSONL table; a text; a .npy file."),
@@ -95,7 +96,9 @@ def optimize(
             with noting_opened() as opened:  # A factory may load an earlier result.
                 source = open_model(workload.request(model, weights)._replace(encoding=encoding))
             if leads:
-                check_output(output, inputs=opened)
+                check_output(file_of(output), inputs=opened)
+                if output.is_dir():
+                    check_savable(source.model)
             source.model.to(workload.place)
         job = Job(model, source, data, labelling, workload, exclude or [], goal.value, cuda_graph)
         made = (
@@ -142,7 +145,7 @@ def _measure(job: Job, made: Made, output: Path, with_compiler: bool) -> Optimiz
         quantization=made.quantization,
         explanation=replace(explanation, search=None),
         speed=speed,
-        file_bytes=output.stat().st_size,
+        file_bytes=sum(each.stat().st_size for each in (output.iterdir() if output.is_dir() else [output])),
         comparison=comparison,
         judged_on=f"{comparison.samples} {made.noun} kept out of the calibration" if comparison else None,
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._io.checkpoint_folder import USUAL_NAMES, find_files, main_file
+from zeroskip._io.checkpoint_folder import MANIFEST_FILE, USUAL_NAMES, find_files, main_file
 from zeroskip._io.container import check_target, is_container
 from zeroskip._io.paths import as_path
 
@@ -40,8 +40,16 @@ def files_of(model: str, weights: Path | None) -> list[Path]:
     return files
 
 
+def file_of(output: Path) -> Path:
+    """The output, or its manifest if it is a folder that is empty or holds a packed model."""
+    with suppress(OSError, ZeroskipError):
+        if not any(output.iterdir()) or find_files(output).shards == [output / MANIFEST_FILE]:
+            return output / MANIFEST_FILE
+    return output
+
+
 def check_model_output(path: Path, model: str, weights: Path | None, *data: Path | None) -> None:
-    check_output(path, inputs=[*files_of(model, weights), *data])
+    check_output(path := file_of(path), inputs=[*files_of(model, weights), *data])
     if path.exists() and _is_foreign(path):
         raise ZeroskipError(
             f"writing {path} would replace a file that zeroskip did not save, and that may be an input. "

@@ -40,12 +40,13 @@ def why_unpackable(layer: Layer) -> str | None:
 def pack_layer(layer: Layer, stored: StoredWeight, tuning: Tuning = UNTUNED) -> None:
     module, reshape = layer.module, layer.reshape
     detach(layer)
+    outline = torch.empty_strided(layer.parameter.shape, layer.parameter.stride(), device="meta")
     weight = PackedWeight(
         stored,
         description=describe(stored, tuning),
         is_transposed=reshape.is_matrix and layer.is_transposed,
         # It keeps the dense weight's strides, since they steer the layout of a convolution's output.
-        strides=None if reshape.is_matrix else torch.empty_like(layer.parameter, device="meta").stride(),
+        strides=None if reshape.is_matrix else torch.empty_like(outline).stride(),
         reshape_to=None if reshape.is_matrix or reshape.is_identity else reshape,
     )
     setattr(module, layer.attribute, nn.Parameter(weight, requires_grad=False))

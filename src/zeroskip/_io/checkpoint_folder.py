@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 from zeroskip._errors import ZeroskipError
 
+MANIFEST_FILE = "zeroskip-manifest.safetensors"
+"""In a folder that `save_pretrained` wrote. It stands for all the shards."""
+
 _MOST_JSON_BYTES = 2**26
 
 # In the order that transformers looks for them.
@@ -26,6 +29,17 @@ class Files(NamedTuple):
 
 
 def find_files(path: Path) -> Files:
+    files = _listed_files(path)
+    manifest = files.shards[0].with_name(MANIFEST_FILE)
+    return Files([manifest], {}) if manifest in files.shards else files
+
+
+def is_file_name(name: Any) -> bool:
+    """Whether it leads to no other folder."""
+    return isinstance(name, str) and Path(name).name == name and "\0" not in name
+
+
+def _listed_files(path: Path) -> Files:
     if path.is_dir():
         path /= main_file([each.name for each in path.iterdir() if not each.is_dir()])
         if path.stem != "adapter_model" and path.with_name("adapter_config.json").is_file():
@@ -77,7 +91,7 @@ def _indexed(index: Path) -> Files:
     except (KeyError, TypeError, AttributeError) as error:
         raise ZeroskipError(f"{index.name} is no index of shards with a 'weight_map' ({error!r}).") from error
     for name in names:
-        if not isinstance(name, str) or Path(name).name != name or "\0" in name:
+        if not is_file_name(name):
             raise ZeroskipError(f"{index.name} names the shard {name!r}. Shards must lie beside their index.")
     if not names:
         raise ZeroskipError(f"{index.name} lists no tensor.")

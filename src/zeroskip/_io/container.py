@@ -23,9 +23,11 @@ from zeroskip._errors import ZeroskipError
 from zeroskip._formats import StoredWeight, from_parts
 from zeroskip._formats.quantized import SCALES, Scheme
 from zeroskip._io import preprocessing
+from zeroskip._io.checkpoint_folder import MANIFEST_FILE, find_files
 from zeroskip._io.matrix_entries import MOST_ELEMENTS
 from zeroskip._io.request import dtype_name
 from zeroskip._io.saved_rounding import Rounding
+from zeroskip._io.shards import Shards
 from zeroskip._model.reshape import Reshape
 from zeroskip._model.rounding import Precision, Quantization
 from zeroskip._model.shortcuts import Shortcut
@@ -68,8 +70,8 @@ def check_target(path: Path) -> None:
 def write_container(path: Path, manifest: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """The file is whole and on disk before it takes the place of an old one."""
     check_target(path)
-    stored = _separate(tensors)
-    text = json.dumps({**manifest, "contents": {key: _summary(each) for key, each in stored.items()}})
+    stored = separate(tensors)
+    text = json.dumps({"contents": summaries(stored), **manifest})
     metadata = {_VERSION_KEY: str(VERSION), _MANIFEST_KEY: text, _DIGEST_KEY: _digest(text)}
     try:
         target = path.resolve()
@@ -131,6 +133,9 @@ class Container:
             raise damaged("its manifest does not match its checksum")
         with reading_manifest():
             self.manifest: dict[str, Any] = json.loads(text)
+            if "shards" in self.manifest:
+                self._file = file = Shards(path.parent, self.manifest["shards"])
+                self._bytes += file.nbytes
             if set(file.keys()) != set(self.manifest["contents"]):
                 raise damaged("it does not hold the tensors that its manifest lists")
             placed = {key for name in self.manifest["tensors"] for key in self._keys(name)}
@@ -265,10 +270,13 @@ def reading_manifest() -> Iterator[None]:
 @contextmanager
 def open_container(path: Path) -> Iterator[Container]:
     """Any ZeroskipError inside the block comes out naming the file."""
-    if not path.is_file():
-        cause = "it is a folder" if path.is_dir() else "there is no such file"
-        raise ZeroskipError(f"cannot load {path}: {cause}.")
     try:
+        if (path / MANIFEST_FILE).is_file():
+            path = find_files(path).shards[0]  # transformers may have saved another model there since.
+        if not path.is_file():
+            raise ZeroskipError(
+                f"it is a folder with no {MANIFEST_FILE}." if path.is_dir() else "there is no such file."
+            )
         _check_header(path)
         try:
             file = safe_open(path, "pt")
@@ -302,7 +310,7 @@ def _check_header(path: Path) -> None:
         raise ZeroskipError(f"its manifest and header take {length:,} bytes, and the limit is {limit:,}.")
 
 
-def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Contiguous, on the CPU, and each in memory of its own, as safetensors wants them."""
     stored, seen = {}, set()
     for key, tensor in tensors.items():
@@ -312,6 +320,11 @@ def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         stored[key] = tensor.clone() if is_shared else tensor
         seen.add(memory.data_ptr())
     return stored
+
+
+def summaries(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The manifest's `contents`."""
+    return {key: _summary(tensor) for key, tensor in tensors.items()}
 
 
 def _summary(tensor: Tensor) -> dict[str, Any]:

@@ -139,6 +139,24 @@ def of_image_processor(settings: Mapping[str, Any], shape: tuple[int, ...]) -> d
     }
 
 
+def as_image_processor(images: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `of_image_processor`. BiT's takes both a crop and a fixed size."""
+    (channels, height, width), crops = images["input_size"], images["crop_mode"] == "center"
+    if images["crop_mode"] == "border" or (crops and height != width):
+        raise ZeroskipError("no image processor of transformers pads or crops so. Pass one of your own.")
+    resized = {"height": round(height / images["crop_pct"]), "width": round(width / images["crop_pct"])}
+    return {
+        "image_processor_type": "BitImageProcessor",
+        "size": {"shortest_edge": resized["height"]} if crops else resized,
+        "do_center_crop": crops or images["crop_pct"] != 1,
+        "crop_size": {"height": height, "width": width},
+        "image_mean": images["mean"],
+        "image_std": images["std"],
+        "resample": _INTERPOLATIONS.index(images["interpolation"]),
+        "do_convert_rgb": channels == 3,
+    }
+
+
 def _sides(size: Any) -> tuple[int, int] | None:
     if isinstance(size, Mapping) and size.get("height"):
         return size["height"], size["width"]

@@ -1,7 +1,9 @@
 """Writes a model, pruned, quantized or accelerated, as one file. docs/file-format.md describes it."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -30,18 +32,50 @@ def save_model(
     model: nn.Module, path: Path, request: Request | None, given_preprocessing: Any = None
 ) -> None:
     prepared = None if given_preprocessing is None else preprocessing.describe(given_preprocessing)
+    manifest, stream = contents_of(model, request)
+    tensors = {key: tensor.cpu() for key, tensor in stream}
+    architecture = manifest.get("architecture", manifest.get("no_architecture"))
+    prepared = prepared or known_preprocessing(model, architecture)
+    if prepared and "tokenizer" in prepared:
+        tensors[TOKENIZER_KEY] = torch.frombuffer(
+            bytearray(prepared["tokenizer"].encode()), dtype=torch.uint8
+        )
+        prepared = prepared | {"tokenizer": TOKENIZER_KEY}
+    write_container(path, manifest | {"preprocessing": prepared}, tensors)
+
+
+def contents_of(
+    model: nn.Module, request: Request | None
+) -> tuple[dict[str, Any], Iterator[tuple[str, Tensor]]]:
+    """The manifest, and the tensors by their keys. Each is packed and listed when it is asked for."""
     model = without_live_masks(without_device_map(model))
-    layers = {id(layer.parameter): layer for layer in find_layers(model)}
     _check_state_is_tensors(model)
+    for name, slot in tensor_slots(model).items():
+        _check_savable(name, slot.tensor)
+    architecture, shortcuts = find_architecture(model), shortcuts_of(model)
     entries: dict[str, dict[str, Any]] = {}
-    tensors: dict[str, Tensor] = {}
+    manifest = {
+        "model": type(model).__name__,
+        "no_architecture" if isinstance(architecture, str) else "architecture": architecture,
+        "preprocessing": None,
+        "layers": describe_layers(model),
+        "tensors": entries,
+        "shortcuts": [{"module": x.path, "side": x.side, "precision": x.precision} for x in shortcuts],
+        "acceleration": request and request._asdict(),
+    }
+    scales = [(shortcut_key(each.path, each.side), each.scales) for each in shortcuts]
+    return manifest, chain(_tensors_of(model, entries), scales)
+
+
+def _tensors_of(model: nn.Module, entries: dict[str, dict[str, Any]]) -> Iterator[tuple[str, Tensor]]:
+    layers = {id(layer.parameter): layer for layer in find_layers(model)}
     first_names: dict[int, str] = {}
     slots = tensor_slots(model)
     holders = Counter(id(slot.tensor) for slot in set(slots.values()))
     unsaved = {(layer.module, layer.attribute): layer for layer in find_layers(model)}
     for name, slot in track(slots.items(), "Saving"):
         entry = entries[name] = {"role": slot.role}
-        _check_savable(name, slot.tensor)
+        tensors: dict[str, Tensor] = {}
         own = unsaved.pop(slot[:2], None)
         if quantization := own and _quantization(own):
             scheme = Scheme(quantization.precision, quantization.is_static, dtype_name(slot.tensor.dtype))
@@ -49,6 +83,7 @@ def save_model(
             tensors |= {f"{name}:{part}": getattr(quantization, part) for part in SCALES}
         if (first := first_names.setdefault(id(slot.tensor), name)) != name:
             entry["same_as"] = first
+            yield from tensors.items()
             continue
         layer, packed = own if quantization else layers.get(id(slot.tensor)), None
         if layer and not quantization:
@@ -70,26 +105,8 @@ def save_model(
             }
             if isinstance(packed, QuantizedWeight):
                 entry["scheme"] = packed.scheme._asdict()
-            tensors |= {f"{name}:{part}": tensor.cpu() for part, tensor in packed.parts.items()}
-    shortcuts = shortcuts_of(model)
-    tensors |= {shortcut_key(each.path, each.side): each.scales for each in shortcuts}
-    architecture = find_architecture(model)
-    prepared = prepared or known_preprocessing(model, architecture)
-    if prepared and "tokenizer" in prepared:
-        tensors[TOKENIZER_KEY] = torch.frombuffer(
-            bytearray(prepared["tokenizer"].encode()), dtype=torch.uint8
-        )
-        prepared = prepared | {"tokenizer": TOKENIZER_KEY}
-    manifest = {
-        "model": type(model).__name__,
-        "no_architecture" if isinstance(architecture, str) else "architecture": architecture,
-        "preprocessing": prepared,
-        "layers": describe_layers(model),
-        "tensors": entries,
-        "shortcuts": [{"module": x.path, "side": x.side, "precision": x.precision} for x in shortcuts],
-        "acceleration": request and request._asdict(),
-    }
-    write_container(path, manifest, tensors)
+            tensors |= {f"{name}:{part}": tensor for part, tensor in packed.parts.items()}
+        yield from tensors.items()
 
 
 def known_preprocessing(

@@ -20,6 +20,7 @@ from zeroskip._io.libraries.transformers_models import (
     open_tokenizer,
 )
 from zeroskip._io.preprocessing import describe, restore
+from zeroskip._llm.registration import QUANT_METHOD
 
 _OFFLINE = "Check the name; on a machine with no network, name a folder that holds the model."
 # Published checkpoints lack or keep what only training uses, and the constants of old releases.
@@ -55,6 +56,7 @@ def _load(transformers: Any, config: Any, request: ModelRequest, location: str) 
                 "compressed-tensors",
                 "fp8",
                 "fbgemm_fp8",
+                QUANT_METHOD,
             ):
                 raise ZeroskipError(f"{location} is quantized by {method}. Name the unquantized model.")
             download = require("huggingface_hub").snapshot_download

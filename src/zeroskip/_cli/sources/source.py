@@ -53,7 +53,7 @@ class Source(NamedTuple):
             with suppress(ZeroskipError):  # A model that was given no text needs no tokenizer.
                 tokenizer = self.inputs.tokenizer()
                 prepared = tokenizer if hasattr(tokenizer, "backend_tokenizer") else None
-        zs.save(model, path, preprocessing=prepared)
+        (zs.save_pretrained if path.is_dir() else zs.save)(model, path, preprocessing=prepared)
 
 
 def image_source(model: nn.Module, settings: dict[str, Any], request: ModelRequest) -> Source:
