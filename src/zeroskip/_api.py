@@ -20,9 +20,9 @@ from zeroskip._io.paths import as_path
 from zeroskip._io.preprocessing import kept_by, restore
 from zeroskip._io.request import Request
 from zeroskip._io.saving import save_model
-from zeroskip._llm.generation import speed_up_generate
 from zeroskip._llm.folder_loading import note_folder
 from zeroskip._llm.folder_saving import save_folder
+from zeroskip._llm.generation import speed_up_generate
 from zeroskip._model.batches import Forward
 from zeroskip._model.copies import Model, copy_model
 from zeroskip._model.layers import check_model

@@ -178,13 +178,15 @@ def test_no_layer_is_left_random(saved, changes, message):
     [
         {"device_map": "cpu"},
         {"device_map": "auto", "max_memory": {"cpu": 45_000}},  # The dense model takes 49,500 bytes.
-        {"device_map": {"model": "cpu", "lm_head": torch.device("cpu")}},
+        {"device_map": {"model.layers": "cpu:1", "model": "cpu", "lm_head": "cpu"}},
     ],
 )
-def test_device_maps(saved, options, no_unpacking):
+def test_device_maps(saved, options, no_unpacking, monkeypatch):
+    monkeypatch.setattr("zeroskip._llm.quantizer.parse_device", torch.device)  # So that there are two.
     given = copy.deepcopy(options)
     with no_unpacking():
         loaded = CausalLM.from_pretrained(saved[1].parent, subfolder="packed", **given)
+    assert hasattr(loaded.lm_head, "_hf_hook") == isinstance(options["device_map"], dict)
     assert given["device_map"] == options["device_map"]
     assert len(packed_names(loaded)) == 7
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight

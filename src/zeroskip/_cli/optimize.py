@@ -36,7 +36,9 @@ class Goal(StrEnum):
 
 def optimize(
     model: options.Model,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .safetensors file to write, or an empty folder.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The .safetensors file to write, or an empty folder.")
+    ],
     data: Annotated[
         Path | None,
         typer.Option(help="Images, in class folders or not; a CSV, TSV or JSONL table; a text; a .npy file."),

@@ -23,7 +23,9 @@ def accelerate_on_arrival(model: nn.Module, request: Request) -> None:
     record = vars(model)[RECORD]
     record.request = request
     if request.example is not None:
-        record.notes[:] = ["Not tuned until it moves to a GPU. To tune it for the CPU, pass device_map='cpu'."]
+        record.notes[:] = [
+            "Not tuned until it moves to a GPU. To tune it for the CPU, pass device_map='cpu'."
+        ]
     vars(model)["_apply"] = _WatchingApply(model)
 
 

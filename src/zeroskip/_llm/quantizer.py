@@ -37,7 +37,7 @@ class PackedQuantizer(HfQuantizer):
     requires_calibration = True  # So transformers refuses to apply it to a dense checkpoint.
     is_trainable = False
     _folder: PackedFolder
-    _device_map: dict[str, Any]
+    _device_map: dict[str, torch.device]
 
     def is_serializable(self) -> bool:
         return False
@@ -97,13 +97,13 @@ class PackedQuantizer(HfQuantizer):
 
     def _take_over(self, device_map: dict[str, Any]) -> None:
         """transformers is left one device, since it would spread the model before that has any weights."""
-        kinds = {"disk" if each == "disk" else parse_device(each).type for each in device_map.values()}
-        if "disk" in kinds or ("cpu" in kinds and len(kinds) > 1):
+        self._device_map = {name: parse_device(each) for name, each in device_map.items() if each != "disk"}
+        kinds = {each.type for each in self._device_map.values()}
+        if "disk" in device_map.values() or ("cpu" in kinds and len(kinds) > 1):
             raise ZeroskipError(
                 "the device_map offloads a part of the model to the CPU or the disk, which packed layers "
                 "cannot follow. Give it more GPU memory, or pass device_map='cpu'."
             )
-        self._device_map = dict(device_map)
         device_map.clear()
         device_map[""] = next(iter(self._device_map.values()))
 
@@ -113,7 +113,7 @@ class PackedQuantizer(HfQuantizer):
         if not around:
             raise ZeroskipError(f"the device_map gives {name!r} no device.")
         is_wide = outline.is_floating_point() and any(re.search(each, name) for each in self._in_float32)
-        return parse_device(devices[max(around, key=len)]), torch.float32 if is_wide else outline.dtype
+        return devices[max(around, key=len)], torch.float32 if is_wide else outline.dtype
 
     def _dispatch(self, model: Any) -> None:
         for module in model.modules():  # accelerate asks each for the names, and would unpack every weight.
