@@ -53,15 +53,15 @@ def text(build, batch, tokens):
 
 
 @pytest.mark.parametrize(
-    ("build", "first_of_mlp"),
+    ("build", "with_epilogue"),
     [
         (bert, "bert.encoder.layer.0.intermediate.dense"),
         (gpt2, "transformer.h.0.mlp.c_fc"),
-        (llama, "model.layers.0.mlp.gate_proj"),
+        (llama, "model.layers.0.mlp.down_proj"),
         (t5, "decoder.block.0.layer.2.DenseReluDense.wi"),
     ],
 )
-def test_language_models(build, first_of_mlp, tmp_path):
+def test_language_models(build, with_epilogue, tmp_path):
     model = pruned(build())
     example = text(build, 2, 6)
     if build is gpt2:  # Its weights are tied and transposed.
@@ -69,7 +69,7 @@ def test_language_models(build, first_of_mlp, tmp_path):
     else:
         assert_same(fast := zs.accelerate(model, example, goal="memory", compile=False), model, example)
         assert all(layer.packed for layer in zs.explain(fast).layers if layer.sparsity > 0.3)
-    assert layers_of(fast)[first_of_mlp].fused
+    assert layers_of(fast)[with_epilogue].fused
     assert fast.config.vocab_size == 64
     assert build in (bert, llama) or "tied to" in layers_of(fast)["lm_head"].reason
 
@@ -80,11 +80,11 @@ def test_generate():
     assert torch.equal(fast.generate(prompt, max_new_tokens=5), model.generate(prompt, max_new_tokens=5))
 
 
-def test_sibling_projections_share_one_conversion():
+def test_sibling_projections_need_no_conversion():
     model, example = pruned(llama()), text(llama, 2, 6)
     fast = tuned_for(model, "feature_major")
     assert_same(fast, model, example)
-    assert calls_in(fast).count("to_layout") == 2  # For q, k and v, and for gate and up.
+    assert "to_layout" not in calls_in(fast)  # The norm before them writes their layout.
 
 
 @pytest.mark.parametrize("build", [bert, gpt2])

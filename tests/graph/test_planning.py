@@ -115,7 +115,7 @@ def test_a_plan_that_loses_as_a_whole_is_given_up_but_not_in_its_file(monkeypatc
 def test_it_is_captured_only_where_that_gains(monkeypatch, captured, is_fused):
     dictate_times(monkeypatch, times(), lambda _: [1.0, captured, 2.0])
     fast = zs.accelerate(pruned(GatedMlp()), torch.randn(4, 32))
-    assert ("forward" in vars(fast), bool(layers_of(fast)["gate"].fused)) == (is_fused, is_fused)
+    assert ("forward" in vars(fast), bool(layers_of(fast)["down"].fused)) == (is_fused, is_fused)
 
 
 def test_layers_that_read_one_token_are_stacked_and_held_once(monkeypatch):

@@ -90,7 +90,7 @@ def test_layers_that_read_one_tensor_share_its_rounding(precision, roundings, mo
     model, x = pruned(GatedMlp(), "2:4", None), torch.randn(2, 5, 32)
     zs.quantize(model, precision, include=["*"])
     fast = accelerated(model, x, monkeypatch, goal="memory")
-    assert calls_in(fast).count("rounding") == roundings
+    assert sum(name.startswith("round") for name in calls_in(fast)) == roundings
     assert {layer.precision for layer in zs.explain(fast).layers} == {precision}
     assert "computed in floating point" in layers_of(fast)["up"].reason
     assert_alike(fast, model, x)

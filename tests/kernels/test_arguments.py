@@ -26,6 +26,8 @@ from zeroskip._kernels.rounding import prepare_rounding
 from zeroskip._kernels.scnn.scatter import Scatter
 from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.stem.stem import Stem
+from zeroskip._kernels.tokenwise.gpu import prepare_on_gpu
+from zeroskip._kernels.tokenwise.rows import Formula, Rounding, Rows
 from zeroskip._kernels.unstructured import direct as unstructured
 from zeroskip._kernels.unstructured.tiled import Mapping, Tiled
 from zeroskip._kernels.vector.direct import Direct
@@ -84,7 +86,12 @@ class Driver:
         if reason := nvrtc.why_unavailable():
             pytest.skip(reason)
         self.gpu, self.launches = gpu, []
-        for module in ("_kernels.problem", "_kernels.layer_norm", "_runtime.launch"):
+        for module in (
+            "_kernels.problem",
+            "_kernels.layer_norm",
+            "_kernels.tokenwise.gpu",
+            "_runtime.launch",
+        ):
             monkeypatch.setattr(f"zeroskip.{module}.gpu_of", lambda device: gpu)
         for module in (cuda, launch, staged_launches):
             monkeypatch.setattr(module, "current_stream", lambda index: 0)
@@ -145,6 +152,8 @@ def test_every_kernel_has_a_case():
         "epilogue/epilogue.cu",
         "layer_norm/layer_norm.cu",
         "rounding/rounding.cu",
+        "tokenwise/tokenwise.cu",
+        "tokenwise/transposing.cu",
     }
 
 
@@ -191,6 +200,36 @@ def test_rounding_does(driver_of, shape, entries):
     problem = Problem(place, place, torch.half, CPU, output_dtype=torch.int8)
     prepare_rounding(problem, False)(*torch.ones(4, 1))
     assert [entry for _, entry, _ in driver.launches] == entries
+
+
+@pytest.mark.parametrize(
+    ("gpu", "formula", "rounding", "y", "source"),
+    [
+        (
+            H100,
+            Formula("gate", torch.half, "silu"),
+            Rounding(torch.int8, False, "standard"),
+            None,
+            "tokenwise",
+        ),
+        (A100, Formula("rms_norm", torch.half), None, (4096, 1), "tokenwise"),
+        (H100, Formula("rms_norm", torch.half), None, (1, 2048), "transposing"),
+    ],
+)
+def test_norms_and_gates_do_and_compile_once_for_any_tokens(
+    driver_of, monkeypatch, gpu, formula, rounding, y, source
+):
+    driver, pitch, variants = driver_of(gpu), (4096, 0), set()
+    monkeypatch.setattr(
+        launch, "_load", lambda variant, *rest: variants.add(variant) or driver._load(variant, *rest)
+    )
+    places = pitch, pitch if rounding else None, y, rounding and (4096, 1)
+    for tokens in (33, 2048, 2048 if source == "transposing" else 1):
+        prepare_on_gpu(Rows(formula, rounding, CPU, torch.half, None, True, tokens, 1, 4096, *places))(
+            *[16] * 8
+        )
+    assert {each[:2] for each in driver.launches} == {(f"tokenwise/{source}.cu", "kernel")}
+    assert len(variants) == 1
 
 
 def test_batch_norm_does(driver_of, monkeypatch):

@@ -21,6 +21,7 @@ from zeroskip._graph.rounded_edges import find_rounded_edges
 from zeroskip._graph.rounded_operands import RoundedOperands
 from zeroskip._graph.simplification import is_rewritable, replace_nodes, simplified
 from zeroskip._graph.steps import Step, find_steps
+from zeroskip._graph.tokenwise_results import fuse_results
 from zeroskip._kernels import DENSE
 from zeroskip._kernels.layout import Layout
 from zeroskip._ops import Operation, to_layout
@@ -66,6 +67,7 @@ def rewrite(graph: Graph) -> None:
         elif step is stacks[step][0]:
             rewriter.stack(stacks[step], layouts.get(step))
     rewriter.rounded.drop_unused(graph)
+    fuse_results(graph)
     rewriter.compute_terms()
     fuse_attention(graph)
 

@@ -12,6 +12,7 @@ from zeroskip._formats import VectorWeight
 from zeroskip._graph import vocabulary
 from zeroskip._graph.steps import Step
 from zeroskip._kernels.layout import Layout
+from zeroskip._kernels.tokenwise.rows import Rounding
 from zeroskip._model.rounding import is_static_key, key_dtype
 from zeroskip._ops import to_layout
 from zeroskip._ops.dispatch import choice_for
@@ -88,6 +89,8 @@ class RoundedOperands:
         if (name := (shared, key, layout, is_linear)) not in self._made:
             function = input_rounding(key_dtype(key), is_static_key(key), layout, is_linear, _is_compiled(x))
             both = self._call(at, function, x, scales)
+            if is_linear:
+                both.meta["rounding"] = Rounding(key_dtype(key), is_static_key(key), layout)
             self._made[name] = tuple(self._call(at, operator.getitem, both, place) for place in range(2))
         return self._made[name]
 
@@ -109,7 +112,7 @@ def _is_compiled(node: Node) -> bool:
         "type_as",
     ):
         node = vocabulary.input_of(node)
-    return vocabulary.is_elementwise(node) or vocabulary.name_of(node) in ("layer_norm", "rms_norm")
+    return vocabulary.is_elementwise(node) or vocabulary.name_of(node) in ("layer_norm", "rms_norm", "norm")
 
 
 def _layout_for(step: Step) -> Layout:

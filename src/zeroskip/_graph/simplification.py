@@ -12,12 +12,18 @@ from torch.fx import Graph, GraphModule, Node
 from zeroskip._graph import vocabulary
 from zeroskip._graph.attention_masks import simplify_masks
 from zeroskip._graph.specs import Spec
+from zeroskip._graph.tokenwise import fuse_norms_and_gates
 from zeroskip._graph.vocabulary import argument, input_of, name_of, spec_of
 from zeroskip._runtime.dynamo import copy_graph, is_module_state, memory_of, value_of
 
-_X = object()
-_CUBIC = ("add", _X, ("mul", 0.044715, ("pow", _X, 3.0)))
-_TANH_GELU = ("mul", ("mul", 0.5, _X), ("add", 1.0, ("tanh", ("mul", math.sqrt(2 / math.pi), _CUBIC))))
+_X, _SLOPE = object(), math.sqrt(2 / math.pi)
+_TANH_GELUS = [
+    ("mul", ("mul", 0.5, _X), ("add", 1.0, ("tanh", cubic)))
+    for cubic in (
+        ("mul", _SLOPE, ("add", _X, ("mul", 0.044715, ("pow", _X, 3.0)))),
+        ("mul", ("mul", _SLOPE, _X), ("add", 1.0, ("mul", ("mul", 0.044715, _X), _X))),
+    )
+]
 _RESHAPE_IN_PLACE = (
     "squeeze",
     "unsqueeze",
@@ -39,6 +45,7 @@ def simplified(graph: Graph) -> Graph:
     for node in list(graph.nodes):
         for rule in (
             _drop_idle_dropout,
+            _drop_idle_cast,
             _skip_idle_pool,
             _follow_in_place,
             _as_gelu,
@@ -47,6 +54,7 @@ def simplified(graph: Graph) -> Graph:
         ):
             if rule(node):
                 break
+    fuse_norms_and_gates(graph)
     _mark_changed(graph)
     simplify_masks(graph)
     return graph
@@ -98,6 +106,13 @@ def _drop_idle_dropout(node: Node) -> bool:
     return is_idle
 
 
+def _drop_idle_cast(node: Node) -> bool:
+    if is_idle := vocabulary.is_cast(node) and spec_of(input_of(node)) == spec_of(node):
+        node.replace_all_uses_with(input_of(node))
+        node.graph.erase_node(node)
+    return is_idle
+
+
 def _skip_idle_pool(node: Node) -> bool:
     """VGG and AlexNet pool adaptively to the size that they have already, which PyTorch does slowly."""
     if name_of(node) != "adaptive_avg_pool2d" or spec_of(node) is None:
@@ -118,30 +133,40 @@ def _follow_in_place(node: Node) -> bool:
 
 
 def _as_gelu(node: Node) -> bool:
-    """GPT-2 and T5 write the formula out."""
-    inputs: list[Any] = []
-    inner: list[Node] = []
+    """GPT-2, T5 and BLOOM write the formula out."""
+    for pattern in _TANH_GELUS if name_of(node) == "mul" else ():
+        inputs: set[Any] = set()
+        inner = _matched(node, pattern, inputs)
+        if not inner or len(inputs) != 1 or any(len(each.users) > 1 for each in inner[1:]):
+            continue
+        if spec_of(x := inputs.pop()) == spec_of(node) and not vocabulary.anything_writes(min(inner), node):
+            _replace(sorted(inner), _before(node, F.gelu, x, approximate="tanh"))
+            return True
+    return False
 
-    def matches(value: Any, pattern: Any) -> bool:
-        if pattern is _X:
-            inputs.append(value)
-        if not isinstance(pattern, tuple):
-            return pattern is _X or (vocabulary.is_number(value) and value == pattern)
-        inner.append(value)
-        if name_of(value) != pattern[0] or value.kwargs or len(value.args) != len(pattern) - 1:
-            return False
-        is_private = value is node or len(value.users) == 1
-        # A recording shows `2 * x` as `x * 2`.
-        is_turned = pattern[0] != "pow" and vocabulary.is_number(value.args[-1])
-        operands = value.args[:: -1 if is_turned else 1]
-        return is_private and not vocabulary.is_in_place(value) and all(map(matches, operands, pattern[1:]))
 
-    if not (matches(node, _TANH_GELU) and len(set(inputs)) == 1 and spec_of(inputs[0]) == spec_of(node)):
-        return False
-    if _anything_writes(min(inner), node):
-        return False
-    _replace(sorted(inner), _before(node, F.gelu, inputs[0], approximate="tanh"))
-    return True
+def _matched(value: Any, pattern: Any, inputs: set[Any]) -> list[Node] | None:
+    """The nodes that compute the pattern, or None. Whatever stands for `_X` is added to `inputs`."""
+    if pattern is _X:
+        inputs.add(value)
+        return [] if spec_of(value) else None
+    if not isinstance(pattern, tuple):
+        return [] if vocabulary.is_number(value) and math.isclose(value, pattern, rel_tol=1e-7) else None
+    name, *parts = pattern
+    if (
+        name_of(value) != name
+        or value.kwargs
+        or len(value.args) != len(parts)
+        or vocabulary.is_in_place(value)
+    ):
+        return None
+    for operands in (value.args, value.args[::-1])[: 1 + (name in ("add", "mul"))]:
+        own: set[Any] = set()
+        found = [_matched(operand, part, own) for operand, part in zip(operands, parts, strict=True)]
+        if None not in found and len(own) <= 1:
+            inputs |= own
+            return [value, *(node for nodes in found for node in nodes or ())]
+    return None
 
 
 def _as_linear(node: Node) -> bool:
@@ -168,7 +193,9 @@ def _as_linear(node: Node) -> bool:
     ):
         return False
     # As text, since comparing symbolic sizes would tie the graph to them.
-    if str(value_of(x).shape[:-1]) != str(value_of(node).shape[:-1]) or _anything_writes(product, node):
+    if str(value_of(x).shape[:-1]) != str(value_of(node).shape[:-1]) or vocabulary.anything_writes(
+        product, node
+    ):
         return False
     if value_of(flat).shape[-1] != value_of(x).shape[-1]:
         return False
@@ -235,12 +262,6 @@ def replace_nodes(nodes: list[Node], result: Node) -> None:
         for source in sources:
             if not source.users and (name_of(source) == "view" or transposed_input(source)):
                 source.graph.erase_node(source)
-
-
-def _anything_writes(first: Node, last: Node) -> bool:
-    while first is not last and not vocabulary.written_by(first):
-        first = first.next
-    return first is not last
 
 
 def _mark_changed(graph: Graph) -> None:

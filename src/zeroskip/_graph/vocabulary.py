@@ -14,7 +14,7 @@ from zeroskip._model.operations import ELEMENTWISE
 _KNOWN_MODULES = {
     *("torch", "torch.functional", "torch.nn.functional", "torch._ops.aten", "torch._ops.zeroskip"),
     *("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special"),
-    *("_operator", "builtins", "math"),
+    *("_operator", "builtins", "math", "zeroskip._ops.tokenwise"),
 }
 _OPERATORS = (
     "add",
@@ -95,6 +95,25 @@ def is_own(node: Node) -> bool:
 def is_changed(node: Node) -> bool:
     """Whether something changes its memory in place while others can see that. No copy can stand for it."""
     return node.meta.get("is_changed", False)
+
+
+def anything_writes(first: Node, last: Node) -> bool:
+    """From `first` on, and before `last`."""
+    while first is not last and not written_by(first):
+        first = first.next
+    return first is not last
+
+
+def is_cast(node: Any) -> bool:
+    """Whether it changes at most the dtype of a tensor."""
+    if (
+        name_of(node) not in ("to", "type", "type_as", "float", "half", "bfloat16")
+        or node.op != "call_method"
+    ):
+        return False
+    before, after = spec_of(input_of(node)), spec_of(node)
+    is_plain = len(node.args) <= 3 and {*node.kwargs} <= {"dtype", "device", "non_blocking"}
+    return is_plain and before is not None and after is not None and before.device == after.device
 
 
 def activation_of(node: Node) -> str | None:
@@ -196,7 +215,8 @@ def _square(value: Any) -> int | None:
 
 
 def is_elementwise(node: Node) -> bool:
-    return (name_of(node) in ELEMENTWISE and "out" not in node.kwargs) or map_key(node) is not None
+    name = name_of(node)
+    return ((name in ELEMENTWISE or name == "gate") and "out" not in node.kwargs) or map_key(node) is not None
 
 
 def map_key(node: Node) -> str | None:

@@ -6,12 +6,11 @@
 // all. Otherwise they meet in memory: `clear`, `measure`, and for a dynamic range `divide`.
 //
 // Constants: RUN_AXIS, ROW_AXIS, ROWS, TRANSPOSES, IS_STATIC.
-#include "eight_bits.cuh"
+#include "sample_scales.cuh"
 
 constexpr int RUN = 8, MOST_THREADS = 512, MOST_SAMPLES = 256;
 constexpr int SAMPLE = 0, CHANNEL = 1;
 constexpr int RESIDENT_BLOCKS = ROWS * sizeof(Element) <= 8 ? 2 : 1;
-constexpr u32 INFINITY_BITS = 0x7f800000, NAN_BITS = 0x7fffffff;
 static_assert(!TRANSPOSES || ROWS == RUN);
 
 struct Arguments {
@@ -24,16 +23,6 @@ struct Arguments {
   int tiles, run_lanes, x_is_in_runs, y_is_in_runs;  // `tiles` of one sample. `run_lanes` is a power of two.
   Divisor by_parts, by_run_warps, by_columns, by_rows;  // The last two count tiles along axes 3 and 2.
 };
-
-// Magnitudes are kept as bits, which order as integers do, with NaN on top.
-INLINE u32 larger_magnitude(u32 largest, float value) {
-#if __CUDA_ARCH__ >= 800
-  asm("max.NaN.f32 %0, %0, %1;" : "+r"(largest) : "f"(fabsf(value)));
-  return largest;
-#else
-  return max(largest, __float_as_uint(value) & NAN_BITS);
-#endif
-}
 
 // How many indices along an axis a patch spans, and which of them an element has.
 template <int AXIS>
@@ -139,12 +128,6 @@ struct Patch {
     }
   }
 };
-
-INLINE float scale_for(u32 largest) {
-  if (IS_STATIC) return largest > INFINITY_BITS ? __uint_as_float(NAN_BITS) : 1.f;
-  if (largest >= INFINITY_BITS) return __uint_as_float(NAN_BITS);
-  return fmaxf(__uint_as_float(largest) / (Y_TYPE == INT8 ? 127.f : 448.f), 0x1p-100f);
-}
 
 // Finds the largest magnitude of each sample in this block's tiles. With a static range it also rounds them.
 INLINE void scan(const Arguments& a, Patch& patch, u32 (&largest)[MOST_SAMPLES]) {
