@@ -95,6 +95,23 @@ def test_a_streamer_sees_what_transformers_shows_it():
     assert 3 < len(streams[0]) < 22
 
 
+def test_a_pipeline_streams_from_another_thread():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{index}" for index in range(91))]
+    tokenizer = transformers.BertTokenizer(
+        {word: index for index, word in enumerate(words)}, model_input_names=["input_ids", "attention_mask"]
+    )
+    ours, theirs = (
+        transformers.pipeline("text-generation", x, tokenizer=tokenizer, device="cpu") for x in pair()
+    )
+    streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=60)
+    options = {"max_new_tokens": 6, "do_sample": False, "return_full_text": False}
+    with in_our_loop(), ThreadPoolExecutor(1) as pool:
+        result = pool.submit(ours, "w1 w2", streamer=streamer, **options)
+        streamed = "".join(streamer)
+    assert result.result() == theirs("w1 w2", **options)
+    assert streamed.split()[0] in result.result()[0]["generated_text"]
+
+
 def test_the_cache_grows_with_the_reply():
     with patch("zeroskip._llm.loop._FIRST_STEPS", 3):
         assert_same_text(*pair("mistral"), **prompts(7, 2, 4), max_new_tokens=14, repetition_penalty=1.3)

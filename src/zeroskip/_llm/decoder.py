@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zeroskip._llm.attention import Twin
 from zeroskip._llm.errors import Unsupported
-from zeroskip._llm.passes import Pass, state_of
+from zeroskip._llm.passes import Pass
 from zeroskip._ops.cached_attention import MOST_SEGMENTS, KeyValueCache, Segment, refusal
 from zeroskip._progress import track
 
@@ -54,17 +54,17 @@ class Decoder:
         self, model: Any, texts: Sequence[Sequence[int]], steps: int
     ) -> tuple[Tensor, Callable[[], Tensor]]:
         """Reads all but each text's last token. Gives the next step's tokens, to be changed, and the step."""
-        count, state = len(texts), state_of(model)
+        count = len(texts)
         self.cache.reserve([len(text) - 1 + steps for text in texts])
         for size, segments in schedule([len(text) - 1 for text in texts], [*self._prompts], self._overhead):
             ids = [token for row, start, n in segments for token in texts[row][start : start + n]]
             positions = [place for _, start, n in segments for place in range(start, start + n)]
             self.cache.schedule(segments)
             _fill(self._prompts[size].inputs, ids, positions)
-            self._prompts[size].bound(state)()
+            self._prompts[size].bound(model)()
         step = self._steps[_step_size(count)]
         _fill(step.inputs, [text[-1] for text in texts], [len(text) - 1 for text in texts])
-        run = step.bound(state)
+        run = step.bound(model)
         return step.inputs[0, :count], lambda: run()[0, :count]
 
     def _new_pass(self, twin: Twin, size: int, **kind: bool) -> Pass:

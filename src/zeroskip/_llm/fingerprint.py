@@ -21,7 +21,7 @@ _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 def fingerprint(model: nn.Module) -> tuple[list[Any], torch.device]:
     """Equal for as long as a recording holds, and the device. Plain tensors may change their values."""
-    marks: list[Any] = [torch.backends.cuda.matmul.fp32_precision, torch.get_num_threads()]
+    marks: list[Any] = [torch.backends.cuda.matmul.fp32_precision]
     classes, configs, devices = dict[type, None](), {}, set()
     for module in (waiting := [model]):
         attributes, children = vars(module), module._modules

@@ -1,6 +1,6 @@
 """One pass of a model over a fixed number of tokens: recorded, fused, and on a GPU captured."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,8 @@ from zeroskip._ops.cached_attention import KeyValueCache
 from zeroskip._runtime.graphs import as_graph
 from zeroskip._runtime.recording import record
 
-State = Mapping[str, Tensor]
-"""A model's parameters and buffers."""
 
-
-def state_of(model: nn.Module) -> State:
+def _state_of(model: nn.Module) -> dict[str, Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
@@ -34,7 +31,7 @@ class Pass:
         """Each run reads its tokens from `inputs[0]`, and their positions from `inputs[1]`."""
         self.inputs = inputs
         self._rows = inputs[:1], inputs[1:]
-        state = state_of(twin.model)
+        state = _state_of(twin.model)
 
         def forward(ids: Tensor, positions: Tensor) -> Tensor:
             attention = cached_attention(cache, positions if is_step else None)
@@ -44,15 +41,18 @@ class Pass:
         names = {id(tensor): name for name, tensor in state.items()}
         self._names = [names[id(tensor)] for tensor in used]
         self._function = _fused(graph, is_step)
-        run = self.bound(state, replays=False)
-        self._replay = as_graph(run, inputs.device, pool) if inputs.is_cuda else None
-        if not inputs.is_cuda:  # Has the layers plan this size.
-            run()
+        self._replay: Callable[[], Any] | None = None
+        run = self.bound(twin.model)
+        if inputs.is_cuda:
+            self._replay = as_graph(run, inputs.device, pool)
+        else:
+            run()  # Has the layers plan this size.
 
-    def bound(self, state: State, *, replays: bool = True) -> Callable[[], Any]:
-        if replays and self._replay:
+    def bound(self, model: nn.Module) -> Callable[[], Any]:
+        """Runs it on the model's tensors."""
+        if self._replay is not None:
             return self._replay
-        return partial(self._function, *self._rows, *map(state.__getitem__, self._names))
+        return partial(self._function, *self._rows, *map(_state_of(model).__getitem__, self._names))
 
 
 def _fused(graph: Graph, is_step: bool) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Captures CUDA graphs that are kept, and so must stay valid whatever else the process does."""
 
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,6 +23,8 @@ def capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     # torch.compile, or the end of another graph, frees the stream's cuBLAS workspace. So the graph takes
     # one from its own pool, and leaves it to no other.
     torch._C._cuda_clearCublasWorkspaces()
+    collects = gc.isenabled()
+    gc.disable()  # To free another graph would break the capture.
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -29,6 +32,8 @@ def capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(before)
+        if collects:
+            gc.enable()
         graph.capture_end()
         torch._C._cuda_clearCublasWorkspaces()
 
