@@ -30,6 +30,7 @@ from zeroskip._kernels.tokenwise.gpu import prepare_on_gpu
 from zeroskip._kernels.tokenwise.rows import Formula, Rounding, Rows
 from zeroskip._kernels.unstructured import direct as unstructured
 from zeroskip._kernels.unstructured.tiled import Mapping, Tiled
+from zeroskip._kernels.vector.clustered import Clustered
 from zeroskip._kernels.vector.direct import Direct
 from zeroskip._kernels.vector.pipelined import Pipelined
 from zeroskip._kernels.vector.streamed import Streamed
@@ -74,6 +75,7 @@ ON_ANY_GPU = {
 ON_HOPPER = {
     "vector/pipelined.cu": ("vector", "vector:32", TOKENS, "feature_major", PIPELINED),
     "vector/unfold.cu": ("vector", "vector:32", ODD_IMAGES, "feature_major", Unfolded(PIPELINED)),
+    "vector/clustered.cu": ("vector", "vector:64", TOKEN, "standard", Clustered(64, 1, 2)),
     "vector/streamed.cu": ("vector", "vector:32", TOKENS, "feature_major", Streamed(32, 128, 64, 128, 2, 2)),
     "mma/warpgroup.cu": ("two_four", "2:4", TOKENS, "standard", Warpgroup(64, 16, blocks=2)),
 }

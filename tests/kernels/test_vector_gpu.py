@@ -61,6 +61,14 @@ def test_any_layer_matches_exactly(length, case):
     check(case, length, torch.float16, integers=True)
 
 
+@pytest.mark.parametrize(("length", "tokens", "density"), [(128, 1, 0.3), (64, 13, 0.3), (128, 27, 0.02)])
+def test_few_tokens_in_clusters_match_exactly(length, tokens, density):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper has clusters")
+    case = Case((tokens, 2501), (300, 2501), layout="standard", bias=True, residual="standard", scale=True)
+    check(case, length, torch.float16, density, integers=True, wanted=lambda each: "Clustered" in repr(each))
+
+
 @pytest.mark.parametrize("case", LARGE_CASES)
 @pytest.mark.parametrize("length", LENGTHS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -18,6 +18,9 @@
 //   GATHERED   feature-major, the rows that a table of columns names. This is how V:2:M skips columns.
 //              It is for half precision only.
 //
+// A layer of few tokens and few rows would leave most multiprocessors idle. So a cluster of SPLITS blocks can share
+// out the steps of one tile, and add up in the first of them.
+//
 // Other constants: STAGES, BLOCKS (resident on a multiprocessor), those of weight.cuh and of the two epilogues.
 #include "warpgroup_loads.cuh"
 #include "warpgroup_products.cuh"
@@ -43,13 +46,36 @@ INLINE void skip(Ring<COUNT>& ring, u32 stages) {
   ring.stage = stages % COUNT, ring.parity ^= stages / COUNT % 2;
 }
 
+// True in the cluster's first block, which then has the sums of all.
+INLINE bool add_splits(Sum (&sums)[WIDTH / 2], Shared shared) {
+  if (own_split() > 0) {
+#pragma unroll
+    for (int i = 0; i < WIDTH / 2; i += 4) send_four(0, shared.sums(own_split()) + 512 * i + 16 * threadIdx.x, sums + i, shared.sums_landed());
+    await_copies();
+    return false;
+  }
+  barrier_wait_or_fault(shared.sums_landed(), 0);
+#pragma unroll
+  for (int split = 1; split < SPLITS; split++)
+#pragma unroll
+    for (int i = 0; i < WIDTH / 2; i += 4) add_four(sums + i, shared.sums(split) + 512 * i + 16 * threadIdx.x);
+  return true;
+}
+
 INLINE void consume(const Arguments& a, Shared shared) {
-  const int team = warp_index() / 4, warp = warp_index() % 4, first_row = first_row_of(team), steps = a.weight.steps;
+  const int team = warp_index() / 4, warp = warp_index() % 4, first_row = first_row_of(team), steps = step_count(a);
   Output output = {a, shared, team, warp};
   if (output.leads()) prefetch_map(a.y_map);
   Tile tile = tile_of(a, first_unit_of(team));
-  await_previous_kernel();
-  output.start();
+  int until_handover = 0;
+  if (LOOKS_AHEAD) {
+    prefetch_steps(a.weight, tile.row, min(ROWS, a.weight.rows - tile.row), first_step(a) + STAGES,
+                   first_step(a) + a.lookahead.prefetched(steps), 128 * TEAMS);
+    until_handover = a.lookahead.handover_turn((a.units - first_unit() + unit_stride() - 1) / unit_stride() * steps);
+    if (until_handover < 0) let_next_kernel_start();
+  }
+  await_inputs();
+  if (own_split() == 0) output.start();
 
   Ring<STAGES> ring;
   Ring<X_STAGES> x_ring;
@@ -65,6 +91,7 @@ INLINE void consume(const Arguments& a, Shared shared) {
     }
 
     auto start_step = [&](Registers& registers, int step) {
+      if (LOOKS_AHEAD && until_handover-- == 0) let_next_kernel_start();
       const u32 stage = ring.stage, weights = keeps_weights(a) ? step : stage;
       barrier_wait_or_fault(shared.full(stage), ring.parity);
       const u32 x = shared.x(INPUT == SLIDING ? x_ring.stage : stage) + slide * STEP_BYTES;
@@ -102,14 +129,15 @@ INLINE void consume(const Arguments& a, Shared shared) {
 #endif
 #pragma unroll
     for (int i = 0; i < STACK; i++) pin(sums[i]);
+    if (SPLITS > 1 && !add_splits(sums[0], shared)) return;
     output.write(unit, tile, sums, loaded);
   }
   if (output.leads()) stores_await_read();
 }
 
 extern "C" __global__ void __launch_bounds__(128 * TEAMS + PRODUCER_THREADS, BLOCKS)
-#if PAIR > 1
-    __cluster_dims__(2, 1, 1)
+#if PAIR * SPLITS > 1
+    __cluster_dims__(PAIR * SPLITS, 1, 1)
 #endif
         kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) char memory[];
@@ -121,8 +149,12 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + PRODUCER_THREADS, BLO
   if (threadIdx.x < TEAMS * SLOTS) barrier_init(shared.residual_landed(threadIdx.x), 1);
   if (ALTERNATES && threadIdx.x < 2) barrier_init(shared.turn(threadIdx.x), 4);
   if (HAS_SCALES && threadIdx.x == 0) barrier_init(shared.weights_landed(), 1);
+  if (SPLITS > 1 && threadIdx.x == 0) {
+    barrier_init(shared.sums_landed(), 1);
+    barrier_expect(shared.sums_landed(), (SPLITS - 1) * ROWS * WIDTH * 4);
+  }
   if (threadIdx.x < 32) publish_to_tma();
-  PAIR > 1 ? cluster_sync() : __syncthreads();
+  PAIR * SPLITS > 1 ? cluster_sync() : __syncthreads();
 
   // A block of a pair stays until the other has no more use for its barriers.
   const int warp = warp_index();

@@ -12,6 +12,7 @@ from zeroskip._formats import StoredWeight
 from zeroskip._kernels.channels_last import channels_last_staging, matrix_pitch
 from zeroskip._kernels.cuda import KernelConfig, divisor_bytes, layer_bytes
 from zeroskip._kernels.layout import ALIGNMENT, Strided, alignment_of, round_up
+from zeroskip._kernels.lookahead import NO_LOOKAHEAD, lookahead_bytes
 from zeroskip._kernels.mma.weight import (
     STEP_BYTES,
     aligned_values,
@@ -62,8 +63,10 @@ class Warpgroup(KernelConfig):
     step_bytes: int = STEP_BYTES
     alternates: bool = False
     """Whether two teams take every other tile. Only for a weight in eight bits."""
+    splits: int = 1
+    """Blocks that share out the steps of a tile. Only for a pointwise layer without groups."""
 
-    constants = ("TEAMS", "STACK", "WIDTH", "PAIR", "BLOCKS", "SPARSE", "STEP_BYTES", "ALTERNATES")
+    constants = ("TEAMS", "STACK", "WIDTH", "PAIR", "BLOCKS", "SPARSE", "STEP_BYTES", "ALTERNATES", "SPLITS")
 
     @property
     def teams(self) -> int:
@@ -101,6 +104,7 @@ class Warpgroup(KernelConfig):
     def _memory(self, problem: Problem, panel_width: int, slots: int) -> Memory:
         slot = 64 * round_up(panel_width, 16) * _slot_element_bytes(problem) + 8
         output = self.teams * (slots * slot + 4 * self.width * has_sample_scales(problem)) + 24
+        output += 4 * (self.splits - 1) * self.rows * self.width
         weights = self.rows * weight_bytes_in_step(problem, self.sparse, self.step_bytes) + 16
 
         def nbytes(stages: int) -> int:
@@ -205,6 +209,8 @@ class Warpgroup(KernelConfig):
         return step
 
     def _block_count(self, problem: Problem, weight: StoredWeight) -> int:
+        if self.splits > 1:
+            return self.splits * math.prod(self.units(problem, weight))
         room = self.blocks * problem.target.multiprocessors // self.pair
         return self.pair * min(math.prod(self.units(problem, weight)), room)
 
@@ -225,7 +231,10 @@ class Warpgroup(KernelConfig):
         tile = (tile_rows(problem, weight, self.rows), self.tile_positions(problem))
         loads = (_x_is_matrix(problem), self._x_rows(problem), self.keeps_weights(problem, weight))
         divisors = divisor_bytes(band * position_units, band, row_units % band or 1, problem.x.shape[3] + 1)
-        return *tile, *loads, row_units * position_units, row_units // band, divisors
+        step_bytes = self.rows * weight_bytes_in_step(problem, self.sparse, self.step_bytes)
+        blocks = min(self._block_count(problem, weight), self.blocks * problem.target.multiprocessors)
+        lookahead = lookahead_bytes(blocks, step_bytes) if position_units == 1 else NO_LOOKAHEAD
+        return *tile, *loads, row_units * position_units, row_units // band, divisors, lookahead
 
     def _values_map(self, problem: Problem, values: Tensor) -> bytes:
         (rows, pitch), columns = values.shape, self.step_bytes // problem.dtype.itemsize

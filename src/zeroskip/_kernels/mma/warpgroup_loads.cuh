@@ -14,7 +14,7 @@ INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, u32 barri
 
 // Goes through a tile's steps. A sliding input takes the taps of a filter row one after another.
 struct Cursor {
-  int r = 0, s = 0, channel = 0;
+  int channel, r = 0, s = 0;
 
   // A tap's last step may run on into the next tap's weights. It meets zeros there.
   __device__ int column(const Layer& layer) const {
@@ -36,9 +36,9 @@ INLINE void produce_weights(const Arguments& a, Shared shared) {
   Ring<STAGES> ring;
   for (u32 unit = first_unit(); unit < a.units; unit += unit_stride()) {
     const int row = tile_of(a, unit).row;
-    Cursor cursor;
+    Cursor cursor = {first_step(a) * STEP_COLUMNS};
 #pragma unroll 1
-    for (int i = 0; i < a.weight.steps; i++, cursor.advance(a.layer), ring.advance()) {
+    for (int i = 0; i < step_count(a); i++, cursor.advance(a.layer), ring.advance()) {
       const u32 barrier = keeps_weights(a) ? shared.weights_landed() : shared.full(ring.stage);
       if (!keeps_weights(a)) {
         barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
@@ -62,10 +62,10 @@ INLINE void produce_x(const Arguments& a, Shared shared) {
     const Position out = position_of(layer, tile.start);
     const int column = out.column * layer.stride_columns - layer.padding_columns;
     const int row = out.row * layer.stride_rows - layer.padding_rows;
-    if (unit == first_unit()) await_previous_kernel();
-    Cursor cursor;
+    if (unit == first_unit()) await_inputs();
+    Cursor cursor = {first_step(a) * STEP_COLUMNS};
 #pragma unroll 1
-    for (int i = 0; i < a.weight.steps; i++, cursor.advance(layer), ring.advance()) {
+    for (int i = 0; i < step_count(a); i++, cursor.advance(layer), ring.advance()) {
       barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
       barrier_expect(shared.full(ring.stage), cursor.loads_x() ? a.x_rows * STEP_BYTES : 0);
       if (!cursor.loads_x()) continue;

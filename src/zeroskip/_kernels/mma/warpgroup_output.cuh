@@ -43,7 +43,7 @@ struct Output {
   __device__ void start() const {}
 
   __device__ LoadedAffines begin(Tile tile) const {
-    if (a.operands.residual) request_residual(tile, 0);
+    if (a.operands.residual && own_split() == 0) request_residual(tile, 0);
     LoadedAffines loaded;
 #pragma unroll
     for (int i = 0; i < 2 * STACK; i++) {

@@ -18,7 +18,13 @@ struct Arguments {
   u32 units, whole_bands;
   Divisor by_band_units, by_band_height, by_last_band_height;
   Divisor by_line;  // the image's width plus one
+  Lookahead lookahead;
 };
+
+// Whether it is for few tokens, and so keeps to `lookahead`.
+constexpr bool LOOKS_AHEAD = WIDTH <= 32;
+
+INLINE void await_inputs() { LOOKS_AHEAD ? await_previous_kernel_only() : await_previous_kernel(); }
 
 constexpr int TILE_TEAMS = ALTERNATES ? 1 : TEAMS, ROWS = 64 * TILE_TEAMS * STACK;
 
@@ -41,12 +47,14 @@ struct Shared {
   __device__ u32 values(u32 stage) const { return panel(TEAMS) + stage * VALUE_BYTES; }
   __device__ u32 x(u32 stage) const { return values(STAGES) + stage * X_BYTES; }
   __device__ u32 codes(u32 stage) const { return x(X_STAGES) + stage * CODE_BYTES; }
-  __device__ u32 samples(u32 team) const { return codes(STAGES) + team * SAMPLE_SCALES * WIDTH * 4; }
+  __device__ u32 sums(u32 split) const { return codes(STAGES) + (split - 1) * ROWS * WIDTH * 4; }
+  __device__ u32 samples(u32 team) const { return sums(SPLITS) + team * SAMPLE_SCALES * WIDTH * 4; }
   __device__ u32 full(u32 stage) const { return samples(TEAMS) + 8 * stage; }
   __device__ u32 empty(u32 stage) const { return full(STAGES) + 8 * stage; }
   __device__ u32 residual_landed(u32 slot) const { return empty(STAGES) + 8 * slot; }
   __device__ u32 turn(u32 team) const { return residual_landed(TEAMS * SLOTS) + 8 * team; }
   __device__ u32 weights_landed() const { return turn(2); }
+  __device__ u32 sums_landed() const { return turn(0); }
 };
 
 INLINE bool keeps_weights(const Arguments& a) { return HAS_SCALES && PAIR == 1 && a.keeps_weights; }
@@ -55,8 +63,14 @@ struct Tile {
   int row, start;
 };
 
-INLINE u32 first_unit() { return blockIdx.x / PAIR; }
-INLINE u32 unit_stride() { return gridDim.x / PAIR; }
+INLINE u32 first_unit() { return blockIdx.x / (PAIR * SPLITS); }
+INLINE u32 unit_stride() { return gridDim.x / (PAIR * SPLITS); }
+
+// The steps of a tile that this block takes.
+static_assert(SPLITS == 1 || (PAIR == 1 && TEAMS * STACK == 1 && INPUT == BOXES));
+INLINE u32 own_split() { return blockIdx.x % SPLITS; }
+INLINE int first_step(const Arguments& a, u32 split = own_split()) { return a.weight.steps * split / SPLITS; }
+INLINE int step_count(const Arguments& a) { return SPLITS == 1 ? a.weight.steps : first_step(a, own_split() + 1) - first_step(a); }
 
 // A team's share of its block's work.
 INLINE u32 first_unit_of(int team) { return first_unit() + (ALTERNATES ? team * unit_stride() : 0); }

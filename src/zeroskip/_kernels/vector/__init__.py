@@ -1,11 +1,12 @@
 """Column vectors on tensor cores: Shfl-BW's long ones as "vector", and CLASP's short ones as "clasp".
 
-"vector" also computes in int8 and fp8, with all but `streamed` and `transposed`. Every kernel reads the
-packed format as it is, except `streamed`, and `pipelined` in eight bits.
+"vector" also computes in int8 and fp8, with all but `streamed`, `transposed` and `clustered`. Every
+kernel reads the packed format as it is, except `streamed`, and `pipelined` in eight bits.
 
     pipelined   Hopper, many positions, V of 16 or more
     streamed    Hopper, many positions, V of 32 or less
     transposed  the same on any GPU
+    clustered   Hopper, up to 32 tokens, V of 64 or more
     direct      few positions, or awkward strides
     unfolded    a pass that turns a convolution at an odd batch size into a product for `pipelined`
     portable    in Triton, for all that the others cannot take

@@ -17,6 +17,7 @@ from zeroskip._kernels.staging import (
     pool_staging,
     token_staging,
 )
+from zeroskip._kernels.vector.clustered import Clustered, clustered_configs
 from zeroskip._kernels.vector.direct import Direct, StagedDirect, direct_configs
 from zeroskip._kernels.vector.groups import Load, WeightSizes
 from zeroskip._kernels.vector.pipelined import Pipelined, byte_configs, pipelined_configs, pooling_configs
@@ -28,7 +29,7 @@ from zeroskip._runtime import nvrtc
 from zeroskip._runtime.gpu import Gpu
 from zeroskip._runtime.triton_support import why_no_triton
 
-CudaConfig = Pipelined | Streamed | Transposed | Direct
+CudaConfig = Pipelined | Streamed | Transposed | Direct | Clustered
 Config = CudaConfig | StagedDirect | Unfolded | Portable
 
 # A configuration is timed if its guessed time is within this factor of the best guess.
@@ -71,7 +72,7 @@ def _ranked(problem: Problem, weight: WeightSizes) -> list[Config]:
 
 def staging_for(problem: Problem, config: Config) -> Staging:
     match config:
-        case Direct() | Portable(run=1):
+        case Direct() | Clustered() | Portable(run=1):
             return pool_staging(problem)
         case StagedDirect():
             return config.staging(problem)
@@ -87,7 +88,11 @@ def staging_for(problem: Problem, config: Config) -> Staging:
 
 @cache
 def cuda_configs(length: int, gpu: Gpu) -> list[CudaConfig]:
-    on_hopper: list[CudaConfig] = [*pipelined_configs(length), *streamed_configs(length)]
+    on_hopper: list[CudaConfig] = [
+        *pipelined_configs(length),
+        *streamed_configs(length),
+        *clustered_configs(length),
+    ]
     fitting = [each for each in transposed_configs(length) if each.shared_bytes <= gpu.shared_bytes]
     return [*(on_hopper if gpu.is_hopper else []), *fitting, *direct_configs(length)]
 
@@ -132,6 +137,7 @@ def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
         if problem.y.strides[1] == 1 and problem.y.positions >= ALIGNMENT:
             direct = [config for config in configs if isinstance(config, Direct)]
             configs += [StagedDirect(each, transposes) for each in direct for transposes in (False, True)]
+            configs += [StagedDirect(each, False) for each in configs if isinstance(each, Clustered)]
     # Triton is slower to compile and to launch, so it waits until no CUDA kernel takes many positions.
     if not any(isinstance(config, Pipelined | Transposed) for config in configs) and not why_no_triton():
         configs += portable_configs(weight.length, problem.dtype.itemsize)

@@ -7,6 +7,7 @@ from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import Grid, KernelConfig
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, buffer
+from zeroskip._kernels.vector.clustered import Clustered
 from zeroskip._kernels.vector.groups import Load, groups_of
 
 
@@ -55,7 +56,7 @@ class Direct(KernelConfig):
 class StagedDirect:
     """The same kernel with feature-major copies. Single elements of y are costly to scatter."""
 
-    product: Direct
+    product: Direct | Clustered
     transposes_input: bool
 
     def staging(self, problem: Problem) -> Staging:

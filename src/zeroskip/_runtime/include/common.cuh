@@ -73,12 +73,23 @@ struct Divisor {
 };
 
 // On Hopper a kernel starts while the one before it still runs, which hides its launch and its set-up.
-// Until this returns it may read its weight and touch nothing else. It then lets the next kernel start.
-INLINE void await_previous_kernel() {
+// Until this returns it may read its weight and touch nothing else.
+INLINE void await_previous_kernel_only() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// It starts once a thread of every block has come here, and still waits for this kernel's end.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+INLINE void await_previous_kernel() {
+  await_previous_kernel_only();
+  let_next_kernel_start();
 }
 
 // The same, but not before `nonzero` has been computed. The assembler would otherwise wait first, and

@@ -20,6 +20,25 @@ INLINE void barrier_arrive_in(u32 block, u32 barrier) {
                : "memory");
 }
 
+// Writes four words to another block of the cluster, and counts their bytes on its barrier. It needs no fence.
+template <typename Word>
+INLINE void send_four(u32 block, u32 address, const Word* four, u32 barrier) {
+  const u32* words = (const u32*)four;
+  asm volatile("{.reg .b32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %2, %0;"
+               "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [a], {%3,%4,%5,%6}, [b];}" ::"r"(block),
+               "r"(address), "r"(barrier), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+template <typename Word>
+INLINE void add_four(Word* four, u32 address) {
+  Word other[4];
+  u32* words = (u32*)other;
+  asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+#pragma unroll
+  for (int i = 0; i < 4; i++) four[i] += other[i];
+}
+
 // `barrier_wait` for a kernel that moves registers between warpgroups, which a trap would prevent. It
 // ends a deadlock with a store to address zero.
 INLINE void barrier_wait_or_fault(u32 barrier, u32 parity) {
