@@ -125,5 +125,7 @@ def _timed(
     if trial.refusals(stacked)[timing.kernel]:
         return None
     timing = timing._replace(microseconds=trial.time(stacked, timing.kernel))
-    margin = _ALLOWANCE if (tokens <= FEW_TOKENS or is_on_cpu) and slowest.chosen.form == form else MARGIN
+    margin = MARGIN
+    if slowest.chosen.form == form and (is_on_cpu or tokens <= FEW_TOKENS):
+        margin = math.inf if is_on_cpu else _ALLOWANCE  # A CPU does the same work either way.
     return timing if timing.microseconds < margin * sum(size.chosen.microseconds for size in sizes) else None
