@@ -99,15 +99,15 @@ def _unplanned(weight: LayerWeight, goal: str) -> Decision:
 
 def _reason(weight: LayerWeight, plan: StepPlan, size: Measured, goal: str) -> str:
     chosen = size.chosen
+    if size.is_stacked:
+        cause = "not pruned;" if weight.sparse is None else "fastest,"
+        return f"{cause} in one launch with the layers that read the same input"
     if chosen.kernel != DENSE and chosen.form == FAMILIES[chosen.kernel].unpruned_form:
         cause = "not pruned" if weight.sparse is None else "its own pattern ran slower"
         how = "all columns kept, gains by fusion and layout" if chosen.form == "widened" else "a dense kernel"
         return f"{cause}; {how}"
     if FAMILIES[chosen.kernel].skips_input_zeros:
         return f"skips the zeros in its {'weight and in its ' if chosen.form == 'sparse' else ''}input"
-    if size.is_stacked:
-        cause = "not pruned;" if weight.sparse is None else "fastest,"
-        return f"{cause} in one launch with the layers that read the same input"
     if weight.sparse is None:
         return "not pruned" if weight.sparsity < 0.01 else "too few zeros to pack"
     if chosen.form == "sparse" and chosen.kernel == DENSE:

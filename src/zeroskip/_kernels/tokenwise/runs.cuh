@@ -96,10 +96,3 @@ INLINE float across_lanes(float value, int lanes = 32) {
   }
   return value;
 }
-
-// These kernels are short, and the layer after them can fetch its weights meanwhile.
-INLINE void start_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}

@@ -94,7 +94,7 @@ INLINE float across_row(const Arguments& a, int part, float value, Meeting& meet
 template <bool IS_WHOLE>
 INLINE void run(const Arguments& a) {
   __shared__ Meeting meetings[3];
-  start_next_kernel();
+  let_next_kernel_start();  // This one is short, and the layer after it can fetch its weight meanwhile.
   const Quotient block = a.by_parts.divide(blockIdx.x), thread = a.by_team.divide(threadIdx.x);
   const int part = block.rest, row = block.whole * a.rows_in_block + thread.whole;
   const int step = a.by_team.value * RUN, first = part * RUNS * step + thread.rest * RUN;

@@ -21,7 +21,7 @@ struct Arguments {
 
 extern "C" __global__ void __launch_bounds__(32 * TOKENS) kernel(const __grid_constant__ Arguments a) {
   __shared__ float factors[TOKENS];
-  start_next_kernel();
+  let_next_kernel_start();
   const Quotient block = a.by_parts.divide(blockIdx.x);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_token = block.whole * TOKENS;
   const Input* own = a.x + min(first_token + warp, a.tokens - 1) * a.x_pitch;
