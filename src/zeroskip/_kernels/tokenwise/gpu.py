@@ -41,11 +41,14 @@ def prepare_on_gpu(rows: Rows) -> Callable[..., None] | None:
         return None
     is_whole = not any(each % _RUN for each in (rows.width, *rows.x, *(rows.other or ())))
     ragged = cache(partial(launch_for, rows, split, "ragged"))
+    is_bare_norm = rows.formula.kind == "rms_norm" and not (rows.rounding or rows.other or rows.heads > 1)
+    if is_bare_norm:  # With more tokens the layers after it may want them feature-major.
+        nvrtc.precompile([variant_of(rows, split.runs), transposing_variant(rows)], gpu.architecture)
     if not _is_transposed(rows):
         aligned = launch_for(rows, split, "kernel") if is_whole else ragged()
     elif rows.height <= _FEW_TOKENS:
         aligned = ragged()
-    elif is_whole and rows.formula.kind == "rms_norm" and not (rows.rounding or rows.other or rows.heads > 1):
+    elif is_whole and is_bare_norm:
         aligned = transposing_launch(rows, gpu)
     else:
         return None
