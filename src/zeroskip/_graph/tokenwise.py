@@ -60,10 +60,8 @@ def layer_norm_at(node: Node) -> Match | None:
     gain, bias = (_uncast(argument(node, *place), nodes) for place in ((2, "weight"), (3, "bias")))
     if not (_has_one_axis(node) and is_number(epsilon) and (spec := spec_of(x))):
         return None
-    match = Match(
-        [*nodes, node], Formula("layer_norm", spec.dtype, epsilon=float(epsilon)), x, None, gain, bias
-    )
-    match = _with_cast(match)
+    formula = Formula("layer_norm", spec.dtype, epsilon=float(epsilon))
+    match = _with_cast(Match([*nodes, node], formula, x, None, gain, bias))
     dtypes = {getattr(spec_of(each), "dtype", None) for each in (gain, bias, match.nodes[-1]) if each}
     return match if dtypes == {spec.dtype} else None
 
@@ -96,11 +94,8 @@ def _base_of(square: Any) -> Any:
         return square.args[0]
     if name_of(square) in ("pow", "mul") and _is_plain(square, 2):
         base, second = square.args
-        return (
-            base
-            if (second is base if name_of(square) == "mul" else is_number(second) and second == 2)
-            else None
-        )
+        is_square = second is base if name_of(square) == "mul" else is_number(second) and second == 2
+        return base if is_square else None
     return None
 
 
