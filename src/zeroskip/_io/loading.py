@@ -25,6 +25,7 @@ from zeroskip._model.batches import model_device, parse_device
 from zeroskip._model.copies import without_live_masks
 from zeroskip._model.layers import find_layers, layer_kind
 from zeroskip._model.reshape import Reshape
+from zeroskip._model.ties import forget_broken_ties
 from zeroskip._progress import track
 from zeroskip._report import printable
 
@@ -133,6 +134,7 @@ def _fill(
         NO_ROUNDING.apply(model)
         assign(model, entries, values, reshapes, held, keep_packed=keep_packed)
         refresh_normed_weights(model)
+        forget_broken_ties(model)
 
 
 def _check_devices(devices: Mapping[str, torch.device], model: nn.Module) -> None:

@@ -18,6 +18,7 @@ from zeroskip._model.layers import Layer, find_layers, tied_weights
 from zeroskip._model.quantized import attach, detach, is_quantized, quantization_of, round_in_parents
 from zeroskip._model.rounding import Precision, Quantization
 from zeroskip._model.shortcuts import Shortcut, attach_shortcuts, detach_shortcuts, shortcuts_of
+from zeroskip._model.ties import untying
 from zeroskip._progress import track
 from zeroskip._pruning.calibration import gather
 from zeroskip._pruning.changes import apply_changes, keeping_buffers
@@ -53,6 +54,26 @@ def quantize(
 ) -> QuantizeReport:
     """The work behind `zeroskip.quantize`, which explains the arguments."""
     exclude, include = reusable(exclude), reusable(include)
+    with untying(model, _included_ties(model, exclude, include)):
+        return _quantize(model, precision, calibration, exclude, include, forward)
+
+
+def _included_ties(model: nn.Module, exclude: Names, include: Names) -> set[str]:
+    """Rounding these in place would change the other modules that read them."""
+    if not (include and tied_weights(model)):
+        return set()
+    twin = without_live_masks(without_device_map(model))
+    return {x.name for x in select_rounded_layers(twin, exclude, include).chosen} & tied_weights(twin).keys()
+
+
+def _quantize(
+    model: nn.Module,
+    precision: Precision,
+    calibration: Iterable[Any] | None,
+    exclude: Names,
+    include: Names,
+    forward: Forward | None,
+) -> QuantizeReport:
     with torch.inference_mode(False):
         twin = _in_floating_point(without_live_masks(without_device_map(model)))
         # Bad names and weights fail before any data is read.
@@ -68,9 +89,7 @@ def quantize(
         flow = None if data is None else Dataflow(stage, data.fit[0], with_modules=True)
         if flow is not None:
             selection = select_rounded_layers(twin, exclude, include, flow.order())
-        rounder = SequentialRounder(
-            stage, precision, selection.in_parts(stage.layers).chosen, tied_weights(twin)
-        )
+        rounder = SequentialRounder(stage, precision, selection.in_parts(stage.layers).chosen)
         if data is not None and flow is not None:
             rounder.fit(flow, data.fit, selection.excluded)
         rounder.round_the_rest("" if data is None else "no calibration data was seen to enter it")
@@ -85,9 +104,9 @@ def quantize(
     if data is not None and data.truncated:
         report.notes.append("The calibration data was too long to hold, so only its beginning was used.")
     if not selection.chosen:
-        warnings.warn(_NOTHING_ROUNDED, stacklevel=4)
+        warnings.warn(_NOTHING_ROUNDED, stacklevel=5)
     elif data is None and precision == "int8" and _size(selection) >= _LARGE:
-        warnings.warn(_OUTLIERS, stacklevel=4)
+        warnings.warn(_OUTLIERS, stacklevel=5)
     apply_changes(rounder.changes.values, twin, model)
     _install(model, quantizations, shortcuts)
     return report

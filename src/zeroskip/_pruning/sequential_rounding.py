@@ -33,8 +33,6 @@ class SequentialRounder:
     stage: Stage
     precision: Precision
     layers: Sequence[Layer]
-    tied: Collection[str]
-    """These keep their values, which other modules read too. They round them on each call."""
     changes: Changes = field(default_factory=Changes)
     quantizations: dict[Layer, Quantization] = field(default_factory=dict)
     shortcuts: list[Shortcut] = field(default_factory=list)
@@ -127,7 +125,7 @@ class SequentialRounder:
             for operation in (lane.own.operation for lane in lanes):
                 operation.input = self._rounded_input(layer, operation.input)
         # What a layer sees in one of its calls says too little about the others to move its weights.
-        may_move = layer.name not in self.tied and len(flow.calls.get(layer, ())) <= tail.calls
+        may_move = len(flow.calls.get(layer, ())) <= tail.calls
         if may_move and (regression := Regression(layer, tail, lanes, self.changes)).count:
             wanted, got = self._compensate(layer, regression)
             if tail.norm is not None:
@@ -168,8 +166,7 @@ class SequentialRounder:
     def _keep(self, layer: Layer, values: Tensor, quantization: Quantization) -> Tensor:
         rounded = stored_weight(values, quantization, layer.weight.to(values.device))
         self.quantizations[layer] = quantization
-        if layer.name not in self.tied:
-            self.changes.put_weight(layer, rounded)
+        self.changes.put_weight(layer, rounded)
         return rounded
 
 
