@@ -10,6 +10,7 @@ import torch
 
 from zeroskip._formats import StoredWeight
 from zeroskip._kernels.cpu.channels_last import Depthwise, Direct
+from zeroskip._kernels.cpu.few_tokens import FewTokens
 from zeroskip._kernels.cpu.one_token import OneToken
 from zeroskip._kernels.cpu.pooling import without_pool
 from zeroskip._kernels.cpu.slices import Slicing, census
@@ -17,9 +18,11 @@ from zeroskip._kernels.cpu.tiling import MOST_PLACES, MOST_VECTORS, Tiling, samp
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime.native import instruction_set
 
-Config = Tiling | OneToken | Depthwise | Direct
+Config = Tiling | OneToken | FewTokens | Depthwise | Direct
 
 _TIMED_TILINGS = 3
+# Up to here a tiling, with the tokens in its lanes, leaves too many of them empty.
+_FEW_TOKENS = 4
 # A tiling that is expected to be this much slower than the best is not timed.
 _HOPELESS = 1.15
 # In L1 caches. Rows that share their loads leave the L2 cache time to keep up, and gain from longer runs.
@@ -56,6 +59,16 @@ _NANOSECONDS = Work(0.28, 0.17, 2.6, 1.6, 2.2, 2.8, 1.8, 150, 17)
 
 
 def ranked_configs(problem: Problem, weight: StoredWeight) -> list[Config]:
+    if not FewTokens.fits(problem, weight):
+        return _for_any_weight(problem, weight)
+    tokens = problem.x.shape[0]
+    if tokens == 1 or weight.dtype == torch.int8:
+        return [FewTokens()]
+    others = _for_any_weight(problem, weight)[:2]
+    return [FewTokens(), *others] if tokens <= _FEW_TOKENS else [*others, FewTokens()]
+
+
+def _for_any_weight(problem: Problem, weight: StoredWeight) -> list[Config]:
     problem = without_pool(problem)
     if OneToken.fits(problem):
         return [OneToken()]

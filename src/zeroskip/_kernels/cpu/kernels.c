@@ -2,6 +2,7 @@
 // The compiler is given LANES and REGISTERS, the width and the number of the machine's vector registers.
 #include "depthwise.h"
 #include "direct.h"
+#include "few_tokens.h"
 #include "one_token.h"
 #include "pool.h"
 #include "tiled.h"
@@ -16,6 +17,11 @@ int run_layer(const Layer* layer, TENSORS) {
 
 int run_one_token(const OneToken* layer, TENSORS) {
   return run_job(run_bands, layer->bands, layer->grain, layer, OPERANDS);
+}
+
+int run_few_tokens(const FewTokens* layer, TENSORS, const float* row_scales) {
+  const FewTokensCall call = {layer, row_scales};
+  return run_job(run_few_tokens_bands, (layer->rows + LANES - 1) / LANES, layer->grain, &call, OPERANDS);
 }
 
 int run_depthwise(const ChannelsLast* layer, TENSORS) {

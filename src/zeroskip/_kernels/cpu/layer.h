@@ -60,6 +60,16 @@ typedef struct {
   i64 grain;
 } OneToken;
 
+// A dense or 2:4 matrix times a few tokens. See few_tokens.h.
+typedef struct {
+  Strides x, y, residual;
+  i64 tokens, features, rows, activation;
+  i64 type, plane_bytes;
+  const char* values;     // [rows][features] if dense, or else [STREAMS][bands][steps][4][LANES].
+  const uint32_t* codes;  // [bands][steps][LANES], or null if dense.
+  i64 grain;
+} FewTokens;
+
 // A dense convolution, depthwise or ungrouped. It has LANES filters or more, whose outputs are adjacent.
 typedef struct {
   Strides x, y, residual;

@@ -57,6 +57,15 @@ class OneToken(ctypes.Structure):
     )
 
 
+class FewTokens(ctypes.Structure):
+    _fields_ = (
+        *named(Strides, "x y residual"),
+        *named(ctypes.c_int64, "tokens features rows activation type plane_bytes"),
+        *named(ctypes.c_void_p, "values codes"),
+        *named(ctypes.c_int64, "grain"),
+    )
+
+
 CONVOLUTION = (
     *named(Strides, "x y residual"),
     *named(ctypes.c_int64, "batch channels height width filters output_height output_width"),
@@ -92,9 +101,13 @@ def why_unavailable() -> str | None:
     return library if isinstance(library, str) else None
 
 
+def entry_named(name: str) -> Any:
+    return getattr(_library(), name)
+
+
 def native_step(entry: str, kind: type[ctypes.Structure], **fields: int | Tensor | Strided | None) -> Step:
     """A call of one entry, with the fields of its structure."""
-    function, plan = getattr(_library(), entry), plan_of(kind, **fields)
+    function, plan = entry_named(entry), plan_of(kind, **fields)
 
     def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
         scale, bias, residual, _ = epilogue
@@ -133,7 +146,7 @@ def _library() -> ctypes.CDLL | str:
 @cache
 def _load(target: native.InstructionSet) -> ctypes.CDLL | str:
     try:
-        return opened(SOURCE, target, dict.fromkeys(_ENTRIES, 6))
+        return opened(SOURCE, target, dict.fromkeys(_ENTRIES, 6) | {"run_few_tokens": 7})
     except native.NativeError as error:
         return warned(error)
 

@@ -39,7 +39,14 @@
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ivec){__VA_ARGS__})
 #endif
 
+#if defined(__AVX512BW__) || (defined(__AVX2__) && LANES == 8)
+#define HAS_AVX
+#endif
+#define MEMORY(from, count) "m"(*(const char(*)[count])(from))
+
 enum { CACHE_LINE = 64 };
+// A core reads this many places in memory at once about 1.6 times as fast as one.
+enum { STREAMS = 4 };
 
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES)));
@@ -52,6 +59,28 @@ INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
 
 INLINE vec load(const float* from) { return *(const unaligned_vec*)from; }
 INLINE void store(float* to, vec value) { *(unaligned_vec*)to = value; }
+
+// LANES signed bytes.
+INLINE vec load_bytes(const int8_t* from) {
+  ivec wide;
+#ifdef HAS_AVX
+  __asm__("vpmovsxbd %1, %0" : "=v"(wide) : MEMORY(from, LANES));
+#else
+  UNROLL for (int lane = 0; lane < LANES; lane++) wide[lane] = from[lane];
+#endif
+  return __builtin_convertvector(wide, vec);
+}
+
+// LANES of them.
+INLINE vec load_bfloat16(const void* from) {
+  uvec wide;
+#ifdef HAS_AVX
+  __asm__("vpmovzxwd %1, %0" : "=v"(wide) : MEMORY(from, 2 * LANES));
+#else
+  UNROLL for (int lane = 0; lane < LANES; lane++) wide[lane] = ((const uint16_t*)from)[lane];
+#endif
+  return (vec)(wide << 16);
+}
 
 // A mask has a bit for each lane. Without HAS_MASKS, all must be set.
 #ifdef __AVX512F__
@@ -126,20 +155,30 @@ INLINE vec at_most(vec ceiling, vec x) {
 #endif
 }
 
-// Lane i gets value[index[i]], or zero where the index is negative.
-INLINE vec permute(vec value, ivec index) {
+// Lane i gets value[index[i] % LANES].
+INLINE vec permute_wrapping(vec value, ivec index) {
 #if defined(__clang__) && defined(__AVX512F__)
-  vec moved = __builtin_ia32_permvarsf512(value, index);
+  return __builtin_ia32_permvarsf512(value, index);
 #elif defined(__clang__) && defined(__AVX2__)
-  vec moved = __builtin_ia32_permvarsf256(value, index);
+  return __builtin_ia32_permvarsf256(value, index);
 #elif defined(__clang__)
   ivec wrapped = index & (LANES - 1);
 #define PICK(lane, source) source[wrapped[lane]]
-  vec moved = {EACH_LANE(PICK, value)};
+  return (vec){EACH_LANE(PICK, value)};
 #else
-  vec moved = __builtin_shuffle(value, index);
+  return __builtin_shuffle(value, index);
 #endif
-  return (vec)((ivec)moved & (index >= 0));
+}
+
+// Lane i gets value[index[i]], or zero where the index is negative.
+INLINE vec permute(vec value, ivec index) { return (vec)((ivec)permute_wrapping(value, index) & (index >= 0)); }
+
+#define ACROSS(lane, distance) (((lane) ^ (distance)) % LANES)
+INLINE float sum_of_lanes(vec x) {
+  if (LANES > 8) x += SHUFFLE(x, x, EACH_LANE(ACROSS, 8));
+  if (LANES > 4) x += SHUFFLE(x, x, EACH_LANE(ACROSS, 4));
+  x += SHUFFLE(x, x, EACH_LANE(ACROSS, 2));
+  return x[0] + x[1];
 }
 
 #define TWICE(lane, start) (2 * (lane) + (start))

@@ -16,6 +16,7 @@ typedef struct {
   i64 panel_positions;  // How many are taken at a time.
   i64 teams, share;     // The teams of one group, and the rows in each.
   i64 uses_tiles;       // Those of AMX.
+  i64 plane_bytes;      // Zero unless the weight is in the planes of quads.h.
   const i64* starts;            // [groups][teams], and the end, in steps.
   const int32_t* places;        // For each step, where its inputs lie, in bytes. See rows.h and columns.h.
   const int8_t* values;         // For each step, its weights.

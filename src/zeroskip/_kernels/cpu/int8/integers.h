@@ -26,11 +26,6 @@ typedef int8_t input_bytes __attribute__((vector_size(INPUTS)));
 typedef int32_t loose_ivec __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
 typedef int32_t loose_int __attribute__((aligned(1), may_alias));
 
-#if defined(__AVX512BW__) || (defined(__AVX2__) && LANES == 8)
-#define HAS_AVX
-#endif
-#define MEMORY(from, count) "m"(*(const char(*)[count])(from))
-
 INLINE i64 divided_up(i64 count, i64 size) { return (count + size - 1) / size; }
 
 INLINE ivec load_integers(const void* from) { return *(const loose_ivec*)from; }
@@ -142,17 +137,6 @@ INLINE void interleave(ivec x[DEPTH]) {
 }
 
 INLINE int interleaved_from(int vector, int lane) { return (lane / 4 * DEPTH + vector) * 4 + lane % 4; }
-
-// LANES signed bytes.
-INLINE vec load_bytes(const int8_t* from) {
-  ivec wide;
-#ifdef HAS_AVX
-  __asm__("vpmovsxbd %1, %0" : "=v"(wide) : MEMORY(from, LANES));
-#else
-  UNROLL for (int lane = 0; lane < LANES; lane++) wide[lane] = from[lane];
-#endif
-  return __builtin_convertvector(wide, vec);
-}
 
 // It saturates, ties go to even, and NaN becomes zero.
 INLINE void store_rounded(int8_t* to, vec value) {

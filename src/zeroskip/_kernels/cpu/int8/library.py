@@ -20,7 +20,7 @@ class Layer(ctypes.Structure):
     _fields_ = (
         *library.CONVOLUTION,
         *named(ctypes.c_int64, "groups samples_run_fastest sample_step"),
-        *named(ctypes.c_int64, "pitch panel_positions teams share uses_tiles"),
+        *named(ctypes.c_int64, "pitch panel_positions teams share uses_tiles plane_bytes"),
         *named(ctypes.c_void_p, "starts places values first_sums output_rows"),
         *named(ctypes.c_int64, "grain write_grain"),
     )

@@ -48,7 +48,8 @@ INLINE size_t rows_scratch(const Int8Layer* layer) {
 static void run_team(const Call* call, i64 index, const char* patches, i64 count, Places places, vec* sums) {
   const Int8Layer* layer = call->layer;
   const Outputs all = outputs_of(call, index, sums, places, count);
-  const i64 start = layer->starts[index], steps = layer->starts[index + 1] - start, size = step_bytes(layer->places);
+  const i64 start = layer->starts[index], steps = layer->starts[index + 1] - start;
+  const i64 size = layer->plane_bytes ? VECTOR_BYTES : step_bytes(layer->places);
   const i64 tiles = divided_up(count, layer->uses_tiles ? 32 : MOST_POSITIONS);
   Team team = {
       .values = layer->values + start * size,
@@ -58,6 +59,7 @@ static void run_team(const Call* call, i64 index, const char* patches, i64 count
       .pitch = layer->pitch * sizeof(Input),
       .ahead = (const char*)layer->values + (tiles > 1 ? start + steps : start + 16) * size,
       .ahead_step = divided_up(size, tiles),
+      .plane_bytes = layer->plane_bytes,
   };
   const i64 at_once = MOST_POSITIONS == 12 && !layer->uses_tiles ? 24 : 32;
   const bool along_channels = writes_along_channels(layer);
@@ -71,6 +73,39 @@ static void run_team(const Call* call, i64 index, const char* patches, i64 count
   }
   write_team(&waiting);
   if (!along_channels) write_team_transposed(&all);
+}
+
+INLINE void write_at_one_position(const Call* call, i64 team, const vec* sums, Places places) {
+  const Int8Layer* layer = call->layer;
+  const i64 y = layer->y.channel, residual = layer->residual.channel;
+  for (i64 filter = team * TEAM; filter < smaller(layer->filters, (team + 1) * TEAM); filter += LANES, sums++) {
+    const i64 count = smaller(LANES, layer->filters - filter);
+    const Lines lines = {
+        sums, 0, filter, places, evenly(count, filter * y, y), evenly(count, filter * residual, residual)};
+    write_some(call, lines, 0, 1, true, false);
+  }
+}
+
+// Some teams of a dense or 2:4 weight without groups. Each takes so little time that `run_team` would add a third.
+OUT_OF_LINE void run_one_position(const Call* call, i64 begin, i64 count, const char* patch, Places places) {
+  const Int8Layer* layer = call->layer;
+  const i64 steps = layer->starts[1], length = divided_up(count, STREAMS);
+  vec sums[2 * STREAMS];
+  for (i64 index = begin; layer->plane_bytes && index < begin + count; index++) {
+    const Team team = {.values = layer->values + index * steps * VECTOR_BYTES,
+                       .first_sums = layer->first_sums + index * TEAM,
+                       .steps = steps,
+                       .plane_bytes = layer->plane_bytes};
+    multiply_quads(&team, patch, sums, 1);
+    write_at_one_position(call, index, sums, places);
+  }
+  for (i64 first = 0; !layer->plane_bytes && first < length; first++) {
+    i64 teams[STREAMS];
+    UNROLL for (int i = 0; i < STREAMS; i++) teams[i] = begin + smaller(first + i * length, count - 1);
+    multiply_streams(layer, teams, patch, sums);
+    for (int i = 0; i < STREAMS && first + i * length < count; i++)
+      write_at_one_position(call, teams[i], sums + 2 * i, places);
+  }
 }
 
 #ifdef SKIPS_INPUTS
@@ -98,7 +133,8 @@ static void run_listed_teams(const Call* call, i64 index, i64 teams, const Input
 static bool prepare_patches(const Call* call, i64 group, i64 first, i64 count, Input* patches, uint8_t* lengths) {
   const i64 pitch = call->layer->pitch, columns = columns_of(call->layer);
   fill_patches(call, group, first, count, patches);
-  if (!PAIRS_STEPS || call->layer->places) return false;
+  if (DEPTH == 2 && call->layer->plane_bytes) append_complements(patches, count, pitch, columns);
+  if (!PAIRS_STEPS || call->layer->places || call->layer->plane_bytes) return false;
   for (i64 p = 0; p < count; p++) pad_run(patches + p * pitch + columns, 1);
 #ifdef SKIPS_INPUTS
   const bool is_wide = call->layer->teams >= MOST_TEAMS && columns >= 64;
@@ -130,8 +166,11 @@ static void run_blocks(i64 begin, i64 end, void* context) {
     if (unit == begin || index == 0) find_places(call, first, count, places);
     if (unit == begin || index % layer->teams == 0)
       is_listed = prepare_patches(call, index / layer->teams, first, count, (Input*)patches, lengths);
-    taken = is_listed ? smaller(MOST_TEAMS, smaller(end - unit, layer->teams - index % layer->teams)) : 1;
-    if (!is_listed) run_team(call, index, patches, count, places, sums);
+    const i64 left = smaller(end - unit, layer->teams - index % layer->teams);
+    const bool is_one = !is_listed && count == 1 && layer->groups == 1 && !layer->places;
+    taken = is_listed ? smaller(MOST_TEAMS, left) : is_one ? left : 1;
+    if (is_one) run_one_position(call, index, left, patches, places);
+    if (!is_listed && !is_one) run_team(call, index, patches, count, places, sums);
 #ifdef SKIPS_INPUTS
     if (is_listed) run_listed_teams(call, index, taken, (Input*)patches, lengths, count, places, sums);
 #endif

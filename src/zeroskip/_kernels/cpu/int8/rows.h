@@ -1,11 +1,13 @@
 // A product with rows of the weight in the lanes. A team is two vectors of adjacent rows.
 //
 // In a step each row multiplies DEPTH inputs. With `places`, it picks them out of a window of 16 bytes of the
-// patch, by one shuffle of bytes: 2:4 takes half the steps of a dense weight. Without, all take the next ones.
+// patch, by one shuffle of bytes, so a row takes only the steps that its nonzeros fill. Without, all take the next ones.
 // A step's values are INPUTS bytes for each vector, then any picks: the first vector's in the low nibbles.
+// A 2:4 weight has a smaller form, in quads.h.
 #pragma once
 
 #include "output.h"
+#include "quads.h"
 #include "tiles.h"
 
 enum { TEAM = 2 * LANES, MOST_POSITIONS = REGISTERS == 32 ? 12 : 4 };
@@ -17,7 +19,7 @@ typedef struct {
   const int32_t *places, *first_sums;
   i64 steps, pitch;    // In bytes.
   const char* ahead;   // Inside a model the weight comes from memory, so tiles take turns to fetch the next team.
-  i64 ahead_step;
+  i64 ahead_step, plane_bytes;
 } Team;
 
 INLINE void multiply_positions(Team* team, const char* patches, vec* to, const int count, const bool picks) {
@@ -53,6 +55,34 @@ INLINE void multiply_positions(Team* team, const char* patches, vec* to, const i
   }
   team->ahead = ahead;
   UNROLL for (int i = 0; i < count; i++) to[2 * i] = (vec)sums[2 * i], to[2 * i + 1] = (vec)sums[2 * i + 1];
+}
+
+INLINE void multiply_quads(const Team* team, const char* patches, vec* to, const int count) {
+  const i64 pitch = team->pitch, plane_bytes = team->plane_bytes;
+  i64 offsets[4] = {0, pitch, 2 * pitch, 3 * pitch};
+  OPAQUE(offsets[2]);
+  OPAQUE(offsets[3]);
+  ivec sums[2 * MOST_POSITIONS];
+  UNROLL for (int i = 0; i < 2 * count; i++) sums[i] = load_integers(team->first_sums + i % 2 * LANES);
+  const int8_t *values = team->values, *end = values + team->steps * VECTOR_BYTES;
+  for (; values < end; values += VECTOR_BYTES, patches += QUAD_COLUMNS * sizeof(Input)) {
+#ifdef AHEAD
+    UNROLL for (int i = 0; i < 5; i++) __builtin_prefetch(values + i * plane_bytes + AHEAD, 0, 2);
+#endif
+    UNROLL for (int half = 0; half < 2; half++) {
+      const Quads low = load_quads(values, plane_bytes, half, 0), high = load_quads(values, plane_bytes, half, 1);
+      const char* three = patches + (DEPTH == 2 ? 16 * half : 0);
+      UNROLL for (int p = 0; p < count; p++) {
+        if (p % 3 == 0) {
+          three += p ? offsets[3] : 0;
+          OPAQUE(three);
+        }
+        const ivec window = load_window(three + offsets[p % 3]);
+        sums[2 * p] = add_quads(sums[2 * p], window, low), sums[2 * p + 1] = add_quads(sums[2 * p + 1], window, high);
+      }
+    }
+  }
+  UNROLL for (int i = 0; i < 2 * count; i++) to[i] = (vec)sums[i];
 }
 
 // Winograd's inner product, for a dense weight and inputs of 16 bits. Two steps share one multiply, since
@@ -109,11 +139,37 @@ INLINE void multiply_in_pairs(Team* team, const char* patches, vec* to, const in
   UNROLL for (int i = 0; i < 2 * count; i++) to[i] = (vec)sums[i];
 }
 
+// One position times a dense weight waits for memory, so it reads several teams at once, which lie far apart.
+INLINE void multiply_streams(const Int8Layer* layer, const i64 teams[STREAMS], const char* patch, vec* to) {
+  const i64 steps = layer->starts[1];
+  const uvec own = PAIRS_STEPS ? (uvec)load_one_lane(patch + 4 * steps) : (uvec){0};
+  const int8_t* values[STREAMS];
+  ivec sums[2 * STREAMS];
+  UNROLL for (int i = 0; i < 2 * STREAMS; i++) {
+    values[i / 2] = layer->values + teams[i / 2] * steps * step_bytes(false);
+    sums[i] = (ivec)(own + (uvec)load_integers(layer->first_sums + teams[i / 2] * TEAM + i % 2 * LANES));
+  }
+  for (i64 step = 0; step < steps; step += 1 + PAIRS_STEPS) {
+    const ivec x0 = load_one_lane(patch + 4 * step), x1 = load_one_lane(patch + 4 * step + 4);
+    UNROLL for (int i = 0; i < 2 * STREAMS; i++) {
+      const int8_t* from = values[i / 2] + step * step_bytes(false) + i % 2 * INPUTS;
+#ifdef AHEAD
+      if (i % 2 == 0 || LANES == 16) __builtin_prefetch(from + AHEAD, 0, 2);
+#endif
+      sums[i] = PAIRS_STEPS ? add_pair_of_products(sums[i], x0, x1, load_factors(from), load_factors(from + 2 * INPUTS))
+                            : add_products(sums[i], x0, load_factors(from));
+    }
+  }
+  UNROLL for (int i = 0; i < 2 * STREAMS; i++) to[i] = (vec)sums[i];
+}
+
 // Takes as many of `left` positions as one tile holds, and returns how many.
 OUT_OF_LINE i64 multiply_tile(Team* team, const char* patches, vec* sums, i64 left) {
 #define IF_LEFT(count)                                          \
   if (count <= MOST_POSITIONS && left >= count) {               \
-    if (team->places)                                           \
+    if (team->plane_bytes)                                      \
+      multiply_quads(team, patches, sums, count);               \
+    else if (team->places)                                      \
       multiply_positions(team, patches, sums, count, true);     \
     else if (PAIRS_STEPS)                                       \
       multiply_in_pairs(team, patches, sums, count);            \

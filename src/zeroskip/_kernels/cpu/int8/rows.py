@@ -20,6 +20,7 @@ from zeroskip._kernels.cpu.int8.patches import (
     pitch_of,
     starts_of,
 )
+from zeroskip._kernels.cpu.quads import apart, has_whole_quads, kept_in_quads
 from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.problem import Problem, Step
 
@@ -29,14 +30,14 @@ _MOST_PANEL_POSITIONS = 384
 _FEWEST_LISTED_POSITIONS = 28
 """With fewer, skipping the zero inputs would only wait for the weight."""
 # In cycles, for a team's step at one position. On Intel's cores a shuffle takes the turn of a multiply.
-_STEP_CYCLES = {"picks": 1.8, "every column": 1.2, "tiles": 0.2}
+_STEP_CYCLES = {"quads": 1.7, "picks": 1.8, "every column": 1.2, "tiles": 0.2}
 _WEIGHT_BYTES_A_CYCLE = 10
 
 
 @dataclass(frozen=True)
 class Rows:
-    method: Literal["picks", "every column", "tiles"]
-    """Only picks skip the weight's zeros. Tiles are AMX's."""
+    method: Literal["quads", "picks", "every column", "tiles"]
+    """Only quads and picks skip the weight's zeros. Tiles are AMX's."""
 
     @classmethod
     def candidates(cls, problem: Problem, weight: StoredWeight) -> list[Self]:
@@ -44,13 +45,17 @@ class Rows:
         groups = _wide_groups(problem)
         if not weight.is_sparse and groups == problem.convolution.groups:
             return dense
+        if has_whole_quads(weight) and problem.convolution.groups == 1:
+            return [cls("quads"), *([] if weight.saves_memory else dense)]
         skips = cls("picks")._steps(problem, weight, groups) < dense[0]._steps(problem, weight, groups)
         return [cls("picks"), *([] if weight.saves_memory else dense)] if skips else dense
 
     def cycles(self, problem: Problem, weight: StoredWeight) -> float:
         target, positions = integer_set(), problem.unpooled_shape[0] * math.prod(problem.unpooled_shape[2:])
         positions = round_up(positions, 16) if self.method == "tiles" else positions
-        step_bytes = target.lanes * (2 * target.depth + 4 * (self.method == "picks"))
+        step_bytes = target.lanes * (
+            2 * target.depth + {"quads": target.depth / 2, "picks": 4}.get(self.method, 0)
+        )
         step = positions * _STEP_CYCLES[self.method] + step_bytes / _WEIGHT_BYTES_A_CYCLE
         outputs = positions * weight.shape[0] / target.lanes
         return self._steps(problem, weight, _wide_groups(problem)) * step + outputs * (
@@ -60,8 +65,12 @@ class Rows:
     def prepare(self, problem: Problem, weight: StoredWeight) -> Step:
         groups, target = _wide_groups(problem), integer_set()
         arrange = _picked if self.method == "picks" else _every_column
-        key = ("cpu int8 rows", self.method, groups, problem.convolution.groups, target)
-        steps = weight.derive(key, lambda: arrange(self._teams(problem, weight, groups)))
+        if self.method == "quads":
+            steps = weight.derive(("cpu int8 quads", target), lambda: _in_quads(weight))
+        else:
+            padding = -weight.matrix_shape[1] * (problem.convolution.groups // groups) % self._column_multiple
+            key = ("cpu int8 rows", arrange, padding, groups, problem.convolution.groups, target)
+            steps = weight.derive(key, lambda: arrange(self._teams(problem, weight, groups)))
         teams, pitch = (
             len(steps.starts) - 1,
             pitch_of(math.prod(problem.filter) * problem.x.shape[1] // groups),
@@ -72,7 +81,7 @@ class Rows:
         if self.method == "every column" and skips_inputs():
             most = max(most, _FEWEST_LISTED_POSITIONS)
         panel = evened(problem.y.positions, most, tile)
-        work = min(panel, problem.y.positions + 4) * (8 + 2 * int(steps.starts[-1]) / teams)
+        work = min(panel, problem.y.positions + 4) * (8 + 2 * self._steps(problem, weight, groups) / teams)
         return native_step(
             "run_rows",
             problem,
@@ -81,6 +90,7 @@ class Rows:
             panel_positions=panel,
             teams=teams // groups,
             uses_tiles=self.method == "tiles",
+            plane_bytes=steps.values.stride(0) if self.method == "quads" else 0,
             grain=math.ceil(library.LEAST_WORK / work),
             **steps._asdict(),
         )
@@ -95,12 +105,13 @@ class Rows:
             return weight.derive(("cpu int8 steps", groups, problem.convolution.groups, target), count)
         columns = math.prod(problem.filter) * problem.x.shape[1] // groups
         teams = groups * math.ceil(weight.shape[0] / groups / (2 * target.lanes))
-        return teams * round_up(columns, self._column_multiple) // target.depth
+        kept = round_up(columns, self._column_multiple) // (2 if self.method == "quads" else 1)
+        return teams * kept // target.depth
 
     @property
     def _column_multiple(self) -> int:
         depth = integer_set().depth
-        return {"picks": 4 * depth, "every column": 4, "tiles": _TILE_STEPS * depth}[self.method]
+        return {"quads": 16, "picks": 4 * depth, "every column": 4, "tiles": _TILE_STEPS * depth}[self.method]
 
     def _teams(self, problem: Problem, weight: StoredWeight, groups: int) -> Tensor:
         """[teams, rows, columns], padded with zeros."""
@@ -135,6 +146,22 @@ def _every_column(teams: Tensor) -> Steps:
         sums -= (steps[:, :, ::2].short() * steps[:, :, 1::2]).sum((2, 3), dtype=torch.int32)
     starts = torch.arange(len(teams) + 1, device="cpu") * steps.shape[2]
     return Steps(starts, None, steps.transpose(1, 2).contiguous(), sums)
+
+
+def _in_quads(weight: StoredWeight) -> Steps:
+    lanes = integer_set().lanes
+    values, places = kept_in_quads(weight, 2 * lanes, 8)
+
+    def in_planes(kept: Tensor) -> Tensor:
+        """From [team, vector, lane, step, half, byte] to [half and vector, team, step, lane, byte]."""
+        fours = kept.view(torch.int32).view(-1, 2, lanes, kept.shape[1] // 8, 2)
+        return fours.permute(4, 1, 0, 3, 2).reshape(4, -1).contiguous().view(torch.int8)
+
+    a, b, c, d = in_planes(places)
+    planes = torch.cat([in_planes(values), (a | b << 2 | c << 4 | d << 6)[None]])
+    negative = -values.clamp(max=0).sum(1, dtype=torch.int32)
+    starts = torch.arange(len(values) // (2 * lanes) + 1, device="cpu") * (values.shape[1] // 8)
+    return Steps(starts, None, apart(planes), first_sums(values) if integer_set().depth == 4 else negative)
 
 
 def _picked(teams: Tensor) -> Steps:
