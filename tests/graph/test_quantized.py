@@ -92,7 +92,7 @@ def test_layers_that_read_one_tensor_share_its_rounding(precision, roundings, mo
     fast = accelerated(model, x, monkeypatch, goal="memory")
     assert sum(name.startswith("round") for name in calls_in(fast)) == roundings
     assert {layer.precision for layer in zs.explain(fast).layers} == {precision}
-    assert "computed in floating point" in layers_of(fast)["up"].reason
+    assert ("computed in floating point" in layers_of(fast)["up"].reason) == (precision == "fp8")
     assert_alike(fast, model, x)
 
 

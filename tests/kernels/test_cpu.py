@@ -2,12 +2,14 @@
 
 import platform
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from cpu_cases import against_a_wall, masks, three_eager_threads
+from eight_bit_cases import Types, check_eight_bits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layer_cases import (
@@ -26,6 +28,7 @@ from zeroskip._kernels.cpu import choice, library, tiling
 from zeroskip._kernels.cpu.channels_last import Depthwise, Direct
 from zeroskip._kernels.cpu.slices import slicings
 from zeroskip._kernels.problem import Convolution, Epilogue, Pool
+from zeroskip._ops.plain_linear import plain_linear
 from zeroskip._runtime import native
 
 # Each can run those after it. NEON's vectors and registers need no flag, so any machine builds that code.
@@ -96,6 +99,39 @@ def test_any_tiling(target, case, data):
 def test_one_token(target, case, features, rows, data):
     case = replace(case, x=(1, features), weight=(rows, features), pool=None, output_layout=None)
     check(case, data.draw(masks(case.weight)))
+
+
+@settings(max_examples=20)
+@given(
+    cases(),
+    st.sampled_from(["2:4", "dense"]),
+    st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.int8]),
+    st.tuples(st.sampled_from([1, 1, 2, 3, 4, 7, 16]), st.sampled_from([4, 36, 200]), st.integers(1, 90)),
+    st.booleans(),
+)
+def test_a_few_tokens(target, case, pattern, dtype, sizes, on_threads):
+    tokens, features, rows = sizes
+    features -= pattern == "dense"
+    case = replace(case, x=(tokens, features), weight=(rows, features), pool=None, output_layout=None)
+    case = replace(case, layout="feature_major" if case.layout == "feature_major" else "standard")
+    case = replace(case, residual=case.residual and case.layout)
+    mask = torch.ones(case.weight) if pattern == "dense" else zs.mask(torch.randn(case.weight), pattern)
+    with pytest.MonkeyPatch.context() as patch, three_eager_threads() if on_threads else nullcontext():
+        patch.setattr(choice, "_for_any_weight", lambda *_: [])
+        if dtype == torch.int8:
+            check_eight_bits("cpu", case, mask, pattern, Types("int8-weights", torch.float32), "cpu")
+        else:
+            check(case, mask, pattern, dtype)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_a_plain_weight_is_read_where_it_lies(dtype, at_end):
+    tensors = sparse_integers(1, 2, 45), sparse_integers(37, 45), sparse_integers(37)
+    x, weight, bias = (against_a_wall(each.to(dtype), at_end) for each in tensors)
+    for own in (x, x.mT.contiguous().mT, x.repeat(9, 1, 1)):
+        assert torch.equal(plain_linear(own, weight, bias), F.linear(own, weight, bias))
+        weight.data.neg_()
 
 
 @pytest.mark.usefixtures("_three_eager_threads")

@@ -83,6 +83,31 @@ def test_every_format(target, pattern):
         check(case, pattern_mask(case.weight, pattern), pattern)
 
 
+@settings(max_examples=15)
+@given(
+    cases(),
+    types,
+    st.sampled_from(["2:4", "dense"]),
+    st.tuples(st.sampled_from([1, 1, 2, 15]), st.sampled_from([4, 20, 64, 200]), st.integers(1, 300)),
+    st.booleans(),
+)
+def test_a_few_tokens(target, case, types, pattern, sizes, on_threads):
+    tokens, features, rows = sizes
+    case = replace(case, x=(tokens, features), weight=(rows, features), pool=None, output_layout=None)
+    case = replace(case, layout="standard", residual=case.residual and "standard")
+    with three_eager_threads() if on_threads else nullcontext():
+        check(case, pattern_mask(case.weight, pattern), pattern, types)
+
+
+def test_one_small_arrangement_serves_any_number_of_tokens():
+    weight = torch.randn(512, 512)
+    stored = (packed := zs.pack(weight * zs.mask(weight, "2:4"), precision="int8")).stored
+    stored.saves_memory = True
+    for tokens in (1, 5, 200):
+        zs.linear(torch.randn(tokens, 512), packed)
+    assert stored.resident_bytes() - stored.nbytes < 0.72 * weight.numel()
+
+
 @pytest.mark.parametrize(
     ("x", "weight", "convolution", "pool", "pattern"),
     [

@@ -67,6 +67,18 @@ def test_attention_takes_in_the_rotation(kind, rotates):
     assert len(step.call_args.args) == (8 if rotates else 6)
 
 
+def test_later_steps_are_replayed_and_a_later_call_sees_an_edited_head():
+    fast, model = new_pair(tie_word_embeddings=True)
+    assert_same_text(fast, model, **prompts(5), max_new_tokens=4)
+    for each in (fast, model):
+        each.lm_head.weight.data[::2] *= -1
+    with patch.object(
+        KeyValueCache, "attend_step", autospec=True, side_effect=KeyValueCache.attend_step
+    ) as step:
+        assert_same_text(fast, model, **prompts(5), max_new_tokens=9)
+    assert step.call_count == 2 * model.config.num_hidden_layers
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zeroskip._kernels.cpu.replay import replaying
 from zeroskip._llm.attention import Twin
 from zeroskip._llm.errors import Unsupported
 from zeroskip._llm.passes import Pass
@@ -64,7 +65,7 @@ class Decoder:
             self._prompts[size].bound(model)()
         step = self._steps[_step_size(count)]
         _fill(step.inputs, [text[-1] for text in texts], [len(text) - 1 for text in texts])
-        run = step.bound(model)
+        run = replaying(step.bound(model)) if self.cache.has_c_step else step.bound(model)
         return step.inputs[0, :count], lambda: run()[0, :count]
 
     def _new_pass(self, twin: Twin, size: int, **kind: bool) -> Pass:

@@ -14,6 +14,7 @@ from zeroskip._llm.attention import Twin, cached_attention
 from zeroskip._llm.errors import Unsupported
 from zeroskip._llm.rotary import fuse_rotary
 from zeroskip._ops.cached_attention import KeyValueCache
+from zeroskip._ops.plain_linear import plain_linear
 from zeroskip._runtime.graphs import as_graph
 from zeroskip._runtime.recording import record
 
@@ -40,7 +41,7 @@ class Pass:
         graph, used = record(forward, self._rows, state.values(), checks_ops=checks_ops)
         names = {id(tensor): name for name, tensor in state.items()}
         self._names = [names[id(tensor)] for tensor in used]
-        self._function = _fused(graph, is_step)
+        self._function = _fused(graph, is_step, inputs.is_cpu)
         self._replay: Callable[[], Any] | None = None
         run = self.bound(twin.model)
         if inputs.is_cuda:
@@ -55,7 +56,7 @@ class Pass:
         return partial(self._function, *self._rows, *map(_state_of(model).__getitem__, self._names))
 
 
-def _fused(graph: Graph, is_step: bool) -> Callable[..., Any]:
+def _fused(graph: Graph, is_step: bool, is_on_cpu: bool) -> Callable[..., Any]:
     if not is_rewritable(graph):
         raise Unsupported("it changes streams, or shapes in place")
     (output,) = graph.find_nodes(op="output")
@@ -68,6 +69,9 @@ def _fused(graph: Graph, is_step: bool) -> Callable[..., Any]:
         if node.op.startswith("call") and not (node.users or "at" in node.kwargs or written_by(node)):
             graph.erase_node(node)
     rewrite(graph)
+    if is_step and is_on_cpu:
+        for node in graph.find_nodes(op="call_function", target=nn.functional.linear):
+            node.target = plain_linear
     if is_step:
         with graph.inserting_before(graph.output_node()):
             graph.call_method("add_", (graph.find_nodes(op="placeholder")[1], 1))

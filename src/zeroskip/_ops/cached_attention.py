@@ -45,6 +45,11 @@ class KeyValueCache:
         self._storage = Storage(layers, dtype, _with_index(device))
         self._attention = _attention_for(self._storage)
 
+    @property
+    def has_c_step(self) -> bool:
+        """Whether a step is one call of C, which can be replayed until the next `reserve` or `release`."""
+        return isinstance(self._attention, CpuAttention)
+
     def bytes_for(self, lengths: Sequence[int]) -> int:
         return sum(lengths) * self._storage.slot_elements * self._storage.dtype.itemsize
 

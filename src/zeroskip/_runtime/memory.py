@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._runtime.streams import current_device
-from zeroskip._runtime.subclass import likeness_check
+from zeroskip._runtime.subclass import dispatch_modes, likeness_check
 
 
 def tensor_maker(
@@ -21,8 +21,8 @@ def tensor_maker(
     if device.type not in ("cpu", "cuda") or direct is None:
         return anywhere
     sizes, steps, index = tuple(shape), tuple(strides), device.index
-    if device.type == "cpu":
-        return partial(direct, sizes, steps, dtype)
+    if device.type == "cpu":  # A recording must see each tensor, to keep it alive.
+        return lambda: anywhere() if dispatch_modes() else direct(sizes, steps, dtype)
     return lambda: direct(sizes, steps, dtype) if current_device() == index else anywhere()
 
 

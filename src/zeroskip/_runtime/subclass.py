@@ -1,15 +1,17 @@
 """The private parts of PyTorch that a tensor subclass and its ops need. None of them imports the compiler."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+__all__ = ["DispatchMode", "tree_leaves", "tree_map", "tree_map_only"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -17,6 +19,7 @@ _core: Any = torch._C
 make_wrapper = Tensor._make_wrapper_subclass
 without_overrides = _core.DisableTorchFunctionSubclass
 is_any_autocast_enabled = _core._is_any_autocast_enabled
+dispatch_modes = _core._len_torch_dispatch_stack
 is_jit_tracing = _core._is_tracing
 is_inside_vmap = _core._are_functorch_transforms_active
 
@@ -35,13 +38,17 @@ def is_watched() -> bool:
     hooks = torch.nn.modules.module
     has_hooks = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
     has_hooks = has_hooks or hooks._global_backward_hooks or hooks._global_backward_pre_hooks
-    return bool(
-        has_hooks
-        or is_forward_ad()
-        or is_compiling()
-        or is_jit_tracing()
-        or _core._len_torch_dispatch_stack()
-    )
+    return bool(has_hooks or is_forward_ad() or is_compiling() or is_jit_tracing() or dispatch_modes())
+
+
+@contextmanager
+def on_this_thread(mode: DispatchMode) -> Iterator[None]:
+    """`with mode` also sets flags of the whole process, which two threads at once would leave set."""
+    _core._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _core._pop_torch_dispatch_stack(None)
 
 
 def version_of(tensor: Tensor) -> int:
@@ -54,6 +61,11 @@ def likeness_check(*tensors: Tensor) -> Callable[..., bool]:
     return _core._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
+
+
+def is_written_in_place(op: Any) -> bool:
+    """Whether a registered op changes any of its arguments."""
+    return bool(op._schema.is_mutable)
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:

@@ -64,7 +64,7 @@ def ranked_configs(problem: Problem, weight: StoredWeight) -> list[Config]:
     tokens = problem.x.shape[0]
     if tokens == 1 or weight.dtype == torch.int8:
         return [FewTokens()]
-    others = _for_any_weight(problem, weight)[:2]
+    others = _for_any_weight(problem, weight)
     return [FewTokens(), *others] if tokens <= _FEW_TOKENS else [*others, FewTokens()]
 
 

@@ -21,7 +21,8 @@ typedef struct {
 INLINE i64 bytes_of(const int type) { return type == FLOAT32 ? 4 : type == BFLOAT16 ? 2 : 1; }
 
 INLINE vec load_weights(const char* from, const int type) {
-  return type == FLOAT32 ? load((const float*)from) : type == BFLOAT16 ? load_bfloat16(from) : load_bytes((const int8_t*)from);
+  if (type == INT8) return load_bytes((const int8_t*)from);
+  return type == BFLOAT16 ? load_bfloat16(from) : load((const float*)from);
 }
 
 // Some tokens, with zeros up to a whole step, and where their sums go.
@@ -43,9 +44,6 @@ INLINE void multiply_rows(const FewTokensCall* call, i64 first, const i64 rows[S
   i64 i = 0;
   for (; i + chains * LANES <= features; i += chains * LANES) {
     UNROLL for (int c = 0; c < chains; c++) EACH_STREAM {
-#ifdef AHEAD
-      if (c * LANES * size % CACHE_LINE == 0) __builtin_prefetch(values[s] + (i + c * LANES) * size + AHEAD, 0, 2);
-#endif
       const vec weights = load_weights(values[s] + (i + c * LANES) * size, type);
       EACH_TOKEN sums[s][t + c] += weights * load(tokens.x + t * tokens.x_pitch + i + c * LANES);
     }
@@ -71,11 +69,14 @@ INLINE void multiply_band(const FewTokensCall* call, i64 band, Tokens tokens, co
   for (i64 step = 0; step < steps; step++, values += 4 * vector_bytes) {
     uvec codes;
     memcpy(&codes, layer->codes + (band * steps + step) * LANES, sizeof codes);
-    UNROLL for (int i = 0; i < 4 * STREAMS; i++) {
-      const vec weights = load_weights(values + i / 4 * plane + i % 4 * vector_bytes, type);
-      EACH_TOKEN {
-        const vec quad = load_repeating_four(tokens.x + t * tokens.x_pitch + step * STEP_COLUMNS + i / 2 * 4);
-        sums[t][i % chains] += weights * permute_wrapping(quad, (ivec)(codes >> 2 * i));
+    const float* x = tokens.x + step * STEP_COLUMNS;
+    ROLLED for (int s = 0; s < STREAMS; s++, codes >>= 8, x += 8) {
+      UNROLL for (int i = 0; i < 4; i++) {
+        const vec weights = load_weights(values + s * plane + i * vector_bytes, type);
+        EACH_TOKEN {
+          const vec quad = load_repeating_four(x + t * tokens.x_pitch + i / 2 * 4);
+          sums[t][i % chains] += weights * permute_wrapping(quad, (ivec)(codes >> 2 * i));
+        }
       }
     }
   }
@@ -90,14 +91,15 @@ INLINE void multiply_bands(const FewTokensCall* call, i64 begin, i64 end, Tokens
   for (i64 turn = 0; turn < turns; turn++) {
     i64 rows[STREAMS];
     EACH_STREAM rows[s] = smaller(turn + s * turns, height - 1);
-    for (i64 t = 0; t < layer->tokens; t += TILE_TOKENS) {
+    for (i64 t = 0, taken; t < layer->tokens; t += taken) {
       Tokens own = tokens;
       own.x += t * own.x_pitch, own.sums += t * own.sums_pitch + (layer->codes ? turn * LANES : 0);
-#define IF_TOKENS(count)                                                    \
-  if (count <= TILE_TOKENS && smaller(TILE_TOKENS, layer->tokens - t) == count) \
-    layer->codes ? multiply_band(call, begin + turn, own, count, type)      \
+      taken = layer->tokens - t >= TILE_TOKENS ? TILE_TOKENS : smaller(2, layer->tokens - t);
+#define IF_TAKEN(count)                                                \
+  if (taken == count)                                                  \
+    layer->codes ? multiply_band(call, begin + turn, own, count, type) \
                  : multiply_rows(call, begin * LANES, rows, own, count, type);
-      IF_TOKENS(1) IF_TOKENS(2) IF_TOKENS(3) IF_TOKENS(4)
+      IF_TAKEN(1) IF_TAKEN(2) IF_TAKEN(TILE_TOKENS)
     }
   }
 }
@@ -120,8 +122,8 @@ static void write_token(const Job* job, i64 token, i64 row, i64 end, const float
     if (call->row_scales) value *= load_lanes(call->row_scales + row, 1, count);
     if (operands.scale) value *= load_lanes(operands.scale + row, 1, count);
     if (operands.bias) value += load_lanes(operands.bias + row, 1, count);
-    if (operands.residual)
-      value += load_lanes(operands.residual + token * residual.sample + row * residual.channel, residual.channel, count);
+    const i64 added = token * residual.sample + row * residual.channel;
+    if (operands.residual) value += load_lanes(operands.residual + added, residual.channel, count);
     value = activate(value, call->layer->activation);
     float* to = operands.y + token * y.sample + row * y.channel;
     if (y.channel == 1 && count == LANES)

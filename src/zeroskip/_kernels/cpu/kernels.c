@@ -36,3 +36,17 @@ int run_direct(const ChannelsLast* layer, TENSORS) {
 int run_pool(const Pool* pool, TENSORS) {
   return run_job(run_pool_rows, pool->planes * pool->pooled_height, pool->grain, pool, OPERANDS);
 }
+
+// A call of any library's entry. On x86-64 and Arm a function ignores the arguments that it does not take.
+typedef struct {
+  int (*entry)(void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*);
+  void* arguments[12];
+} RecordedCall;
+
+int run_calls(const RecordedCall* calls, i64 count) {
+  for (i64 i = 0; i < count; i++) {
+    void* const* a = calls[i].arguments;
+    if (calls[i].entry(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11])) return 1;
+  }
+  return 0;
+}

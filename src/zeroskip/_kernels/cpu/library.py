@@ -3,9 +3,10 @@
 import ctypes
 import threading
 import warnings
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -25,6 +26,15 @@ NO_SCRATCH = "the CPU kernels found no memory for their scratch space"
 
 _ENTRIES = ("run_layer", "run_one_token", "run_depthwise", "run_direct", "run_pool")
 compiling = threading.Lock()
+
+
+class NativeCall(NamedTuple):
+    function: Any
+    arguments: tuple[Any, ...]
+
+
+listener = ContextVar[list[NativeCall] | None]("listener", default=None)
+"""A list that gets this thread's calls of every library's entries."""
 
 
 def named(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -146,7 +156,7 @@ def _library() -> ctypes.CDLL | str:
 @cache
 def _load(target: native.InstructionSet) -> ctypes.CDLL | str:
     try:
-        return opened(SOURCE, target, dict.fromkeys(_ENTRIES, 6) | {"run_few_tokens": 7})
+        return opened(SOURCE, target, dict.fromkeys(_ENTRIES, 6) | {"run_few_tokens": 7, "run_calls": 2})
     except native.NativeError as error:
         return warned(error)
 
@@ -157,8 +167,15 @@ def opened(source: Path, target: native.InstructionSet, entries: dict[str, int])
     if library.initialize(native.torch_parallel_for()):
         raise native.NativeError("the process has no thread-local storage left")
     for entry, count in entries.items():
-        getattr(library, entry).argtypes = [ctypes.c_void_p] * count
+        function = getattr(library, entry)
+        function.argtypes, function.errcheck = [ctypes.c_void_p] * count, _tell_listener
     return library
+
+
+def _tell_listener(result: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
+    if (calls := listener.get()) is not None:
+        calls.append(NativeCall(function, arguments))
+    return result
 
 
 def warned(error: native.NativeError) -> str:

@@ -1,4 +1,4 @@
-"""What the kernels for 2:4 share: a weight's kept values with their places, and planes that are read at once."""
+"""What the kernels for 2:4 share: a weight's kept values with their places, and planes of them."""
 
 import torch
 import torch.nn.functional as F

@@ -21,7 +21,8 @@ static void append_complements(Input* patches, i64 count, i64 pitch, i64 columns
 #define FLIPS(lane, _) (lane % 4 < 2 ? 0 : -1)
   const ivec low_bytes = {EACH_LANE(LOW_BYTES, )}, flips = {EACH_LANE(FLIPS, )};
   for (Input* patch = patches; patch < patches + count * pitch; patch += pitch)
-    for (i64 i = 0; i < columns; i += INPUTS) store_integers(patch + i, pick(load_integers(patch + i), low_bytes) ^ flips);
+    for (i64 i = 0; i < columns; i += INPUTS)
+      store_integers(patch + i, pick(load_integers(patch + i), low_bytes) ^ flips);
 }
 
 typedef struct {

@@ -66,9 +66,6 @@ INLINE void multiply_quads(const Team* team, const char* patches, vec* to, const
   UNROLL for (int i = 0; i < 2 * count; i++) sums[i] = load_integers(team->first_sums + i % 2 * LANES);
   const int8_t *values = team->values, *end = values + team->steps * VECTOR_BYTES;
   for (; values < end; values += VECTOR_BYTES, patches += QUAD_COLUMNS * sizeof(Input)) {
-#ifdef AHEAD
-    UNROLL for (int i = 0; i < 5; i++) __builtin_prefetch(values + i * plane_bytes + AHEAD, 0, 2);
-#endif
     UNROLL for (int half = 0; half < 2; half++) {
       const Quads low = load_quads(values, plane_bytes, half, 0), high = load_quads(values, plane_bytes, half, 1);
       const char* three = patches + (DEPTH == 2 ? 16 * half : 0);
@@ -153,9 +150,6 @@ INLINE void multiply_streams(const Int8Layer* layer, const i64 teams[STREAMS], c
     const ivec x0 = load_one_lane(patch + 4 * step), x1 = load_one_lane(patch + 4 * step + 4);
     UNROLL for (int i = 0; i < 2 * STREAMS; i++) {
       const int8_t* from = values[i / 2] + step * step_bytes(false) + i % 2 * INPUTS;
-#ifdef AHEAD
-      if (i % 2 == 0 || LANES == 16) __builtin_prefetch(from + AHEAD, 0, 2);
-#endif
       sums[i] = PAIRS_STEPS ? add_pair_of_products(sums[i], x0, x1, load_factors(from), load_factors(from + 2 * INPUTS))
                             : add_products(sums[i], x0, load_factors(from));
     }
