@@ -19,6 +19,7 @@ import zeroskip as zs
 from zeroskip._graph.record import record_of
 from zeroskip._io import packed_folder
 from zeroskip._io.checkpoint_folder import MANIFEST_FILE
+from zeroskip._io.saving import contents_of
 from zeroskip._llm import folder_tuning
 
 transformers = pytest.importorskip("transformers")
@@ -155,6 +156,16 @@ def test_the_base_model_and_a_new_head_find_their_tensors(saved, tmp_path):
     assert 0.01 < classifier.score.weight.std() < 0.04
     assert len(packed_names(base)) == len(packed_names(classifier)) == 7
     assert_same_state(classifier.model, model.model)
+
+
+def test_names_that_transformers_has_changed_since_are_followed(tmp_path, monkeypatch):
+    model = pruned(bert(), "2:4")
+    manifest, tensors = contents_of(model, None)
+    tensors = [(key.replace("Norm.weight", "Norm.gamma"), tensor) for key, tensor in tensors]
+    manifest = json.loads(json.dumps(manifest).replace("Norm.weight", "Norm.gamma"))
+    monkeypatch.setattr("zeroskip._llm.folder_saving.contents_of", lambda *_: (manifest, tensors))
+    zs.save_pretrained(model, tmp_path)
+    assert_same_state(type(model).from_pretrained(tmp_path), model)
 
 
 @pytest.mark.parametrize(
@@ -299,9 +310,8 @@ def test_a_failed_save_changes_nothing(saved, monkeypatch):
         raise OSError(28, "No space left on device")
 
     def all_but_the_index(path, target):
-        return (fail if (path.parent.name, path.suffixes[-2:-1]) == ("new", [".index"]) else rename)(
-            path, target
-        )
+        is_last = path.name.endswith(".index.json") and path.parent.name.startswith(".zeroskip")
+        return (fail if is_last else rename)(path, target)
 
     for owner, name, replacement in ((packed_folder, "save_file", fail), (Path, "rename", all_but_the_index)):
         for target in (folder, folder.parent / "new" / "deeper"):

@@ -35,10 +35,9 @@ def drafting(folder: Path) -> Iterator[Path]:
                 parent.mkdir()
                 undo.callback(_remove_if_empty, parent)
             _check_folder(folder)
-            with tempfile.TemporaryDirectory(prefix=".zeroskip-", dir=folder) as scratch:
-                (draft := Path(scratch, "new")).mkdir()
-                yield draft
-                _move_in(draft, folder, Path(scratch, "old"))
+            with tempfile.TemporaryDirectory(prefix=".zeroskip-", dir=folder) as draft:
+                yield Path(draft)
+                _move_in(Path(draft), folder)
             undo.pop_all()
     except (OSError, SafetensorError, ZeroskipError) as error:
         cause = getattr(error, "strerror", None) or str(error).rstrip(".")
@@ -101,7 +100,7 @@ def _old_weights(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)]
 
 
-def _move_in(draft: Path, folder: Path, aside: Path) -> None:
+def _move_in(draft: Path, folder: Path) -> None:
     """All of it or none. The index comes last, so that what a crash leaves half done does not open."""
     files = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
     files.sort(key=lambda name: name.name == _INDEX_FILE)
@@ -109,8 +108,9 @@ def _move_in(draft: Path, folder: Path, aside: Path) -> None:
         check_target(folder / name)
         with (draft / name).open("rb+") as file:
             os.fsync(file.fileno())
-    aside.mkdir()
+    aside = Path(tempfile.mkdtemp(prefix=".zeroskip-old-", dir=folder))
     with ExitStack() as undo:
+        undo.callback(_remove_if_empty, aside)  # A file that cannot be put back is still not lost.
         for index, old in enumerate([*_old_weights(folder), *(folder / name for name in reversed(files))]):
             if os.path.lexists(old):
                 undo.callback(old.rename(aside / str(index)).rename, old)
@@ -118,6 +118,7 @@ def _move_in(draft: Path, folder: Path, aside: Path) -> None:
             (folder / name).parent.mkdir(exist_ok=True)
             undo.callback((draft / name).rename(folder / name).unlink)
         undo.pop_all()
+    shutil.rmtree(aside, ignore_errors=True)
 
 
 def _remove_if_empty(folder: Path) -> None:

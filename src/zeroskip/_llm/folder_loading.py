@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._extras import require
 from zeroskip._formats import StoredWeight
 from zeroskip._io.architecture import tensor_slots
 from zeroskip._io.checkpoint_folder import MANIFEST_FILE
@@ -34,7 +36,7 @@ class PackedFolder:
             self._manifest = container.manifest
             entries = {k: v for k, v in self._manifest["tensors"].items() if v["role"] != "non_persistent"}
             slots = {k: v for k, v in tensor_slots(model).items() if v.role != "non_persistent"}
-            own_name = _renaming(model.base_model_prefix, entries, slots)
+            own_name = _renaming(model, entries, slots)
             self.sources = {own_name(k): v.get("same_as", k) for k, v in entries.items()}
             """For each tensor of the model that the folder fills, the entry that holds its values."""
             left_over = [name for name in self.sources if name not in slots]
@@ -105,13 +107,19 @@ def note_folder(model: Any, path: Path) -> bool:
     return is_packed
 
 
-def _renaming(prefix: str, saved: Mapping[str, Any], own: Mapping[str, Any]) -> Callable[[str], str]:
-    """From the folder's names to the model's. A task's model has the base model under `prefix`."""
-    ways: list[Callable[[str], str]] = [
-        lambda name: name,
-        lambda name: f"{prefix}.{name}",
-        lambda name: name.removeprefix(f"{prefix}."),
-    ]
+def _renaming(model: Any, saved: Mapping[str, Any], own: Mapping[str, Any]) -> Callable[[str], str]:
+    """From the folder's names to the model's. A task's model has the base model under a prefix."""
+    prefix, loader = f"{model.base_model_prefix}.", require("transformers.core_model_loading")
+    conversions = require("transformers.conversion_mapping").get_model_conversion_mapping(model)
+    renamings = [each for each in conversions if isinstance(each, loader.WeightRenaming)]
+
+    def rename(is_old: bool, added: str, removed: str, name: str) -> str:
+        # This release of transformers may have renamed modules since the folder was saved.
+        name = loader.rename_source_key(name, renamings, [])[0] if is_old else name
+        return added + name.removeprefix(removed)
+
+    prefixes = ("", ""), (prefix, ""), ("", prefix)
+    ways = [partial(rename, is_old, *pair) for is_old in (False, True) for pair in prefixes]
     return max(ways, key=lambda way: sum(way(name) in own for name in saved))
 
 

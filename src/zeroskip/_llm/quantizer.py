@@ -29,6 +29,7 @@ class PackedConfig(QuantizationConfigMixin):
     """It only marks the folder. The manifest says the rest."""
 
     def __init__(self, **_: Any) -> None:
+        check_transformers()  # An older release could not even make the quantizer.
         self.quant_method = QUANT_METHOD
 
 
@@ -44,7 +45,6 @@ class PackedQuantizer(HfQuantizer):
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         """It is called again once transformers has worked out a device_map such as "auto"."""
-        check_transformers()
         if hasattr(self, "_folder"):
             self._take_over(device_map)
 
