@@ -152,10 +152,11 @@ def accelerate(
     arguments. Each layer's kernels are timed at its sizes, and at those of `tune_for`, which holds token
     counts or further examples. Other sizes work too.
 
-    `goal="speed"` keeps each layer's fastest form, dense included. `goal="memory"` keeps every sparse layer
-    packed, even where that is slower. `cuda_graph=True` replays the model as CUDA graphs, and by default
-    it does so where that measures faster. `compile=False` skips Inductor, which otherwise compiles the ops
-    between the layers where that pays. `model` is untouched unless `inplace=True`.
+    `goal="speed"` keeps each layer's fastest form, dense included, and for a large layer a second one only
+    where that buys real speed. `goal="memory"` keeps every sparse layer packed, even where that is slower.
+    `cuda_graph=True` replays the model as CUDA graphs, and by default it does so where that measures
+    faster. `compile=False` skips Inductor, which otherwise compiles the ops between the layers where that
+    pays. `model` is untouched unless `inplace=True`, and also if that fails.
     """
     if goal not in ("speed", "memory"):
         raise ZeroskipError(f"unknown goal {goal!r}. Use 'speed' or 'memory'.")

@@ -19,9 +19,12 @@ from model_cases import (
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._graph import timing
+from zeroskip._graph import planning, timing
 from zeroskip._graph.acceleration import accelerate_loaded
+from zeroskip._graph.forms import Option, best_option
 from zeroskip._graph.record import make_plain, record_of
+from zeroskip._graph.timing import Timing
+from zeroskip._io.request import Request
 from zeroskip._kernels import FAMILIES
 from zeroskip._ops.dispatch import choice_for
 
@@ -77,6 +80,45 @@ def test_memory_passes_over_a_kernel_that_keeps_a_large_copy(monkeypatch):
     assert_same(fast, model, x)
     assert zs.explain(fast).layers[0].reason == "unpacked on each call: no faster kernel keeps it small"
     assert zs.explain(fast).bytes < 0.6 * zs.explain(fast).dense_bytes
+
+
+@pytest.mark.parametrize(("gain", "forms"), [(1.3, 1), (4.0, 2)])
+def test_a_large_layer_keeps_a_second_form_only_for_real_speed(monkeypatch, gain, forms):
+    # cuSPARSELt's part is played by the CPU's kernel, and the kernel that keeps no copy by unpacking.
+    def microseconds(operation, x, weight, _):
+        if operation.kernel == "cpu":
+            return 10.0 / gain if len(x) > 1 else 10.0
+        return 10.0 if weight.is_sparse else 20.0
+
+    dictate_times(monkeypatch, microseconds)
+    monkeypatch.setattr(planning, "FEWEST_WEIGHTS", 0)
+    model = pruned(nn.Linear(256, 256), "unstructured", 0.5)
+    fast = zs.accelerate(model, torch.randn(100, 256), tune_for=[1])
+    for tokens in (1, 100, 3000):
+        assert_same(fast, model, torch.randn(tokens, 256))
+    (layer,) = zs.explain(fast).layers
+    assert (layer.bytes == fast.weight.nbytes, "held once" in layer.reason) == (forms == 1, forms == 1)
+
+
+@pytest.mark.usefixtures("untraced")
+@pytest.mark.parametrize(("cuda_graph", "sizes"), [(None, {1, 16}), (True, {1, 16}), (False, {16})])
+def test_a_model_that_generates_is_tuned_for_one_token_too(monkeypatch, cuda_graph, sizes):
+    timed = set()
+    dictate_times(monkeypatch, lambda _, x, *__: timed.add(x.numel() // x.shape[-1]) or 1.0)
+    model = pruned(nn.Sequential(nn.Embedding(8, 32), nn.Linear(32, 32)))
+    model.can_generate = lambda: True
+    loaded = accelerate_loaded(model, Request("speed", cuda_graph, True))
+    assert timed == sizes
+    assert not [note for note in zs.explain(loaded).notes if "Not tuned" in note]
+
+
+@pytest.mark.parametrize(("step", "kept"), [(None, "dense"), (0, "sparse")])
+def test_one_token_weighs_most_where_a_model_generates(step, kept):
+    sparse, dense = (
+        Option(tuple(Timing(form, form, each) for each in times), True)
+        for form, times in (("sparse", (5.0, 15.0, 15.0)), ("dense", (10.0, 10.0, 10.0)))
+    )
+    assert best_option([sparse, dense], dense.timings, step, lambda _: 1).timings[0].form == kept
 
 
 @pytest.mark.parametrize("further", [1, torch.randn(1, 32)])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._formats.counting import count_nonzero
 from zeroskip._formats.patterns import Pattern, from_matrix
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ class StoredWeight(ABC):
     @property
     def sparsity(self) -> float:
         """The share of the dense weight that is zero."""
-        return 1 - int(self.parts["values"].count_nonzero()) / self.shape.numel()
+        return 1 - count_nonzero(self.parts["values"]) / self.shape.numel()
 
     def to_dense(self) -> Tensor:
         return from_matrix(self.to_matrix(), self.shape)

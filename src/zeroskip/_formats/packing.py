@@ -9,10 +9,11 @@ from torch import Tensor
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.base import StoredWeight
 from zeroskip._formats.bitmask import BitmaskWeight
+from zeroskip._formats.counting import count_nonzero
 from zeroskip._formats.dense import DenseWeight
-from zeroskip._formats.patterns import Pattern, as_matrix, check_weight, parse_pattern
-from zeroskip._formats.quantized import SCALES, QuantizedWeight, Scheme, name_of
-from zeroskip._formats.structure import Structure, StructureSearch
+from zeroskip._formats.patterns import VECTOR_LENGTHS, Pattern, as_matrix, check_weight, parse_pattern
+from zeroskip._formats.quantized import SCALES, QuantizedWeight, Scheme, name_of, values_matrix
+from zeroskip._formats.structure import StructureSearch
 from zeroskip._formats.two_four import SharedTwoFourWeight, TwoFourWeight, detect_two_four, pack_two_four
 from zeroskip._formats.vector import VectorWeight
 from zeroskip._model.rounding import Quantization
@@ -62,6 +63,11 @@ def in_form(weight: Tensor, form: Form, quantization: Quantization | None = None
 def in_other_form(stored: StoredWeight, form: Form) -> StoredWeight:
     if not isinstance(stored, QuantizedWeight):
         return in_form(stored.to_dense(), form)
+    if form == "dense":  # The same bytes, with no detour through float32.
+        parts = {name: stored.parts[name] for name in SCALES}
+        parts["values"] = values_matrix(stored.rounded).contiguous()
+        scheme = stored.scheme._replace(is_full=False)
+        return QuantizedWeight(DenseWeight, stored.shape, Pattern("dense"), parts, scheme)
     return in_form(stored.to(torch.float32).to_dense(), form, stored.quantization).to(stored.dtype)
 
 
@@ -76,22 +82,29 @@ def _pack_as(matrix: Tensor, mask: Tensor, shape: tuple[int, ...], pattern: Patt
     return BitmaskWeight.from_matrix(matrix, shape)
 
 
+def has_zeros_to_pack(sparsity: float, itemsize: int) -> bool:
+    """Whether they pay for one bit a weight."""
+    return sparsity * 8 * min(itemsize, 2) > 1
+
+
 def _pack_detected(matrix: Tensor, mask: Tensor, shape: tuple[int, ...]) -> StoredWeight:
-    zeros = mask.numel() - int(mask.count_nonzero())
-    # Too few zeros to pay for one bit a weight.
-    if zeros * 8 * min(matrix.itemsize, 2) <= mask.numel():
+    nonzeros, size = count_nonzero(mask), mask.numel()
+    if not has_zeros_to_pack(1 - nonzeros / size, matrix.itemsize):
         return DenseWeight.from_matrix(matrix, shape)
-    found, two_four = StructureSearch(mask).detect(), detect_two_four(mask, shape)
-    if two_four and not (found and _is_faster(found, two_four, mask.numel())):
+    two_four = detect_two_four(mask, shape)
+    # The search takes most of the time, so it leaves out the vectors that could not win.
+    lengths = [each for each in VECTOR_LENGTHS if not two_four or _is_faster(each, nonzeros / size, two_four)]
+    found = StructureSearch(mask).detect(lengths)
+    if two_four and not (found and _is_faster(found.pattern.rows, found.stored / size, two_four)):
         return pack_two_four(matrix, shape, two_four)
     if found:
         return VectorWeight.from_matrix(matrix, shape, found.pattern, found.grouping)
     return BitmaskWeight.from_matrix(matrix, shape)
 
 
-def _is_faster(vectors: Structure, two_four: Pattern, size: int) -> bool:
+def _is_faster(length: int, density: float, two_four: Pattern) -> bool:
     """Compares rough shares of the dense time on a large layer. A gather costs less for longer vectors."""
-    vector_share = vectors.stored / size * (0.7 + 80 / vectors.pattern.rows)
+    vector_share = density * (0.7 + 80 / length)
     return vector_share < (0.73 if two_four.span == 4 else 2 / two_four.span * (0.9 + 140 / two_four.rows))
 
 

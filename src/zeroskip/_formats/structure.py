@@ -1,10 +1,12 @@
 """Chooses the vector length and the grouping under which a mask packs best."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
 
+from zeroskip._formats.counting import count_nonzero
 from zeroskip._formats.grouping import adjacent_grouping, identical_rows, kept_columns, shuffled_grouping
 from zeroskip._formats.patterns import VECTOR_LENGTHS, Pattern
 
@@ -27,7 +29,7 @@ class StructureSearch:
 
     def __init__(self, mask: Tensor) -> None:
         self._mask = mask
-        self._nonzeros = int(mask.count_nonzero())
+        self._nonzeros = count_nonzero(mask)
 
     def for_pattern(self, pattern: Pattern) -> Structure:
         """The best grouping that `pattern` allows, however many zeros it stores."""
@@ -38,11 +40,11 @@ class StructureSearch:
         )
         return Structure(pattern, found.grouping, found.stored)
 
-    def detect(self) -> Structure | None:
-        """The longest vectors that the mask is made of, if it is made of any."""
+    def detect(self, lengths: Sequence[int] = VECTOR_LENGTHS) -> Structure | None:
+        """The longest of these vectors that the mask is made of, if it is made of any."""
         height = len(self._mask)
         loose = []
-        for length in (length for length in reversed(VECTOR_LENGTHS) if length < 2 * height):
+        for length in (length for length in reversed(lengths) if length < 2 * height):
             found = self._best(length, force=False)
             if found.stored <= _SLACK * self._nonzeros and self._skips_zeros(found):
                 return found

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats.base import StoredWeight
+from zeroskip._formats.counting import count_nonzero
 from zeroskip._formats.grouping import adjacent_grouping, kept_columns
 from zeroskip._formats.patterns import TWO_FOUR_VECTOR_LENGTHS, Pattern
 
@@ -127,7 +128,7 @@ def pack_two_four(matrix: Tensor, shape: tuple[int, ...], pattern: Pattern) -> T
 
 def detect_two_four(mask: Tensor, shape: tuple[int, ...]) -> Pattern | None:
     """The fastest of these patterns that the mask follows by design, and not by having few nonzeros."""
-    nonzeros, channels = int(mask.count_nonzero()), shape[1]
+    nonzeros, channels = count_nonzero(mask), shape[1]
 
     def stored(span: int) -> int:
         return 2 * len(mask) * _run_count(shape, span)

@@ -41,6 +41,8 @@ def install(
         vars(layer.module).setdefault(DECISIONS, {})[layer.attribute] = decision._replace(
             state=state_of(layer)
         )
+        if layer == weight.layer:  # No copy of the model follows, so a form that lost can go.
+            weight.forget_forms()
     if not keep_dense:
         avoid_fast_paths(model)
 
@@ -108,6 +110,9 @@ def _reason(weight: LayerWeight, plan: StepPlan, size: Measured, goal: str) -> s
         return f"{cause}; {how}"
     if FAMILIES[chosen.kernel].skips_input_zeros:
         return f"skips the zeros in its {'weight and in its ' if chosen.form == 'sparse' else ''}input"
+    if (faster := size.passed_over) is not None:
+        ratio = chosen.microseconds / faster.microseconds
+        return f"held once: {faster.kernel} is {ratio:.2f}x as fast here, too little for a second form"
     if weight.sparse is None:
         return "not pruned" if weight.sparsity < 0.01 else "too few zeros to pack"
     if chosen.form == "sparse" and chosen.kernel == DENSE:

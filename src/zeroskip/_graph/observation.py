@@ -1,6 +1,7 @@
 """Runs a model on its example, and notes each layer's calls and the graphs that Dynamo finds."""
 
-from collections.abc import Callable, Hashable, Sequence
+import copy
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -12,10 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight
+from zeroskip._formats.parameters import pack_layer, packed_weight
+from zeroskip._formats.tensor import Choice, Tuning
 from zeroskip._graph.capture import Capture, CapturedForward, shapes_of
 from zeroskip._graph.simplification import is_rewritable, simplified
 from zeroskip._graph.specs import Spec
 from zeroskip._graph.steps import Step, find_steps, geometry_of
+from zeroskip._kernels import DENSE
 from zeroskip._model.agreement import repeatable
 from zeroskip._model.batches import Arguments, copied
 from zeroskip._model.copies import copy_model
@@ -87,6 +91,20 @@ def avoid_fast_paths(model: nn.Module) -> None:
 
 def no_fast_path(*_: Any) -> None:
     """A TransformerEncoderLayer that has a hook calls its own layers."""
+
+
+def detach_forms(model: nn.Module, names: Collection[str] | None = None, *, unpacks: bool = False) -> None:
+    """In a copy of a model: what kernels derive from these packed layers, or from all, goes with the copy.
+
+    If it `unpacks` they derive nothing, since each call unpacks the weight.
+    """
+    for layer in find_layers(model):
+        if (packed := packed_weight(layer)) is not None and (names is None or layer.name in names):
+            stored, tuning = copy.copy(packed.stored), packed.tuning
+            if unpacks:
+                stored.saves_memory = True
+                tuning = Tuning(stored.device.type, stored.dtype.itemsize, (Choice(DENSE),))
+            pack_layer(layer, stored, tuning)
 
 
 def observe_calls(model: nn.Module, feed: Feed) -> tuple[dict[str, LayerCall], Any]:

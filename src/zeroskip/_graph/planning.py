@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from zeroskip._formats.tensor import Choice
+from zeroskip._graph.forms import FEWEST_WEIGHTS, MARGIN, Option, best_option
 from zeroskip._graph.groups import LayoutGroup, find_groups
-from zeroskip._graph.observation import LayerCall, Subgraph
+from zeroskip._graph.observation import MANY_ZEROS, LayerCall, Subgraph
 from zeroskip._graph.rounded_edges import find_rounded_edges
 from zeroskip._graph.specs import CallSpec
 from zeroskip._graph.steps import Step
@@ -16,6 +17,7 @@ from zeroskip._graph.timing import (
     Timing,
     Trial,
     conversion_microseconds,
+    held_bytes,
     input_shape,
     pool_microseconds,
 )
@@ -25,13 +27,13 @@ from zeroskip._kernels import DENSE, FAMILIES
 from zeroskip._kernels.layout import Layout
 from zeroskip._progress import track
 
-# A sparse kernel has to beat dense by more than the timer's noise.
-MARGIN = 0.97
 FEW_TOKENS = 64
 """Up to this many, a launch costs about as much as a Linear layer's work."""
 # With goal="memory" a layer should hold little more than its packed size. Failing that, it may hold this
 # share of its dense size. A few small tables do not count.
 _OVER_PACKED, _SHARE_OF_DENSE, _SMALL_BYTES = 1.2, 0.9, 2**14
+# A language model's head gets only the last token of each sequence.
+_MOST_HEAD_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Settings:
     """Whether a sparse layer's dense weight may be built, to be timed."""
     times_dense: bool = True
     """Whether each step is also timed dense in the layout that suits dense, for the report."""
+    implied: Sequence[int] = ()
+    """Where the model generates text: the further counts of tokens that its Linear layers get."""
 
 
 @dataclass
@@ -57,6 +61,10 @@ class Measured:
     is_stacked: bool = False
     for_fewer: Timing | None = None
     """A kernel that loses at this size to unpacking the weight, whose cost does not fall with the size."""
+    in_place: Timing | None = None
+    """The fastest way to run the sparse form that keeps no copy."""
+    passed_over: Timing | None = None
+    """A faster kernel that was not worth its memory."""
 
 
 @dataclass
@@ -72,6 +80,15 @@ class StepPlan:
     layout_above: int = 0
     stacks_up_to: float = 0
     """Both as in `Tuning`."""
+    saves_memory: bool = False
+
+    def follow_stack(self) -> None:
+        """A layer that was to stay dense, and has joined a sparse stack, is not held both ways."""
+        apart = [size for size in self.sizes if not size.is_stacked]
+        is_sparse = any(size.is_stacked and size.chosen.form == "sparse" for size in self.sizes)
+        for size in apart if is_sparse and self.saves_memory else ():
+            if size.chosen.form == "dense" and size.in_place is not None:
+                size.chosen, size.passed_over = size.in_place, size.chosen
 
     @property
     def choices(self) -> list[Choice]:
@@ -89,6 +106,10 @@ class StepPlan:
         if (reach := FAMILIES[largest.chosen.kernel].reach) < math.inf:
             return [*choices, _choice(largest.chosen, reach * largest.elements), Choice(DENSE, "dense")]
         return [*choices, _choice(largest.chosen)]
+
+
+def _fastest(timings: Sequence[Timing]) -> Timing | None:
+    return min(timings, key=lambda each: each.microseconds, default=None)
 
 
 def _choice(timing: Timing, up_to: float | None = None) -> Choice:
@@ -135,7 +156,11 @@ class Planner:
         self, calls: Mapping[str, LayerCall], weights: Mapping[str, LayerWeight], settings: Settings
     ) -> None:
         self._calls, self._weights, self._settings = calls, weights, settings
+        self._last = [None, *calls][-1]
         self._held: dict[object, float] = {}
+        # By all that they depend on, since a model's blocks are alike.
+        self._measured: dict[Hashable, tuple[list[Measured], bool]] = {}
+        self._dense_times: dict[Hashable, float] = {}
 
     def plan(self, groups: Sequence[LayoutGroup]) -> list[GroupPlan]:
         return [self._plan_group(group) for group in track(groups, "Timing kernels")]
@@ -145,7 +170,9 @@ class Planner:
         prefers_channels_last = group.is_free and not group.is_linear and step.x.device.type == "cuda"
         weight = self._weights[step.name].in_floating_point()
         trial = Trial(step, weight, step.x.shape, "channels_last" if prefers_channels_last else None)
-        return trial.time_dense().microseconds
+        if (key := (trial.call, weight.layer.weight.shape)) not in self._dense_times:
+            self._dense_times[key] = trial.time_dense().microseconds
+        return self._dense_times[key]
 
     def _plan_group(self, group: LayoutGroup) -> GroupPlan:
         best, least = None, math.inf
@@ -215,7 +242,10 @@ class Planner:
 
     def _shapes(self, step: Step) -> list[tuple[int, ...]]:
         shapes = {math.prod(step.x.shape): step.x.shape}
-        for shape in filter(None, (input_shape(step, size) for size in self._settings.sizes)):
+        implied = self._settings.implied if step.is_linear else ()
+        most = _MOST_HEAD_TOKENS if step.name == self._last else math.inf
+        sizes = [*self._settings.sizes, *(tokens for tokens in implied if tokens <= most)]
+        for shape in filter(None, (input_shape(step, size) for size in sizes)):
             shapes.setdefault(math.prod(shape), shape)
         return list(shapes.values())
 
@@ -229,39 +259,80 @@ class Planner:
             Trial(step, weight, shape, layout if math.prod(shape[:-1]) > few else None, call.stand_in_zeros)
             for shape in self._shapes(step)
         ]
-        sizes = [self._measure(trial, call) for trial in trials]
+        own_values = step.name if call.zeros >= MANY_ZEROS else None  # Some kernels are timed on them.
+        key = weight.likeness, own_values, step.feeds_other_ops, layout, *(trial.call for trial in trials)
+        if key not in self._measured:
+            self._measured[key] = self._measure_sizes(trials, call)
+        known, saves_memory = self._measured[key]
+        sizes = list(map(replace, known))
         is_dense = all(size.chosen[:2] == ("dense", DENSE) for size in sizes)
         in_own_layouts = layout is None or not (step.inner_x or step.inner_y or step.inner_residual)
         # cuBLAS adds the bias by itself, so a Linear gains nothing from a fused pass that follows it.
         gains_by_fusion = not step.is_linear and bool(step.fused)
         is_plain = is_dense and in_own_layouts and not gains_by_fusion and weight.quantization is None
-        return StepPlan(step, trials[0].call, sizes, is_plain, call.zeros, layout_above=few)
+        return StepPlan(
+            step, trials[0].call, sizes, is_plain, call.zeros, layout_above=few, saves_memory=saves_memory
+        )
+
+    def _measure_sizes(self, trials: Sequence[Trial], call: LayerCall) -> tuple[list[Measured], bool]:
+        """With whether the kernels are to save memory."""
+        sizes, weight = [self._measure(trial, call) for trial in trials], trials[0].weight
+        matters = self._settings.implied or weight.layer.weight.numel() >= FEWEST_WEIGHTS
+        if self._settings.goal == "memory" or not (matters and (weight.sparse or weight.quantization)):
+            return sizes, weight.saves_memory
+        lean = [replace(trial, weight=weight.saving_memory()) for trial in trials]
+        packed = [self._measure(trial, call) for trial in lean] if weight.sparse else []
+        options = [Option(tuple(size.chosen for size in packed), True)] if packed else []
+        if may_run_dense := self._may_run_dense(trials[0].step):
+            options.append(Option(tuple(self._dense_timings(trial)[0] for trial in lean), True))
+        for form in ("sparse", "dense"):
+            timings = [_fastest([each for each in size.timings if each.form == form]) for size in sizes]
+            options += [Option(tuple(filter(None, timings)), False)] * all(timings)
+        options.append(Option(tuple(size.chosen for size in sizes), False))
+        tokens = [math.prod(trial.shape[:-1]) for trial in trials]
+        best = best_option(
+            options,
+            [size.timings[-1] for size in sizes] if may_run_dense else None,
+            tokens.index(1) if self._settings.implied and trials[0].step.is_linear else None,
+            lambda option: held_bytes(lean if option.saves_memory else trials, option.timings),
+        )
+        for size, chosen in zip(sizes, best.timings, strict=True):
+            size.passed_over = (
+                size.chosen if size.chosen.microseconds < MARGIN * chosen.microseconds else None
+            )
+            size.chosen = chosen
+        for size, own in zip(sizes, packed, strict=False):
+            size.in_place, size.for_fewer = own.chosen, own.for_fewer if best is options[0] else None
+        return sizes, best.saves_memory
 
     def _measure(self, trial: Trial, call: LayerCall) -> Measured:
-        settings, weight, elements = self._settings, trial.weight, math.prod(trial.shape)
+        weight, elements = trial.weight, math.prod(trial.shape)
         timings: list[Timing] = []
         refusals: dict[str, str | None] = {}
         if weight.sparse is not None:
             packed = trial.packed("sparse")
             timings, refusals = trial.time_sparse(packed), trial.refusals(packed)
             timings += trial.time_skipping("sparse", call, timings)
-            if settings.goal == "memory":
+            if weight.saves_memory:
                 return self._measure_for_memory(trial, timings, refusals)
-            if not settings.may_unpack:
+            if not self._settings.may_unpack:
                 timings.append(Timing("sparse", DENSE, trial.time(packed, DENSE)))
                 return Measured(elements, timings, min(timings, key=lambda each: each.microseconds), refusals)
         # Long vectors gain nothing from being made longer.
         if not timings or weight.sparse is None or weight.sparse.pattern.rows < 32:
             timings += trial.time_unpruned()
-        if weight.quantization is None:
-            dense = self._time_dense(trial)
-        else:
-            dense, *slower = sorted(trial.time_unpacked(), key=lambda each: each.microseconds)
-            timings += slower
+        dense, *slower = self._dense_timings(trial)
+        timings += slower
         timings += trial.time_skipping("dense", call, [*timings, dense])
-        fastest = min(timings, key=lambda each: each.microseconds, default=dense)
+        fastest = _fastest(timings) or dense
         wins = fastest.microseconds < MARGIN * dense.microseconds
         return Measured(elements, [*timings, dense], fastest if wins else dense, refusals)
+
+    def _dense_timings(self, trial: Trial) -> list[Timing]:
+        """The fastest comes first."""
+        if trial.weight.quantization is None:
+            return [self._time_dense(trial)]
+        return sorted(trial.time_unpacked(), key=lambda each: each.microseconds)
 
     def _time_dense(self, trial: Trial) -> Timing:
         """Inductor merges a dense layer's epilogue into the op that follows, at the cost of the residual."""
@@ -286,7 +357,8 @@ class Planner:
         small = self._fastest_that_saves_memory(trial, timings)
         # On thousands of tokens, unpacking single weights costs a GPU less than skipping them.
         may_gain = packed.pattern.kind == "unstructured" and packed.device.type != "cpu"
-        if small is not None and not (may_gain and self._settings.may_unpack):
+        may_gain = may_gain and (self._settings.may_unpack or self._settings.goal == "speed")
+        if small is not None and not may_gain:
             return Measured(elements, timings, small, refusals)
         unpacking = Timing("sparse", DENSE, trial.time(packed, DENSE))
         if small is not None and small.microseconds <= unpacking.microseconds:
@@ -297,15 +369,15 @@ class Planner:
         """Some kernels keep an arrangement of their own beside the packed weight."""
         packed = trial.packed("sparse")
 
-        def held_bytes(timing: Timing) -> float:
+        def held(timing: Timing) -> float:
             key = (timing, packed.shape, packed.pattern, trial.shape)
             if key not in self._held:
-                self._held[key] = trial.held_bytes(timing) / packed.nbytes
+                self._held[key] = held_bytes([trial], [timing]) / packed.nbytes
             return self._held[key] * packed.nbytes
 
         dense_bytes = packed.shape.numel() * packed.dtype.itemsize
         for limit in (_OVER_PACKED * packed.nbytes, _SHARE_OF_DENSE * dense_bytes):
             for timing in sorted(timings, key=lambda each: each.microseconds):
-                if held_bytes(timing) <= limit + _SMALL_BYTES:
+                if held(timing) <= limit + _SMALL_BYTES:
                     return timing
         return None

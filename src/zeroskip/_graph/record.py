@@ -1,5 +1,6 @@
 """What an accelerated model remembers of its planning, and how to take acceleration off again."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,7 +37,10 @@ class Record:
 
 
 class Replacement:
-    """Takes the place of a method on the instance, for as long as the model is accelerated."""
+    """Takes the place of a method on the instance, for as long as the model is accelerated.
+
+    A copy of it holds no graphs.
+    """
 
 
 class Decision(NamedTuple):
@@ -89,6 +93,16 @@ def make_plain(model: nn.Module, *, keeps_packed: bool = False) -> None:
         if record := vars(module).pop(RECORD, None):
             for name, parameter in module.named_parameters():
                 parameter.requires_grad_(parameter.is_floating_point() and name not in record.frozen)
+
+
+def drop_graphs(model: nn.Module) -> None:
+    """Frees its graphs, which hold its weights. They are made again when they are needed."""
+    for module in model.modules():
+        if isinstance(forward := vars(module).get("forward"), CapturedForward):
+            forward.capture.forget_graphs()
+        vars(module).update(
+            {name: copy.copy(x) for name, x in vars(module).items() if isinstance(x, Replacement)}
+        )
 
 
 def unrounded_twin(model: Model, *, keeps_maps: bool = False) -> Model:

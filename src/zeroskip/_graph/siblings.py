@@ -9,7 +9,8 @@ from torch import nn
 
 from zeroskip._formats import Form, QuantizedWeight, StoredWeight
 from zeroskip._formats.stacking import can_stack, side_by_side, stack
-from zeroskip._graph.planning import FEW_TOKENS, MARGIN, GroupPlan, Measured, StepPlan
+from zeroskip._graph.forms import MARGIN
+from zeroskip._graph.planning import FEW_TOKENS, GroupPlan, Measured, StepPlan
 from zeroskip._graph.rewriting import may_stack
 from zeroskip._graph.timing import Timing, Trial
 from zeroskip._graph.weights import LayerWeight

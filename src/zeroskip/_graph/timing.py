@@ -89,7 +89,7 @@ class Trial:
         return simplified(self.call.operation, *self.call.samples(self.step.y.device, self.step.y.dtype))
 
     def packed(self, form: Form) -> StoredWeight:
-        return self.weight.for_timing(form).to(self.step.y.dtype)
+        return self.weight.for_timing(form, shares=True).to(self.step.y.dtype)
 
     def refusals(self, packed: StoredWeight) -> dict[str, str | None]:
         return refusals(self.call.operation, self._tensors[0], packed, self._tensors[1])
@@ -148,11 +148,10 @@ class Trial:
             and not self.refusals(packed := self.packed(form))[name]
         ]
 
-    def held_bytes(self, timing: Timing) -> int:
-        """The weight's memory once this kernel has run."""
-        packed, (x, epilogue) = self.packed(timing.form), self._tensors
-        run(self.call.operation._replace(kernel=timing.kernel), x, PackedWeight(packed), epilogue)
-        return packed.resident_bytes()
+    def run(self, packed: StoredWeight, kernel: str) -> None:
+        """Leaves in the weight whatever the kernel derives from it."""
+        x, epilogue = self._tensors
+        run(self.call.operation._replace(kernel=kernel), x, PackedWeight(packed), epilogue)
 
     def _problem(self, packed: StoredWeight) -> Problem:
         return describe(*lowered(self.call.operation, self._tensors[0], packed, self._tensors[1])[:4])
@@ -162,6 +161,14 @@ class Trial:
         x = self.call.x.sample(self.step.y.dtype, call.zeros)
         is_same = call.values is not None and call.values.shape == x.shape and all(x.stride())
         return x.copy_(call.values) if is_same and call.values is not None else x
+
+
+def held_bytes(trials: Sequence[Trial], timings: Sequence[Timing]) -> int:
+    """The memory of a layer that has run each of its trials with that kernel, and in that form."""
+    forms = {form: trials[0].packed(form) for form in {each.form for each in timings}}
+    for trial, timing in zip(trials, timings, strict=True):
+        trial.run(forms[timing.form], timing.kernel)
+    return sum(each.resident_bytes() for each in forms.values())
 
 
 _times: dict[Hashable, float] = {}

@@ -154,17 +154,16 @@ class Container:
     def shape(self, key: str) -> list[int]:
         return list(self._file.get_slice(key).get_shape())
 
-    def tensor(self, key: str) -> Tensor:
-        # A copy, since the file's own memory is unaligned and changes if the file does.
-        tensor = self._file.get_tensor(key).clone()
+    def tensor(self, key: str, device: torch.device | None = None) -> Tensor:
+        tensor = self._file.get_tensor(key)
         if _summary(tensor) != self.manifest["contents"][key]:
             raise damaged(f"the tensor {key!r} does not match its checksum")
-        return tensor
+        return tensor.to(device, copy=True)  # The library's own memory is unaligned.
 
-    def value(self, name: str) -> Tensor | StoredWeight:
-        """Of an entry of the manifest, as it is stored."""
+    def value(self, name: str, device: torch.device | None = None) -> Tensor | StoredWeight:
+        """Of an entry of the manifest, as it is stored. A tensor that is not packed comes on `device`."""
         if (packed := self.manifest["tensors"][name].get("packed")) is None:
-            return self.tensor(name)
+            return self.tensor(name, device)
         parts = {part: self.tensor(f"{name}:{part}") for part in dict.fromkeys(packed["parts"])}
         scheme = self._scheme(name)
         try:
@@ -279,7 +278,7 @@ def open_container(path: Path) -> Iterator[Container]:
             )
         _check_header(path)
         try:
-            file = safe_open(path, "pt")
+            file = safe_open(path, "pt", backend="pread")  # Mapped, the whole file would stay in memory.
         except SafetensorError as error:
             raise ZeroskipError(f"it is damaged or not a safetensors file ({error}).") from error
         with file:

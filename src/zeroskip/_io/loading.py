@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import StoredWeight
-from zeroskip._formats.parameters import pack_layer, why_unpackable
+from zeroskip._formats.parameters import pack_layer, packed_weights, why_unpackable
 from zeroskip._io import preprocessing
 from zeroskip._io.architecture import Slot, describe_layers, tensor_slots
 from zeroskip._io.building import model_to_fill, refresh_normed_weights
@@ -31,7 +32,9 @@ from zeroskip._report import printable
 
 Device = torch.device | str | int
 Placement = Device | Mapping[str, Device] | None
+Value = Tensor | StoredWeight
 
+_MOST_DOUBLED_BYTES = 2**28
 _KINDS_OF_VERSION_1 = ("linear", "conv2d", "gpt2_conv1d")
 _PASS_A_MODEL = "Pass the model, or a function that builds it: zeroskip.load(path, build_model)."
 _UNDER_MASK = re.compile(r"(\w+)_orig$|parametrizations\.(\w+)\.original$")
@@ -63,18 +66,37 @@ def load_model(
             slots = _checked_slots(container, plain := without_live_masks(model))
             (rounding := container.rounding()).check(plain)
             _check_devices(devices, model)
-            values = {}
             reshapes = {name: container.reshape(name) for name in entries if "packed" in entries[name]}
-            for name, entry in track(entries.items(), "Loading"):
-                if "same_as" not in entry:
-                    value, place = container.value(name), _device_of(name, slots.get(name), devices, model)
-                    is_float = isinstance(value, StoredWeight) or value.is_floating_point()
-                    values[name] = value.to(place, dtype if is_float else None)
-    _fill(model, entries, values, reshapes, reset, keep_packed=request is not None)
+            places = {name: _device_of(name, slots.get(name), devices, model) for name in entries}
+
+            def read(name: str) -> Value:
+                value = container.value(name, places[name])
+                is_float = isinstance(value, StoredWeight) or value.is_floating_point()
+                return value.to(places[name], dtype if is_float else None)
+
+            values = _checked_values(
+                [name for name in entries if "same_as" not in entries[name]], read, slots
+            )
+        del slots, plain  # They could hold weights that are about to be replaced.
+        _fill(model, entries, values, reshapes, reset, keep_packed=request is not None)
     with torch.inference_mode(False):
         rounding.apply(model)
     preprocessing.keep(model, prepared)
     return model, request
+
+
+def _checked_values(
+    names: Sequence[str], read: Callable[[str], Value], slots: Mapping[str, Slot]
+) -> dict[str, Any]:
+    """Reads them all. Where they would double a large model's own tensors, it gives a way to read again."""
+    values: dict[str, Any] = {}
+    doubled = 0
+    for name in track(names, "Loading"):
+        values[name] = read(name)
+        if (slot := slots.get(name)) is not None and not slot.tensor.is_meta:
+            doubled += slot.tensor.nbytes
+            values[name] = partial(read, name) if doubled > _MOST_DOUBLED_BYTES else values[name]
+    return values
 
 
 def why_no_architecture(container: Container) -> str | None:
@@ -111,7 +133,7 @@ def _load_checkpoint(
                 raise mismatch(path, [name], (), ())
             if first == name:
                 wanted = dtype if dtype and own.is_floating_point() else own.dtype
-                values[name] = value.to(_device_of(name, slot, devices, model), wanted)
+                values[name] = partial(value.to, _device_of(name, slot, devices, model), wanted)
         _fill(model, entries, values, {}, reset, keep_packed=False)
         keep_precision(model, checkpoint)
     return model
@@ -127,6 +149,9 @@ def _fill(
     keep_packed: bool,
 ) -> None:
     with torch.inference_mode(False), torch.no_grad():
+        for module in model.modules():
+            for name in packed_weights(module):  # `reset` would unpack them for nothing.
+                module._parameters[name] = nn.Parameter(_on_meta(getattr(module, name)), False)
         # An optimizer holds these. Under a live mask it trains the unmasked tensor, which has another name.
         held: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
         held = {_UNDER_MASK.sub(r"\1\2", name): parameter for name, parameter in held.items()} | held
@@ -135,6 +160,10 @@ def _fill(
         assign(model, entries, values, reshapes, held, keep_packed=keep_packed)
         refresh_normed_weights(model)
         forget_broken_ties(model)
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _check_devices(devices: Mapping[str, torch.device], model: nn.Module) -> None:
@@ -216,10 +245,12 @@ def assign(
                 holders[entry.get("same_as", name)].append(slot)
     for name, own in holders.items():
         value, own = values.pop(name), list(dict.fromkeys(own))
+        value = value() if callable(value) else value
         if isinstance(value, StoredWeight):
             if layer := layers.get(own[0][:2]) if len(own) == 1 else None:
                 layer.note_transposed(bool(reshapes[name].transposed_groups))
             if keep_packed and layer and why_unpackable(layer) is None and layer.reshape == reshapes[name]:
+                held.pop(name, None)
                 pack_layer(layer, value)
                 continue
             value = reshapes[name].to_module(value.to_dense())

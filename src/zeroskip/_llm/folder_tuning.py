@@ -12,14 +12,14 @@ from zeroskip._llm.generation import speed_up_generate
 from zeroskip._model.batches import model_device
 
 
-def accelerate_here(model: nn.Module, request: Request) -> None:
-    accelerate_loaded(model, request, keeps_packed=True)
+def accelerate_here(model: nn.Module, request: Request, *, tunes: bool = True) -> None:
+    accelerate_loaded(model, request, keeps_packed=True, tunes=tunes)
     speed_up_generate(model, request)
 
 
 def accelerate_on_arrival(model: nn.Module, request: Request) -> None:
     """For a model that `pipeline` or its user will most likely move to a GPU. Until then it runs untuned."""
-    accelerate_here(model, request._replace(example=None))
+    accelerate_here(model, request, tunes=False)
     record = vars(model)[RECORD]
     record.request = request
     if request.example is not None:

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from zeroskip._model.batches import tensors_in
 
+# A prompt's logits can take gigabytes in float32.
+_AT_ONCE = 2**24
+
 
 @contextmanager
 def repeatable(seed: int | None = None) -> Iterator[None]:
@@ -34,8 +37,14 @@ def relative_error(result: Any, expected: Any) -> float:
 def _error(result: Tensor, expected: Tensor) -> float:
     if result.equal(expected):
         return 0.0
+    norms = torch.stack(list(map(_norms, *(each.flatten().split(_AT_ONCE) for each in (result, expected)))))
+    difference, size = norms.norm(dim=0)
+    error = float(difference / size.clamp(min=1e-30))
+    return math.inf if math.isnan(error) else error
+
+
+def _norms(result: Tensor, expected: Tensor) -> Tensor:
     # Where the model overflows by itself there is nothing to compare with.
     known = expected.isfinite()
     result, expected = (torch.where(known, tensor, 0).float() for tensor in (result, expected))
-    error = float((result - expected).norm() / expected.norm().clamp(min=1e-30))
-    return math.inf if math.isnan(error) else error
+    return torch.stack([(result - expected).norm(), expected.norm()])

@@ -30,6 +30,8 @@ _logger = logging.getLogger(__name__)
 
 # Inside a model a small layer's data is in L2 anyway, and every copy makes tuning slower.
 _MOST_COPIES = 4
+# So much data overflows any cache by itself.
+_HUGE_BYTES = 2**28
 _MOST_UNMEASURED = 1024
 # Long enough for a model's alike layers to share a disturbed timing.
 _DISTURBED_SECONDS = 20.0
@@ -76,7 +78,11 @@ def measure(
     """Times each of the family's configurations on a step's tensors, and remembers the fastest."""
     key = _key(family, problem, weight)
     if not family.depends_on_input_zeros(problem):
-        return _trusted(key) or _remember(key, _fastest(family, problem, weight, x, epilogue, y), weight)
+        return _trusted(key) or _remember(
+            key,
+            _found_unrestricted(family, problem, weight) or _fastest(family, problem, weight, x, epilogue, y),
+            weight,
+        )
     # Each share of zeros has a time of its own, and later calls get the configuration of the last one met.
     own_key = f"{key} {round(20 * int(x.count_nonzero()) / x.numel())}"
     found = _trusted(own_key) or _remember(own_key, _fastest(family, problem, weight, x, epilogue, y), weight)
@@ -90,10 +96,21 @@ def expire_disturbed() -> None:
             _measurements[key] = found._replace(expires=-math.inf)
 
 
+def _found_unrestricted(family: Family, problem: Problem, weight: StoredWeight) -> Measurement | None:
+    """The fastest of all configurations is also the fastest of those that save memory, if it is one."""
+    if not weight.saves_memory or family.unpacks:
+        return None
+    free = copy.copy(weight)
+    free.saves_memory = False
+    found = _trusted(_key(family, problem, free))
+    return found if found and found.config in map(repr, family.configs(problem, weight)) else None
+
+
 def _fastest(
     family: Family, problem: Problem, weight: StoredWeight, x: Tensor, epilogue: Epilogue, y: Tensor
 ) -> Measurement:
-    copies = copies_to_overflow_cache(weight.nbytes + x.nbytes + y.nbytes, problem.device, _MOST_COPIES)
+    nbytes = weight.nbytes + x.nbytes + y.nbytes
+    copies = copies_to_overflow_cache(nbytes, problem.device, 1 if nbytes > _HUGE_BYTES else _MOST_COPIES)
     weight = copy.copy(weight)  # What the losing configurations derive goes with it.
     weights = [weight, *(weight.to(copy=True) for _ in range(copies - 1))]
     data = [(x, epilogue, y), *((_twin(x), epilogue, _twin(y)) for _ in range(copies - 1))]
