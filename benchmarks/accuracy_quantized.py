@@ -4,7 +4,8 @@
     python benchmarks/accuracy_quantized.py DATA wikitext int8 fp8 int8-weights
 
 DATA is the folder of accuracy_resnet.py and accuracy_text.py. A case is a precision, and then "nearest" to
-leave out the calibration data. Each is compared with the same model, pruned or not, in floating point.
+leave out the calibration data, or "head" to include lm_head. Each is compared with the same model, pruned
+or not, in floating point.
 """
 
 import argparse
@@ -76,7 +77,8 @@ def main():
     for case in args.cases:
         model, (precision, *words) = copy.deepcopy(floating), case.split(",")
         start = time.perf_counter()
-        report = zs.quantize(model, precision, calibration=None if "nearest" in words else calibration)
+        data, include = None if "nearest" in words else calibration, ["lm_head"] * ("head" in words)
+        report = zs.quantize(model, precision, calibration=data, include=include)
         seconds = round(time.perf_counter() - start)
         inputs = Counter(layer.input for layer in report.layers)
         print(json.dumps({"case": case, **score(model), "inputs": inputs, "seconds": seconds}), flush=True)

@@ -21,6 +21,7 @@ from language_models import (
     in_our_loop,
     prompts,
 )
+from model_cases import dictate_times
 
 import zeroskip as zs
 from zeroskip._llm.decoder import schedule
@@ -65,6 +66,16 @@ def test_attention_takes_in_the_rotation(kind, rotates):
     ) as step:
         pair(kind)[0].generate(**prompts(3, 3, 3), max_new_tokens=1)
     assert len(step.call_args.args) == (8 if rotates else 6)
+
+
+def test_a_stacked_layer_keeps_no_arrangement_of_its_own(monkeypatch):
+    dictate_times(monkeypatch, lambda operation, *_: 10.0 if operation.kernel == "dense" else 1.0)
+    zs.prune(model := decoder("llama", num_hidden_layers=1), "2:4")
+    zs.quantize(model, "int8")
+    fast = zs.accelerate(model, torch.ones(1, 4, dtype=torch.long), cuda_graph=True, compile=False)
+    assert_same_text(fast, model, **prompts(5), max_new_tokens=4)
+    up = fast.model.layers[0].mlp.up_proj.weight.stored
+    assert up.resident_bytes() == up.nbytes
 
 
 def test_later_steps_are_replayed_and_a_later_call_sees_an_edited_head():

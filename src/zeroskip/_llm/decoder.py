@@ -1,5 +1,6 @@
 """Runs a model on prompts, and then a token at a time, as a few passes of fixed sizes."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zeroskip._formats import PackedWeight
 from zeroskip._kernels.cpu.replay import replaying
 from zeroskip._llm.attention import Twin
 from zeroskip._llm.errors import Unsupported
@@ -47,6 +49,7 @@ class Decoder:
         if (step := self._steps.pop(size, None)) is None:
             with _making_passes():
                 step = self._new_pass(Twin(model), size, is_step=True, checks_ops=True)
+            _forget_unstacked(model)
             if len(self._steps) == _MOST_STEP_SIZES:
                 del self._steps[next(iter(self._steps))]
         self._steps[size] = step
@@ -78,6 +81,14 @@ def _making_passes() -> Iterator[None]:
     """What is made here must serve callers in any mode."""
     with torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def _forget_unstacked(model: Any) -> None:
+    """Recording ran each layer alone, and a CPU's kernels then keep a copy that its stack has no use for."""
+    for weight in model.parameters():
+        if isinstance(weight, PackedWeight) and weight.is_cpu and weight.tuning.stacks_up_to == math.inf:
+            weight.recent = None
+            weight.stored.forget_arrangements()
 
 
 def _step_size(sequences: int) -> int:

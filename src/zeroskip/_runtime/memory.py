@@ -2,13 +2,17 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from zeroskip._runtime.streams import current_device
-from zeroskip._runtime.subclass import dispatch_modes, likeness_check
+from zeroskip._runtime.subclass import likeness_check
+
+keeper = ContextVar[list[Tensor] | None]("keeper", default=None)
+"""A list that gets the tensors which `tensor_maker` makes on a CPU, since no dispatch mode sees those."""
 
 
 def tensor_maker(
@@ -21,8 +25,15 @@ def tensor_maker(
     if device.type not in ("cpu", "cuda") or direct is None:
         return anywhere
     sizes, steps, index = tuple(shape), tuple(strides), device.index
-    if device.type == "cpu":  # A recording must see each tensor, to keep it alive.
-        return lambda: anywhere() if dispatch_modes() else direct(sizes, steps, dtype)
+
+    def on_cpu() -> Tensor:
+        tensor = direct(sizes, steps, dtype)
+        if (kept := keeper.get()) is not None:
+            kept.append(tensor)
+        return tensor
+
+    if device.type == "cpu":
+        return on_cpu
     return lambda: direct(sizes, steps, dtype) if current_device() == index else anywhere()
 
 

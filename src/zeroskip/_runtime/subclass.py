@@ -19,7 +19,6 @@ _core: Any = torch._C
 make_wrapper = Tensor._make_wrapper_subclass
 without_overrides = _core.DisableTorchFunctionSubclass
 is_any_autocast_enabled = _core._is_any_autocast_enabled
-dispatch_modes = _core._len_torch_dispatch_stack
 is_jit_tracing = _core._is_tracing
 is_inside_vmap = _core._are_functorch_transforms_active
 
@@ -38,7 +37,13 @@ def is_watched() -> bool:
     hooks = torch.nn.modules.module
     has_hooks = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
     has_hooks = has_hooks or hooks._global_backward_hooks or hooks._global_backward_pre_hooks
-    return bool(has_hooks or is_forward_ad() or is_compiling() or is_jit_tracing() or dispatch_modes())
+    return bool(
+        has_hooks
+        or is_forward_ad()
+        or is_compiling()
+        or is_jit_tracing()
+        or _core._len_torch_dispatch_stack()
+    )
 
 
 @contextmanager

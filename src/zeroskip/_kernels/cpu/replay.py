@@ -6,6 +6,8 @@ On a token or two, the Python around a kernel takes about as long as the kernel.
 import ctypes
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from zeroskip._kernels.cpu import library
 from zeroskip._kernels.cpu.library import NativeCall
+from zeroskip._runtime.memory import keeper
 from zeroskip._runtime.subclass import DispatchMode, is_written_in_place, on_this_thread
 
 Result = TypeVar("Result")
@@ -34,8 +37,8 @@ def replaying(function: Callable[[], Result]) -> Callable[[], Result]:
     def results() -> Iterator[Result]:
         yield function()
         recorder = _Recorder()
-        with on_this_thread(recorder):
-            result = _listening(recorder.calls, function)
+        with on_this_thread(recorder), _set(library.listener, recorder.calls), _set(keeper, recorder.tensors):
+            result = function()
         yield result
         while not recorder.is_repeatable or library.why_unavailable():
             yield function()
@@ -51,27 +54,29 @@ def replaying(function: Callable[[], Result]) -> Callable[[], Result]:
     return results().__next__
 
 
-def _listening(calls: list[NativeCall] | None, function: Callable[[], Result]) -> Result:
-    token = library.listener.set(calls)
+@contextmanager
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
-        return function()
+        yield
     finally:
-        library.listener.reset(token)
+        variable.reset(token)
 
 
 class _Recorder(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Any] = []
-        self.is_repeatable, self._tensors, self._bytes = True, list[Tensor](), 0
+        self.is_repeatable, self.tensors, self._bytes = True, list[Tensor](), 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(op, *args, **(kwargs or {}))
-        result = _listening(None, call)  # An op is repeated as a whole, with any kernel that it calls.
+        with _set(library.listener, None):  # An op is repeated as a whole, with any kernel that it calls.
+            result = call()
         self.is_repeatable = self.is_repeatable and self._noted(op, call, _as_list(result))
         if not self.is_repeatable:
             self.calls.clear()
-            self._tensors.clear()
+            self.tensors.clear()
         return result
 
     def _noted(self, op: Any, call: partial[Any], outputs: list[Any]) -> bool:
@@ -80,7 +85,7 @@ class _Recorder(DispatchMode):
             return True
         if not _UNREPEATABLE.isdisjoint(op.tags) or not all(map(_is_plain, outputs)):
             return False
-        self._tensors += outputs
+        self.tensors += outputs
         if is_written_in_place(op):
             self.calls.append(call)
         elif name == "lift_fresh":  # Of torch.tensor.

@@ -27,6 +27,8 @@ from zeroskip._kernels.problem import Problem, Step
 _WINDOW_BYTES = 16
 _TILE_STEPS = 16
 _MOST_PANEL_POSITIONS = 384
+_FEW_POSITIONS = 4
+"""Up to here the weight's bytes set the time in a model, which a timing with warm caches would not show."""
 _FEWEST_LISTED_POSITIONS = 28
 """With fewer, skipping the zero inputs would only wait for the weight."""
 # In cycles, for a team's step at one position. On Intel's cores a shuffle takes the turn of a multiply.
@@ -46,7 +48,8 @@ class Rows:
         if not weight.is_sparse and groups == problem.convolution.groups:
             return dense
         if has_whole_quads(weight) and problem.convolution.groups == 1:
-            return [cls("quads"), *([] if weight.saves_memory else dense)]
+            is_best = weight.saves_memory or problem.y.positions <= _FEW_POSITIONS
+            return [cls("quads"), *([] if is_best else dense)]
         skips = cls("picks")._steps(problem, weight, groups) < dense[0]._steps(problem, weight, groups)
         return [cls("picks"), *([] if weight.saves_memory else dense)] if skips else dense
 
