@@ -8,7 +8,7 @@ from language_models import decoder
 import zeroskip as zs
 from zeroskip._bench.cases import GenerationCase
 from zeroskip._bench.generation import measure_generation
-from zeroskip._llm.loop import _Sampler
+from zeroskip._llm.sampling import Sampler
 
 CASE = GenerationCase(
     "small",
@@ -31,7 +31,7 @@ def test_generate_is_checked_and_then_timed_against_both_rivals():
     assert "small, 2:4, float32" in str(result)
     assert result.to_dict()["ours"]["first_token_milliseconds"] > 0
     with (
-        patch.object(_Sampler, "choose", lambda _, logits, tokens: tokens.copy_(logits.argmin(1))),
+        patch.object(Sampler, "choose", lambda _, logits, tokens: tokens.copy_(logits.argmin(1))),
         pytest.raises(zs.ZeroskipError, match="wrong result"),
     ):
         measure_generation(replace(CASE, precision="int8"), "cpu")

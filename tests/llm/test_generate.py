@@ -25,6 +25,8 @@ from model_cases import dictate_times
 
 import zeroskip as zs
 from zeroskip._llm.decoder import schedule
+from zeroskip._llm.job import Job
+from zeroskip._llm.sampling import Sampler
 from zeroskip._ops.cached_attention import MOST_SEGMENTS, KeyValueCache
 
 
@@ -106,6 +108,28 @@ def test_later_steps_are_replayed_and_a_later_call_sees_an_edited_head():
 )
 def test_decoding_options(options):
     assert_same_text(*pair(), **prompts(6, 2), max_new_tokens=10, **options)
+
+
+@given(st.integers(0, 99), st.sampled_from([1, 63, 64, 1000]), st.sampled_from([None, 1, 40]), st.booleans())
+@settings(max_examples=40)
+def test_the_sampler_picks_what_pytorch_would(seed, vocabulary, top_k, draws):
+    torch.manual_seed(seed)
+    logits, ids = torch.randn(3, vocabulary).bfloat16(), torch.zeros(3, 1, dtype=torch.long)
+    warpers = [transformers.TopKLogitsWarper(top_k)] if top_k and draws else []
+    sampler = Sampler(Job(ids, None, warpers, [], transformers.GenerationConfig(do_sample=draws)))
+    scores = transformers.LogitsProcessorList(warpers)(ids, logits.float())
+    with torch.random.fork_rng([]):
+        expected = scores.softmax(1).multinomial(1)[:, 0] if draws else scores.argmax(1)
+    assert (
+        sampler.choose(logits, tokens := ids[:, 0].clone()).tolist() == tokens.tolist() == expected.tolist()
+    )
+
+
+def test_nothing_is_drawn_from_logits_that_are_not_finite():
+    fast = accelerated(decoder(num_hidden_layers=1))
+    fast.lm_head.weight[7] = torch.nan
+    with pytest.raises(zs.ZeroskipError, match="not finite"):
+        fast.generate(**prompts(3), do_sample=True, max_new_tokens=2)
 
 
 def test_a_streamer_sees_what_transformers_shows_it():

@@ -1,17 +1,15 @@
 """The decode loop. Tokens are chosen on the device, and the host reads each while the next step runs."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._llm.decoder import Decoder
 from zeroskip._llm.job import Job
-from zeroskip._runtime.graphs import capturing_alone
+from zeroskip._llm.sampling import NO_TOKEN, Sampler
 
 # A reply often ends long before its limit. So the cache first has room for this many steps, and then for
 # as many as there have been.
@@ -26,6 +24,10 @@ def decode(model: Any, decoder: Decoder, job: Job, streamer: Any, most_positions
     possible = wanted if most_positions is None else min(wanted, most_positions + 1 - max(job.lengths))
     for tokens in _tokens(model, decoder, job, possible, streamer):
         tokens = [pad if ended else token for token, ended in zip(tokens, has_ended, strict=True)]
+        if NO_TOKEN in tokens:
+            raise ZeroskipError(
+                "the model's logits are not finite, so no token can be drawn. In float16, try bfloat16."
+            )
         for row, token in enumerate(tokens):
             replies[row].append(token)
             has_ended[row] |= token in ends
@@ -46,7 +48,7 @@ def decode(model: Any, decoder: Decoder, job: Job, streamer: Any, most_positions
 def _tokens(model: Any, decoder: Decoder, job: Job, steps: int, streamer: Any) -> Iterator[list[int]]:
     """Of each step. A row goes on after its end token."""
     texts = [row[-length:] for row, length in zip(job.rows, job.lengths, strict=True)]
-    sampler, done = _Sampler(job), 0
+    sampler, done = Sampler(job), 0
     while done < steps:
         count = min(steps - done, max(_FIRST_STEPS, done))
         tokens, step = decoder.start(model, texts, count)
@@ -59,44 +61,19 @@ def _tokens(model: Any, decoder: Decoder, job: Job, steps: int, streamer: Any) -
         done += count
 
 
-def _run(step: Callable[[], Tensor], sampler: "_Sampler", tokens: Tensor, count: int) -> Iterator[list[int]]:
+def _run(step: Callable[[], Tensor], sampler: Sampler, tokens: Tensor, count: int) -> Iterator[list[int]]:
     if not tokens.is_cuda:
         for _ in range(count):
-            sampler.choose(step(), tokens)
-            yield tokens.tolist()
+            yield sampler.choose(step(), tokens).tolist()
         return
-    on_host, is_copied = torch.empty_like(tokens, device="cpu", pin_memory=True), torch.cuda.Event()
-    logits = step()
+    # A copy on the steps' own stream would hold the next step up.
+    own, copying = torch.cuda.current_stream(), torch.cuda.Stream(priority=-1)
+    on_host, logits = torch.empty_like(tokens, device="cpu", pin_memory=True), step()
     for left in reversed(range(count)):
-        sampler.choose(logits, tokens)
-        on_host.copy_(tokens, non_blocking=True)
-        is_copied.record()
+        chosen = sampler.choose(logits, tokens)
+        copying.wait_stream(own)
         if left:
             logits = step()
-        is_copied.synchronize()
+        with torch.cuda.stream(copying):
+            on_host.copy_(chosen)
         yield on_host.tolist()
-
-
-class _Sampler:
-    """It runs transformers' own processors and draws as transformers does, so a seed gives the same text."""
-
-    def __init__(self, job: Job) -> None:
-        self._ids, self._length, self._shortest = job.ids, job.ids.shape[1], job.shortest
-        self._warpers, self._draws, self._end_tokens = job.warpers, job.config.do_sample, job.end_tokens
-        self._reads_ids = transformers.RepetitionPenaltyLogitsProcessor in map(type, self._warpers)
-
-    def choose(self, logits: Tensor, tokens: Tensor) -> None:
-        scores = logits.float() if self._warpers or self._draws else logits
-        if self._length < self._shortest:
-            for token in self._end_tokens:
-                scores[:, token : token + 1] = -math.inf
-        for warper in self._warpers:
-            scores = warper(self._ids, scores)
-        if self._draws:
-            with capturing_alone:  # PyTorch refuses to draw while another thread captures.
-                torch.multinomial(scores.softmax(-1), 1, out=tokens[:, None])
-        else:
-            torch.argmax(scores, -1, out=tokens)
-        self._length += 1
-        if self._reads_ids:
-            self._ids = torch.cat([self._ids, tokens[:, None]], 1)
