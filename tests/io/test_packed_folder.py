@@ -20,8 +20,10 @@ import zeroskip as zs
 from zeroskip._graph.record import record_of
 from zeroskip._io import packed_folder
 from zeroskip._io.checkpoint_folder import MANIFEST_FILE
+from zeroskip._io.request import Request, describe_example
 from zeroskip._io.saving import contents_of
 from zeroskip._llm import folder_tuning
+from zeroskip._llm.folder_saving import save_folder
 
 transformers = pytest.importorskip("transformers")
 
@@ -413,23 +415,32 @@ def saved_from_gpu(tmp_path_factory):
         model = llama(hidden_size=2048, intermediate_size=8192, num_attention_heads=16, num_hidden_layers=12)
     zs.prune(model.half().eval(), "2:4")
     wanted, dense_bytes = call(model, IDS.cuda()).logits, sum(each.nbytes for each in model.parameters())
-    fast = zs.accelerate(model, IDS.cuda(), cuda_graph=True, compile=False, inplace=True)
-    zs.save_pretrained(fast, folder := tmp_path_factory.mktemp("packed"))
+    request = Request("speed", True, False, describe_example(((IDS,), {})))
+    save_folder(model, folder := tmp_path_factory.mktemp("packed"), request, None, "500MB")
     return folder, wanted, dense_bytes
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device_map", ["auto", None])
-def test_a_gpu_never_holds_the_dense_weights(saved_from_gpu, device_map):
+def test_a_gpu_never_holds_the_dense_weights(saved_from_gpu, device_map, monkeypatch):
     folder, wanted, dense_bytes = saved_from_gpu
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before, peaks = torch.cuda.memory_allocated(), []
+
+    def accelerate(*arguments, real=folder_tuning.accelerate_loaded, **options):
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(folder_tuning, "accelerate_loaded", accelerate)
     loaded = CausalLM.from_pretrained(folder, device_map=device_map)
     loaded = loaded.to("cuda") if device_map is None else loaded
-    peak = torch.cuda.max_memory_allocated() - before
-    print(f"A peak of {peak:,} bytes, against {dense_bytes:,} dense.")
-    assert peak < dense_bytes
+    gc.collect()
+    peak, held = torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
+    print(f"Bytes: {peaks[-1]:,} to load, {peak:,} to tune, {held:,} held, {dense_bytes:,} dense.")
+    assert peaks[-1] < 0.6 * dense_bytes
+    assert held < 0.75 * dense_bytes
+    assert peak < held + 10**9  # Timing kernels takes memory of its own.
     assert {each.device.type for each in (*loaded.parameters(), *loaded.buffers())} == {"cuda"}
     assert len(packed_names(loaded)) >= 7 * 12
     assert "Not tuned" not in str(zs.explain(loaded).notes)
