@@ -53,8 +53,7 @@ before = perplexity(model)
 
 print(zs.prune(model, "2:4", calibration=[{"input_ids": ids} for ids in calibration.split(4)]))
 
-# Tuned for a prompt and for the single tokens that follow it. Other lengths work too.
-fast = zs.accelerate(model, {"input_ids": held_out[:1]}, tune_for=[1], inplace=True)
+fast = zs.accelerate(model, {"input_ids": held_out[:1]}, cuda_graph=True, inplace=True)
 print(zs.explain(fast))
 zs.save(fast, args.output)
 

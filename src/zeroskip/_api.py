@@ -155,7 +155,8 @@ def accelerate(
     `goal="speed"` keeps each layer's fastest form, dense included, and for a large layer a second one only
     where that buys real speed. `goal="memory"` keeps every sparse layer packed, even where that is slower.
     `cuda_graph=True` replays the model as CUDA graphs, and by default it does so where that measures
-    faster. `compile=False` skips Inductor, which otherwise compiles the ops between the layers where that
+    faster. Unless it is False, a decoder of transformers also gets a faster `generate`.
+    `compile=False` skips Inductor, which otherwise compiles the ops between the layers where that
     pays. `model` is untouched unless `inplace=True`, and also if that fails.
     """
     if goal not in ("speed", "memory"):
