@@ -26,7 +26,7 @@ from zeroskip._kernels.rounding import prepare_rounding
 from zeroskip._kernels.scnn.scatter import Scatter
 from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.stem.stem import Stem
-from zeroskip._kernels.tokenwise.gpu import prepare_on_gpu
+from zeroskip._kernels.tokenwise.gpu import prepare_on_gpu, split_for, variant_of
 from zeroskip._kernels.tokenwise.rows import Formula, Rounding, Rows
 from zeroskip._kernels.unstructured import direct as unstructured
 from zeroskip._kernels.unstructured.tiled import Mapping, Tiled
@@ -218,20 +218,15 @@ def test_rounding_does(driver_of, shape, entries):
         (H100, Formula("rms_norm", torch.half), None, (1, 2048), "transposing"),
     ],
 )
-def test_norms_and_gates_do_and_compile_once_for_any_tokens(
-    driver_of, monkeypatch, gpu, formula, rounding, y, source
-):
-    driver, pitch, variants = driver_of(gpu), (4096, 0), set()
-    monkeypatch.setattr(
-        launch, "_load", lambda variant, *rest: variants.add(variant) or driver._load(variant, *rest)
-    )
-    places = pitch, pitch if rounding else None, y, rounding and (4096, 1)
-    for tokens in (33, 2048, 2048 if source == "transposing" else 1):
-        prepare_on_gpu(Rows(formula, rounding, CPU, torch.half, None, True, tokens, 1, 4096, *places))(
-            *[16] * 8
-        )
+def test_norms_and_gates_do_and_compile_at_once(driver_of, monkeypatch, gpu, formula, rounding, y, source):
+    driver, batches = driver_of(gpu), []
+    monkeypatch.setattr(nvrtc, "precompile", lambda variants, _: batches.append(set(variants)))
+    places = (4096, 0), (4096, 0) if rounding else None, y, rounding and (4096, 1)
+    rows = Rows(formula, rounding, CPU, torch.half, None, True, 64, 1, 4096, *places)
+    prepare_on_gpu(rows)(*[16] * 8)
     assert {each[:2] for each in driver.launches} == {(f"tokenwise/{source}.cu", "kernel")}
-    assert len(variants) == 1
+    for tokens in (1, 2, 16, 17, 64, 133, 5000):
+        assert variant_of(rows, split_for(rows._replace(height=tokens), gpu).runs) in batches[0]
 
 
 def test_batch_norm_does(driver_of, monkeypatch):

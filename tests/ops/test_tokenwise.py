@@ -103,7 +103,16 @@ def test_a_gate_keeps_tokens_feature_major(tokens, device, dtype):
 
 @pytest.mark.parametrize(("device", "dtype"), DEVICES)
 def test_a_norm_writes_tokens_feature_major(device, dtype):
-    for shape in [(1, 1, 512), (4, 4096), (2, 9, 1001), (45, 4096), (300, 136), (2100, 264), (40, 100)]:
+    for shape in [
+        (1, 1, 512),
+        (4, 4096),
+        (3, 1001),
+        (2, 9, 64),
+        (77, 4096),
+        (300, 136),
+        (2100, 264),
+        (70, 100),
+    ]:
         formula, operands = case("rms", shape, device, dtype)
         y = ops.tokenwise(formula._replace(layout="feature_major"))(*operands)
         assert_right(y, formula, operands)
@@ -164,7 +173,9 @@ def test_rounding_gives_what_a_second_launch_would(name, device, dtype, bits, is
         ("silu", (4, 28672), torch.bfloat16, "standard"),
         ("silu", (200, 18944), torch.bfloat16, "standard"),
         ("silu", (4, 14336), torch.bfloat16, "feature_major"),
-        ("rms", (19, 4096), torch.bfloat16, "feature_major"),
+        ("rms", (3, 4096), torch.bfloat16, "feature_major"),
+        ("rms", (200, 4096), torch.bfloat16, "standard"),
+        ("silu", (16, 28672), torch.bfloat16, "standard"),
         ("rms", (5, 1000), torch.float32, "standard"),
     ],
 )

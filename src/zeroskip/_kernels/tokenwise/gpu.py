@@ -21,8 +21,11 @@ from zeroskip._runtime.launch import Launch
 _SOURCE, _TRANSPOSING = (Path(__file__).with_name(name) for name in ("tokenwise.cu", "transposing.cu"))
 
 _RUN, _BLOCK, _MOST_THREADS, _MOST_RUNS, _LARGEST_CLUSTER, _TRANSPOSED_TOKENS = 8, 128, 1024, 8, 8, 16
-# Up to here a thread writes feature-major tokens an element at a time.
-_FEW_TOKENS = 32
+# Up to the first, a thread writes feature-major tokens an element at a time. From there to the second, a
+# conversion of its own is faster.
+_MOST_SCATTERED, _LEAST_TRANSPOSED = 4, 64
+# More blocks in clusters hold up the layer that runs next.
+_MOST_CLUSTERED_BLOCKS = 32
 
 
 class Split(NamedTuple):
@@ -37,18 +40,22 @@ def prepare_on_gpu(rows: Rows) -> Callable[..., None] | None:
     gpu = gpu_of(rows.device)
     if gpu is None or not _can_compile(rows, gpu) or rows.height * rows.width > MOST_POSITIONS:
         return None
-    if (split := split_for(rows, gpu)).runs > _MOST_RUNS:
+    heights = 1, _MOST_CLUSTERED_BLOCKS, MOST_POSITIONS
+    every_runs = {split_for(rows._replace(height=each), gpu).runs for each in heights}
+    if max(every_runs) > _MOST_RUNS:
         return None
     is_whole = not any(each % _RUN for each in (rows.width, *rows.x, *(rows.other or ())))
-    ragged = cache(partial(launch_for, rows, split, "ragged"))
     is_bare_norm = rows.formula.kind == "rms_norm" and not (rows.rounding or rows.other or rows.heads > 1)
-    if is_bare_norm:  # With more tokens the layers after it may want them feature-major.
-        nvrtc.precompile([variant_of(rows, split.runs), transposing_variant(rows)], gpu.architecture)
+    # All that another number of tokens may need.
+    variants = [variant_of(rows, runs) for runs in every_runs] + [transposing_variant(rows)] * is_bare_norm
+    nvrtc.precompile(variants, gpu.architecture)
+    split = split_for(rows, gpu)
+    ragged = cache(partial(launch_for, rows, split, "ragged"))
     if not _is_transposed(rows):
         aligned = launch_for(rows, split, "kernel") if is_whole else ragged()
-    elif rows.height <= _FEW_TOKENS:
+    elif rows.height <= _MOST_SCATTERED:
         aligned = ragged()
-    elif is_whole and is_bare_norm:
+    elif is_whole and is_bare_norm and rows.height >= _LEAST_TRANSPOSED:
         aligned = transposing_launch(rows, gpu)
     else:
         return None
@@ -56,16 +63,19 @@ def prepare_on_gpu(rows: Rows) -> Callable[..., None] | None:
 
 
 def split_for(rows: Rows, gpu: Gpu) -> Split:
-    """`runs` is compiled in, so it does not depend on the number of tokens."""
-    needed = math.ceil(rows.width / _RUN)
+    """From timings on an H200. Few tokens want short threads, and many want small blocks."""
+    needed, parts = math.ceil(rows.width / _RUN), 1
     if _is_elementwise(rows):
-        runs, parts = 1, math.ceil(needed / _BLOCK)
-    else:
-        runs, parts = max(2, _power_of_two(math.ceil(needed / _MOST_THREADS))), 1
-        if gpu.is_hopper and (rows.formula.kind == "gate" or _is_transposed(rows)):
-            most = min(_LARGEST_CLUSTER, gpu.multiprocessors // rows.height, needed // (64 * runs))
-            parts = 1 << max(1, most).bit_length() - 1
-    return split_into(rows, runs, parts)
+        return split_into(rows, 1, math.ceil(needed / _BLOCK))
+    if gpu.is_hopper and (rows.formula.kind == "gate" or _is_transposed(rows)):
+        most = min(_LARGEST_CLUSTER, _MOST_CLUSTERED_BLOCKS // rows.height, needed // _BLOCK)
+        parts = 1 << max(1, most).bit_length() - 1
+    is_heavy = rows.rounding is not None and rows.formula.kind != "copy" and needed >= 4 * _BLOCK
+    least = 4 if is_heavy and rows.height > gpu.multiprocessors else 2
+    # A row has at most the warps of two whole blocks.
+    return split_into(
+        rows, max(least, _power_of_two(math.ceil(needed / _MOST_THREADS / min(parts, 2)))), parts
+    )
 
 
 def split_into(rows: Rows, runs: int, parts: int) -> Split:
