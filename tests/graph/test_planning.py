@@ -100,6 +100,16 @@ def test_a_large_layer_keeps_a_second_form_only_for_real_speed(monkeypatch, gain
     assert (layer.bytes == fast.weight.nbytes, "held once" in layer.reason) == (forms == 1, forms == 1)
 
 
+def test_an_untimed_size_reuses_the_cpus_arrangement_where_memory_counts(monkeypatch):
+    dictate_times(monkeypatch, times())
+    model = pruned(nn.Linear(256, 256), "vector:16", 0.75)
+    fast = zs.accelerate(model, torch.randn(300, 256), goal="memory")
+    held = zs.explain(fast).bytes
+    for tokens in (70, 130, 1000):
+        assert_same(fast, model, torch.randn(tokens, 256))
+    assert zs.explain(fast).bytes == held
+
+
 @pytest.mark.usefixtures("untraced")
 @pytest.mark.parametrize(("cuda_graph", "sizes"), [(None, {1, 16}), (True, {1, 16}), (False, {16})])
 def test_a_model_that_generates_is_tuned_for_one_token_too(monkeypatch, cuda_graph, sizes):

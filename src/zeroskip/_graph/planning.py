@@ -108,6 +108,12 @@ class StepPlan:
         return [*choices, _choice(largest.chosen)]
 
 
+def _option(timings: Sequence[Sequence[Timing]], saves_memory: bool) -> list[Option]:
+    """The fastest of each size's, unless a size has none."""
+    has_all = bool(timings) and all(timings)
+    return [Option(tuple(filter(None, map(_fastest, timings))), saves_memory)] if has_all else []
+
+
 def _fastest(timings: Sequence[Timing]) -> Timing | None:
     return min(timings, key=lambda each: each.microseconds, default=None)
 
@@ -282,13 +288,16 @@ class Planner:
             return sizes, weight.saves_memory
         lean = [replace(trial, weight=weight.saving_memory()) for trial in trials]
         packed = [self._measure(trial, call) for trial in lean] if weight.sparse else []
-        options = [Option(tuple(size.chosen for size in packed), True)] if packed else []
-        if may_run_dense := self._may_run_dense(trials[0].step):
-            options.append(Option(tuple(self._dense_timings(trial)[0] for trial in lean), True))
-        for form in ("sparse", "dense"):
-            timings = [_fastest([each for each in size.timings if each.form == form]) for size in sizes]
-            options += [Option(tuple(filter(None, timings)), False)] * all(timings)
-        options.append(Option(tuple(size.chosen for size in sizes), False))
+        may_run_dense = self._may_run_dense(trials[0].step)
+        # Those that save memory come first and win a tie, since they do so at the untimed sizes too.
+        options = [
+            *_option([[size.chosen] for size in packed], True),
+            *_option([self._dense_timings(trial) for trial in lean if may_run_dense], True),
+            *_option([size.timings for size in packed], True),
+            *_option([[each for each in size.timings if each.form == "sparse"] for size in sizes], False),
+            *_option([[each for each in size.timings if each.form == "dense"] for size in sizes], False),
+            *_option([[size.chosen] for size in sizes], False),
+        ]
         tokens = [math.prod(trial.shape[:-1]) for trial in trials]
         best = best_option(
             options,

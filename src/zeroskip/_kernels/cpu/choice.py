@@ -14,7 +14,7 @@ from zeroskip._kernels.cpu.few_tokens import FewTokens
 from zeroskip._kernels.cpu.one_token import OneToken
 from zeroskip._kernels.cpu.pooling import without_pool
 from zeroskip._kernels.cpu.slices import Slicing, census
-from zeroskip._kernels.cpu.tiling import MOST_PLACES, MOST_VECTORS, Tiling, samples_run_fastest
+from zeroskip._kernels.cpu.tiling import MOST_PLACES, MOST_VECTORS, Tiling, samples_run_fastest, tilings_held
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime.native import instruction_set
 
@@ -54,6 +54,9 @@ class Work(NamedTuple):
     """Vectors of the output that are written in pieces."""
 
 
+# Each tiling has its own copy of the weight. Where memory counts, a new one must be this much faster.
+_WORTH_A_COPY = 2.0
+
 # For one of each. From timings of ResNet-50, a transformer and a small CNN on an Ice Lake core.
 _NANOSECONDS = Work(0.28, 0.17, 2.6, 1.6, 2.2, 2.8, 1.8, 150, 17)
 
@@ -75,13 +78,17 @@ def _for_any_weight(problem: Problem, weight: StoredWeight) -> list[Config]:
     if Depthwise.fits(problem):
         return [Depthwise()]
     problem = problem.in_one_row((2, 3))
-    times = {
-        tiling: sum(map(operator.mul, _NANOSECONDS, _work(problem, tiling, entries)))
-        for slicing, entries in census(weight, problem.convolution.groups).items()
-        for tiling in _tilings(problem, slicing)
-    }
+    counts = census(weight, problem.convolution.groups)
+
+    def time(tiling: Tiling) -> float:
+        return sum(map(operator.mul, _NANOSECONDS, _work(problem, tiling, counts[tiling.slicing])))
+
+    times = {tiling: time(tiling) for slicing in counts for tiling in _tilings(problem, slicing)}
     ranked = sorted(times, key=times.__getitem__)[:_TIMED_TILINGS]
     hopeful = [tiling for tiling in ranked if times[tiling] <= _HOPELESS * times[ranked[0]]]
+    held = min(tuple(tilings_held(weight)), key=time, default=None) if weight.saves_memory else None
+    if held is not None and time(held) <= _WORTH_A_COPY * times[ranked[0]]:
+        hopeful = list(dict.fromkeys([held, *hopeful]))
     is_unpruned = weight.parts["values"].numel() >= weight.shape.numel()
     return [*hopeful[:2], Direct()] if is_unpruned and Direct.fits(problem) else [*hopeful]
 

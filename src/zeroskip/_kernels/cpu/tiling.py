@@ -46,6 +46,11 @@ class Panel(NamedTuple):
     """Each tap's copy, and its first row there."""
 
 
+def tilings_held(weight: StoredWeight) -> set["Tiling"]:
+    """Those for which a Linear's weight has been arranged."""
+    return weight.derive("cpu tilings", set)
+
+
 @dataclass(frozen=True)
 class Tiling:
     rows: int
@@ -91,6 +96,8 @@ class Tiling:
         places = (copy * block_channels * channel_pitch + row * self.vectors for copy, row in panel.taps)
         blocking = Blocking(groups, self.slicing, chunk_rows, block_channels, channel_pitch, tuple(places))
         arrangement = weight.derive(("cpu tiles", blocking), lambda: arrange(weight, blocking))
+        if len(weight.shape) == 2:
+            tilings_held(weight).add(self)
 
         lanes, size = instruction_set().lanes, self.rows * self.vectors
         chunks = arrangement.output_rows.shape[1]
