@@ -14,7 +14,7 @@ import zeroskip as zs
 from zeroskip._graph import acceleration
 from zeroskip._io import loading
 
-WIDTH, PAIRS, MARK = 128, 16, 1_000_003
+WIDTH, PAIRS, MARK = 128, 8, 1_000_003
 LAYER_BYTES = 4 * WIDTH * WIDTH
 
 
@@ -67,7 +67,7 @@ def excess(make, action):
 def test_in_place_holds_no_second_model(monkeypatch, precision, kernel):
     favour(monkeypatch, kernel)
     x = torch.randn(1, WIDTH)
-    assert excess(lambda: prepared(precision), lambda model: zs.accelerate(model, x, inplace=True)) < 8
+    assert excess(lambda: prepared(precision), lambda model: zs.accelerate(model, x, inplace=True)) < 6
 
 
 @pytest.mark.usefixtures("untraced")
@@ -78,7 +78,7 @@ def test_an_accelerated_model_is_not_unpacked_to_be_tuned_again(monkeypatch):
     def again(model):
         return zs.accelerate(model, x, goal="memory", inplace=True)
 
-    assert excess(lambda: again(prepared()), again) < 8
+    assert excess(lambda: again(prepared()), again) < 6
 
 
 @pytest.mark.usefixtures("untraced")
@@ -88,7 +88,7 @@ def test_load_holds_no_second_model(monkeypatch, tmp_path, is_accelerated, into)
     favour(monkeypatch, "cpu")
     model, x = prepared(), torch.randn(1, WIDTH)
     zs.save(zs.accelerate(model, x) if is_accelerated else model, path := tmp_path / "model")
-    assert excess(into, lambda given: zs.load(path, given)) < 8
+    assert excess(into, lambda given: zs.load(path, given)) < 6
     assert_same(zs.load(path, into()), model, x)
 
 

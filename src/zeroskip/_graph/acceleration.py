@@ -33,7 +33,7 @@ from zeroskip._graph.timing import Size
 from zeroskip._graph.weights import check_loaded, layer_weights
 from zeroskip._io.request import Request, describe_example
 from zeroskip._model.agreement import relative_error, repeatable
-from zeroskip._model.batches import Arguments, example_arguments, model_device, model_dtype
+from zeroskip._model.batches import Arguments, example_arguments, model_device, model_dtype, tensors_in
 from zeroskip._model.copies import Model, copy_model
 from zeroskip._model.layers import find_layers
 from zeroskip._model.offload import offloaded_tensors
@@ -223,7 +223,10 @@ class _Search:
         unrounded = unrounded_twin(source, keeps_maps=True) if is_quantized(source) else source
         calls, self._expected = observe_calls(unrounded, feed)
         if unrounded is not source:
+            del self._expected  # A long prompt's logits take gigabytes.
             self._expected = run_example(copy_model(source, share_weights=True), feed)
+        if _is_large(source):
+            self._expected = [each.cpu() for each in tensors_in(self._expected)]
         # An offloaded model swaps its parameters as it runs, which no graph can follow.
         graphs = [] if offloaded_tensors(source) else observe_graphs(unrounded, feed, self._dense_capture)
         self._has_graphs = any(len(each.graph.nodes) for each in graphs)

@@ -35,7 +35,7 @@ def relative_error(result: Any, expected: Any) -> float:
 
 
 def _error(result: Tensor, expected: Tensor) -> float:
-    if result.equal(expected):
+    if result.device == expected.device and result.equal(expected):
         return 0.0
     norms = torch.stack(list(map(_norms, *(each.flatten().split(_AT_ONCE) for each in (result, expected)))))
     difference, size = norms.norm(dim=0)
@@ -45,6 +45,6 @@ def _error(result: Tensor, expected: Tensor) -> float:
 
 def _norms(result: Tensor, expected: Tensor) -> Tensor:
     # Where the model overflows by itself there is nothing to compare with.
-    known = expected.isfinite()
+    known = (expected := expected.to(result.device)).isfinite()
     result, expected = (torch.where(known, tensor, 0).float() for tensor in (result, expected))
     return torch.stack([(result - expected).norm(), expected.norm()])
