@@ -47,7 +47,13 @@ def best_option(
 
     sizes = {option: held(option) for option in dict.fromkeys(options) if keeps_up(option.timings)}
     least = min(sizes.values())
-    return min(sizes, key=lambda option: time(option.timings) * (1 + _PRICE * (sizes[option] / least - 1)))
+
+    def cost(option: Option) -> float:
+        # Noise must not decide whether untimed sizes may add a form.
+        margin = MARGIN if option.saves_memory else 1.0
+        return margin * time(option.timings) * (1 + _PRICE * (sizes[option] / least - 1))
+
+    return min(sizes, key=cost)
 
 
 def _is_no_loss(timing: Timing, dense: Timing) -> bool:

@@ -289,7 +289,6 @@ class Planner:
         lean = [replace(trial, weight=weight.saving_memory()) for trial in trials]
         packed = [self._measure(trial, call) for trial in lean] if weight.sparse else []
         may_run_dense = self._may_run_dense(trials[0].step)
-        # Those that save memory come first and win a tie, since they do so at the untimed sizes too.
         options = [
             *_option([[size.chosen] for size in packed], True),
             *_option([self._dense_timings(trial) for trial in lean if may_run_dense], True),
