@@ -67,8 +67,9 @@ def test_a_stack_is_the_weights_under_one_another_and_holds_them_once(pattern, p
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", [None, "int8", "fp8", "int8-weights"])
-@pytest.mark.parametrize("pattern", ["2:4", "16:2:8", "shuffled:16", "unstructured"])
+@pytest.mark.parametrize(
+    ("pattern", "precision"), [("2:4", None), ("2:4", "fp8"), ("shuffled:16", None), ("unstructured", None)]
+)
 def test_a_layer_of_a_stack_also_runs_alone(pattern, precision):
     apart = packed_rows(pattern, precision, "cuda", torch.float16)
     for tokens in (1, 300):

@@ -60,7 +60,7 @@ def _every_config(monkeypatch):
     monkeypatch.setattr(choice, "_MOST_CONFIGS", None)
     monkeypatch.setattr(choice, "_MOST_SLOWDOWN", torch.inf)
     monkeypatch.setattr(family, "compile_for_every_size", lambda *_: None)
-    caches = (choice.able_configs, choice.ranked_configs)
+    caches = (choice.able_configs, choice.streaming_configs, choice.ranked_configs)
     for each in caches:
         each.cache_clear()
     yield
@@ -100,6 +100,18 @@ def test_small_layers_match_exactly(case, types, pattern):
 @pytest.mark.parametrize(("case", "types"), SMALL_CASES[1:])
 def test_small_layers_match_exactly_as_on_ada(case, types, pattern):
     check_some(case, pattern, types, 1 if types.precision == "int8" else 3)
+
+
+@pytest.mark.parametrize("pattern", ["2:4", "dense"])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "types"),
+    [(1, 4096, Types("fp8", sample_scales="one")), (19, 208, FLOATS), (7, 208, Types("int8-weights"))],
+)
+def test_few_tokens_in_clusters_match_exactly(tokens, rows, types, pattern):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper has clusters")
+    case = Case((tokens, 2368), (rows, 2368), residual="standard", **TOKENS, **FUSED)
+    check(case, pattern, types, wanted=lambda config: config.splits > 1)
 
 
 @pytest.mark.parametrize("pattern", ["2:4", "dense"])

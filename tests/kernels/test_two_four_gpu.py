@@ -22,6 +22,7 @@ FUSED = {"scale": True, "bias": True, "activation": "relu"}
 
 SMALL_CASES = [
     (Case((1, 200), (150, 200), layout="standard", bias=True), "2:4"),
+    (Case((19, 1160), (150, 1160), layout="standard", residual="standard", **FUSED), "2:4"),
     (Case((301, 136), (264, 136), layout="standard", residual="standard", **FUSED), "2:4"),
     (Case((3, 64, 9, 11), (264, 64, 3, 3), SAME, residual="channels_last", **LAST, **FUSED), "2:4"),
     (Case((304, 264), (300, 264), residual="feature_major", **FUSED), "256:2:8"),
@@ -50,7 +51,7 @@ LARGE_CASES = [
 @pytest.fixture(autouse=True)
 def _nothing_remembered():
     """A remembered choice would hide what the fixtures below change, and outlast them."""
-    caches = (choice.able_configs, choice.ranked_configs)
+    caches = (choice.able_configs, choice.streaming_configs, choice.ranked_configs)
     for each in caches:
         each.cache_clear()
     yield
@@ -66,7 +67,7 @@ def every_config(monkeypatch):
 
 @pytest.fixture
 def as_on_ampere(monkeypatch):
-    monkeypatch.setattr(choice, "WARPGROUP_CONFIGS", [])
+    monkeypatch.setattr(choice, "_warpgroup_can_run", lambda *_: False)
 
 
 def check(case, pattern, dtype=torch.float16, **options):

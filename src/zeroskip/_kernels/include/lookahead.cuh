@@ -9,11 +9,23 @@
 struct Lookahead {
   int blocks, turns;  // that are prefetched
   int handover;       // turns before the end, or 2^30 for as soon as the previous kernel is done
+  int evicts;
+  __device__ u64 policy() const {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    return evicts ? first : normal;
+  }
 
   __device__ int prefetched(int all_turns) const { return blockIdx.x < blocks ? min(turns, all_turns) : 0; }
   // Negative if that is before the wait.
   __device__ int handover_turn(int all_turns) const { return handover == 1 << 30 ? 0 : all_turns - handover - 1; }
 };
+
+INLINE void copy_hinted(u32 destination, const void* source, int bytes, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination), "l"(source), "r"(bytes), "l"(policy)
+               : "memory");
+}
 
 // Both the address and the size are multiples of 16.
 INLINE void prefetch_to_l2(const void* source, u32 bytes) {

@@ -16,6 +16,11 @@ from zeroskip._kernels.ranking import shortlist
 _MOST_CONFIGS = 5
 _MOST_SLOWDOWN = 1.5
 
+# Shorter rows of x are read before a ring of stages is full.
+_SHORTEST_STREAMED_BYTES = 2048
+# With blocks for this share of its multiprocessors, a GPU reads memory at full speed.
+_FULL = 0.9
+
 # Limits of TMA's windows.
 _LARGEST_STRIDE, _LARGEST_REACH = 8, 127
 
@@ -95,9 +100,35 @@ def able_configs(problem: Problem, weight: StoredWeight) -> tuple[Config, ...]:
 
 
 @lru_cache(maxsize=1024)
+def streaming_configs(problem: Problem, weight: StoredWeight) -> tuple[Warpgroup, ...]:
+    """For a few tokens on Hopper, where the time is that of reading the weight. The narrower comes first."""
+    row_bytes, sparse = weight.shape[1] * problem.dtype.itemsize, weight.is_sparse
+    is_linear = problem.x.shape[2:] == problem.filter == (1, 1) and problem.convolution.groups == 1
+    if not (problem.target.is_hopper and is_linear and row_bytes >= _SHORTEST_STREAMED_BYTES):
+        return ()
+    step_bytes = 2 * STEP_BYTES if sparse or not problem.is_eight_bit else STEP_BYTES
+    splits = next((count for count in (1, 2) if _fills_gpu(problem, weight, count)), 4)
+    shared = Warpgroup(64, 16, blocks=2, sparse=sparse, step_bytes=step_bytes, splits=splits)
+    return tuple(
+        each for each in (shared, replace(shared, width=32)) if _warpgroup_can_run(each, problem, weight)
+    )
+
+
+@lru_cache(maxsize=1024)
 def ranked_configs(problem: Problem, weight: StoredWeight) -> list[Config]:
+    streaming = [each for each in streaming_configs(problem, weight) if problem.y.positions <= each.width][:1]
+    # One with fewer blocks may time as well alone. Among other kernels, its blocks crowd onto a few
+    # multiprocessors, since they start wherever there is room first.
+    for config in streaming:
+        if _fills_gpu(problem, weight, config.splits) and not config.staging(problem, weight).microseconds:
+            return [config]
     estimates = [(microseconds(config, problem, weight), config) for config in able_configs(problem, weight)]
-    return [config for _, config in shortlist(estimates, _MOST_CONFIGS, _MOST_SLOWDOWN)]
+    ranked = [config for _, config in shortlist(estimates, _MOST_CONFIGS, _MOST_SLOWDOWN)]
+    return list(dict.fromkeys([*ranked, *streaming]))
+
+
+def _fills_gpu(problem: Problem, weight: StoredWeight, splits: int) -> bool:
+    return splits * weight.shape[0] / 64 >= _FULL * problem.target.multiprocessors
 
 
 def _candidates(problem: Problem, sparse: bool) -> tuple[list[Warp], list[Warpgroup]]:

@@ -7,7 +7,7 @@ import torch
 from zeroskip._formats import StoredWeight
 from zeroskip._kernels.cuda import HALF_DTYPES, LARGEST_FILTER, MOST_POSITIONS, why_not_cuda
 from zeroskip._kernels.layout import ALIGNMENT, round_up
-from zeroskip._kernels.mma.choice import Config, able_configs, ranked_configs
+from zeroskip._kernels.mma.choice import Config, able_configs, ranked_configs, streaming_configs
 from zeroskip._kernels.mma.weight import has_scales, meta_weight, scaling_constants
 from zeroskip._kernels.precompiling import compile_for_every_size
 from zeroskip._kernels.problem import Family, Problem, Step
@@ -51,7 +51,8 @@ class MmaFamily(Family):
         is_linear, problem = problem.x.shape[2:] == (1, 1), problem.flattened()
         # In eight bits few layers have the same variants, and images seldom change their size.
         if is_linear or not has_scales(problem):
-            able = able_configs(problem, meta_weight(weight))
+            sizes = meta_weight(weight)
+            able = *able_configs(problem, sizes), *streaming_configs(problem, sizes)
             types = has_scales(problem) and (
                 problem.float_dtype,
                 problem.residual is None,

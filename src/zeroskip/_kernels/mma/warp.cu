@@ -22,7 +22,6 @@ struct Arguments {
   u32 tile_rows, row_tiles;
   int runs_along_rows;   // whether y's channels, and not its positions, are adjacent
   int runs_are_aligned;  // whether 8 outputs that way are adjacent and aligned, in the residual too
-  Lookahead lookahead;
 };
 
 constexpr int THREADS = 32 * ROW_WARPS * COLUMN_WARPS * SPLITS;
@@ -285,10 +284,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_consta
   for (int turn = 0; turn < min(turns, STAGES - 1); turn++)
     copy_weights(a.weight, first_row, rows, turn, stages + turn * STAGE_BYTES);
   Inputs inputs(a, first_row, start);
-  prefetch_steps(a.weight, first_row, rows, (STAGES - 1) * SPLITS, a.lookahead.prefetched(turns) * SPLITS, THREADS);
-  const int handover = a.lookahead.handover_turn(turns);
-  if (handover < 0) let_next_kernel_start();
-  await_previous_kernel_only();
+  await_previous_kernel();
 #pragma unroll 1
   for (int turn = 0; turn < STAGES - 1; turn++) {
     if (turn < turns) inputs.copy(a, turn, stages + turn * STAGE_BYTES + X_AT);
@@ -308,7 +304,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_consta
   Ring<STAGES> ring;
 #pragma unroll 1
   for (int turn = 0; turn < turns; turn++, ring.advance()) {
-    if (turn == handover) let_next_kernel_start();
     asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
     __syncthreads();
     if (turn + STAGES - 1 < turns) {

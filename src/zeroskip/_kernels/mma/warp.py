@@ -8,7 +8,6 @@ from zeroskip._formats import StoredWeight
 from zeroskip._kernels.channels_last import channels_last_staging, has_channel_runs
 from zeroskip._kernels.cuda import Grid, KernelConfig, layer_bytes
 from zeroskip._kernels.layout import ALIGNMENT
-from zeroskip._kernels.lookahead import NO_LOOKAHEAD, lookahead_bytes
 from zeroskip._kernels.mma.weight import (
     STEP_BYTES,
     aligned_values,
@@ -84,11 +83,7 @@ class Warp(KernelConfig):
         fields = weight_fields(
             problem, weight, aligned_values(weight), step_count(problem, weight), gathers=self.gathers
         )
-        gpu, turn_bytes = problem.target, rows * self.splits * weight_bytes_in_step(problem, self.sparse)
-        resident = min(tiles, gpu.shared_bytes // grid.shared_bytes * gpu.multiprocessors)
-        streams = tiles == row_tiles and rows % 2 == 0
-        lookahead = lookahead_bytes(resident, turn_bytes) if streams else NO_LOOKAHEAD
-        return self.step(problem, grid, *fields, layer_bytes(problem), *tiling, lookahead)
+        return self.step(problem, grid, *fields, layer_bytes(problem), *tiling)
 
 
 def _has_whole_runs(problem: Problem, rows: int, along_rows: bool) -> bool:

@@ -5,11 +5,17 @@
 // Rows of eight bits come interleaved: of each 16, the even ones first.
 INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, u32 barrier, int row, u32 column) {
   const u32 value = SPARSE ? column / 2 : column;
+  auto load = [&](u32 destination, const TensorMap& map, auto... place) {
+    if (LOOKS_AHEAD)
+      stream_box(a.lookahead.policy(), destination, map, barrier, place...);
+    else
+      load_box<PAIR == 2>(destination, map, barrier, place...);
+  };
   if (HAS_SCALES)
-    load_box<PAIR == 2>(shared.values(stage), a.values_map, barrier, value, 0, 0, (u32)row / 16);
+    load(shared.values(stage), a.values_map, value, 0, 0, (u32)row / 16);
   else
-    load_box<PAIR == 2>(shared.values(stage), a.values_map, barrier, value, row);
-  if (SPARSE) load_box<PAIR == 2>(shared.codes(stage), a.codes_map, barrier, row, column / 64);
+    load(shared.values(stage), a.values_map, value, row);
+  if (SPARSE) load(shared.codes(stage), a.codes_map, row, column / 64);
 }
 
 // Goes through a tile's steps. A sliding input takes the taps of a filter row one after another.

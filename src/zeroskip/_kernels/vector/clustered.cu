@@ -19,17 +19,17 @@ struct ClusterArguments : Arguments {
 constexpr int WARPS = LENGTH / 16, THREADS = 32 * WARPS, WIDTH = 8 * TILES;
 // A stage holds DEPTH columns. Inputs are gathered a column for each thread, which lasts for several turns.
 constexpr int DEPTH = 64, GATHER_TURNS = THREADS / DEPTH;
-// A pitch that is an odd multiple of 16 bytes spreads eight rows over all banks.
-constexpr int VALUE_PITCH = 2 * LENGTH + 16, X_PITCH = 2 * THREADS + 16, STAGE_BYTES = DEPTH * VALUE_PITCH;
+// Eight lines spread over all banks: those of values by a swizzle, and those of x by an odd pitch.
+constexpr int VALUE_PITCH = 2 * LENGTH, X_PITCH = 2 * THREADS + 16, STAGE_BYTES = DEPTH * VALUE_PITCH;
 constexpr int X_AT = STAGES * STAGE_BYTES, SUMS_AT = X_AT + WIDTH * X_PITCH;
 constexpr int WARP_SUM_BYTES = 16 * WIDTH * 4, BARRIER_AT = SUMS_AT + WARPS * WARP_SUM_BYTES;
 
-INLINE void copy_values(const Element* values, int count, int turn, u32 stage) {
+INLINE void copy_values(const Element* values, int count, int turn, u32 stage, u64 policy) {
   constexpr int PIECES = LENGTH / 8;
 #pragma unroll
   for (int first = 0; first < DEPTH; first += THREADS / PIECES) {
     const int line = first + threadIdx.x / PIECES, piece = threadIdx.x % PIECES, k = turn * DEPTH + line;
-    if (turn * DEPTH < count) copy_async(stage + line * VALUE_PITCH + 16 * piece, values + k * LENGTH + 8 * piece, k < count ? 16 : 0);
+    if (turn * DEPTH < count) copy_hinted(stage + line * VALUE_PITCH + 16 * (piece ^ line % 8), values + k * LENGTH + 8 * piece, k < count ? 16 : 0, policy);
   }
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -42,13 +42,13 @@ INLINE void gather(u32 (&inputs)[WIDTH], const Arguments& a, int column) {
 }
 
 INLINE void add_products(float (&sums)[TILES][4], u32 values, u32 x) {
-  const int lane = threadIdx.x % 32;
+  const int lane = threadIdx.x % 32, piece = (threadIdx.x / 32 * 2 + lane / 8 % 2) ^ lane % 8;
 #pragma unroll
   for (int k = 0; k < DEPTH; k += 32) {
     u32 weights[2][4], inputs[4];
 #pragma unroll
     for (int half = 0; half < 2; half++)
-      load_transposed(weights[half], values + (k + 16 * half + lane / 16 * 8 + lane % 8) * VALUE_PITCH + lane / 8 % 2 * 16);
+      load_transposed(weights[half], values + (k + 16 * half + lane / 16 * 8 + lane % 8) * VALUE_PITCH + 16 * piece);
 #pragma unroll
     for (int t = 0; t < TILES; t++) {
       load_matrices(inputs, x + (8 * t + lane % 8) * X_PITCH + 2 * k + lane / 8 * 16);
@@ -72,6 +72,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_consta
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
 
+  const u64 policy = a.lookahead.policy();
   Span span = span_of(a, group);
   const int share = (span.count + a.splits - 1) / a.splits;
   span.first += split * share, span.count = max(0, min(share, span.count - split * share));
@@ -80,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_consta
   int column = column_of(a, span, threadIdx.x), next_column = column_of(a, span, THREADS + threadIdx.x);
   const int rows[2] = {__ldg(a.rows + group * LENGTH + 16 * warp + lane / 4), __ldg(a.rows + group * LENGTH + 16 * warp + lane / 4 + 8)};
 #pragma unroll
-  for (int turn = 0; turn < STAGES - 1; turn++) copy_values(values, span.count, turn, stages + turn * STAGE_BYTES);
+  for (int turn = 0; turn < STAGES - 1; turn++) copy_values(values, span.count, turn, stages + turn * STAGE_BYTES, policy);
 #pragma unroll 1
   for (int turn = STAGES - 1 + threadIdx.x; turn < a.lookahead.prefetched(turns); turn += THREADS)
     prefetch_to_l2(values + turn * DEPTH * LENGTH, min(DEPTH, span.count - turn * DEPTH) * 2 * LENGTH);
@@ -115,9 +116,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_consta
     }
     asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
     __syncthreads();
-    copy_values(values, span.count, turn + STAGES - 1, spare);
+    copy_values(values, span.count, turn + STAGES - 1, spare, policy);
     spare = stages + ring.stage * STAGE_BYTES;
-    add_products(sums, spare + 32 * warp, stages + X_AT + turn % GATHER_TURNS * 2 * DEPTH);
+    add_products(sums, spare, stages + X_AT + turn % GATHER_TURNS * 2 * DEPTH);
   }
 
   // A block receives [its warps that write, splits, TILES, lanes] fours of sums.

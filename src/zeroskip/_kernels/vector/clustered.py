@@ -27,16 +27,16 @@ class Clustered(KernelConfig):
     @property
     def shared_bytes(self) -> int:
         inputs, sums = 8 * self.tiles * (4 * self.length + 16), 32 * self.length * self.tiles
-        return self.stages * _DEPTH * (2 * self.length + 16) + inputs + sums + 8
+        return self.stages * _DEPTH * 2 * self.length + inputs + sums + 8
 
     def guess_microseconds(self, load: Load) -> float:
-        """Reading the weight, by the whole GPU or by its busiest multiprocessor, and the scattered stores."""
+        """The busiest multiprocessor reads its share of the weight. Scattered stores add to that."""
         is_linear = load.problem.x.shape[2:] == (1, 1) and load.problem.is_pointwise
         fits = load.positions <= 8 * self.tiles and (self.tiles == 1 or load.positions > 4 * self.tiles)
         if not (is_linear and fits and load.problem.convolution.groups == 1):
             return math.inf
         group_bytes, blocks = 2 * self.length * load.kept, load.busiest(load.groups * self.splits)
-        reading = max(load.groups * group_bytes / 4e6, blocks * group_bytes / self.splits / 5e4)
+        reading = blocks * group_bytes / self.splits / 6e4
         scattered = 0 if load.outputs_are_adjacent else load.groups * self.length * load.positions
         return 1.5 + 0.1 * blocks + reading + scattered / 6e4
 

@@ -101,6 +101,19 @@ INLINE void load_box(u32 destination, const TensorMap& map, u32 barrier, int inn
                  : "memory");
 }
 
+// The same two for what is read once, under a `policy` for L2.
+INLINE void stream_box(u64 policy, u32 destination, const TensorMap& map, u32 barrier, int inner, int outer) {
+  asm volatile(LOAD_TENSOR("2d") ".L2::cache_hint [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(destination), "l"(&map), "r"(barrier),
+               "r"(inner), "r"(outer), "l"(policy)
+               : "memory");
+}
+
+INLINE void stream_box(u64 policy, u32 destination, const TensorMap& map, u32 barrier, int inner, int second, int third, int outer) {
+  asm volatile(LOAD_TENSOR("4d") ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(destination), "l"(&map),
+               "r"(barrier), "r"(inner), "r"(second), "r"(third), "r"(outer), "l"(policy)
+               : "memory");
+}
+
 // Loads the pixel `right` and `down` of each window's corner, from the corner given onwards.
 INLINE void load_windows(u32 destination, const TensorMap& map, u32 barrier, int channel, int column, int row,
                          int sample, u16 right, u16 down) {
