@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from zeroskip._graph.capture import CapturedForward
 from zeroskip._llm.errors import Unsupported
+from zeroskip._llm.sketching import Sketching
 from zeroskip._model.agreement import relative_error
 from zeroskip._model.copies import copy_model
 from zeroskip._ops.cached_attention import Heads, KeyValueCache
@@ -79,9 +80,10 @@ class Twin:
 
         places = torch.arange(_PROBED_TOKENS, device=device)[None]
         ids = (7 * places + 3) % self.model.get_input_embeddings().weight.shape[0]
-        forwards = self._run(ids, places, False, alone)
-        count = len(layers)
-        backwards = self._run(ids.flip(1), places.flip(1), False, alone).flip(1)
+        with Sketching():
+            forwards = self._run(ids, places, False, alone)
+            count = len(layers)
+            backwards = self._run(ids.flip(1), places.flip(1), False, alone).flip(1)
         if count != config.num_hidden_layers or len(dtypes) != 1:
             raise Unsupported("its blocks do not each attend once, in one dtype")
         window = None if getattr(config, "layer_types", None) else getattr(config, "sliding_window", None)

@@ -13,6 +13,7 @@ from zeroskip._graph.vocabulary import is_own, written_by
 from zeroskip._llm.attention import Twin, cached_attention
 from zeroskip._llm.errors import Unsupported
 from zeroskip._llm.rotary import fuse_rotary
+from zeroskip._llm.sketching import Sketching
 from zeroskip._ops.cached_attention import KeyValueCache
 from zeroskip._ops.plain_linear import plain_linear
 from zeroskip._runtime.graphs import as_graph
@@ -38,7 +39,8 @@ class Pass:
             attention = cached_attention(cache, positions if is_step else None)
             return twin.logits(ids, positions, attention, of_last=not is_step)
 
-        graph, used = record(forward, self._rows, state.values(), checks_ops=checks_ops)
+        with Sketching():
+            graph, used = record(forward, self._rows, state.values(), checks_ops=checks_ops)
         names = {id(tensor): name for name, tensor in state.items()}
         self._names = [names[id(tensor)] for tensor in used]
         self._function = _fused(graph, is_step, inputs.is_cpu)
