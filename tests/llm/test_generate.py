@@ -27,7 +27,7 @@ import zeroskip as zs
 from zeroskip._llm.decoder import schedule
 from zeroskip._llm.job import Job
 from zeroskip._llm.sampling import Sampler
-from zeroskip._ops.cached_attention import MOST_SEGMENTS, KeyValueCache
+from zeroskip._ops.cached_attention import MOST_SEGMENTS, Heads, KeyValueCache
 
 
 def new_pair(kind="llama", **settings):
@@ -211,6 +211,13 @@ def test_a_model_that_the_loop_cannot_run_says_why(kind, settings, cause):
     (fast, model), call = new_pair(kind, **settings), prompts(5, 3) | {"max_new_tokens": 4}
     assert fast.generate(**call).tolist() == model.generate(**call).tolist()
     assert cause in zs.explain(fast).notes[-1]
+
+
+def test_a_step_that_differs_from_the_model_is_not_used():
+    (fast, model), call = new_pair(num_hidden_layers=1), prompts(5) | {"max_new_tokens": 4}
+    with patch("zeroskip._llm.attention.Heads", lambda *sizes: Heads(*sizes)._replace(scale=9.0)):
+        assert fast.generate(**call).tolist() == model.generate(**call).tolist()
+    assert "differed from its own" in zs.explain(fast).notes[-1]
 
 
 def scale_norm(model):

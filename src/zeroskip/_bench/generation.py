@@ -19,8 +19,9 @@ from zeroskip._runtime.timer import clock
 
 _RUNS = 3
 _CHECKED_TOKENS = 32
-# In standard deviations of the logits. A token taken at random falls short by about four.
-_MOST_SHORTFALL = 0.5
+# In standard deviations of the logits. A token taken at random falls short by about four, and eight
+# bits in 32 random blocks cause about a half.
+_MOST_SHORTFALL = 1.0
 # The order of random rows is not worth a search.
 _SEARCH_SECONDS = 0.01
 

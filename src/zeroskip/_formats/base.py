@@ -101,13 +101,6 @@ class StoredWeight(ABC):
             return self._derived.setdefault(key, built)
         return derived[key]
 
-    def forget_arrangements(self) -> None:
-        """A later call makes them again. Derived weights, such as a stack, stay."""
-        self.plans.clear()
-        self._derived = {
-            key: each for key, each in self._derived.copy().items() if isinstance(each, StoredWeight)
-        }
-
     def resident_bytes(self) -> int:
         """`nbytes`, plus the tensors that kernels have derived."""
         own = {part.untyped_storage().data_ptr() for part in self.parts.values()}

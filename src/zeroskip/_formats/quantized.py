@@ -128,10 +128,6 @@ class QuantizedWeight(StoredWeight):
         ones.parts["values"] = torch.ones_like(ones.parts["values"])
         return ones.to_dense() != 0
 
-    def forget_arrangements(self) -> None:
-        super().forget_arrangements()
-        self.rounded.forget_arrangements()
-
     def _storages(self) -> dict[int, int]:
         return super()._storages() | self.rounded._storages()
 

@@ -40,6 +40,19 @@ AttentionMaskInterface.register(
 )
 
 
+def uncaptured_copy(model: Any) -> Any:
+    for module in (twin := copy_model(model, share_tensors=True)).modules():
+        if isinstance(forward := vars(module).get("forward"), CapturedForward):
+            forward.remove()
+    return twin
+
+
+def probe_tokens(model: Any, device: torch.device) -> Tensor:
+    """One row of a few different tokens, from the middle of the vocabulary where few are special."""
+    count = model.get_input_embeddings().weight.shape[0]
+    return (count // 3 + 7 * torch.arange(_PROBED_TOKENS, device=device)[None]) % count
+
+
 class Twin:
     """A copy of a model, around the same tensors, that runs any tokens as one row.
 
@@ -48,10 +61,7 @@ class Twin:
     """
 
     def __init__(self, model: Any) -> None:
-        self.model = copy_model(model, share_tensors=True)
-        for module in self.model.modules():
-            if isinstance(forward := vars(module).get("forward"), CapturedForward):
-                forward.remove()
+        self.model = uncaptured_copy(model)
         self._caps_scores = model.config._attn_implementation != "sdpa"
         self.model.config._attn_implementation = _NAME
 
@@ -78,8 +88,7 @@ class Twin:
             dtypes.update((q.dtype, k.dtype, v.dtype))
             return (q + (k + v).repeat(1, q.shape[1] // k.shape[1], 1, 1)).transpose(1, 2).contiguous()
 
-        places = torch.arange(_PROBED_TOKENS, device=device)[None]
-        ids = (7 * places + 3) % self.model.get_input_embeddings().weight.shape[0]
+        ids, places = probe_tokens(self.model, device), torch.arange(_PROBED_TOKENS, device=device)[None]
         with Sketching():
             forwards = self._run(ids, places, False, alone)
             count = len(layers)

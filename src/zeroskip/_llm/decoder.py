@@ -1,6 +1,5 @@
 """Runs a model on prompts, and then a token at a time, as a few passes of fixed sizes."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroskip._formats import PackedWeight
 from zeroskip._kernels.cpu.replay import replaying
 from zeroskip._llm.attention import Twin
 from zeroskip._llm.errors import Unsupported
 from zeroskip._llm.passes import Pass
+from zeroskip._llm.reference import Reference
 from zeroskip._ops.cached_attention import MOST_SEGMENTS, KeyValueCache, Segment, refusal
 from zeroskip._progress import track
 
@@ -32,7 +31,10 @@ class Decoder:
             layers, dtype = twin.survey(device)
             if cause := refusal(layers, dtype, device):
                 raise Unsupported(cause)
-            self.cache = KeyValueCache(layers, dtype, device)
+            self.cache, self._reference = (
+                KeyValueCache(layers, dtype, device),
+                Reference(model, dtype, device),
+            )
             # Passes never run at once, so they share their activations' memory.
             self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
             (smallest, *sizes), self._overhead = _PROMPT_PASSES[device.type]
@@ -46,13 +48,20 @@ class Decoder:
     def prepare(self, model: Any, sequences: int) -> None:
         """For `start` with that many."""
         size = _step_size(sequences)
-        if (step := self._steps.pop(size, None)) is None:
+        if size in self._steps:
+            self._steps[size] = self._steps.pop(size)
+            return
+        if len(self._steps) == _MOST_STEP_SIZES:
+            del self._steps[next(iter(self._steps))]
+        try:
             with _making_passes():
-                step = self._new_pass(Twin(model), size, is_step=True, checks_ops=True)
-            _forget_unstacked(model)
-            if len(self._steps) == _MOST_STEP_SIZES:
-                del self._steps[next(iter(self._steps))]
-        self._steps[size] = step
+                self._steps[size] = self._new_pass(Twin(model), size, is_step=True, checks_ops=True)
+                self._reference.check(self.start(model, [self._reference.text] * sequences, 1)[1]())
+        except BaseException:
+            self._steps.pop(size, None)
+            raise
+        finally:
+            self.cache.release()
 
     def start(
         self, model: Any, texts: Sequence[Sequence[int]], steps: int
@@ -81,14 +90,6 @@ def _making_passes() -> Iterator[None]:
     """What is made here must serve callers in any mode."""
     with torch.inference_mode(False), torch.no_grad():
         yield
-
-
-def _forget_unstacked(model: Any) -> None:
-    """Recording ran each layer alone, and a CPU's kernels then keep a copy that its stack has no use for."""
-    for weight in model.parameters():
-        if isinstance(weight, PackedWeight) and weight.is_cpu and weight.tuning.stacks_up_to == math.inf:
-            weight.recent = None
-            weight.stored.forget_arrangements()
 
 
 def _step_size(sequences: int) -> int:
