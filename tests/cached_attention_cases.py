@@ -73,7 +73,8 @@ class Checker:
     def check(self, out, runs, given):
         exact, rounded = self.exact.attend(runs, *given), self.rounded.attend(runs, *given)
         assert (out.shape, out.dtype, out.is_contiguous()) == (rounded.shape, rounded.dtype, True)
-        allowed = 3 * (rounded - exact).abs().max() + 4 * max(torch.finfo(out.dtype).eps, 1e-14)
+        rounding = max(torch.finfo(out.dtype).eps, 1e-14) * exact.abs().max()
+        allowed = 3 * (rounded - exact).abs().max() + 2 * rounding
         assert (out - exact).abs().max() <= allowed
         assert not out[:, idle_tokens(runs, out.shape[1])].any()
 

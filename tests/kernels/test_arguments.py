@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from cached_attention_cases import operands
 from layer_cases import in_layout
 
 import zeroskip as zs
 from zeroskip import _kernels
 from zeroskip._formats import store
 from zeroskip._kernels import FAMILIES, batch_norm, cuda, layer_norm, staged_launches
+from zeroskip._kernels.cached_attention.gpu import GpuAttention
+from zeroskip._kernels.cached_attention.storage import Heads, Storage
 from zeroskip._kernels.csr.decode import Decode
 from zeroskip._kernels.csr.gaps import Gaps
 from zeroskip._kernels.csr.token_major import TokenMajor
@@ -151,6 +154,7 @@ def test_every_kernel_has_a_case():
     sources = {path.relative_to(folder).as_posix() for path in folder.rglob("*.cu")}
     assert sources - {*ON_ANY_GPU, *ON_HOPPER} == {
         "batch_norm/terms.cu",
+        "cached_attention/step.cu",
         "epilogue/epilogue.cu",
         "layer_norm/layer_norm.cu",
         "rounding/rounding.cu",
@@ -227,6 +231,16 @@ def test_norms_and_gates_do_and_compile_at_once(driver_of, monkeypatch, gpu, for
     assert {each[:2] for each in driver.launches} == {(f"tokenwise/{source}.cu", "kernel")}
     for tokens in (1, 2, 16, 17, 64, 133, 5000):
         assert variant_of(rows, split_for(rows._replace(height=tokens), gpu).runs) in batches[0]
+
+
+@pytest.mark.parametrize("gpu", [H100, A100], ids=lambda gpu: gpu.name)
+def test_cached_attention_does(driver_of, gpu):
+    driver, heads = driver_of(gpu), Heads(4, 2, 64, 0.5, window=9)
+    given = *operands(heads, 1, 0, torch.half, CPU), None, None
+    GpuAttention(Storage([heads], torch.half, CPU), gpu).step(0, torch.tensor([[0]]), given)
+    ((source, _, arguments),) = driver.launches
+    assert source == "cached_attention/step.cu"
+    assert struct.unpack_from("2fi", arguments, 27 * 8) == (0.5, 0, 9)
 
 
 def test_batch_norm_does(driver_of, monkeypatch):

@@ -27,7 +27,7 @@ def test_any_layer_on_a_cpu(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_layer_on_a_gpu(seed):
     dtype = [torch.bfloat16, torch.float16, torch.float32][seed % 3]
     check_generation(random_heads(seed), dtype, "cuda", seed, longest=700)
@@ -75,7 +75,7 @@ def test_nan_stays_in_its_sequence(device):
 
 @pytest.mark.gpu
 def test_graphs_outlive_the_memory_and_the_schedule():
-    dtype, graphs = torch.bfloat16, [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+    dtype, graphs = torch.float16, [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
     assert refusal([LLAMA], dtype, "cuda") is None
     cache, positions = KeyValueCache([LLAMA], dtype, "cuda"), torch.zeros(1, 4, dtype=torch.int64).cuda()
     inputs = [operands(LLAMA, tokens, 128, dtype, "cuda") for tokens in (512, 4)]
@@ -92,7 +92,7 @@ def test_graphs_outlive_the_memory_and_the_schedule():
         graphs[which].replay()
         checker.check(outputs[which], runs, given)
 
-    for prompts in ([300], [5, 2500, 63], [3] * MOST_SEGMENTS, [64, 1]):
+    for prompts in ([300], [5, 5000, 63], [3] * MOST_SEGMENTS, [64, 1]):
         lengths, checker = [each + 2 for each in prompts], Checker(LLAMA, dtype)
         earlier.append(cache._storage.memory)  # So that the new memory lies elsewhere.
         reserve_poisoned(cache, lengths)
@@ -103,6 +103,28 @@ def test_graphs_outlive_the_memory_and_the_schedule():
             places = [each + step for each in [*prompts, 0, 0, 0][:4]]
             positions.copy_(torch.tensor([places]))
             replay(1, step_runs(places, lengths))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [LLAMA, Heads(7, 1, 64, 0.3), Heads(2, 1, 256, 0.1, 7000, 5.0)])
+def test_steps_that_follow_at_once_see_each_others_entries(heads):
+    """Each launch may start before the one ahead has ended, and many blocks share these positions."""
+    dtype, start, steps = torch.float16, 9000, 8
+    cache, checker = KeyValueCache([heads], dtype, "cuda"), Checker(heads, dtype)
+    reserve_poisoned(cache, [start + steps])
+    entries = cache._storage.part(0, 0)[:, :, :start].normal_()
+    checker.exact.entries[0], checker.rounded.entries[0] = entries.double(), entries.clone()
+    inputs = [operands(heads, 1, heads.size, dtype, "cuda") for _ in range(steps)]
+    positions, graph = (
+        torch.arange(start, start + steps, device="cuda").view(-1, 1, 1),
+        torch.cuda.CUDAGraph(),
+    )
+    cache.attend_step(0, -positions[0], *inputs[0])
+    with torch.cuda.graph(graph):
+        outputs = [cache.attend_step(0, at, *given) for at, given in zip(positions, inputs, strict=True)]
+    graph.replay()
+    for step, (out, given) in enumerate(zip(outputs, inputs, strict=True)):
+        checker.check(out, {0: Segment(0, start + step, 1)}, given)
 
 
 @pytest.mark.gpu

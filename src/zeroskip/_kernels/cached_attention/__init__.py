@@ -1,1 +1,1 @@
-"""Causal attention over a key-value cache: in PyTorch, in Triton and in C."""
+"""Causal attention over a key-value cache: in PyTorch, Triton, CUDA and C."""

@@ -32,9 +32,7 @@ class CpuAttention(PlainAttention):
         # Entries come from main memory, which takes longer than their multiplies.
         shared = self._is_bfloat16, LEAST_WORK // 4
         self._heads = [
-            _HEADS.pack(
-                h.queries, h.keys, h.size, h.window or 2**62, offset, *shared, h.scale, h.softcap or 0
-            )
+            _HEADS.pack(h.queries, h.keys, h.size, h.reach, offset, *shared, h.scale, h.softcap or 0)
             for h, offset in zip(storage.layers, storage.offsets, strict=True)
         ]
         self.locate()

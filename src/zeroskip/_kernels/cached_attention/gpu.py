@@ -1,4 +1,4 @@
-"""Launches the Triton kernels, and keeps the tables that they read."""
+"""Launches the GPU's kernels, and keeps the tables that they read."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zeroskip._kernels.cached_attention.cuda_step import launch_step
 from zeroskip._kernels.cached_attention.storage import (
     LARGEST_HEAD,
     MOST_SEGMENTS,
@@ -17,7 +18,8 @@ from zeroskip._kernels.cached_attention.storage import (
     Segment,
     Storage,
 )
-from zeroskip._kernels.cuda import DTYPE_CODES
+from zeroskip._kernels.cuda import DTYPE_CODES, HALF_DTYPES
+from zeroskip._runtime import nvrtc
 from zeroskip._runtime.gpu import Gpu, gpu_of
 from zeroskip._runtime.triton_support import why_no_triton
 
@@ -29,17 +31,9 @@ _STORED_ELEMENTS = 4096
 class StepConfig(NamedTuple):
     tile: int
     """The positions of one product."""
-    warps: int = 4
-    stages: int = 3
-    least_tiles: int = 1
-    """A block's share has at least so many."""
-    resident: int = 2
-    """Positions are split until each multiprocessor has so many blocks."""
     most_splits: int = 32
     merged_elements: int = 8192
     """Of the blocks' results, how many the last block loads at once."""
-    prefetched_bytes: int = 2**15
-    """Of a block's keys, and of its values, while the kernel before still runs."""
 
 
 class PromptConfig(NamedTuple):
@@ -54,11 +48,13 @@ def step_config(width: int, dtype: torch.dtype) -> StepConfig:
     return StepConfig(min(64, 8192 // width) if dtype.itemsize == 2 else max(16, min(32, 2048 // width)))
 
 
-def prompt_config(width: int, dtype: torch.dtype) -> PromptConfig:
-    """The queries and the stages of keys and values fit in 99 kB of shared memory."""
+def prompt_config(width: int, dtype: torch.dtype, gpu: Gpu) -> PromptConfig:
+    """The queries and the stages of keys and values fit in shared memory, of which any GPU has 99 kB."""
     if dtype.itemsize == 4:
         return PromptConfig(32 if width <= 128 else 16, 32 if width <= 64 else 16, 4, 2)
-    return PromptConfig(64, 32, 4, 2) if width > 128 else PromptConfig(128, 64, 8, 2 if width == 128 else 3)
+    if width > 128:
+        return PromptConfig(64, 32, 4, 2)
+    return PromptConfig(128, 64, 8, 3 if width < 128 or gpu.shared_bytes >= 2**17 else 2)
 
 
 def why_no_kernels(layers: Sequence[Heads], dtype: torch.dtype, device: torch.device) -> str | None:
@@ -80,6 +76,8 @@ class GpuAttention:
 
         self.storage, self._gpu, self._kernels = storage, gpu, kernels
         self._alignment = math.gcd(16, *(heads.size * storage.dtype.itemsize for heads in storage.layers))
+        is_served = storage.dtype in HALF_DTYPES and self._alignment == 16
+        self._has_cuda_step = is_served and nvrtc.why_unavailable() is None
         self._places = torch.empty(2 + 2 * MOST_SEQUENCES, dtype=torch.int64, device=storage.device)
         self._segments = self._places.new_empty(4, MOST_SEGMENTS)
         # Positions are split only where there are few blocks.
@@ -105,7 +103,7 @@ class GpuAttention:
         rows = min(64, _STORED_ELEMENTS // given["WIDTH"])
         grid = math.ceil(tokens / rows), heads.keys + heads.queries
         self._launch(self._kernels.store_prompt, grid, given, ROWS=rows)
-        config = prompt_config(given["WIDTH"], self.storage.dtype)
+        config = prompt_config(given["WIDTH"], self.storage.dtype, self._gpu)
         # Each segment may end in a block that is not full.
         blocks = tokens * given["GROUP"] // config.rows + min(tokens, MOST_SEGMENTS)
         self._launch(
@@ -122,13 +120,15 @@ class GpuAttention:
 
     def step(self, layer: int, positions: Tensor, operands: Operands) -> Tensor:
         heads, given = self.storage.layers[layer], self._arguments(layer, operands)
+        if self._has_cuda_step:
+            tables = self._places, given["offset"], self._arrivals
+            launch_step(heads, self._gpu, given["out"], positions, operands, *tables)
+            return given["out"]
         config, width = step_config(given["WIDTH"], self.storage.dtype), given["WIDTH"]
         rows = min(_power_of_two(given["GROUP"]), _MOST_STEP_ROWS)
         units = positions.shape[1] * heads.keys * math.ceil(given["GROUP"] / rows)
-        splits = max(1, min(config.resident * self._gpu.multiprocessors // units, config.most_splits))
+        splits = max(1, min(2 * self._gpu.multiprocessors // units, config.most_splits))
         partial_rows = units * splits * rows if splits > 1 else 1
-        starts_early = self._gpu.capability >= (9, 0)
-        prefetched = config.prefetched_bytes // (heads.size * self.storage.dtype.itemsize)
         self._launch(
             self._kernels.step,
             (units, splits),
@@ -141,13 +141,8 @@ class GpuAttention:
             SEQUENCES=MOST_SEQUENCES,
             ROWS=rows,
             TILE=config.tile,
-            LEAST_TILES=config.least_tiles,
             MERGED=min(config.merged_elements // (rows * width), config.most_splits),
-            STARTS_EARLY=starts_early,
-            PREFETCHED=prefetched if self._alignment == 16 else 0,
-            num_warps=config.warps,
-            num_stages=config.stages,
-            launch_pdl=starts_early,
+            num_stages=2,
         )
         return given["out"]
 
@@ -166,7 +161,7 @@ class GpuAttention:
             "rotation": rotation,
             "places": self._places,
             "offset": self.storage.offsets[layer],
-            "window": min(heads.window or 2**30, 2**30),
+            "window": heads.reach,
             "scale": float(heads.scale),
             "SOFTCAP": heads.softcap,
             "KEYS": heads.keys,

@@ -1,4 +1,4 @@
-"""Cached attention in Triton: one kernel for a step, and two for a prompt pass.
+"""Cached attention in Triton: two kernels for a prompt pass, and one for the steps that step.cu cannot run.
 
 Whatever `reserve` or `schedule` changes is read from two tables of int64:
 
@@ -10,7 +10,6 @@ A tensor's strides are those of its heads, tokens and features. Scores are kept 
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a row that has seen no key yet gives no NaN.
@@ -112,32 +111,6 @@ def _accumulate(
 
 
 @triton.jit
-def _share(
-    position: tl.tensor, length: tl.tensor, window: tl.tensor, TILE: tl.constexpr, LEAST_TILES: tl.constexpr
-) -> tl.tuple:
-    """This block's positions, and how many blocks have any. An idle token has none."""
-    after = tl.where((position >= 0) & (position < length), position + 1, 0).to(tl.int32)
-    seen = tl.minimum(after, window)
-    each = tl.maximum(tl.cdiv(seen, TILE * tl.num_programs(1)), LEAST_TILES) * TILE
-    begin = after - seen + tl.program_id(1) * each
-    return begin, tl.minimum(begin + each, after), tl.cdiv(seen, each)
-
-
-@triton.jit
-def _prefetch(start: tl.tensor, count: tl.tensor) -> None:
-    """One thread asks for so many bytes to be brought into L2."""
-    tl.inline_asm_elementwise(
-        "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; "
-        "@p cp.async.bulk.prefetch.L2.global [$1], $2;}",
-        "=&r,l,r",
-        [start.to(tl.int64), count],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@triton.jit
 def _merged(
     partials: tl.tensor,
     logarithms: tl.tensor,
@@ -192,46 +165,34 @@ def step(
     SEQUENCES: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
-    LEAST_TILES: tl.constexpr,
     MERGED: tl.constexpr,
-    STARTS_EARLY: tl.constexpr,
-    PREFETCHED: tl.constexpr,
 ) -> None:
     """A block has one token, up to ROWS query heads of one key head, and a share of the positions.
 
     The last of the blocks that share the positions merges their results, and resets their counter.
     """
-    if STARTS_EARLY:
-        gdc_launch_dependents()
     dtype: tl.constexpr = out.dtype.element_ty
     PARTS: tl.constexpr = (GROUP + ROWS - 1) // ROWS
     unit, split = tl.program_id(0), tl.program_id(1)
     token, head, first_row = unit // (PARTS * KEYS), unit // PARTS % KEYS, unit % PARTS * ROWS
-    positions += token * position_stride
-    # Only copies write the table, and no kernel starts before the copies ahead of it have ended.
+    position = tl.load(positions + token * position_stride)
     slot = tl.load(places + 2 + 2 * token, token < SEQUENCES, 0)
     length = tl.load(places + 3 + 2 * token, token < SEQUENCES, 0)
     keys = _head(places, offset, head, slot, dtype, SIZE, ALIGNMENT)
     values = _head(places, offset, KEYS + head, slot, dtype, SIZE, ALIGNMENT)
-    if STARTS_EARLY:
-        if PREFETCHED > 0:
-            # The position and the entries may yet change. That only wastes the fetch, as L2 is coherent.
-            begin, end, _ = _share(tl.load(positions, volatile=True), length, window, TILE, LEAST_TILES)
-            if begin < end:
-                count = tl.minimum(end - begin, PREFETCHED) * (SIZE * dtype.primitive_bitwidth // 8)
-                _prefetch(keys + begin.to(tl.int64) * SIZE, count)
-                _prefetch(values + begin.to(tl.int64) * SIZE, count)
-        gdc_wait()
-
-    # These loads do not wait for one another. A product has at least 16 rows.
-    position = tl.load(positions, volatile=True)
+    # A product has at least 16 rows.
     row, feature = tl.arange(0, 16)[:, None], tl.arange(0, WIDTH)[None, :]
     is_query, always = (row < ROWS) & (first_row + row < GROUP), tl.full((1, 1), True, tl.int1)
     first_query = head * GROUP + first_row
     new_k = _rotated(k, k_strides, head, token, always, rotation, SIZE, WIDTH, ROTATED)
     new_v = _rotated(v, v_strides, head, token, always, rotation, SIZE, WIDTH, 0)
     queries = _rotated(q, q_strides, first_query + row, token, is_query, rotation, SIZE, WIDTH, ROTATED)
-    begin, end, splits = _share(position, length, window, TILE, LEAST_TILES)
+    # An idle token sees no position.
+    after = tl.where((position >= 0) & (position < length), position + 1, 0).to(tl.int32)
+    seen = tl.minimum(after, window)
+    each = tl.maximum(tl.cdiv(seen, TILE * tl.num_programs(1)), 1) * TILE
+    begin, splits = after - seen + split * each, tl.cdiv(seen, each)
+    end = tl.minimum(begin + each, after)
     out += (token.to(tl.int64) * (KEYS * GROUP) + first_query) * SIZE
     # The block that will read the new entry writes it.
     is_new = (feature < SIZE) & (split == splits - 1)
@@ -269,7 +230,7 @@ def _segments(segments: tl.tensor, tokens: tl.tensor, SEGMENTS: tl.constexpr) ->
     return firsts, tl.maximum(tl.minimum(counts, tokens - firsts), 0), slots, starts
 
 
-@triton.jit(do_not_specialize=["tokens", "offset"])
+@triton.jit(do_not_specialize=["offset"])
 def store_prompt(
     out: tl.tensor,
     q: tl.tensor,

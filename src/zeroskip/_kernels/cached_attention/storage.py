@@ -29,6 +29,11 @@ class Heads(NamedTuple):
     softcap: float | None = None
     """Scores become softcap * tanh(scores / softcap)."""
 
+    @property
+    def reach(self) -> int:
+        """The window as a number of 32 bits."""
+        return min(self.window or 2**30, 2**30)
+
 
 class Segment(NamedTuple):
     """Adjacent tokens of a prompt pass, at a sequence's positions from `start` on."""
