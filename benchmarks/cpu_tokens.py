@@ -4,9 +4,9 @@ python benchmarks/cpu_tokens.py [--threads N] [--shape OUT IN] [--tokens 1 4 16]
 """
 
 import argparse
-import copy
 import statistics
 import time
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -19,11 +19,11 @@ PACKED = [("2:4", None), *((p, q) for q in ("int8-weights", "int8") for p in ("d
 
 def microseconds(function, x, weights):
     """The lower quartile of single calls, which other work on the machine disturbs less than a sum."""
-    times = []
+    times, clock = [], time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     for weight in weights * 4:
-        start = time.perf_counter()
+        start = clock()
         function(x, weight)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return round(1e6 * statistics.quantiles(times[len(weights) :])[0])
 
 
@@ -38,13 +38,13 @@ def main():
     torch.set_num_threads(args.threads)
     dense = torch.randn(args.shape)
     weights = {"dense": dense, "2:4": dense * zs.mask(dense, "2:4")}
-    cases = {"PyTorch": (F.linear, dense), "plain float32": (plain_linear, dense)}
+    cases = {"PyTorch": (F.linear, dense.clone), "plain float32": (plain_linear, dense.clone)}
     for pattern, precision in PACKED:
-        packed = zs.pack(weights[pattern], pattern, precision=precision)
-        cases[f"{pattern} {precision or 'float32'}"] = F.linear, packed
-    for name, (function, weight) in cases.items():
-        size = getattr(weight, "stored", weight).nbytes
-        copies = [copy.deepcopy(weight) for _ in range(1 + args.megabytes * 10**6 // size)]
+        pack = partial(zs.pack, weights[pattern], pattern, precision=precision)
+        cases[f"{pattern} {precision or 'float32'}"] = F.linear, pack
+    for name, (function, make) in cases.items():
+        size = getattr(weight := make(), "stored", weight).nbytes
+        copies = [make() for _ in range(1 + args.megabytes * 10**6 // size)]
         print(name, {n: microseconds(function, torch.randn(n, args.shape[1]), copies) for n in args.tokens})
 
 

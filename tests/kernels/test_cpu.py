@@ -111,7 +111,7 @@ def test_one_token(target, case, features, rows, data):
 )
 def test_a_few_tokens(target, case, pattern, dtype, sizes, on_threads):
     tokens, features, rows = sizes
-    features -= pattern == "dense"
+    tokens, features = (tokens, features - 1) if pattern == "dense" else (min(tokens, 8), features)
     case = replace(case, x=(tokens, features), weight=(rows, features), pool=None, output_layout=None)
     case = replace(case, layout="feature_major" if case.layout == "feature_major" else "standard")
     case = replace(case, residual=case.residual and case.layout)

@@ -14,7 +14,7 @@ from zeroskip._formats import StoredWeight
 from zeroskip._kernels.cpu import int8
 from zeroskip._kernels.cpu.channels_last import Depthwise
 from zeroskip._kernels.cpu.choice import ranked_configs
-from zeroskip._kernels.cpu.few_tokens import MOST_TOKENS, FewTokens
+from zeroskip._kernels.cpu.few_tokens import FewTokens
 from zeroskip._kernels.cpu.library import why_unavailable
 from zeroskip._kernels.cpu.staging import prepare_whole
 from zeroskip._kernels.cpu.tiling import MOST_PLACES
@@ -36,7 +36,7 @@ class CpuFamily(Family):
         if problem.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             return f"it computes in float32, and the layer is {problem.dtype}"
         if weight.dtype == torch.int8 and not FewTokens.fits(problem, weight):
-            return f"it runs int8-weights only for a dense or 2:4 Linear, on up to {MOST_TOKENS} tokens"
+            return "it runs int8-weights only for a dense or 2:4 Linear, on a few tokens"
         if math.prod(problem.filter) > MOST_PLACES:
             return f"it takes filters of up to {MOST_PLACES} taps"
         return why_unavailable()

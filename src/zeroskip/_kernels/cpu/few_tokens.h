@@ -15,6 +15,7 @@ enum { STEP_COLUMNS = 8 * STREAMS, TILE_TOKENS = REGISTERS == 32 ? 4 : 3 };
 
 typedef struct {
   const FewTokens* layer;
+  const char* values;  // The layer's planes, or a dense [rows][features].
   const float* row_scales;
 } FewTokensCall;
 
@@ -40,7 +41,7 @@ INLINE void multiply_rows(const FewTokensCall* call, i64 first, const i64 rows[S
   vec sums[STREAMS][TILE_TOKENS] = {{{0}}};
 #define EACH_STREAM UNROLL for (int s = 0; s < STREAMS; s++)
 #define EACH_TOKEN UNROLL for (int t = 0; t < count; t++)
-  EACH_STREAM values[s] = call->layer->values + (first + rows[s]) * features * size;
+  EACH_STREAM values[s] = call->values + (first + rows[s]) * features * size;
   i64 i = 0;
   for (; i + chains * LANES <= features; i += chains * LANES) {
     UNROLL for (int c = 0; c < chains; c++) EACH_STREAM {
@@ -64,7 +65,7 @@ INLINE void multiply_band(const FewTokensCall* call, i64 band, Tokens tokens, co
   const FewTokens* layer = call->layer;
   const i64 steps = tokens.x_pitch / STEP_COLUMNS, vector_bytes = LANES * bytes_of(type), plane = layer->plane_bytes;
   const int chains = count == 1 ? 4 : 2;
-  const char* values = call->layer->values + band * steps * 4 * vector_bytes;
+  const char* values = call->values + band * steps * 4 * vector_bytes;
   vec sums[TILE_TOKENS][4] = {{{0}}};
   for (i64 step = 0; step < steps; step++, values += 4 * vector_bytes) {
     uvec codes;

@@ -1,7 +1,9 @@
 """Launches few_tokens.h: a dense or 2:4 Linear on a few floating-point tokens."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,9 +14,13 @@ from zeroskip._kernels.cpu.quads import apart, has_whole_quads, kept_in_quads
 from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._runtime.native import instruction_set
 
-MOST_TOKENS = 16
+# Beyond the second, a tiling of a 2:4 weight is faster, though it takes a copy in float32.
+_MOST_TOKENS, _MOST_PICKING_TOKENS = 16, 8
 _TYPES = (torch.float32, torch.bfloat16, torch.int8)
 """As few_tokens.h numbers them."""
+
+Launch = Callable[[Tensor | None, Tensor, Epilogue, Tensor], None]
+"""A step that first takes the matrix, if that is dense."""
 
 
 @dataclass(frozen=True)
@@ -23,36 +29,42 @@ class FewTokens:
     def fits(problem: Problem, weight: StoredWeight) -> bool:
         is_product = problem.is_pointwise and problem.convolution.groups == 1 and problem.pool is None
         is_read = has_whole_quads(weight) or (isinstance(weight, DenseWeight) and weight.dtype in _TYPES)
-        return is_product and is_read and problem.x.shape[2:] == (1, 1) and problem.x.shape[0] <= MOST_TOKENS
+        most = _MOST_PICKING_TOKENS if weight.is_sparse and not weight.saves_memory else _MOST_TOKENS
+        return is_product and is_read and problem.x.shape[2:] == (1, 1) and problem.x.shape[0] <= most
 
     def prepare(self, problem: Problem, weight: StoredWeight) -> Step:
-        (tokens, features, *_), lanes = problem.x.shape, instruction_set().lanes
-        values, codes = weight.parts["values"].contiguous(), None
-        if weight.is_sparse:
-            values, codes = weight.derive(("cpu quads", lanes), lambda: _in_bands(weight, lanes))
-        plan = library.plan_of(
-            library.FewTokens,
-            x=problem.x,
-            y=problem.y,
-            residual=problem.residual,
-            tokens=tokens,
-            features=features,
-            rows=weight.shape[0],
-            activation=library.ACTIVATIONS.index(problem.activation),
-            type=_TYPES.index(values.dtype),
-            plane_bytes=values[0].nbytes,
-            values=values,
-            codes=codes,
-            grain=math.ceil(library.LEAST_WORK / features / (1 + tokens)),
-        )
-        function = library.entry_named("run_few_tokens")
+        if not weight.is_sparse:
+            return partial(launch_for(problem, weight.dtype), weight.parts["values"].contiguous())
+        lanes = instruction_set().lanes
+        planes, codes = weight.derive(("cpu quads", lanes), lambda: _in_bands(weight, lanes))
+        launch = launch_for(problem, planes.dtype, planes=planes, plane_bytes=planes[0].nbytes, codes=codes)
+        return partial(launch, None)
 
-        def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
-            tensors = x, *epilogue[:3], y, epilogue.scales.weight
-            if function(plan, *[None if each is None else each.data_ptr() for each in tensors]):
-                raise MemoryError(library.NO_SCRATCH)
 
-        return step
+def launch_for(problem: Problem, dtype: torch.dtype, **quads: int | Tensor) -> Launch:
+    """Without `quads`, for any contiguous matrix of the problem's shape and of that dtype."""
+    tokens, features, *_ = problem.x.shape
+    plan = library.plan_of(
+        library.FewTokens,
+        x=problem.x,
+        y=problem.y,
+        residual=problem.residual,
+        tokens=tokens,
+        features=features,
+        rows=problem.y.shape[1],
+        activation=library.ACTIVATIONS.index(problem.activation),
+        type=_TYPES.index(dtype),
+        grain=math.ceil(library.LEAST_WORK / features / (1 + tokens)),
+        **quads,
+    )
+    function = library.entry_named("run_few_tokens")
+
+    def launch(matrix: Tensor | None, x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
+        tensors = x, *epilogue[:3], y, matrix, epilogue.scales.weight
+        if function(plan, *[None if each is None else each.data_ptr() for each in tensors]):
+            raise MemoryError(library.NO_SCRATCH)
+
+    return launch
 
 
 def _in_bands(weight: StoredWeight, lanes: int) -> tuple[Tensor, Tensor]:

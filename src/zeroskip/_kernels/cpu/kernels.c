@@ -19,8 +19,8 @@ int run_one_token(const OneToken* layer, TENSORS) {
   return run_job(run_bands, layer->bands, layer->grain, layer, OPERANDS);
 }
 
-int run_few_tokens(const FewTokens* layer, TENSORS, const float* row_scales) {
-  const FewTokensCall call = {layer, row_scales};
+int run_few_tokens(const FewTokens* layer, TENSORS, const char* matrix, const float* row_scales) {
+  const FewTokensCall call = {layer, layer->planes ? layer->planes : matrix, row_scales};
   return run_job(run_few_tokens_bands, (layer->rows + LANES - 1) / LANES, layer->grain, &call, OPERANDS);
 }
 

@@ -65,8 +65,8 @@ typedef struct {
   Strides x, y, residual;
   i64 tokens, features, rows, activation;
   i64 type, plane_bytes;
-  const char* values;     // [rows][features] if dense, or else [STREAMS][bands][steps][4][LANES].
-  const uint32_t* codes;  // [bands][steps][LANES], or null if dense.
+  const char* planes;     // [STREAMS][bands][steps][4][LANES], or null if dense.
+  const uint32_t* codes;  // [bands][steps][LANES], likewise.
   i64 grain;
 } FewTokens;
 

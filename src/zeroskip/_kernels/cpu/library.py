@@ -71,7 +71,7 @@ class FewTokens(ctypes.Structure):
     _fields_ = (
         *named(Strides, "x y residual"),
         *named(ctypes.c_int64, "tokens features rows activation type plane_bytes"),
-        *named(ctypes.c_void_p, "values codes"),
+        *named(ctypes.c_void_p, "planes codes"),
         *named(ctypes.c_int64, "grain"),
     )
 
@@ -156,7 +156,7 @@ def _library() -> ctypes.CDLL | str:
 @cache
 def _load(target: native.InstructionSet) -> ctypes.CDLL | str:
     try:
-        return opened(SOURCE, target, dict.fromkeys(_ENTRIES, 6) | {"run_few_tokens": 7, "run_calls": 2})
+        return opened(SOURCE, target, dict.fromkeys(_ENTRIES, 6) | {"run_few_tokens": 8, "run_calls": 2})
     except native.NativeError as error:
         return warned(error)
 
