@@ -113,6 +113,7 @@ def quantize(
     exclude: Names = (),
     include: Names = (),
     forward: Forward | None = None,
+    device: torch.device | str | None = None,
 ) -> QuantizeReport:
     """Rounds the model's layers to eight bits in place, after any pruning. Zeros stay zeros.
 
@@ -128,12 +129,15 @@ def quantize(
         exclude: names of layers, or of modules around them, that stay untouched. Wildcards work.
         include: names of layers to round although they would stay in floating point by default.
         forward: `lambda model, batch: output`, for batches that the model does not take as they are.
+        device: where to compute. Weights are fetched one layer at a time, and the model stays where it is.
     """
     if is_accelerated(model := unwrap(model)):
         raise ZeroskipError(
             f"{type(model).__name__} is accelerated. Quantize what zeroskip.to_dense gives back."
         )
-    return _pruning.quantize(model, checked_precision(precision), calibration, exclude, include, forward)
+    return _pruning.quantize(
+        model, checked_precision(precision), calibration, exclude, include, forward, device
+    )
 
 
 def accelerate(

@@ -13,6 +13,7 @@ from zeroskip._runtime.wrappers import inside_wrappers
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm, nn.LayerNorm)
+_OF_CNNS = (nn.Conv2d, nn.modules.batchnorm._BatchNorm)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ def pair_blocks(student: nn.Module, teacher: nn.Module) -> list[BlockPair]:
     pairs = list(_pairs(inside_wrappers(student), inside_wrappers(teacher)))
     ends = [index + 1 for index, pair in enumerate(pairs) if _is_block(pair.teacher)]
     return pairs[: max(ends, default=-1)]
+
+
+def transformer_blocks(model: nn.Module) -> list[nn.Module]:
+    """The blocks that have no 2-D conv and no BatchNorm."""
+    blocks = (pair.teacher for pair in pair_blocks(model, model) if _is_block(pair.teacher))
+    return [x for x in blocks if not any(isinstance(each, _OF_CNNS) for each in x.modules())]
 
 
 def _pairs(student: nn.Module, teacher: nn.Module) -> Iterator[BlockPair]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import batch_arguments, iterate_batches, map_tensors, real_tokens, tensors_in
+from zeroskip._progress import length_of
 
 MAX_PIECES = 512
 """Every piece's activations are held at once, so a longer stream is cut short."""
@@ -26,16 +27,33 @@ class Calibration:
     """The batch of median size, uncut."""
     fit: list[Any]
     held_out: list[Any]
-    truncated: bool
+    shortfall: str
+    """Says how much was read, if that was not all."""
+
+    def notes(self, least_share: float) -> list[str]:
+        """For a report. `least_share` is of the tokens or positions that a layer's fit sampled."""
+        notes = [self.shortfall] if self.shortfall else []
+        if least_share < 1:
+            notes.append(
+                "Some layers got more tokens or positions than a fit needs. They used an even spread over "
+                f"all the samples: {100 * least_share:.3g}% at the least."
+            )
+        return notes
 
 
 def gather(batches: Any, *, opaque: bool) -> Calibration:
     """Reads the batches once. `opaque` ones, which only the user's `forward` understands, are never cut."""
     pieces: list[Any] = []
     sized: list[tuple[int, Any]] = []
-    size, truncated = 0, False
+    size, shortfall = 0, ""
     for index, batch in enumerate(iterate_batches(batches, "calibration")):
-        if truncated := len(pieces) >= MAX_PIECES or size >= _MAX_BYTES:
+        if len(pieces) >= MAX_PIECES or size >= _MAX_BYTES:
+            total = f" of {count:,}" if (count := length_of(batches)) else ""
+            samples = "" if opaque else f", with {sum(map(sample_count, pieces)):,} samples,"
+            shortfall = (
+                "The calibration data was too long to hold. "
+                f"Only the first {index:,}{total} batches{samples} were used."
+            )
             break
         inputs = batch if opaque else _inputs(batch)
         tensors = list(tensors_in(inputs))
@@ -54,16 +72,16 @@ def gather(batches: Any, *, opaque: bool) -> Calibration:
     if len(pieces) >= _HELD_OUT or (opaque and len(pieces) > 1):
         held = range(min(_HELD_OUT, len(pieces)) // 2, len(pieces), _HELD_OUT)
         fit = [piece for index, piece in enumerate(pieces) if index not in held]
-        return Calibration(typical, fit, [pieces[index] for index in held], truncated)
+        return Calibration(typical, fit, [pieces[index] for index in held], shortfall)
     fit, held_out = (pieces, []) if opaque else _split_last(pieces)
-    return Calibration(typical, fit, held_out, truncated)
+    return Calibration(typical, fit, held_out, shortfall)
 
 
 def sample_count(batch: Any) -> int:
     """The length that the batch's tensors share. 1 where they share none, or may be one unbatched sample."""
     if isinstance(batch, Mapping) and any(batch.get(name) is not None for name in _TOKEN_MASKS):
         return 1
-    tensors = list(tensors_in(batch))
+    tensors = list(tensors_in(_apart_from_shared(batch)[0]))
     lengths = {len(tensor) if tensor.ndim else 0 for tensor in tensors}
     return max(1, lengths.pop()) if len(lengths) == 1 and tensors[0].ndim > 1 else 1
 
@@ -75,6 +93,8 @@ def first_half(batch: Any) -> Any:
 
 def _inputs(batch: Any) -> Tensor | dict[str, Any]:
     args, kwargs = batch_arguments(batch)
+    if kwargs.get("use_cache") is True:  # A cache would hold every block's keys and values.
+        kwargs["use_cache"] = False
     return args[0] if args else kwargs
 
 
@@ -86,7 +106,17 @@ def _is_empty(inputs: Any, tensors: list[Tensor]) -> bool:
 
 
 def _samples(batch: Any, start: int, stop: int) -> Any:
-    return map_tensors(batch, lambda tensor: tensor[start:stop])
+    own, shared = _apart_from_shared(batch)
+    piece = map_tensors(own, lambda tensor: tensor[start:stop])
+    return piece | shared if shared else piece
+
+
+def _apart_from_shared(batch: Any) -> tuple[Any, dict[str, Tensor]]:
+    """transformers takes one row of positions for all samples."""
+    positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(positions, Tensor) or positions.shape[:-1] != (1,):
+        return batch, {}
+    return {key: x for key, x in batch.items() if x is not positions}, {"position_ids": positions}
 
 
 def _cut(batch: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""New values for a model's tensors. The model itself is untouched until all of them are ready."""
+"""New values for a model's tensors. The model gets all of them, or none."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.layers import Layer
 from zeroskip._model.offload import offloaded_tensors
-from zeroskip._model.tensors import current_tensor, write_tensor
+from zeroskip._model.tensors import current_tensor, live_masks, normed_tensors, write_tensor
 from zeroskip._pruning.dataflow import Feeders
 from zeroskip._pruning.stage import Stage
 from zeroskip._pruning.stepping import changed
@@ -20,11 +20,15 @@ from zeroskip._pruning.stepping import changed
 @dataclass
 class Changes:
     values: dict[int, Tensor] = field(default_factory=dict)
-    """By the id of the tensor that each replaces."""
+    """On the host, by the id of the tensor that each replaces."""
+    writer: "Writer | None" = None
+    """Where nothing reads the old values again, it takes the new ones at once, so that none are held."""
     reorderings: list[tuple[Layer, Feeders, Tensor]] = field(default_factory=list)
 
     def put(self, tensor: Tensor, value: Tensor, name: str) -> None:
-        self.values[id(tensor)] = check_finite(value.to(tensor.device, tensor.dtype), name)
+        value = check_finite(value.to(tensor.dtype), name)
+        if self.writer is None or not self.writer.write_now(tensor, value):
+            self.values[id(tensor)] = value.cpu()
 
     def put_weight(self, layer: Layer, weight: Tensor) -> None:
         self.put(layer.parameter, layer.reshape.to_module(weight), layer.name)
@@ -43,36 +47,70 @@ class Changes:
             for feeder in feeders.layers:
                 self.put_weight(feeder, self.weight(feeder)[order])
             for vector in feeders.vectors:
-                self.values[id(vector)] = self.current(vector)[order]
+                self.values[id(vector)] = self.current(vector)[order].cpu()
 
     def join_parts(self, stage: Stage) -> None:
         """Ends the fit: afterwards the changes are to whole tensors."""
         for key, slices in stage.slices.items():
             if (value := changed(stage, stage.tensors[key], self.values)) is not stage.tensors[key]:
-                self.values[key] = value
+                self.values[key] = value.cpu()
             for each in slices:
                 self.values.pop(id(each), None)
 
 
-def apply_changes(values: dict[int, Tensor], twin: nn.Module, model: nn.Module) -> None:
-    """All or none, and `values` is used up. `twin` is the model, or its copy with plain tensors."""
-    offloaded, names = offloaded_tensors(model), defaultdict(list)
-    for listing in (twin.named_parameters, twin.named_buffers):
-        for name, tensor in listing(remove_duplicate=False):
-            names[id(tensor)].append(name)
-    with ExitStack() as undo:
+class Writer:
+    """Changes a model, and undoes it all if its `with` block fails. The old values wait on the host."""
+
+    def __init__(self, model: nn.Module):
+        self._undo = ExitStack()
+        self._model, self._offloaded, self._names = model, offloaded_tensors(model), _names_by_id(model)
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self._undo.pop_all()
+        self._undo.close()
+
+    def write_now(self, tensor: Tensor, value: Tensor) -> bool:
+        """Only where the tensor is a plain, untied parameter of the model, which its twin sees change."""
+        names = self._names.get(id(tensor), [])
+        if len(names) != 1 or names[0] in self._offloaded:
+            return False
+        if live_masks(module := self._owner(names[0])[0]) or normed_tensors(module):
+            return False
+        self._write(names[0], value)
+        return True
+
+    def write_all(self, values: dict[int, Tensor], twin: nn.Module) -> None:
+        """`values` is used up. `twin` is the model, or its copy with plain tensors."""
+        names = _names_by_id(twin)
         for key in list(values):
             value = values.pop(key)
             for name in names[key]:
-                if place := offloaded.get(name):
-                    undo.callback(setattr, place.hook, "weights_map", place.hook.weights_map)
-                    place.write(value)
-                    continue
-                path, _, attribute = name.rpartition(".")
-                module = model.get_submodule(path)
-                undo.callback(write_tensor, module, attribute, current_tensor(module, attribute).clone())
-                write_tensor(module, attribute, value)
-        undo.pop_all()
+                self._write(name, value)
+
+    def _write(self, name: str, value: Tensor) -> None:
+        if place := self._offloaded.get(name):
+            self._undo.callback(setattr, place.hook, "weights_map", place.hook.weights_map)
+            place.write(value)
+        else:
+            owner = self._owner(name)
+            self._undo.callback(write_tensor, *owner, current_tensor(*owner).to("cpu", copy=True))
+            write_tensor(*owner, value)
+
+    def _owner(self, name: str) -> tuple[nn.Module, str]:
+        path, _, attribute = name.rpartition(".")
+        return self._model.get_submodule(path), attribute
+
+
+def _names_by_id(model: nn.Module) -> dict[int, list[str]]:
+    names = defaultdict(list)
+    for listing in (model.named_parameters, model.named_buffers):
+        for name, tensor in listing(remove_duplicate=False):
+            names[id(tensor)].append(name)
+    return names
 
 
 @contextmanager

@@ -35,8 +35,8 @@ Mark = tuple[Site | None, int, str]
 class Marker:
     """Gives the marks of one run's operations, which it must see in order. It may see one twice."""
 
-    def __init__(self) -> None:
-        self.mark: Mark = (None, 0, "")
+    def __init__(self, mark: Mark = (None, 0, "")) -> None:
+        self.mark = mark
         self._last: Operation | None = None
 
     def see(self, operation: Operation) -> Mark:

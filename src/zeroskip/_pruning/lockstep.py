@@ -3,9 +3,10 @@
 import ctypes
 import math
 import sys
+from collections import Counter
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from zeroskip._model.layers import Layer
 from zeroskip._pruning.calibration import sample_count
-from zeroskip._pruning.dataflow import Mark, Marker
+from zeroskip._pruning.cursors import Crowd, Cursor
+from zeroskip._pruning.dataflow import Mark
 from zeroskip._pruning.samples import Sampler
-from zeroskip._pruning.stage import Operation, Site, Stage
+from zeroskip._pruning.stage import Site, Stage
 from zeroskip._pruning.stepping import Run
 
 _TOKEN_ROWS = 2**18
@@ -25,26 +27,22 @@ _ROWS_PER_INPUT = 32
 """With fewer samples for each of its inputs, a fit learns their accidents."""
 
 
-class Cursor:
-    """A run that stops at sites. On the way it keeps the results of the operations in `taps`."""
+class Usage:
+    """How many of the tokens or positions that reached each layer were sampled."""
 
-    def __init__(self, run: Run, taps: Collection[Mark]):
-        self.run, self._taps, self._marker = run, taps, Marker()
-        self.tapped: dict[Mark, Tensor] = {}
+    def __init__(self) -> None:
+        self._sampled: Counter[Site | None] = Counter()
+        self._offered: Counter[Site | None] = Counter()
+
+    def note(self, site: Site | None, sampler: Sampler) -> None:
+        self._sampled[site] += len(sampler.rows)
+        self._offered[site] += sampler.offered
 
     @property
-    def operation(self) -> Operation:
-        """The one that it has stopped at."""
-        assert self.run.pending is not None
-        return self.run.pending
-
-    def advance(self, stops: Collection[Site | None]) -> Operation | None:
-        for operation in self.run.operations():
-            if operation.site in stops:
-                return operation
-            if (mark := self._marker.see(operation)) in self._taps:
-                self.tapped[mark] = self.run.execute()
-        return None
+    def least_share(self) -> float:
+        return min(
+            (self._sampled[site] / count for site, count in self._offered.items() if count), default=1.0
+        )
 
 
 @dataclass
@@ -57,6 +55,7 @@ class Lane:
     seed: int
     share: float = 1.0
     """Of all samples."""
+    usage: Usage = field(default_factory=Usage)
 
     @property
     def rows(self) -> int:
@@ -67,13 +66,15 @@ class Lane:
         operation = self.own.operation
         rows = _CONV_ROWS if operation.is_conv else _TOKEN_ROWS
         self.seed += 1
-        return Sampler(operation, self.batch, max(1, round(rows * self.share)), self.seed)
+        sampler = Sampler(operation, self.batch, max(1, round(rows * self.share)), self.seed)
+        self.usage.note(operation.site, sampler)
+        return sampler
 
     def dense_twin(self) -> Cursor | None:
         """The dense run at the same site, if it gets there with an input of the same shape."""
-        own = self.own.operation
-        twin = self.dense.advance({own.site}) if self.dense else None
-        return self.dense if twin is not None and twin.input.shape == own.input.shape else None
+        if self.dense is None or self.dense.advance({self.own.site}) is None:
+            return None
+        return self.dense if self.dense.operation.input.shape == self.own.operation.input.shape else None
 
 
 def each_call(lanes: Sequence[Lane], calls: int) -> Iterator[Lane]:
@@ -83,8 +84,8 @@ def each_call(lanes: Sequence[Lane], calls: int) -> Iterator[Lane]:
             yield lane
             continue
         with Run(lane.own.run.stage, lane.batch, lane.own.run.changes) as run:
-            again = Lane(lane.batch, Cursor(run, ()), None, lane.seed, lane.share / calls)
-            yield from (again for each in run.operations() if each.site is lane.own.operation.site)
+            again = Lane(lane.batch, Cursor(run), None, lane.seed, lane.share / calls, lane.usage)
+            yield from (again for each in run.operations() if each.site is lane.own.site)
 
 
 def visit(
@@ -95,21 +96,25 @@ def visit(
     with_dense: bool = False,
     taps: Collection[Mark] = (),
     spares: Iterable[Any] = (),
+    usage: Usage | None = None,
 ) -> Generator[tuple[Any, list[Lane]], None, None]:
     """Yields each site once, with the lanes that wait at it. Close it, or its runs stay open.
 
     Meanwhile `changes` may grow and `taps` may shrink. Batches from `spares` catch up with the others at a
     conv that is short of samples: by then the maps are small, so they take little memory.
     """
-    ahead, spares = set(sites), iter(spares)
+    ahead, spares, usage = set(sites), iter(spares), usage or Usage()
     with ExitStack() as runs:
+        crowds = Crowd(len(batches)), Crowd(len(batches))
+        for crowd in crowds:
+            runs.callback(setattr, crowd, "latest", None)  # A cycle would hold the activations.
 
-        def start(batch: Any, changes: Mapping[int, Tensor]) -> Cursor:
-            return Cursor(runs.enter_context(Run(stage, batch, changes)), taps)
+        def start(batch: Any, changes: Mapping[int, Tensor], crowd: Crowd) -> Cursor:
+            return Cursor(runs.enter_context(Run(stage, batch, changes, with_blocks=True)), taps, crowd)
 
         def add_lane(batch: Any) -> Lane:
-            own, dense = start(batch, changes), start(batch, {}) if with_dense else None
-            lanes.append(Lane(batch, own, dense, seed=len(lanes)))
+            own, dense = start(batch, changes, crowds[0]), start(batch, {}, crowds[1]) if with_dense else None
+            lanes.append(Lane(batch, own, dense, seed=len(lanes), usage=usage))
             return lanes[-1]
 
         lanes: list[Lane] = []
@@ -118,14 +123,14 @@ def visit(
         while ahead:
             waiting: dict[Site, list[Lane]] = {}
             for lane in lanes:
-                if lane.own.advance(ahead) and (site := lane.own.operation.site):
+                if site := lane.own.advance(ahead):
                     waiting.setdefault(site, []).append(lane)
             if not waiting:
                 return
             site = min(waiting, key=stage.ranks.__getitem__)
             missing = _missing_rows(site, waiting[site])
             while missing > 0 and (batch := next(spares, None)) is not None:
-                if (lane := add_lane(batch)).own.advance(ahead) and lane.own.operation.site is site:
+                if (lane := add_lane(batch)).own.advance(ahead) is site:
                     waiting[site].append(lane)
                     missing -= lane.rows
             total = sum(sample_count(lane.batch) for lane in lanes)

@@ -1,4 +1,4 @@
-"""`prune`: all the work happens beside the model, which changes only once everything has succeeded."""
+"""`prune`: chooses each layer's target, prunes and reports. If anything fails, the model is as it was."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from zeroskip._errors import ZeroskipError
@@ -16,11 +16,11 @@ from zeroskip._formats.patterns import parse_pattern
 from zeroskip._model.batches import Forward
 from zeroskip._model.compare import Comparison
 from zeroskip._model.copies import copy_model
-from zeroskip._model.layers import Layer, find_layers
+from zeroskip._model.layers import Layer, check_model, find_layers
 from zeroskip._model.quantized import is_quantized
 from zeroskip._progress import track
 from zeroskip._pruning.calibration import Calibration
-from zeroskip._pruning.changes import Changes, apply_changes
+from zeroskip._pruning.changes import Changes, Writer
 from zeroskip._pruning.dataflow import Dataflow
 from zeroskip._pruning.importance import Importance
 from zeroskip._pruning.masks import Target
@@ -38,6 +38,7 @@ Measure = Callable[[nn.Module, Any], Timings]
 """Gets the dense model and a typical calibration batch, as the user gave it."""
 
 _TIMING_NOISE = 0.97
+_COUNTED_AT_ONCE = 2**26
 _NOTHING_PRUNED = "No layer was pruned: each has a reason to stay dense. Name those to prune in `include`."
 
 
@@ -59,17 +60,19 @@ def prune(
             f"{type(model).__name__} is quantized. Prune first, and then quantize. A fresh model that loads "
             "its state_dict() has its weights, and is not quantized."
         )
-    with set_up(model, calibration, forward, exclude, include, request.sparsity, device) as setup:
-        stage, selection, data, flow = setup
-        job = _Job(stage, request, selection)
-        if data is None or flow is None:
-            job.prune_without_data()
-        else:
-            job.prune_with_data(flow, data, measure)
-        report = job.finish(flow)
-    if not job.selection.chosen:
-        warnings.warn(_NOTHING_PRUNED, stacklevel=3)
-    apply_changes(job.changes.values, stage.model, model)
+    check_model(model)
+    with Writer(model) as writer:
+        with set_up(model, calibration, forward, exclude, include, request.sparsity, device) as setup:
+            stage, selection, data, flow = setup
+            job = _Job(stage, request, selection)
+            if data is None or flow is None:
+                job.prune_without_data(writer)
+            else:
+                job.prune_with_data(flow, data, measure)
+            report = job.finish(flow)
+        if not job.selection.chosen:
+            warnings.warn(_NOTHING_PRUNED, stacklevel=3)
+        writer.write_all(job.changes.values, stage.model)
     return report
 
 
@@ -86,8 +89,8 @@ class _Job:
     comparison: Comparison | None = None
     timings: Timings | None = None
 
-    def prune_without_data(self) -> None:
-        self.targets = self._given_targets()
+    def prune_without_data(self, writer: Writer) -> None:
+        self.targets, self.changes.writer = self._given_targets(), writer
         for layer, target in track(self.targets.items(), "Pruning"):
             weight = prune_by_magnitude(layer, target, self.stage.device, self.request.time_limit)
             self.changes.put_weight(layer, weight)
@@ -110,8 +113,7 @@ class _Job:
         self.remarks |= pruner.remarks
         self.comparison, self.errors = judge(self.stage, flow, data.held_out, self.changes.values)
         self.changes.reorder_channels()
-        if data.truncated:
-            self.notes.append("The calibration data was too long to hold, so only its beginning was used.")
+        self.notes += data.notes(pruner.usage.least_share)
         if self.comparison is None:
             cause = "the model's output cannot be compared" if data.held_out else "there is no data to spare"
             self.notes.append(f"Agreement was not measured: {cause}.")
@@ -164,11 +166,11 @@ class _Job:
     def finish(self, flow: Dataflow | None) -> PruneReport:
         layers, model = self.selection.layers, self.stage.model
         sizes = {layer: layer.weight.numel() for layer in layers}
-        zeros = {x: 1 - int(self.changes.weight(x).count_nonzero()) / max(1, sizes[x]) for x in layers}
+        zeros = {x: 1 - _nonzeros(self.changes.weight(x)) / max(1, sizes[x]) for x in layers}
         rows = [self._row(list(parts), zeros) for _, parts in groupby(layers, lambda layer: layer.name)]
         self.changes.join_parts(self.stage)
         parameters = [self.changes.current(each) for each in model.parameters() if not each.is_meta]
-        kept, total = sum(int(x.count_nonzero()) for x in parameters), sum(x.numel() for x in parameters)
+        kept, total = sum(map(_nonzeros, parameters)), sum(x.numel() for x in parameters)
         speedup = None if self.timings is None else self._measured_speedup(self.timings)
         return PruneReport(
             rows,
@@ -199,11 +201,22 @@ class _Job:
         """The layers' times chose the plan, but only the whole model tells what it gains."""
         speedup = 1.0
         if timings.speedup_of and any(target.sparsity for target in self.targets.values()):
-            pruned = copy_model(self.stage.model, share_weights=True, values=self.changes.values)
+            values = {key: x.to(self.stage.tensors[key].device) for key, x in self.changes.values.items()}
+            pruned = copy_model(self.stage.model, share_weights=True, values=values)
             speedup = timings.speedup_of(pruned)
         if speedup < _TIMING_NOISE * (wanted := cast(float, self.request.speedup)):
             self.notes.insert(0, f"That is short of the {wanted:g}x that its layers' times suggested.")
         return speedup
+
+
+def _nonzeros(tensor: Tensor) -> int:
+    """In pieces, since a GPU takes nine bytes for each value that it counts."""
+    pieces = (
+        tensor.tensor_split(tensor.numel() // _COUNTED_AT_ONCE + 1)
+        if tensor.numel() > _COUNTED_AT_ONCE
+        else [tensor]
+    )
+    return int(sum(piece.count_nonzero() for piece in pieces))
 
 
 def _weighted_mean(values: Mapping[Layer, float], weights: Mapping[Layer, int]) -> float:

@@ -1,4 +1,4 @@
-"""`quantize`: all the work happens beside the model, which changes only once everything has succeeded."""
+"""`quantize`: chooses the layers, rounds them and reports. If anything fails, the model is as it was."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,17 +11,17 @@ import torch
 from torch import nn
 
 from zeroskip._errors import ZeroskipError
-from zeroskip._model.batches import Forward, evaluating, model_device
+from zeroskip._model.batches import Forward, evaluating, model_device, parse_device
 from zeroskip._model.compare import Comparison, Tally
 from zeroskip._model.copies import copy_model, without_device_map, without_live_masks
-from zeroskip._model.layers import Layer, find_layers, tied_weights
+from zeroskip._model.layers import Layer, check_model, find_layers, tied_weights
 from zeroskip._model.quantized import attach, detach, is_quantized, quantization_of, round_in_parents
 from zeroskip._model.rounding import Precision, Quantization
 from zeroskip._model.shortcuts import Shortcut, attach_shortcuts, detach_shortcuts, shortcuts_of
 from zeroskip._model.ties import untying
 from zeroskip._progress import track
 from zeroskip._pruning.calibration import gather
-from zeroskip._pruning.changes import apply_changes, keeping_buffers
+from zeroskip._pruning.changes import Writer, keeping_buffers
 from zeroskip._pruning.dataflow import Dataflow
 from zeroskip._pruning.quantize_report import QuantizedLayer, QuantizeReport
 from zeroskip._pruning.sequential_rounding import SequentialRounder
@@ -51,11 +51,13 @@ def quantize(
     exclude: Names,
     include: Names,
     forward: Forward | None,
+    device: torch.device | str | None,
 ) -> QuantizeReport:
     """The work behind `zeroskip.quantize`, which explains the arguments."""
+    check_model(model)
     exclude, include = reusable(exclude), reusable(include)
-    with untying(model, _included_ties(model, exclude, include)):
-        return _quantize(model, precision, calibration, exclude, include, forward)
+    with untying(model, _included_ties(model, exclude, include)), Writer(model) as writer:
+        return _quantize(model, precision, calibration, exclude, include, forward, device, writer)
 
 
 def _included_ties(model: nn.Module, exclude: Names, include: Names) -> set[str]:
@@ -73,12 +75,16 @@ def _quantize(
     exclude: Names,
     include: Names,
     forward: Forward | None,
+    device: torch.device | str | None,
+    writer: Writer,
 ) -> QuantizeReport:
     with torch.inference_mode(False):
         twin = _in_floating_point(without_live_masks(without_device_map(model)))
         # Bad names and weights fail before any data is read.
         selection = select_rounded_layers(twin, exclude, include)
-        stage = Stage(twin, forward, model_device(model), selection.excluded)
+        compute = model_device(model) if device is None else parse_device(device)
+        stage = Stage(twin, forward, compute, selection.excluded)
+    earlier = _earlier(model)
     data = None if calibration is None else gather(calibration, opaque=forward is not None)
     with (
         torch.inference_mode(False),
@@ -92,22 +98,24 @@ def _quantize(
         rounder = SequentialRounder(stage, precision, selection.in_parts(stage.layers).chosen)
         if data is not None and flow is not None:
             rounder.fit(flow, data.fit, selection.excluded)
+        else:
+            rounder.changes.writer = writer
         rounder.round_the_rest("" if data is None else "no calibration data was seen to enter it")
         rounder.changes.join_parts(stage)
-        quantizations = _earlier(model) | _joined(rounder)
+        quantizations = earlier | _joined(rounder)
         shortcuts = [x for x in shortcuts_of(model) if x.path in selection.excluded] + rounder.shortcuts
         comparison = None
         if data is not None and data.held_out and selection.chosen:
             comparison = _judge(stage, rounder, quantizations, shortcuts, data.held_out)
     report = _report(selection, rounder, quantizations, comparison, calibrated=data is not None)
     report.shortcuts = len(shortcuts)
-    if data is not None and data.truncated:
-        report.notes.append("The calibration data was too long to hold, so only its beginning was used.")
+    if data is not None:
+        report.notes += data.notes(rounder.usage.least_share)
     if not selection.chosen:
         warnings.warn(_NOTHING_ROUNDED, stacklevel=5)
     elif data is None and precision == "int8" and _size(selection) >= _LARGE:
         warnings.warn(_OUTLIERS, stacklevel=5)
-    apply_changes(rounder.changes.values, twin, model)
+    writer.write_all(rounder.changes.values, twin)
     _install(model, quantizations, shortcuts)
     return report
 

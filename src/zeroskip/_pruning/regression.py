@@ -8,8 +8,9 @@ from zeroskip._model.layers import Layer
 from zeroskip._pruning import norms
 from zeroskip._pruning.changes import Changes, check_finite
 from zeroskip._pruning.coupled import CoupledProblem
+from zeroskip._pruning.cursors import Cursor
 from zeroskip._pruning.dataflow import Tail
-from zeroskip._pruning.lockstep import Cursor, Lane, each_call
+from zeroskip._pruning.lockstep import Lane, each_call
 from zeroskip._pruning.samples import Sampler
 from zeroskip._pruning.solver import Moments, Problem
 
@@ -82,10 +83,10 @@ class Regression:
         if self.tail.residual is None:
             return None
         got, wanted = (cursor.tapped.pop(self.tail.residual, None) for cursor in (own, twin))
-        size = sampler.total * len(self.layer.weight)
+        size, device = sampler.total * len(self.layer.weight), sampler.rows.device
         if got is None or wanted is None or not got.numel() == wanted.numel() == size:
             return None
-        missing = sampler.outputs(wanted) - sampler.outputs(got)
+        missing = sampler.outputs(wanted.to(device)) - sampler.outputs(got.to(device))
         if self.tail.norm is None:
             return missing
         gain = norms.gain(self.tail.norm, missing.device)

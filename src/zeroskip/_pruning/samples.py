@@ -22,6 +22,7 @@ class Sampler:
         rows = torch.arange(self.total)
         if not self.window and (real := real_rows(source, batch)) is not None:
             rows = rows[real.cpu()]
+        self.offered = len(rows)
         if len(rows) > quota:
             steps = torch.arange(quota, dtype=torch.float64)
             places = (steps + (steps + seed) * _GOLDEN % 1) * (len(rows) / quota)

@@ -15,7 +15,7 @@ from zeroskip._pruning.changes import Changes, check_finite
 from zeroskip._pruning.channels import order_channels
 from zeroskip._pruning.dataflow import Dataflow, Feeders
 from zeroskip._pruning.importance import Importance
-from zeroskip._pruning.lockstep import Lane, each_call, visit
+from zeroskip._pruning.lockstep import Lane, Usage, each_call, visit
 from zeroskip._pruning.masks import Target, kept_count, weight_mask
 from zeroskip._pruning.norms import match_statistics
 from zeroskip._pruning.regression import Regression
@@ -37,6 +37,7 @@ class SequentialPruner:
     targets: Mapping[Layer, Target]
     changes: Changes
     remarks: dict[Layer, str] = field(default_factory=dict)
+    usage: Usage = field(default_factory=Usage)
     _shifts: dict[Norm, Tensor | float] = field(default_factory=dict)
 
     def run(self, batches: Sequence[Any]) -> None:
@@ -49,7 +50,7 @@ class SequentialPruner:
         sites: list[Site] = [*self.targets, *norms]
         spares = further_views(batches, self._most_views) if refits and self.request.augment else ()
         with_dense = refits or bool(norms)
-        stops = visit(self.stage, batches, sites, self.changes.values, with_dense, taps, spares)
+        stops = visit(self.stage, batches, sites, self.changes.values, with_dense, taps, spares, self.usage)
         with closing(stops):
             for site, lanes in track(stops, "Pruning", len(sites)):
                 if isinstance(site, Norm):

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from zeroskip._pruning import sharing
 from zeroskip._pruning.changes import Changes, check_finite
 from zeroskip._pruning.dataflow import Dataflow
 from zeroskip._pruning.input_scales import InputRounding, Observed, choose_rounding
-from zeroskip._pruning.lockstep import Lane, each_call, visit
+from zeroskip._pruning.lockstep import Lane, Usage, each_call, visit
 from zeroskip._pruning.norms import gain, match_statistics
 from zeroskip._pruning.regression import Regression
 from zeroskip._pruning.samples import Sampler
@@ -38,6 +39,7 @@ class SequentialRounder:
     shortcuts: list[Shortcut] = field(default_factory=list)
     errors: dict[Layer, float] = field(default_factory=dict)
     remarks: dict[Layer, str] = field(default_factory=dict)
+    usage: Usage = field(default_factory=Usage)
     _inputs: dict[Layer, InputRounding] = field(default_factory=dict)
     _shifts: dict[Norm, Tensor | float] = field(default_factory=dict)
 
@@ -53,7 +55,8 @@ class SequentialRounder:
         tails = [flow.tail(layer) for layer in self.layers]
         taps = {tail.residual for tail in tails if tail.residual}
         sites: list[Site] = [*self.layers, *(x.norm for x in tails if x.norm and flow.runs_once(x.norm))]
-        with closing(visit(self.stage, batches, sites, self.changes.values, True, taps)) as stops:
+        stops = visit(self.stage, batches, sites, self.changes.values, True, taps, usage=self.usage)
+        with closing(stops):
             for site, lanes in track(stops, "Quantizing", len(sites)):
                 own = [each for each in branches.get(site, ()) if each.path not in untouched]
                 if isinstance(site, Norm):
@@ -122,8 +125,8 @@ class SequentialRounder:
         tail, judged = flow.tail(layer), Sampler(lanes[0].own.operation, lanes[0].batch, _JUDGED_ROWS, 0)
         exact = judged.inputs()
         if self.precision != "int8-weights":
-            for operation in (lane.own.operation for lane in lanes):
-                operation.input = self._rounded_input(layer, operation.input)
+            for lane in lanes:
+                lane.own.edit_input(partial(self._rounded_input, layer))
         # What a layer sees in one of its calls says too little about the others to move its weights.
         may_move = len(flow.calls.get(layer, ())) <= tail.calls
         if may_move and (regression := Regression(layer, tail, lanes, self.changes)).count:

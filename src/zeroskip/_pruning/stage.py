@@ -1,6 +1,7 @@
 """A model as the pruner sees it: its layers, in the parts that are fitted, and their operations."""
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from zeroskip._model.batches import Forward, batch_arguments, map_tensors, model_dtype, move
 from zeroskip._model.layers import Layer, find_layers
+from zeroskip._pruning.blocks import transformer_blocks
 from zeroskip._runtime.subclass import version_of
 
 # The place and the name of the weight among the arguments, and whether it has its inputs first.
@@ -20,6 +22,8 @@ _PRODUCTS = {
     "addmm": (2, "mat2", True),
     "matmul": (1, "other", True),
 }
+_FETCHED_BYTES = 2**30 + 2**28
+"""Room for a block's old and new weights, or for the embedding, of a language model of 8 billion."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +36,15 @@ class Norm:
     variance: Tensor
 
 
-Site = Layer | Norm
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A transformer's block. As a site it is the place where the block returns."""
+
+    name: str
+    module: nn.Module
+
+
+Site = Layer | Norm | Block
 
 
 @dataclass(eq=False)
@@ -43,7 +55,7 @@ class Operation:
     autocast: torch.dtype | None = None
     inference: bool = False
     site: Site | None = None
-    """The layer or BatchNorm that this operation computes."""
+    """The layer or BatchNorm that this operation computes, or the block that it ends."""
 
     @property
     def name(self) -> str:
@@ -94,7 +106,7 @@ class Stage:
         """By the id of a tensor that is fitted in parts."""
         self.layers: list[Layer] = []
         """Parts have the name of the whole."""
-        self.ranks: dict[Site, tuple[int, ...]] = {}
+        self.ranks: dict[Site, tuple[float, ...]] = {}
         """Where batches have parted ways, the lowest goes first: experts, and then the earliest defined."""
         self.crossed: set[Layer] = set()
         """Those that were seen multiplied as the transpose of what they are taken for."""
@@ -111,6 +123,24 @@ class Stage:
                     self._sites[id(mean)] = norm = Norm(name, module, mean, variance)
                     self.ranks[norm] = True, places[module], 0
         self._versions = {id(buffer): version_of(buffer) for buffer in model.buffers()}
+        blocks = set(transformer_blocks(model))
+        self.blocks = [Block(name, module) for name, module in model.named_modules() if module in blocks]
+        self.ranks |= {
+            x: (True, max(map(places.__getitem__, x.module.modules())), math.inf) for x in self.blocks
+        }
+        self._fetched: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        """A tensor of the model, or its new value, on the device. The latest stay for the next batch."""
+        if tensor.device == self.device or id(tensor) in self._versions:
+            return tensor.detach().to(self.device)
+        if (entry := self._fetched.pop(id(tensor), None)) is None:
+            room = _FETCHED_BYTES - tensor.nbytes
+            while self._fetched and sum(copy.nbytes for _, copy in self._fetched.values()) > room:
+                del self._fetched[next(iter(self._fetched))]
+            entry = tensor, tensor.detach().to(self.device)
+        self._fetched[id(tensor)] = entry
+        return entry[1].detach()
 
     def is_state(self, tensor: Tensor) -> bool:
         """Whether it is a buffer that a run has been seen to change."""

@@ -6,7 +6,7 @@ On the way, weights can be replaced, and fetched to another device only while th
 """
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from queue import SimpleQueue
@@ -26,18 +26,22 @@ from zeroskip._model.batches import (
 from zeroskip._model.copies import copy_model
 from zeroskip._pruning.lowering import LOWERINGS
 from zeroskip._pruning.products import Weights
-from zeroskip._pruning.stage import Operation, Stage
+from zeroskip._pruning.stage import Block, Operation, Stage
 from zeroskip._pruning.threads import Helper
 from zeroskip._runtime.subclass import is_inside_vmap
 
 _METADATA = {"shape", "dtype", "ndim", "size", "dim", "numel", "is_nested"}
+
+_Reply = tuple[Any, Any]
+"""An operation's result, and what it raises."""
 
 
 def changed(stage: Stage, tensor: Tensor, changes: Mapping[int, Tensor]) -> Tensor:
     """One of the model's tensors with the changes to it, or to its parts."""
     slices = stage.slices.get(id(tensor), ())
     if id(tensor) not in changes and any(id(each) in changes for each in slices):
-        return torch.stack([changes.get(id(each), each) for each in slices]).view(tensor.shape)
+        parts = [changes.get(id(each), each).to(tensor.device) for each in slices]
+        return torch.stack(parts).view(tensor.shape)
     return changes.get(id(tensor), tensor)
 
 
@@ -46,16 +50,30 @@ def output_of(stage: Stage, batch: Any, changes: Mapping[int, Tensor]) -> Any:
         return run.finish()
 
 
-class Run:
-    """One batch on its way through the model. `changes` replaces the model's tensors, by their id."""
+def enter_block(*_args: Any, **_kwargs: Any) -> None:
+    """The function of an operation that only shows a block's arguments."""
 
-    def __init__(self, stage: Stage, batch: Any, changes: Mapping[int, Tensor]):
+
+def leave_block(_output: Tensor | None) -> None:
+    """The same for the first tensor that it returns."""
+
+
+class Run:
+    """One batch on its way through the model. `changes` replaces the model's tensors, by their id.
+
+    `with_blocks` adds an operation where each block starts and ends, and lets the run be rewound.
+    """
+
+    def __init__(self, stage: Stage, batch: Any, changes: Mapping[int, Tensor], with_blocks: bool = False):
         self.stage, self.changes = stage, changes
+        self.activations = WeakTensorKeyDictionary()
+        """What its operations have made, `with_blocks`. One that is offloaded has its device as the value."""
+        self._blocks = stage.blocks if with_blocks else []
         self.pending: Operation | None = None
         self.output: Any = None
-        self._reply: tuple[Any, BaseException | None] | None = None
+        self._reply: _Reply | None = None
         self._requests: SimpleQueue[Operation | BaseException | None] = SimpleQueue()
-        self._replies: SimpleQueue[tuple[Any, BaseException | None] | None] = SimpleQueue()
+        self._replies: SimpleQueue[_Reply | None] = SimpleQueue()
         self._state: dict[int, Tensor] = {}
         self._batch, self._helper = batch, Helper(self._replies)
 
@@ -81,9 +99,23 @@ class Run:
                 with suppress(Exception):
                     self.execute()
             assert self._reply is not None
-            self._replies.put(self._reply)
-            self.pending = self._reply = None
-            self._receive()
+            self._resume(self._reply)
+
+    def rewind(self) -> None:
+        """Unwinds the block that it is in, and waits at its start."""
+        self._resume((None, _Rewound))
+        next(operation for operation in self.operations() if operation.function is enter_block)
+
+    def offload(self, but: Sequence[Tensor]) -> None:
+        """Moves the activations that the model still refers to to the host, until they are next used."""
+        for tensor in list(self.activations):
+            if not (tensor.is_cpu or tensor.is_inference() or any(tensor is each for each in but)):
+                self.activations[tensor], tensor.data = tensor.device, tensor.cpu()
+
+    @property
+    def has_state(self) -> bool:
+        """Whether it has read a buffer that the model changes as it runs."""
+        return bool(self._state)
 
     def finish(self) -> Any:
         """Runs to the end, and returns the model's output."""
@@ -118,6 +150,9 @@ class Run:
             if operation.inference:
                 modes.enter_context(torch.inference_mode())
             result = operation.function(*args, **kwargs)
+        for tensor in tensors_in(result) if self._blocks else ():
+            if not any(tensor is each for each in tensors_in(args)):
+                self.activations[tensor] = None
         # A cast that changes nothing must give the weight itself back, or its layer would go unnoticed.
         return first if isinstance(first, Tensor) and result is args[0] else result
 
@@ -136,22 +171,31 @@ class Run:
             return tensor
         if id(tensor) not in self._state and self.stage.is_state(tensor):
             self._state[id(tensor)] = tensor.detach().to(self.stage.device, copy=True)
-        current = (
-            self._state[id(tensor)]
-            if id(tensor) in self._state
-            else changed(self.stage, tensor, self.changes)
-        )
-        return current.detach().to(self.stage.device)
+        if id(tensor) in self._state:
+            return self._state[id(tensor)].detach()
+        return self.stage.fetch(changed(self.stage, tensor, self.changes))
+
+    def _resume(self, reply: _Reply) -> None:
+        self._replies.put(reply)
+        self.pending = self._reply = None
+        self._receive()
 
     def _receive(self) -> None:
         message = self._requests.get()
         if isinstance(message, BaseException):
             raise_batch_error(message)
         self.pending = message
+        for tensor in tensors_in((message.args, message.kwargs)) if message and self._blocks else ():
+            if (device := self.activations.get(tensor)) is not None:
+                self.activations[tensor], tensor.data = None, tensor.to(device)
 
     def _work(self, model: nn.Module, batch: Any) -> None:
         try:
-            with torch.no_grad(), _Handover(self._ask, self.stage):
+            with torch.no_grad(), _Handover(self._ask, self.stage) as handover, ExitStack() as wrappers:
+                for block in self._blocks if model is not self.stage.model else ():
+                    module = model.get_submodule(block.name)
+                    vars(module)["forward"] = partial(handover.through, block, module.forward)
+                    wrappers.callback(vars(module).pop, "forward")
                 self.output = self.stage.call(model, batch)
             self._requests.put(None)
         except _Abandoned:
@@ -160,7 +204,7 @@ class Run:
             self._requests.put(error)
 
     def _ask(self, operation: Operation) -> Any:
-        operation.site = self.stage.site_of(operation)
+        operation.site = operation.site or self.stage.site_of(operation)
         self._requests.put(operation)
         if (reply := self._replies.get()) is None:
             self._replies.put(None)  # For any operation in the model's `finally` blocks.
@@ -191,6 +235,10 @@ class _Abandoned(BaseException):
     """Unwinds a model whose output is no longer wanted."""
 
 
+class _Rewound(BaseException):
+    """Unwinds a block, which then starts again."""
+
+
 class _Handover(TorchFunctionMode):
     def __init__(self, ask: Callable[[Operation], Any], stage: Stage):
         super().__init__()
@@ -210,6 +258,16 @@ class _Handover(TorchFunctionMode):
             return self._hand_over(func, *args, **kwargs)
         with self:
             return LOWERINGS[func](Weights(self.stage, self._hand_over, *self.views), func, *args, **kwargs)
+
+    def through(self, block: Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        while True:
+            with suppress(_Rewound):
+                self._hand_over(enter_block, *args, **kwargs)
+                return self._leaving(block, forward(*args, **kwargs))
+
+    def _leaving(self, block: Block, output: Any) -> Any:
+        self.ask(Operation(leave_block, (next(tensors_in(output), None),), {}, site=block))
+        return output
 
     def _hand_over(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         mixed = torch.is_autocast_enabled(self.device_type)
