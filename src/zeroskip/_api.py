@@ -64,6 +64,7 @@ def prune(
     dtype: torch.dtype | None = None,
     permute: bool = False,
     augment: bool = True,
+    refine: bool = True,
     time_limit: float = SEARCH_SECONDS,
 ) -> PruneReport:
     """Prunes the model's layers in place, and leaves plain weights that hold zeros.
@@ -90,6 +91,8 @@ def prune(
         permute: lets "second-order" reorder hidden channels so that 2:4 keeps more. The model's output
             stays, but whatever else reads those channels breaks.
         augment: lets "second-order" add mirrored and zoomed images where a conv is short of samples.
+        refine: lets "second-order" go on to train each block of a transformer on the calibration data.
+            It loses less, and takes about twice as long.
         time_limit: the seconds that each layer's search for a row or channel order may take.
     """
     if is_accelerated(unwrap(model)):
@@ -99,7 +102,17 @@ def prune(
     _check_dtype(dtype)
     calibrated = calibration is not None
     request = _pruning.Request(
-        pattern, sparsity, calibrated, method, budget, speedup, candidates, permute, augment, time_limit
+        pattern,
+        sparsity,
+        calibrated,
+        method,
+        budget,
+        speedup,
+        candidates,
+        permute,
+        augment,
+        time_limit,
+        refine,
     )
     measure = partial(timings_for_pruning, forward=forward, device=device, dtype=dtype)
     return _pruning.prune(model, request, measure, calibration, exclude, include, forward, device)

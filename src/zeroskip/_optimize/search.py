@@ -171,7 +171,7 @@ class Search:
     def _build(self, plan: Plan, trains: bool) -> nn.Module:
         model, forward = copy_model(self.dense), self.options.forward
         if plan.targets:
-            request = _pruning.Request("auto", None, calibrated=True, plan=plan.targets)
+            request = _pruning.Request("auto", None, calibrated=True, refine=False, plan=plan.targets)
             _pruning.prune(model, request, None, self.fit, self._unpruned(), forward=forward)
         if trains and self.training is not None:
             self._train(model, self.training.within(_TRAINING_SHARE * (self.deadline - time.monotonic())))

@@ -19,6 +19,8 @@ _TOKEN_MASKS = ("src_mask", "tgt_mask", "attn_mask")
 """PyTorch's masks of tokens by tokens, whose first axis may be as long as the input's."""
 _HELD_OUT = 8
 """One sample in this many is kept out of the fit."""
+_STEPS = 16
+"""A descent wants this many pieces, and holds one in as many out."""
 
 
 @dataclass
@@ -71,10 +73,19 @@ def gather(batches: Any, *, opaque: bool) -> Calibration:
     _, typical = sorted(sized, key=lambda each: each[0])[len(sized) // 2]
     if len(pieces) >= _HELD_OUT or (opaque and len(pieces) > 1):
         held = range(min(_HELD_OUT, len(pieces)) // 2, len(pieces), _HELD_OUT)
-        fit = [piece for index, piece in enumerate(pieces) if index not in held]
-        return Calibration(typical, fit, [pieces[index] for index in held], shortfall)
+        return Calibration(typical, *_parted(pieces, held), shortfall)
     fit, held_out = (pieces, []) if opaque else _split_last(pieces)
     return Calibration(typical, fit, held_out, shortfall)
+
+
+def split_for_descent(pieces: list[Any], *, opaque: bool) -> tuple[list[Any], list[Any]] | None:
+    """Pieces for the steps of a gradient descent, and others to check it on. None if they are too few."""
+    while not opaque and len(pieces) < _STEPS and any(sample_count(piece) > 1 for piece in pieces):
+        pieces = [half for piece in pieces for half in _halves(piece)]
+    if len(pieces) < _STEPS // 2:
+        return None
+    held = range(_STEPS // 4, max(_STEPS, len(pieces) - _STEPS // 2), _STEPS)
+    return _parted(pieces, held)
 
 
 def sample_count(batch: Any) -> int:
@@ -87,8 +98,16 @@ def sample_count(batch: Any) -> int:
 
 
 def first_half(batch: Any) -> Any:
+    return _halves(batch)[0]
+
+
+def _halves(batch: Any) -> list[Any]:
     count = sample_count(batch)
-    return batch if count == 1 else _samples(batch, 0, count // 2)
+    return [batch] if count == 1 else [_samples(batch, 0, count // 2), _samples(batch, count // 2, count)]
+
+
+def _parted(pieces: list[Any], held: range) -> tuple[list[Any], list[Any]]:
+    return [piece for index, piece in enumerate(pieces) if index not in held], [pieces[i] for i in held]
 
 
 def _inputs(batch: Any) -> Tensor | dict[str, Any]:

@@ -17,7 +17,7 @@ from zeroskip._pruning.calibration import sample_count
 from zeroskip._pruning.cursors import Crowd, Cursor
 from zeroskip._pruning.dataflow import Mark
 from zeroskip._pruning.samples import Sampler
-from zeroskip._pruning.stage import Site, Stage
+from zeroskip._pruning.stage import Block, Site, Stage
 from zeroskip._pruning.stepping import Run
 
 _TOKEN_ROWS = 2**18
@@ -56,6 +56,7 @@ class Lane:
     share: float = 1.0
     """Of all samples."""
     usage: Usage = field(default_factory=Usage)
+    is_held_out: bool = False
 
     @property
     def rows(self) -> int:
@@ -97,11 +98,13 @@ def visit(
     taps: Collection[Mark] = (),
     spares: Iterable[Any] = (),
     usage: Usage | None = None,
+    held_out: Sequence[Any] = (),
 ) -> Generator[tuple[Any, list[Lane]], None, None]:
     """Yields each site once, with the lanes that wait at it. Close it, or its runs stay open.
 
     Meanwhile `changes` may grow and `taps` may shrink. Batches from `spares` catch up with the others at a
-    conv that is short of samples: by then the maps are small, so they take little memory.
+    conv that is short of samples: by then the maps are small, so they take little memory. Those that are
+    `held_out` come along, but are seen only at blocks.
     """
     ahead, spares, usage = set(sites), iter(spares), usage or Usage()
     with ExitStack() as runs:
@@ -109,17 +112,20 @@ def visit(
         for crowd in crowds:
             runs.callback(setattr, crowd, "latest", None)  # A cycle would hold the activations.
 
-        def start(batch: Any, changes: Mapping[int, Tensor], crowd: Crowd) -> Cursor:
-            return Cursor(runs.enter_context(Run(stage, batch, changes, with_blocks=True)), taps, crowd)
+        def add_lane(batch: Any, is_held_out: bool = False) -> Lane:
+            def start(changes: Mapping[int, Tensor], crowd: Crowd) -> Cursor:
+                run = runs.enter_context(Run(stage, batch, changes, with_blocks=True))
+                return Cursor(run, () if is_held_out else taps, crowd)
 
-        def add_lane(batch: Any) -> Lane:
-            own, dense = start(batch, changes, crowds[0]), start(batch, {}, crowds[1]) if with_dense else None
-            lanes.append(Lane(batch, own, dense, seed=len(lanes), usage=usage))
+            own, dense = start(changes, crowds[0]), start({}, crowds[1]) if with_dense else None
+            lanes.append(Lane(batch, own, dense, seed=len(lanes), usage=usage, is_held_out=is_held_out))
             return lanes[-1]
 
         lanes: list[Lane] = []
         for batch in batches:
             add_lane(batch)
+        for batch in held_out:
+            add_lane(batch, is_held_out=True)
         while ahead:
             waiting: dict[Site, list[Lane]] = {}
             for lane in lanes:
@@ -128,16 +134,18 @@ def visit(
             if not waiting:
                 return
             site = min(waiting, key=stage.ranks.__getitem__)
-            missing = _missing_rows(site, waiting[site])
+            present = [lane for lane in waiting[site] if isinstance(site, Block) or not lane.is_held_out]
+            missing = _missing_rows(site, present)
             while missing > 0 and (batch := next(spares, None)) is not None:
                 if (lane := add_lane(batch)).own.advance(ahead) is site:
-                    waiting[site].append(lane)
+                    present.append(lane)
                     missing -= lane.rows
-            total = sum(sample_count(lane.batch) for lane in lanes)
+            total = sum(sample_count(lane.batch) for lane in lanes if not lane.is_held_out)
             for lane in lanes:
                 lane.share = sample_count(lane.batch) / total
             _release_memory(stage.device)
-            yield site, waiting[site]
+            if present:
+                yield site, present
             _release_memory(stage.device)
             ahead.remove(site)
 

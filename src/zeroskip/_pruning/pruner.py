@@ -25,6 +25,7 @@ from zeroskip._pruning.dataflow import Dataflow
 from zeroskip._pruning.importance import Importance
 from zeroskip._pruning.masks import Target
 from zeroskip._pruning.planner import DENSE, SpeedPlanner, Timings, plan_budget
+from zeroskip._pruning.refinement import refinable, summary
 from zeroskip._pruning.request import Request
 from zeroskip._pruning.sensitivity import survey
 from zeroskip._pruning.sequential import SequentialPruner, prune_by_magnitude
@@ -100,7 +101,9 @@ class _Job:
         )
 
     def prune_with_data(self, flow: Dataflow, data: Calibration, measure: Measure | None) -> None:
-        importance = Importance(self.stage, flow, data.fit)
+        refines = self.request.refine and self.request.method == "second-order"
+        blocks, fit, checked = refinable(self.stage, flow, self.selection.chosen if refines else (), data)
+        importance = Importance(self.stage, flow, fit, blocks)
         if (plan := self.request.plan) is not None:
             self.targets = {x: plan.get(x.name, DENSE) for x in self.selection.chosen if x in flow.calls}
         elif self.request.is_auto or self.request.budget:
@@ -108,8 +111,12 @@ class _Job:
             self.targets = self._planned_targets(flow, importance, data, planner)
         else:
             self.targets = self._given_targets()
-        pruner = SequentialPruner(self.stage, flow, importance, self.request, self.targets, self.changes)
-        pruner.run(data.fit)
+        pruner = SequentialPruner(
+            self.stage, flow, importance, self.request, self.targets, self.changes, blocks
+        )
+        pruner.run(fit, checked)
+        if pruner.refinements:
+            self.notes.append(summary(pruner.refinements))
         self.remarks |= pruner.remarks
         self.comparison, self.errors = judge(self.stage, flow, data.held_out, self.changes.values)
         self.changes.reorder_channels()

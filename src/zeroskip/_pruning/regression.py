@@ -14,8 +14,8 @@ from zeroskip._pruning.lockstep import Lane, each_call
 from zeroskip._pruning.samples import Sampler
 from zeroskip._pruning.solver import Moments, Problem
 
-_CONV_OVERLAP = 3.0
-"""The positions of one image are much alike."""
+_OVERLAP = 3.0
+"""The positions of one image are much alike, and so are the tokens of one text."""
 
 
 class Regression:
@@ -42,11 +42,13 @@ class Regression:
         """How far the mean of the wanted outputs lies from that of the dense layer's."""
         return self._repairs / self.count
 
-    def problems(self, importance: Tensor, correlation: Tensor | None = None) -> list[Problem]:
+    def problems(
+        self, importance: Tensor, correlation: Tensor | None = None, of_tokens: bool = False
+    ) -> list[Problem]:
         """One for each conv group. Only an ungrouped layer has a `correlation` between its rows."""
         groups = self.layer.groups
         weights = as_matrix(self.layer.weight.to(importance)).chunk(groups)
-        overlap = _CONV_OVERLAP if self.layer.is_conv else 1.0
+        overlap = _OVERLAP if self.layer.is_conv or of_tokens else 1.0
         parts = zip(weights, self._moments, importance.chunk(groups), strict=True)
         problems = [
             Problem(*part, overlap) if correlation is None else CoupledProblem(*part, overlap, correlation)

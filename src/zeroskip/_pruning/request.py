@@ -25,6 +25,7 @@ class Request:
     permute: bool = False
     augment: bool = True
     time_limit: float = SEARCH_SECONDS
+    refine: bool = True
     plan: Mapping[str, Target] | None = None
     """What "auto" would choose, by layer name, where that is known already."""
 

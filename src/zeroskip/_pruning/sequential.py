@@ -18,11 +18,12 @@ from zeroskip._pruning.importance import Importance
 from zeroskip._pruning.lockstep import Lane, Usage, each_call, visit
 from zeroskip._pruning.masks import Target, kept_count, weight_mask
 from zeroskip._pruning.norms import match_statistics
+from zeroskip._pruning.refinement import refine
 from zeroskip._pruning.regression import Regression
 from zeroskip._pruning.request import Request
 from zeroskip._pruning.shuffle import top_columns
 from zeroskip._pruning.solver import Problem
-from zeroskip._pruning.stage import Norm, Site, Stage
+from zeroskip._pruning.stage import Block, Norm, Site, Stage
 from zeroskip._pruning.views import further_views
 
 _ANY_ROW_ORDER = ("2:4", "unstructured", "shuffled", "dense")
@@ -36,25 +37,34 @@ class SequentialPruner:
     request: Request
     targets: Mapping[Layer, Target]
     changes: Changes
+    refined: Mapping[Block, Sequence[Layer]]
+    """The blocks to refine, with their layers."""
     remarks: dict[Layer, str] = field(default_factory=dict)
+    refinements: dict[Block, str] = field(default_factory=dict)
+    """Why each stayed as it was. Empty for one that was refined."""
     usage: Usage = field(default_factory=Usage)
     _shifts: dict[Norm, Tensor | float] = field(default_factory=dict)
 
-    def run(self, batches: Sequence[Any]) -> None:
+    def run(self, batches: Sequence[Any], held_out: Sequence[Any]) -> None:
+        """`held_out` tells whether a refinement has helped."""
         refits = self.request.method == "second-order"
         if refits:
             self.importance.measure()  # Before the batches take up memory.
         # A BatchNorm that runs twice has no one set of statistics to match.
         norms = [site for site in self.flow.calls if isinstance(site, Norm) and self.flow.runs_once(site)]
         taps = {mark for layer in self.targets if refits and (mark := self.flow.tail(layer).residual)}
-        sites: list[Site] = [*self.targets, *norms]
+        sites: list[Site] = [*self.targets, *norms, *self.refined]
         spares = further_views(batches, self._most_views) if refits and self.request.augment else ()
         with_dense = refits or bool(norms)
-        stops = visit(self.stage, batches, sites, self.changes.values, with_dense, taps, spares, self.usage)
+        stops = visit(
+            self.stage, batches, sites, self.changes.values, with_dense, taps, spares, self.usage, held_out
+        )
         with closing(stops):
             for site, lanes in track(stops, "Pruning", len(sites)):
                 if isinstance(site, Norm):
                     match_statistics(site, lanes, self._shifts.pop(site, 0.0), self.changes)
+                elif isinstance(site, Block):
+                    self._refine(site, lanes)
                 elif self.request.method != "magnitude":
                     self._prune(site, lanes)
                     taps -= {self.flow.tail(site).residual}
@@ -76,6 +86,11 @@ class SequentialPruner:
             weight = prune_by_magnitude(layer, target, self.stage.device, self.request.time_limit)
             self.changes.put_weight(layer, weight)
 
+    def _refine(self, block: Block, lanes: list[Lane]) -> None:
+        if layers := [x for x in self.refined[block] if id(x.parameter) in self.changes.values]:
+            metric = self.importance.metric(block)
+            self.refinements[block] = refine(self.stage, block, layers, lanes, metric, self.changes)
+
     def _prune(self, layer: Layer, lanes: list[Lane]) -> None:
         target, refits = self.targets[layer], self.request.method == "second-order"
         # What a layer sees in one of its calls says too little about the others to move its weights.
@@ -94,7 +109,9 @@ class SequentialPruner:
         regression = Regression(layer, tail, lanes, self.changes)
         if not regression.count or not (self.targets[layer].sparsity or self.changes.values):
             return
-        problems = regression.problems(self.importance.rows(layer), self.importance.correlation(layer))
+        problems = regression.problems(
+            self.importance.rows(layer), self.importance.correlation(layer), of_tokens=bool(self.refined)
+        )
         parts = [self._solve(layer, problem) for problem in problems]
         self.changes.put_weight(layer, from_matrix(torch.cat(parts), layer.weight.shape))
         if regression.bias is not None:

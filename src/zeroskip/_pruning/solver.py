@@ -142,8 +142,7 @@ class Problem:
                 yield sparse / self.scale
 
     def _weight(self, scaled: Tensor, kept: Tensor) -> Tensor:
-        weight = scaled / self.scale
-        return weight.abs().clamp_(min=_SMALLEST).copysign_(weight).masked_fill_(~kept, 0)
+        return with_zeros(scaled / self.scale, ~kept)
 
     def _relax(self, sparse: Tensor, dual: Tensor, penalty: float, inverse: Tensor) -> Tensor:
         return torch.addmm(dual, torch.add(self.goal, sparse - dual, alpha=penalty), inverse)
@@ -159,6 +158,11 @@ class Problem:
             shifted.diagonal().add_(1e-3 * len(shifted) ** 0.5 + 0.1)
             return torch.linalg.cholesky(shifted)
         return factor
+
+
+def with_zeros(weight: Tensor, zeros: Tensor) -> Tensor:
+    """Zero exactly where `zeros` says, in float16 too."""
+    return weight.abs().clamp_(min=_SMALLEST).copysign_(weight).masked_fill_(zeros, 0)
 
 
 def without_denormals(matrix: Tensor) -> Tensor:
