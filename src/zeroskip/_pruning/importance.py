@@ -113,8 +113,8 @@ class Importance:
                     is_whole = operation.site in self._coupled
                     result.register_hook(partial(_add_squares, self._fisher, operation.site, is_whole))
                     run.answer(result)
-                elif operation.site in self._blocks and _has_narrow_gradient(result := operation.input):
-                    result.register_hook(partial(_add_squares, self._fisher, operation.site, True))
+                elif isinstance(block := operation.site, Block) and _has_narrow_gradient(operation.input):
+                    operation.input.register_hook(partial(_add_squares, self._fisher, block, True))
             rows = prediction_rows(run.output, batch)
             # Noise whose covariance is the curvature of the KL divergence, or of the squared error.
             probe = torch.randn(rows.shape, generator=generator, device=rows.device)
