@@ -39,7 +39,8 @@ def network(dtype=torch.float32):
         for weight in packed:
             x = zs.linear(x, weight, residual=x)
         total = torch.tensor([1.0, 2.0], dtype=dtype).add_(x.mT.reshape(-1)[:2])
-        return zs.linear(x.sort().values * total[:, None], packed[1]).mul_(2)
+        factors, _ = torch.broadcast_tensors(total[:, None], x)
+        return zs.linear(x.sort().values * factors, packed[1]).mul_(2)
 
     return run
 

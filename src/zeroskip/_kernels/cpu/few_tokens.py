@@ -44,6 +44,7 @@ class FewTokens:
 def launch_for(problem: Problem, dtype: torch.dtype, **quads: int | Tensor) -> Launch:
     """Without `quads`, for any contiguous matrix of the problem's shape and of that dtype."""
     tokens, features, *_ = problem.x.shape
+    work = features * (tokens + instruction_set().lanes * dtype.itemsize * library.WORK_OF_A_BYTE)
     plan = library.plan_of(
         library.FewTokens,
         x=problem.x,
@@ -54,7 +55,7 @@ def launch_for(problem: Problem, dtype: torch.dtype, **quads: int | Tensor) -> L
         rows=problem.y.shape[1],
         activation=library.ACTIVATIONS.index(problem.activation),
         type=_TYPES.index(dtype),
-        grain=math.ceil(library.LEAST_WORK / features / (1 + tokens)),
+        grain=math.ceil(library.LEAST_WORK / work),
         **quads,
     )
     function = library.entry_named("run_few_tokens")

@@ -22,6 +22,9 @@ ACTIVATIONS = (None, "relu", "relu6", "hardswish", "gelu", "gelu_tanh", "silu")
 LEAST_WORK = 20_000
 """Waking a thread takes about as long as this many multiplies of a vector."""
 
+WORK_OF_A_BYTE = 0.25
+"""Of a weight that comes from memory, in the same multiplies."""
+
 NO_SCRATCH = "the CPU kernels found no memory for their scratch space"
 
 _ENTRIES = ("run_layer", "run_one_token", "run_depthwise", "run_direct", "run_pool")

@@ -80,8 +80,7 @@ class _Recorder(DispatchMode):
         return result
 
     def _noted(self, op: Any, call: partial[Any], outputs: list[Any]) -> bool:
-        name, source = op.overloadpacket.__name__, call.args[0] if call.args else None
-        if name == "detach_":
+        if (name := op.overloadpacket.__name__) == "detach_":
             return True
         if not _UNREPEATABLE.isdisjoint(op.tags) or not all(map(_is_plain, outputs)):
             return False
@@ -90,7 +89,7 @@ class _Recorder(DispatchMode):
             self.calls.append(call)
         elif name == "lift_fresh":  # Of torch.tensor.
             self.calls.append(partial(_write, outputs[0].clone().detach, outputs))
-        elif not (_is_plain(source) and all(_shares_memory(source, each) for each in outputs)):
+        elif not _are_views(outputs, call.args):
             self._bytes += sum(each.nbytes for each in outputs)
             self.calls += [] if name in _ALLOCATIONS else [partial(_write, call, outputs)]
         return self._bytes <= _MOST_BYTES
@@ -104,8 +103,9 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
 
 
-def _shares_memory(first: Any, second: Tensor) -> bool:
-    return first.untyped_storage() is second.untyped_storage()
+def _are_views(outputs: list[Tensor], args: tuple[Any, ...]) -> bool:
+    memories = [each.untyped_storage() for given in args for each in _as_list(given) if _is_plain(each)]
+    return all(any(output.untyped_storage() is each for each in memories) for output in outputs)
 
 
 def _write(call: Callable[[], Any], outputs: list[Tensor]) -> None:

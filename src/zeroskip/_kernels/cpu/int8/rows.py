@@ -85,6 +85,7 @@ class Rows:
             most = max(most, _FEWEST_LISTED_POSITIONS)
         panel = evened(problem.y.positions, most, tile)
         work = min(panel, problem.y.positions + 4) * (8 + 2 * self._steps(problem, weight, groups) / teams)
+        work += steps.values.nbytes / teams * library.WORK_OF_A_BYTE
         return native_step(
             "run_rows",
             problem,
