@@ -64,7 +64,7 @@ def test_other_ties_stay():
 
 def test_the_tie_stays_by_default_and_after_a_failure(monkeypatch):
     zs.quantize(model := llama(), "int8")
-    monkeypatch.setattr(quantizer, "apply_changes", lambda *_: 1 / 0)
+    monkeypatch.setattr(quantizer, "_install", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         zs.quantize(model, "int8", include="lm_head")
     assert model.config.tie_word_embeddings
