@@ -61,7 +61,7 @@ def prune(model, calibration, args):
         model.load_state_dict(torch.load(args.pruned))
         return
     pattern, *sparsity = args.pattern.split(",")
-    zs.prune(model, pattern, *map(float, sparsity), calibration=calibration)
+    zs.prune(model, pattern, *map(float, sparsity), calibration=calibration, refine=False)
     if args.pruned:
         torch.save(model.state_dict(), args.pruned)
 

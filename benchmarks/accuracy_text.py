@@ -4,7 +4,8 @@
     python benchmarks/accuracy_text.py DATA wikitext 2:4 2:4,activation unstructured,0.5,sparsegpt
 
 DATA holds text/sst2-{train,dev}.tsv and text/wikitext2-{valid,test}.txt. A case is a pattern, then its
-sparsity, then a method or "permute". "sparsegpt" is the plain pass of Frantar and Alistarh, as a baseline.
+sparsity, then a method, "permute" or "unrefined". The method "sparsegpt" is the plain pass of Frantar and
+Alistarh, as a baseline.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import zeroskip as zs
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M"
+SWITCHES = ("permute", "unrefined")
 
 
 def sst2(args):
@@ -124,11 +126,12 @@ def sparsegpt(model, pattern, sparsity, calibration):
 def prune_case(model, case, calibration):
     pattern, *words = case.split(",")
     sparsity = next((float(word) for word in words if word[0].isdigit()), None)
-    method = next((word for word in words if not word[0].isdigit() and word != "permute"), None)
+    method = next((word for word in words if not word[0].isdigit() and word not in SWITCHES), None)
     if method == "sparsegpt":
         sparsegpt(model, pattern, sparsity, calibration)
     else:
-        zs.prune(model, pattern, sparsity, calibration=calibration, method=method, permute="permute" in words)
+        options = {"method": method, "permute": "permute" in words, "refine": "unrefined" not in words}
+        zs.prune(model, pattern, sparsity, calibration=calibration, **options)
 
 
 def parse_arguments():

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,8 +23,7 @@ _PRODUCTS = {
     "addmm": (2, "mat2", True),
     "matmul": (1, "other", True),
 }
-_FETCHED_BYTES = 2**30 + 2**28
-"""Room for a block's old and new weights, or for the embedding, of a language model of 8 billion."""
+_MOST_FETCHED_BYTES = 6 * 2**30
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,12 +135,19 @@ class Stage:
         if tensor.device == self.device or id(tensor) in self._versions:
             return tensor.detach().to(self.device)
         if (entry := self._fetched.pop(id(tensor), None)) is None:
-            room = _FETCHED_BYTES - tensor.nbytes
+            room = self._fetched_bytes - tensor.nbytes
             while self._fetched and sum(copy.nbytes for _, copy in self._fetched.values()) > room:
                 del self._fetched[next(iter(self._fetched))]
             entry = tensor, tensor.detach().to(self.device)
         self._fetched[id(tensor)] = entry
         return entry[1].detach()
+
+    @cached_property
+    def _fetched_bytes(self) -> int:
+        """Room for a block's old and new weights, or for an embedding and the layer after it."""
+        blocks = (2 * sum(x.nbytes for x in block.module.parameters()) for block in self.blocks)
+        largest = max([*blocks, *(x.nbytes for x in self.model.parameters())], default=0)
+        return min(largest + 2**28, _MOST_FETCHED_BYTES)
 
     def is_state(self, tensor: Tensor) -> bool:
         """Whether it is a buffer that a run has been seen to change."""
