@@ -12,6 +12,9 @@ from zeroskip._kernels.cpu.library import why_unavailable
 from zeroskip._kernels.problem import Epilogue, Problem
 from zeroskip._kernels.staging import buffer
 
+_MOST_TOKENS_BESIDE_AMX = 8
+"""On more, PyTorch's product in bfloat16 is faster."""
+
 
 def plain_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Without gradients. It reads the weight where it lies, and keeps nothing that an edit could outdate."""
@@ -28,6 +31,12 @@ def plain_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 @lru_cache(maxsize=256)
 def _launch(tokens: int, shape: torch.Size, dtype: torch.dtype) -> Launch | None:
+    if (
+        dtype == torch.bfloat16
+        and tokens > _MOST_TOKENS_BESIDE_AMX
+        and torch.cpu.get_capabilities().get("amx_bf16")
+    ):
+        return None
     y, x = (buffer((tokens, size, 1, 1), "standard") for size in shape)
     problem = Problem(x, y, torch.float32, torch.device("cpu"))
     weight = DenseWeight.from_matrix(torch.empty(shape, dtype=dtype, device="meta"), tuple(shape))

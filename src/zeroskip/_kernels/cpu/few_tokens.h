@@ -12,6 +12,8 @@
 // few_tokens.py lists them in this order.
 enum { FLOAT32, BFLOAT16, INT8 };
 enum { STEP_COLUMNS = 8 * STREAMS, TILE_TOKENS = REGISTERS == 32 ? 4 : 3 };
+// A Xeon gains a tenth or more by it, and an EPYC with AVX2 loses as much.
+enum { FETCHES = LANES == 16 };
 
 typedef struct {
   const FewTokens* layer;
@@ -45,6 +47,7 @@ INLINE void multiply_rows(const FewTokensCall* call, i64 first, const i64 rows[S
   i64 i = 0;
   for (; i + chains * LANES <= features; i += chains * LANES) {
     UNROLL for (int c = 0; c < chains; c++) EACH_STREAM {
+      if (FETCHES && c * LANES * size % CACHE_LINE == 0) fetch_ahead(values[s] + (i + c * LANES) * size);
       const vec weights = load_weights(values[s] + (i + c * LANES) * size, type);
       EACH_TOKEN sums[s][t + c] += weights * load(tokens.x + t * tokens.x_pitch + i + c * LANES);
     }
@@ -73,6 +76,7 @@ INLINE void multiply_band(const FewTokensCall* call, i64 band, Tokens tokens, co
     const float* x = tokens.x + step * STEP_COLUMNS;
     ROLLED for (int s = 0; s < STREAMS; s++, codes >>= 8, x += 8) {
       UNROLL for (int i = 0; i < 4; i++) {
+        if (FETCHES && i * vector_bytes % CACHE_LINE == 0) fetch_ahead(values + s * plane + i * vector_bytes);
         const vec weights = load_weights(values + s * plane + i * vector_bytes, type);
         EACH_TOKEN {
           const vec quad = load_repeating_four(x + t * tokens.x_pitch + i / 2 * 4);

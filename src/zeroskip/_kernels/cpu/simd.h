@@ -48,6 +48,8 @@ enum { CACHE_LINE = 64 };
 // A core reads this many places in memory at once about 1.6 times as fast as one.
 enum { STREAMS = 4 };
 
+INLINE void fetch_ahead(const void* stream) { __builtin_prefetch((const char*)stream + 1024, 0, 2); }
+
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
