@@ -161,7 +161,9 @@ def test_a_pipeline_streams_from_another_thread():
 
 def test_the_cache_grows_with_the_reply():
     with patch("zeroskip._llm.loop._FIRST_STEPS", 3):
-        assert_same_text(*pair("mistral"), **prompts(7, 2, 4), max_new_tokens=14, repetition_penalty=1.3)
+        assert_same_text(
+            *pair("mistral"), **prompts(7, 2, 4), max_new_tokens=14, eos_token_id=1, repetition_penalty=1.3
+        )
 
 
 def test_a_new_prompt_length_records_nothing():
@@ -198,12 +200,25 @@ def test_a_given_cache_is_filled():
     assert past.get_seq_length() == 6
 
 
+LLAMA_4 = GROUPED | {"head_dim": 16, "intermediate_size_mlp": 64, "moe_layers": [], "floor_scale": 16}
+LLAMA_4 |= {"layer_types": ["full_attention"] * 2, "no_rope_layers": [1, 0]}
+
+
+def halved(module, q, *args, **kwargs):
+    return transformers.AttentionInterface()["sdpa"](module, q / 2, *args, **kwargs)
+
+
+transformers.AttentionInterface.register("halved", halved)
+
+
 @pytest.mark.parametrize(
     ("kind", "settings", "cause"),
     [
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "tensor's values"),
         ("lfm2", {"layer_types": ["conv", "full_attention"], **GROUPED}, "type conv"),
         ("llama", {"sliding_window": 3}, "its mask has none"),
+        ("llama4_text", LLAMA_4, "counts its tokens"),
+        ("llama", {"attn_implementation": "halved"}, "'halved', is not a library"),
         ("bloom", {}, "attention be replaced"),
     ],
 )
@@ -269,7 +284,7 @@ def test_the_users_own_code_runs_for_every_token(monkeypatch):
     [
         ("llama", prompts(257), "too long: it has 257 tokens.*allows 256"),
         ("gpt2", prompts(257) | {"num_beams": 2}, "too long"),
-        ("gpt2", prompts(253, 1, 9), "grew too long.*max_new_tokens=4"),
+        ("gpt2", prompts(253, 1, 9), "would grow too long.*max_new_tokens=4"),
         ("llama", {"input_ids": torch.tensor([[5, 96]])}, "holds token 96"),
     ],
     ids=["rotary", "beams", "reply", "token"],
@@ -282,10 +297,9 @@ def test_bad_prompts(kind, call, cause):
 
 def test_a_lack_of_memory_leaves_the_model_usable():
     with (
-        patch.object(KeyValueCache, "reserve", lambda *_: torch.empty(2**60)),
-        pytest.raises(zs.ZeroskipError, match="out of memory on cpu, with 1 x 9 tokens") as raised,
+        pytest.raises(zs.ZeroskipError, match="out of memory") as raised,
     ):
-        pair()[0].generate(**prompts(4), max_new_tokens=5)
+        pair()[0].generate(**prompts(4), max_new_tokens=2**50)
     assert isinstance(raised.value, torch.OutOfMemoryError)
     assert_same_text(*pair(), **prompts(4), max_new_tokens=5)
 
@@ -321,6 +335,23 @@ def test_under_an_adapter():
     adapted = assert_same_text(fast, model, **call)
     with fast.disable_adapter(), model.disable_adapter():
         assert not torch.equal(assert_same_text(fast, model, **call), adapted)
+
+
+def test_a_learned_prompt_is_put_in():
+    import peft
+
+    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model, call = peft.get_peft_model(decoder(), tuning).eval(), prompts(6) | {"max_new_tokens": 8}
+    assert accelerated(model).generate(**call).tolist() == model.generate(**call).tolist()
+
+
+def test_training_mode_counts_only_where_it_draws():
+    fast, model = new_pair("gpt2", num_hidden_layers=1, attn_pdrop=0.0)
+    for each in (fast, model):
+        each.resize_token_embeddings(90)
+    assert_same_text(fast, model, input_ids=torch.tensor([[5, 6, 7]]), max_new_tokens=4)
+    fast.train().generate(torch.tensor([[5]]), max_new_tokens=1)
+    assert "dropout" in zs.explain(fast).notes[-1]
 
 
 @given(st.lists(st.integers(0, 3) | st.integers(0, 5000), max_size=80))

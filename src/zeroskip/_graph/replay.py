@@ -11,8 +11,8 @@ from torch import Tensor
 from zeroskip._formats import PackedWeight
 from zeroskip._runtime import streams
 from zeroskip._runtime.dynamo import memory_of
-from zeroskip._runtime.graphs import capturing, capturing_alone
-from zeroskip._runtime.timer import capture_stream
+from zeroskip._runtime.graphs import capturing
+from zeroskip._runtime.timer import capture_stream, capturing_alone
 
 # Each graph keeps its own inputs and outputs. Alike blocks of a model may share one function.
 _MOST_SHAPES, _MOST_SHAPES_SEEN, _MOST_WEIGHT_SETS = 8, 64, 128

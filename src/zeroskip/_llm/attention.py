@@ -100,7 +100,7 @@ class Twin:
             raise Unsupported("its cache has a sliding window, and its mask has none")
         (dtype,) = dtypes
         if relative_error(backwards, forwards) > max(1e-4, 4 * torch.finfo(dtype).eps):
-            raise Unsupported("its tokens also meet outside attention")
+            raise Unsupported("its tokens also meet outside attention, or dropout is on")
         return layers[:count], dtype
 
     def _run(self, ids: Tensor, positions: Tensor, of_last: bool, attention: Callable[..., Tensor]) -> Tensor:

@@ -19,7 +19,7 @@ from zeroskip._progress import track
 _PROMPT_PASSES = {"cuda": ((32, 128, 256, 512, 1024, 2048), 128), "cpu": ((8, 32, 128), 8)}
 _STEP_MULTIPLE = 8
 # Each keeps its logits.
-_MOST_STEP_SIZES = 8
+_MOST_STEP_SIZES = 20
 
 
 class Decoder:

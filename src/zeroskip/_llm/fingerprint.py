@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from zeroskip._formats import PackedWeight
 from zeroskip._graph.capture import CapturedForward
@@ -27,7 +28,7 @@ def fingerprint(model: nn.Module) -> tuple[list[Any], torch.device]:
         attributes, children = vars(module), module._modules
         _check_hooks(module)
         waiting += [child for child in children.values() if child is not None]
-        marks.append((type(module), *children))
+        marks.append((type(module), module.training, *children))
         classes[type(module)] = None
         for name in attributes.keys() - _BOOKKEEPING:
             if isinstance(value := attributes[name], transformers.PretrainedConfig):
@@ -44,13 +45,15 @@ def fingerprint(model: nn.Module) -> tuple[list[Any], torch.device]:
     if len(devices) != 1 or (device := devices.pop()).type not in ("cpu", "cuda"):
         raise Unsupported("its tensors are not all on the CPU or on one NVIDIA GPU")
     for name in _LOOP_METHODS:
-        _check_library(getattr(model, name), name)
+        method = getattr(model, name)  # PEFT puts its prompts in by a method of its own model.
+        _check_library(method if getattr(method, "__self__", None) is model else None, name)
+    for config in configs.values():
+        if (name := config._attn_implementation) in ALL_ATTENTION_FUNCTIONS:
+            _check_library(ALL_ATTENTION_FUNCTIONS[name], f"attention, {name!r},")
     return [*marks, *(repr(vars(each)) for each in configs.values()), *map(_code_of, classes)], device
 
 
 def _check_hooks(module: nn.Module) -> None:
-    if module.training:
-        raise Unsupported("it is in training mode")
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
         # transformers leaves those behind that once collected hidden states.
         if getattr(hook, "__name__", "") != "output_capturing_hook":
@@ -63,17 +66,21 @@ def _check_hooks(module: nn.Module) -> None:
 def _check_library(function: Any, name: str) -> None:
     home = getattr(function, "__globals__", {}).get("__name__", "")
     if home.partition(".")[0] not in _LIBRARIES:
-        raise Unsupported(f"it has a {name} of its own, which must run for every token")
+        raise Unsupported(f"its {name} is not a library's own, and must run for every token")
     if hasattr(function, "__wrapped__"):
         _check_library(function.__wrapped__, name)
 
 
 def _code_of(kind: Any) -> list[Any]:
     """The functions of the class, and those beside it that they may call."""
-    _check_library(kind.forward, f"{kind.__name__}.forward")
-    is_torch = kind.__module__.startswith("torch.")
-    beside = () if is_torch else vars(sys.modules.get(kind.__module__, kind)).values()
-    return [kind.forward, *(each for each in (*vars(kind).values(), *beside) if type(each) is FunctionType)]
+    home = sys.modules.get(kind.__module__, kind)
+    beside = {} if kind.__module__.startswith("torch.") else vars(home)
+    for name in ("forward", "__call__"):
+        _check_library(getattr(kind, name), f"{kind.__name__}.{name}")
+    if attention := beside.get("eager_attention_forward"):
+        _check_library(attention, "eager attention")
+    members = *vars(kind).values(), *beside.values()
+    return [kind.forward, *(each for each in members if type(each) is FunctionType)]
 
 
 def _mark(value: Any) -> Any:

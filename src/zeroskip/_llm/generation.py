@@ -9,7 +9,7 @@ from torch import nn
 
 from zeroskip._graph.record import Replacement, record_of
 from zeroskip._io.request import Request
-from zeroskip._llm.errors import Unsupported
+from zeroskip._llm.errors import Unsupported, naming_lack_of_memory
 
 _log = logging.getLogger(__name__)
 
@@ -43,8 +43,9 @@ class Generate(Replacement):
         return MethodType(type(self._model).generate, self._model)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self._generator(self._model, args, kwargs)
-        except Unsupported as cause:
-            _log.info("generate() runs transformers' own loop, since %s", cause)
-        return self.__wrapped__(*args, **kwargs)
+        with naming_lack_of_memory():
+            try:
+                return self._generator(self._model, args, kwargs)
+            except Unsupported as cause:
+                _log.info("generate() runs transformers' own loop, since %s", str(cause))
+            return self.__wrapped__(*args, **kwargs)

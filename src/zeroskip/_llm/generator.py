@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._llm.decoder import Decoder
-from zeroskip._llm.errors import OutOfMemory, Unsupported
+from zeroskip._llm.errors import Unsupported, is_lack_of_memory
 from zeroskip._llm.fingerprint import fingerprint
 from zeroskip._llm.job import Job, resolve
 from zeroskip._llm.loop import decode
@@ -26,8 +26,8 @@ class Generator:
     def __init__(self, notes: list[str]) -> None:
         self._notes, self._lock, self._is_busy = notes, threading.RLock(), False
         self._fingerprint: Any = None
-        self._decoder: Decoder | str = ""
-        """Or why there is none."""
+        self._decoder: Decoder | None = None
+        self._refusal: str | None = None
 
     def __call__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
         """Raises `Unsupported` before it has streamed or drawn anything."""
@@ -39,7 +39,7 @@ class Generator:
         job.check_supported()
         if is_any_autocast_enabled():
             raise Unsupported("autocast is on")
-        with self._turn(), torch.no_grad(), _naming_lack_of_memory(job):
+        with self._turn(), torch.no_grad():
             decoder = self._prepared(model, job, longest)
             with _running(decoder):
                 return decode(model, decoder, job, kwargs.get("streamer"), None if is_rotary else longest)
@@ -60,33 +60,31 @@ class Generator:
         try:
             marks, device = fingerprint(model)
             if marks != self._fingerprint:
-                self._fingerprint, self._decoder = None, ""
+                self._fingerprint, self._decoder, self._refusal = marks, None, None
+            if self._refusal is not None:
+                raise Unsupported(self._refusal)
             with _on(device):
-                self._decoder = self._decoder_for(model, device, longest, len(job.rows))
-            self._fingerprint = marks
-            if isinstance(self._decoder, str):
-                raise Unsupported(self._decoder)
+                decoder = self._decoder_for(model, device, longest, len(job.rows))
         except Unsupported as error:
             self._notes.append(f"{_NOTE}{error}.")
             raise
         if job.ids.device != device:
             raise Unsupported("the prompt is on another device")
-        return self._decoder
-
-    def _decoder_for(self, model: Any, device: torch.device, longest: int | None, rows: int) -> Decoder | str:
-        if self._fingerprint is not None and isinstance(self._decoder, str):
-            return self._decoder
-        try:
-            decoder = self._decoder if isinstance(self._decoder, Decoder) else Decoder(model, device, longest)
-            decoder.prepare(model, rows)
-        except (Unsupported, NotRecordable) as error:
-            return str(error)
-        except Exception as error:  # A model may do anything with a mask, or with a pass of one row.
-            if _is_lack_of_memory(error):
-                raise
-            _log.info("The model could not be recorded", exc_info=True)
-            return f"recording it raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
         return decoder
+
+    def _decoder_for(self, model: Any, device: torch.device, longest: int | None, rows: int) -> Decoder:
+        try:
+            self._decoder = self._decoder or Decoder(model, device, longest)
+            self._decoder.prepare(model, rows)
+            return self._decoder
+        except (Unsupported, NotRecordable) as error:
+            self._decoder, self._refusal = None, (cause := str(error))
+        except Exception as error:  # A model may do anything with a mask, or with a pass of one row.
+            _log.info("The model could not be recorded", exc_info=True)
+            cause = f"recording it raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+            if self._decoder is None and not is_lack_of_memory(error):  # Else the next call may succeed.
+                self._refusal = cause
+        raise Unsupported(cause)
 
 
 def _positions_of(config: Any) -> tuple[int | None, bool]:
@@ -114,20 +112,3 @@ def _running(decoder: Decoder) -> Iterator[None]:
             decoder.cache.release()
             if decoder.device.type == "cuda":  # The next caller may be on another stream.
                 torch.cuda.current_stream().synchronize()
-
-
-def _is_lack_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
-
-
-@contextmanager
-def _naming_lack_of_memory(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not _is_lack_of_memory(error):
-            raise
-        raise OutOfMemory(
-            f"generate() ran out of memory on {job.ids.device}, with {len(job.rows):,} x "
-            f"{job.config.max_length:,} tokens. Pass fewer or shorter prompts, or a lower max_new_tokens."
-        ) from error

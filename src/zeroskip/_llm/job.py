@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 
@@ -93,6 +94,8 @@ class Job:
         others = [each for each in self.warpers if type(each) not in _PROCESSORS]
         if others := others + [each for each in self.criteria if type(each) not in known]:
             raise Unsupported(f"it asks for {type(others[0]).__name__}")
+        if self.ids.dtype not in (torch.int64, torch.int32) or min(self.end_tokens, default=0) < 0:
+            raise Unsupported("its prompt or an end token is no token")
         if not (self._is_padded_left and 0 < len(self.rows) <= MOST_SEQUENCES):
             raise Unsupported(f"it is not a batch of up to {MOST_SEQUENCES} left-padded prompts")
 
@@ -101,7 +104,8 @@ def resolve(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Job:
     """transformers prepares the call, and hands it to a decoding method of ours that only keeps it."""
     for name, value in kwargs.items():
         is_unset = value is None or value is False or (isinstance(value, list) and not value)
-        if not (is_unset or name in _ARGUMENTS or hasattr(model.generation_config, name)):
+        is_setting = hasattr(model.generation_config, name) and name != "stop_strings"
+        if not (is_unset or is_setting or name in _ARGUMENTS):
             raise Unsupported(f"it passes {name}")
     if len(args) > 2 or kwargs.get("cache_implementation") not in _EXACT_CACHES:
         raise Unsupported("it passes options by their place, or asks for a cache of another kind")

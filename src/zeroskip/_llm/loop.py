@@ -11,9 +11,9 @@ from zeroskip._llm.decoder import Decoder
 from zeroskip._llm.job import Job
 from zeroskip._llm.sampling import NO_TOKEN, Sampler
 
-# A reply often ends long before its limit. So the cache first has room for this many steps, and then for
-# as many as there have been.
-_FIRST_STEPS = 2048
+# A reply often ends long before its limit. So the cache first has room for 2,048 steps, or in a large batch
+# for fewer, and then for as many as there have been.
+_FIRST_STEPS, _FIRST_TOKENS = 2048, 2**15
 
 
 def decode(model: Any, decoder: Decoder, job: Job, streamer: Any, most_positions: int | None) -> Tensor:
@@ -22,7 +22,8 @@ def decode(model: Any, decoder: Decoder, job: Job, streamer: Any, most_positions
     has_ended, pad = [False] * len(replies), job.pad_token if ends else 0
     wanted = job.config.max_length - job.ids.shape[1]
     possible = wanted if most_positions is None else min(wanted, most_positions + 1 - max(job.lengths))
-    for tokens in _tokens(model, decoder, job, possible, streamer):
+    # With no end token, a reply that cannot fit is sure to fail.
+    for tokens in _tokens(model, decoder, job, possible if ends or possible == wanted else 0, streamer):
         tokens = [pad if ended else token for token, ended in zip(tokens, has_ended, strict=True)]
         if NO_TOKEN in tokens:
             raise ZeroskipError(
@@ -37,7 +38,7 @@ def decode(model: Any, decoder: Decoder, job: Job, streamer: Any, most_positions
             break
     if possible < wanted and not all(has_ended):
         raise ZeroskipError(
-            f"the text grew too long: the model has {most_positions:,} positions, and the prompt takes "
+            f"the text would grow too long: the model has {most_positions:,} positions, and the prompt takes "
             f"{max(job.lengths):,}. Pass max_new_tokens={possible} or less, or shorten the prompt."
         )
     if streamer is not None:
@@ -49,8 +50,9 @@ def _tokens(model: Any, decoder: Decoder, job: Job, steps: int, streamer: Any) -
     """Of each step. A row goes on after its end token."""
     texts = [row[-length:] for row, length in zip(job.rows, job.lengths, strict=True)]
     sampler, done = Sampler(job), 0
+    first = min(_FIRST_STEPS, _FIRST_TOKENS // len(texts)) if job.end_tokens else steps
     while done < steps:
-        count = min(steps - done, max(_FIRST_STEPS, done))
+        count = min(steps - done, max(first, done))
         tokens, step = decoder.start(model, texts, count)
         if streamer is not None and not done:
             streamer.put(torch.tensor(job.rows, dtype=job.ids.dtype, device="cpu"))

@@ -9,15 +9,18 @@ from torch.fx import Graph, GraphModule
 
 from zeroskip._graph.rewriting import rewrite
 from zeroskip._graph.simplification import is_rewritable, simplified
-from zeroskip._graph.vocabulary import is_own, written_by
+from zeroskip._graph.vocabulary import is_own, name_of, written_by
 from zeroskip._llm.attention import Twin, cached_attention
 from zeroskip._llm.errors import Unsupported
 from zeroskip._llm.rotary import fuse_rotary
 from zeroskip._llm.sketching import Sketching
 from zeroskip._ops.cached_attention import KeyValueCache
 from zeroskip._ops.plain_linear import plain_linear
+from zeroskip._runtime.dynamo import value_of
 from zeroskip._runtime.graphs import as_graph
 from zeroskip._runtime.recording import record
+
+_INDEXING = ("getitem", "index_select", "index_add", "gather", "scatter", "scatter_add")
 
 
 def _state_of(model: nn.Module) -> dict[str, Tensor]:
@@ -58,6 +61,17 @@ class Pass:
         return partial(self._function, *self._rows, *map(_state_of(model).__getitem__, self._names))
 
 
+def _check_places(graph: Graph) -> None:
+    """A token's place in a pass may pick rows. It is not its position, so nothing is computed from it."""
+    tokens = value_of(next(iter(graph.nodes))).numel()
+    places = [node for node in graph.nodes if name_of(node) == "arange" and value_of(node).numel() == tokens]
+    for node in places:
+        if not (isinstance(value := value_of(node), Tensor) and value.is_floating_point()):
+            places += [user for user in node.users if user not in places]
+        elif name_of(node) not in _INDEXING:
+            raise Unsupported("it counts its tokens itself, and does not read position_ids")
+
+
 def _fused(graph: Graph, is_step: bool, is_on_cpu: bool) -> Callable[..., Any]:
     if not is_rewritable(graph):
         raise Unsupported("it changes streams, or shapes in place")
@@ -70,6 +84,8 @@ def _fused(graph: Graph, is_step: bool, is_on_cpu: bool) -> Callable[..., Any]:
     for node in reversed(graph.nodes):
         if node.op.startswith("call") and not (node.users or "at" in node.kwargs or written_by(node)):
             graph.erase_node(node)
+    if not is_step:
+        _check_places(graph)
     rewrite(graph)
     if is_step and is_on_cpu:
         for node in graph.find_nodes(op="call_function", target=nn.functional.linear):

@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor
 
 from zeroskip._llm.job import Job
-from zeroskip._runtime.graphs import capturing_alone
+from zeroskip._runtime.timer import capturing_alone
 
 NO_TOKEN = -1
 """Reported for a row that has no distribution to draw from."""

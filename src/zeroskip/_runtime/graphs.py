@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-from zeroskip._runtime.timer import capture_stream
-
-capturing_alone = threading.Lock()
+from zeroskip._runtime.timer import capture_stream, capturing_alone
 
 
 @contextmanager
@@ -24,9 +22,9 @@ def capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     # one from its own pool, and leaves it to no other.
     torch._C._cuda_clearCublasWorkspaces()
     collects = gc.isenabled()
-    gc.disable()  # To free another graph would break the capture.
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
+        gc.disable()  # To free another graph would break the capture.
         with warnings.catch_warnings(action="ignore"):
             torch.cuda.set_sync_debug_mode("error" if is_alone else before)
         yield

@@ -36,7 +36,7 @@ def record(
 ) -> tuple[fx.Graph, list[Tensor]]:
     """The graph takes the inputs, and then those of the tensors in `state` that are returned with it.
 
-    `checks_ops` also looks inside each call for a shape that depends on values, which takes longer.
+    `checks_ops` also looks inside each call for random numbers and shapes that depend on values.
     """
     recorder = _Recorder(inputs, state, checks_ops)
     with recorder:
@@ -128,6 +128,8 @@ class _WithoutValues(TorchDispatchMode):
             reads_values = any(x is not None and x.dtype.itemsize == 1 for x in tree_leaves(args[1]))
         if reads_values:
             raise NotRecordable(f"a shape depends on a tensor's values, through {op}")
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise NotRecordable("it draws random numbers, as dropout does until eval() is called")
         return op(*args, **kwargs or {})
 
 

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import statistics
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -38,6 +39,9 @@ _MOST_CALLS_IN_TURN = 100
 _CLOSE, _OVERTIME = 1.1, 3
 
 _busy_until = -math.inf
+
+capturing_alone = threading.RLock()
+"""Held by whoever uses a `capture_stream`."""
 
 
 class Timing(NamedTuple):
@@ -74,7 +78,7 @@ def timed(calls: Sequence[Call], device: torch.device, repeats: int = 7) -> Timi
         each_call()
         return Timing(min(clock(each_call, device) for _ in range(repeats)) / len(calls), False)
     rounds = -(-_FEWEST_CALLS_IN_GRAPH // len(calls))
-    with torch.cuda.device(device):
+    with capturing_alone, torch.cuda.device(device):
         _release_old_graphs()
         graph = _captured(each_call, device, rounds)
         with torch.cuda.stream(capture_stream(device)):
