@@ -174,7 +174,7 @@ def test_rounding_gives_what_a_second_launch_would(name, device, dtype, bits, is
         ("silu", (200, 18944), torch.bfloat16, "standard"),
         ("silu", (4, 14336), torch.bfloat16, "feature_major"),
         ("rms", (3, 4096), torch.bfloat16, "feature_major"),
-        ("rms", (200, 4096), torch.bfloat16, "standard"),
+        ("rms", (800, 4096), torch.bfloat16, "standard"),
         ("silu", (16, 28672), torch.bfloat16, "standard"),
         ("rms", (5, 1000), torch.float32, "standard"),
     ],

@@ -26,6 +26,7 @@ _RUN, _BLOCK, _MOST_THREADS, _MOST_RUNS, _LARGEST_CLUSTER, _TRANSPOSED_TOKENS = 
 _MOST_SCATTERED, _LEAST_TRANSPOSED = 4, 64
 # More blocks in clusters hold up the layer that runs next.
 _MOST_CLUSTERED_BLOCKS = 32
+_MANY_ELEMENTS = 3 * 2**20
 
 
 class Split(NamedTuple):
@@ -71,11 +72,10 @@ def split_for(rows: Rows, gpu: Gpu) -> Split:
         most = min(_LARGEST_CLUSTER, _MOST_CLUSTERED_BLOCKS // rows.height, needed // _BLOCK)
         parts = 1 << max(1, most).bit_length() - 1
     is_heavy = rows.rounding is not None and rows.formula.kind != "copy" and needed >= 4 * _BLOCK
-    least = 4 if is_heavy and rows.height > gpu.multiprocessors else 2
+    least = 4 if is_heavy and rows.height * rows.width > _MANY_ELEMENTS else 2
     # A row has at most the warps of two whole blocks.
-    return split_into(
-        rows, max(least, _power_of_two(math.ceil(needed / _MOST_THREADS / min(parts, 2)))), parts
-    )
+    runs = _power_of_two(math.ceil(needed / _MOST_THREADS / min(parts, 2)))
+    return split_into(rows, max(least, runs), parts)
 
 
 def split_into(rows: Rows, runs: int, parts: int) -> Split:
