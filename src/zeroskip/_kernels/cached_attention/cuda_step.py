@@ -3,7 +3,6 @@
 import math
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,29 +14,12 @@ from zeroskip._runtime.gpu import Gpu
 from zeroskip._runtime.launch import Launch
 
 _SOURCE = Path(__file__).with_name("step.cu")
-_MOST_TEAMS = 32
+_WARPS, _MOST_TEAMS = 8, 32
+_LEAST_TILES = 2
+"""A warp gets so many before another team joins in, whose merge takes about as long."""
+_PREFETCHED_TILES = 4
+"""Of each warp. More slow down a step of many long sequences."""
 _NO_ROTATION: tuple[int, ...] = (0,) * 8
-
-
-class Config(NamedTuple):
-    warps: int = 8
-    resident: int = 1
-    """The blocks that a multiprocessor should have."""
-    fitting: int = 1
-    """The blocks that its registers must hold."""
-    largest_cluster: int = 4
-    least_tiles: int = 4
-    """A warp gets so many before another team joins in, whose merge takes about as long."""
-    prefetched_tiles: int = 4
-
-
-class _Plan(NamedTuple):
-    launch: Launch
-    record_floats: int
-
-
-def config_for(heads: Heads) -> Config:
-    return Config()
 
 
 def launch_step(
@@ -57,9 +39,7 @@ def launch_step(
             cos, sin = cos.float(), sin.float()
         rotation = cos.data_ptr(), *cos.stride(), sin.data_ptr(), *sin.stride()
         rotated, has_wide_angles = cos.shape[2], cos.dtype != q.dtype
-    launch, record_floats = _plan(
-        heads, config_for(heads), q.shape[2], rotated, has_wide_angles, q.dtype, q.device, gpu
-    )
+    launch, record_floats = _plan(heads, q.shape[2], rotated, has_wide_angles, q.dtype, q.device, gpu)
     records = q.new_empty(record_floats, dtype=torch.float32)
     launch(
         out.data_ptr(),
@@ -78,21 +58,18 @@ def launch_step(
 @lru_cache(maxsize=4096)
 def _plan(
     heads: Heads,
-    config: Config,
     tokens: int,
     rotated: int,
     has_wide_angles: bool,
     dtype: torch.dtype,
     device: torch.device,
     gpu: Gpu,
-) -> _Plan:
+) -> tuple[Launch, int]:
+    """The launch, and the floats of its records."""
     group, spans = heads.queries // heads.keys, math.ceil(heads.size / 64)
     rows = min(group, 8 if spans <= 2 else 4)  # The pieces must fit in 48 kB.
     units = tokens * heads.keys * math.ceil(group / rows)
-    blocks_each = max(1, config.resident * gpu.multiprocessors // units)
-    largest = min(blocks_each, config.largest_cluster if gpu.is_hopper else 1)
-    cluster = 1 << largest.bit_length() - 1
-    teams = min(blocks_each // cluster, _MOST_TEAMS)
+    cluster, teams = _teams(units, gpu)
     variant = variant_for(
         _SOURCE,
         dtype,
@@ -104,19 +81,28 @@ def _plan(
         ROTATED=rotated,
         WIDE_ANGLES=has_wide_angles,
         ROWS=rows,
-        WARPS=config.warps,
+        WARPS=_WARPS,
         CLUSTER=cluster,
-        RESIDENT=config.fitting,
     )
-    counts = heads.reach, MOST_SEQUENCES, teams, config.least_tiles, config.prefetched_tiles
+    counts = heads.reach, MOST_SEQUENCES, teams, _LEAST_TILES, _PREFETCHED_TILES
     blocks, record = units * teams * cluster, rows * 4 // cluster * (4 * spans + 1) | 1
     launch = Launch(
         variant,
         device,
         blocks=blocks,
-        threads=32 * config.warps,
+        threads=32 * _WARPS,
         pointers=27,
         fixed=lay_out(float(heads.scale), float(heads.softcap or 0), *counts),
         cluster=cluster,
     )
-    return _Plan(launch, 4 * record * blocks if teams > 1 else 0)
+    return launch, 4 * record * blocks if teams > 1 else 0
+
+
+def _teams(units: int, gpu: Gpu) -> tuple[int, int]:
+    """The blocks of a team, and the teams of a unit. Each block has a multiprocessor to itself."""
+    # A cluster lies within one group of multiprocessors, so those of four leave some unused.
+    usable = {4: gpu.multiprocessors * 7 // 8, 2: gpu.multiprocessors, 1: gpu.multiprocessors}
+    for cluster in (4, 2, 1) if gpu.is_hopper else (1,):
+        if teams := usable[cluster] // (units * cluster):
+            return cluster, min(teams, _MOST_TEAMS)
+    return 1, 1

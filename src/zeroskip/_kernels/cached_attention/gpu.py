@@ -80,8 +80,8 @@ class GpuAttention:
         self._has_cuda_step = is_served and nvrtc.why_unavailable() is None
         self._places = torch.empty(2 + 2 * MOST_SEQUENCES, dtype=torch.int64, device=storage.device)
         self._segments = self._places.new_empty(4, MOST_SEGMENTS)
-        # Positions are split only where there are few blocks.
-        self._arrivals = self._places.new_zeros(4 * gpu.multiprocessors, dtype=torch.int32)
+        # Positions are split only where there are no more units of work than multiprocessors.
+        self._arrivals = self._places.new_zeros(gpu.multiprocessors, dtype=torch.int32)
         self.locate()
         self.schedule(())
 

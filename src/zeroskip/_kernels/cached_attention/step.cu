@@ -8,7 +8,7 @@
 //   1. Lane (g, q) of each warp sends its piece to block q % CLUSTER of the team, which merges them.
 //   2. If there are several teams, each block writes what it merged, and the last to arrive merges again.
 //
-// Constants: KEYS, GROUP, SIZE, HAS_SOFTCAP, ROTATED, ROWS, WARPS, CLUSTER, RESIDENT, and
+// Constants: KEYS, GROUP, SIZE, HAS_SOFTCAP, ROTATED, ROWS, WARPS, CLUSTER, and
 // WIDE_ANGLES if cos and sin are in float32.
 #include "warp.cuh"
 #if CLUSTER > 1
@@ -130,7 +130,7 @@ INLINE void merge(const float4* records, int count, Use use) {
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(const __grid_constant__ Arguments a) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(const __grid_constant__ Arguments a) {
   // The queries, then the new key and value. The padding spreads the rows over the banks.
   __shared__ __align__(16) Element fresh[ROWS + 2][WIDTH + 32];
   __shared__ float4 mailbox[TEAM_WARPS][RECORD];
