@@ -86,8 +86,10 @@ def assert_same_state(one, other):
 
 @pytest.fixture(autouse=True)
 def _on_the_cpu_and_uncaptured(request, monkeypatch):
-    """Tracing each model would be most of these tests' time."""
+    """Tracing and timing each model would be most of these tests' time."""
     if not request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("untraced")
+        dictate_times(monkeypatch, lambda operation, *_: 9.0 if operation.kernel == "dense" else 1.0)
         monkeypatch.setattr("zeroskip._graph.acceleration.CapturedForward", lambda *_: None)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
@@ -242,7 +244,7 @@ def test_a_loaded_model_is_like_any_accelerated_one(saved):
         zs.load(folder)
 
 
-def test_it_is_accelerated_as_it_was_saved_once_it_reaches_a_gpu(tmp_path, monkeypatch, untraced):
+def test_it_is_accelerated_as_it_was_saved_once_it_reaches_a_gpu(tmp_path, monkeypatch):
     dictate_times(monkeypatch, lambda operation, *_: 1.0 if operation.kernel == "dense" else 9.0)
     model = pruned(llama(), "2:4")
     zs.save_pretrained(zs.accelerate(model, IDS, cuda_graph=True, compile=False), tmp_path)
@@ -364,8 +366,7 @@ def test_damage_is_named(saved):
                 load(folder)
 
 
-def test_the_command_line_reads_and_writes_folders(saved, tmp_path, untraced, monkeypatch):
-    dictate_times(monkeypatch, lambda *_: 1.0)
+def test_the_command_line_reads_and_writes_folders(saved, tmp_path):
     (model, folder), out, text = saved, tmp_path / "out", tmp_path / "words.txt"
     zs.save_pretrained(model, folder, preprocessing=tokenizer())
     text.write_text(" ".join(f"w{index % 50 + 1}" for index in range(200)))
