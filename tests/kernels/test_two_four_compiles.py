@@ -5,6 +5,7 @@ import torch
 from compile_checks import assert_compiles_cleanly
 
 from zeroskip._kernels.mma.choice import WARP_CONFIGS, WARPGROUP_CONFIGS
+from zeroskip._kernels.mma.warpgroup import Warpgroup
 from zeroskip._kernels.problem import ACTIVATIONS, Problem
 
 SMALLEST_SHARED_MEMORY = 99 * 1024
@@ -14,7 +15,9 @@ def problem(dtype=torch.float16, activation="relu"):
     return Problem(None, None, dtype, torch.device("cpu"), activation=activation)
 
 
-@pytest.mark.parametrize("config", WARPGROUP_CONFIGS, ids=str)
+@pytest.mark.parametrize(
+    "config", [*WARPGROUP_CONFIGS, Warpgroup(64, 16, blocks=3, step_bytes=256, splits=4)], ids=str
+)
 def test_warpgroup(config):
     assert config.memory(problem()).stages >= 3
     variant = config.variant(problem(), FEATURE_MAJOR_Y=config.input == "gathered")

@@ -19,7 +19,7 @@ _MOST_SLOWDOWN = 1.5
 # Shorter rows of x are read before a ring of stages is full.
 _SHORTEST_STREAMED_BYTES = 2048
 # With blocks for this share of its multiprocessors, a GPU reads memory at full speed.
-_FULL = 0.9
+_FULL = 0.8
 
 # Limits of TMA's windows.
 _LARGEST_STRIDE, _LARGEST_REACH = 8, 127
@@ -108,23 +108,29 @@ def streaming_configs(problem: Problem, weight: StoredWeight) -> tuple[Warpgroup
         return ()
     step_bytes = 2 * STEP_BYTES if sparse or not problem.is_eight_bit else STEP_BYTES
     splits = next((count for count in (1, 2) if _fills_gpu(problem, weight, count)), 4)
-    shared = Warpgroup(64, 16, blocks=2, sparse=sparse, step_bytes=step_bytes, splits=splits)
-    return tuple(
-        each for each in (shared, replace(shared, width=32)) if _warpgroup_can_run(each, problem, weight)
-    )
+    narrow = Warpgroup(64, 16, blocks=2, sparse=sparse, step_bytes=step_bytes, splits=splits)
+    wide = replace(narrow, width=32)
+    # Two small blocks for each multiprocessor spread more evenly than one, and leave room for the next layer.
+    is_small = weight.shape[0] <= 32 * problem.target.multiprocessors
+    if splits == 2 and is_small and sparse and problem.dtype == problem.weight_dtype:
+        narrow = replace(narrow, blocks=3, splits=4)
+    return tuple(each for each in (narrow, wide) if _warpgroup_can_run(each, problem, weight))
 
 
 @lru_cache(maxsize=1024)
 def ranked_configs(problem: Problem, weight: StoredWeight) -> list[Config]:
-    streaming = [each for each in streaming_configs(problem, weight) if problem.y.positions <= each.width][:1]
-    # One with fewer blocks may time as well alone. Among other kernels, its blocks crowd onto a few
-    # multiprocessors, since they start wherever there is room first.
-    for config in streaming:
-        if _fills_gpu(problem, weight, config.splits) and not config.staging(problem, weight).microseconds:
-            return [config]
     estimates = [(microseconds(config, problem, weight), config) for config in able_configs(problem, weight)]
     ranked = [config for _, config in shortlist(estimates, _MOST_CONFIGS, _MOST_SLOWDOWN)]
-    return list(dict.fromkeys([*ranked, *streaming]))
+    own = next(
+        (each for each in streaming_configs(problem, weight) if problem.y.positions <= each.width), None
+    )
+    if own is None:
+        return ranked
+    if not _fills_gpu(problem, weight, own.splits) or own.staging(problem, weight).microseconds:
+        return list(dict.fromkeys([*ranked, own]))
+    # One with fewer blocks may time as well alone. Among other kernels they crowd onto a few
+    # multiprocessors, since they start wherever there is room first.
+    return [own] if own.splits > 1 else list(dict.fromkeys([own, *ranked]))
 
 
 def _fills_gpu(problem: Problem, weight: StoredWeight, splits: int) -> bool:

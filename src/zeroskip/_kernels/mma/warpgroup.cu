@@ -67,13 +67,8 @@ INLINE void consume(const Arguments& a, Shared shared) {
   Output output = {a, shared, team, warp};
   if (output.leads()) prefetch_map(a.y_map);
   Tile tile = tile_of(a, first_unit_of(team));
-  int until_handover = 0;
-  if (LOOKS_AHEAD) {
-    prefetch_steps(a.weight, tile.row, min(ROWS, a.weight.rows - tile.row), first_step(a) + STAGES,
-                   first_step(a) + a.lookahead.prefetched(steps), 128 * TEAMS);
-    until_handover = a.lookahead.handover_turn((a.units - first_unit() + unit_stride() - 1) / unit_stride() * steps);
-    if (until_handover < 0) let_next_kernel_start();
-  }
+  int until_handover = a.streaming.handover_turn((a.units - first_unit() + unit_stride() - 1) / unit_stride() * steps);
+  if (STREAMS && until_handover < 0) let_next_kernel_start();
   await_inputs();
   if (own_split() == 0) output.start();
 
@@ -91,7 +86,7 @@ INLINE void consume(const Arguments& a, Shared shared) {
     }
 
     auto start_step = [&](Registers& registers, int step) {
-      if (LOOKS_AHEAD && until_handover-- == 0) let_next_kernel_start();
+      if (STREAMS && until_handover-- == 0) let_next_kernel_start();
       const u32 stage = ring.stage, weights = keeps_weights(a) ? step : stage;
       barrier_wait_or_fault(shared.full(stage), ring.parity);
       const u32 x = shared.x(INPUT == SLIDING ? x_ring.stage : stage) + slide * STEP_BYTES;

@@ -12,7 +12,6 @@ from zeroskip._formats import StoredWeight
 from zeroskip._kernels.channels_last import channels_last_staging, matrix_pitch
 from zeroskip._kernels.cuda import KernelConfig, divisor_bytes, layer_bytes
 from zeroskip._kernels.layout import ALIGNMENT, Strided, alignment_of, round_up
-from zeroskip._kernels.lookahead import NO_LOOKAHEAD, lookahead_bytes
 from zeroskip._kernels.mma.weight import (
     STEP_BYTES,
     aligned_values,
@@ -27,6 +26,7 @@ from zeroskip._kernels.mma.weight import (
 )
 from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_staging, prepare_staged
+from zeroskip._kernels.streaming import NOT_STREAMING, streaming_bytes
 from zeroskip._runtime.arguments import lay_out
 from zeroskip._runtime.gpu import hopper_shared_bytes
 from zeroskip._runtime.launch import Launch
@@ -231,10 +231,13 @@ class Warpgroup(KernelConfig):
         tile = (tile_rows(problem, weight, self.rows), self.tile_positions(problem))
         loads = (_x_is_matrix(problem), self._x_rows(problem), self.keeps_weights(problem, weight))
         divisors = divisor_bytes(band * position_units, band, row_units % band or 1, problem.x.shape[3] + 1)
+        streaming = self._streaming(problem, weight) if position_units == 1 else NOT_STREAMING
+        return *tile, *loads, row_units * position_units, row_units // band, divisors, streaming
+
+    def _streaming(self, problem: Problem, weight: StoredWeight) -> bytes:
+        resident = min(self._block_count(problem, weight), self.blocks * problem.target.multiprocessors)
         step_bytes = self.rows * weight_bytes_in_step(problem, self.sparse, self.step_bytes)
-        blocks = min(self._block_count(problem, weight), self.blocks * problem.target.multiprocessors)
-        lookahead = lookahead_bytes(blocks, step_bytes) if position_units == 1 else NO_LOOKAHEAD
-        return *tile, *loads, row_units * position_units, row_units // band, divisors, lookahead
+        return streaming_bytes(weight, problem.target, resident * step_bytes)
 
     def _values_map(self, problem: Problem, values: Tensor) -> bytes:
         (rows, pitch), columns = values.shape, self.step_bytes // problem.dtype.itemsize

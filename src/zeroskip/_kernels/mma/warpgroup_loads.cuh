@@ -6,8 +6,8 @@
 INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, u32 barrier, int row, u32 column) {
   const u32 value = SPARSE ? column / 2 : column;
   auto load = [&](u32 destination, const TensorMap& map, auto... place) {
-    if (LOOKS_AHEAD)
-      stream_box(a.lookahead.policy(), destination, map, barrier, place...);
+    if (STREAMS)
+      stream_box(a.streaming.cache_policy(), destination, map, barrier, place...);
     else
       load_box<PAIR == 2>(destination, map, barrier, place...);
   };

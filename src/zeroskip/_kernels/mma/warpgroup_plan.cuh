@@ -1,5 +1,6 @@
 // What the parts of warpgroup.cu agree on: the argument, the shared memory and the order of tiles.
 #pragma once
+#include "streaming.cuh"
 #include "tma.cuh"
 #include "weight.cuh"
 
@@ -18,13 +19,13 @@ struct Arguments {
   u32 units, whole_bands;
   Divisor by_band_units, by_band_height, by_last_band_height;
   Divisor by_line;  // the image's width plus one
-  Lookahead lookahead;
+  Streaming streaming;
 };
 
-// Whether it is for few tokens, and so keeps to `lookahead`.
-constexpr bool LOOKS_AHEAD = WIDTH <= 32;
+// Whether it is for few tokens, and so keeps to `streaming`.
+constexpr bool STREAMS = WIDTH <= 32;
 
-INLINE void await_inputs() { LOOKS_AHEAD ? await_previous_kernel_only() : await_previous_kernel(); }
+INLINE void await_inputs() { STREAMS ? await_previous_kernel_only() : await_previous_kernel(); }
 
 constexpr int TILE_TEAMS = ALTERNATES ? 1 : TEAMS, ROWS = 64 * TILE_TEAMS * STACK;
 
@@ -54,7 +55,7 @@ struct Shared {
   __device__ u32 residual_landed(u32 slot) const { return empty(STAGES) + 8 * slot; }
   __device__ u32 turn(u32 team) const { return residual_landed(TEAMS * SLOTS) + 8 * team; }
   __device__ u32 weights_landed() const { return turn(2); }
-  __device__ u32 sums_landed() const { return turn(0); }
+  __device__ u32 sums_landed() const { return turn(0); }  // No configuration has both.
 };
 
 INLINE bool keeps_weights(const Arguments& a) { return HAS_SCALES && PAIR == 1 && a.keeps_weights; }

@@ -5,7 +5,6 @@
 #pragma once
 #include "hopper.cuh"
 #include "layer.cuh"
-#include "lookahead.cuh"
 #include "warp.cuh"
 
 #if X_TYPE == INT8
@@ -39,18 +38,6 @@ struct Weight {
 
   __device__ int code_words() const { return (pitch + 31) / 32; }
 };
-
-// Has L2 fetch these rows' steps from `first` to `end`. The work is shared among the first `threads` of the block.
-INLINE void prefetch_steps(const Weight& weight, int first_row, int rows, int first, int end, int threads) {
-  const int bytes = min(end * STEP_VALUES, weight.pitch * VALUE_SIZE) - first * STEP_VALUES;
-  if (bytes <= 0) return;
-#pragma unroll 1
-  for (int row = threadIdx.x; row < rows; row += threads)
-    prefetch_to_l2(weight.values + (i64)(first_row + row) * weight.pitch + first * STEP_VALUES / VALUE_SIZE, bytes);
-#pragma unroll 1
-  for (int word = first * STEP_CODES + threads - 1 - threadIdx.x; word < min(end * STEP_CODES, weight.code_words()); word += threads)
-    prefetch_to_l2(weight.codes + word * weight.code_pitch + first_row, (rows + 1) / 2 * 16);
-}
 
 INLINE int first_channel_of(const Weight& weight, const Layer& layer, u32 row) {
   return weight.group_rows == weight.rows ? 0 : row / weight.group_rows * layer.group_channels;

@@ -6,13 +6,13 @@
 //
 // Constants: LENGTH (V), TILES, STAGES. Every tensor has fewer than 2^30 elements.
 #include "groups.cuh"
-#include "lookahead.cuh"
+#include "streaming.cuh"
 #include "tma.cuh"
 #include "warp.cuh"
 
 // Written by clustered.py.
 struct ClusterArguments : Arguments {
-  Lookahead lookahead;
+  Streaming streaming;
   int splits;  // the blocks of a cluster, which divide the warps of one
 };
 
@@ -29,7 +29,10 @@ INLINE void copy_values(const Element* values, int count, int turn, u32 stage, u
 #pragma unroll
   for (int first = 0; first < DEPTH; first += THREADS / PIECES) {
     const int line = first + threadIdx.x / PIECES, piece = threadIdx.x % PIECES, k = turn * DEPTH + line;
-    if (turn * DEPTH < count) copy_hinted(stage + line * VALUE_PITCH + 16 * (piece ^ line % 8), values + k * LENGTH + 8 * piece, k < count ? 16 : 0, policy);
+    if (turn * DEPTH < count)
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(stage + line * VALUE_PITCH + 16 * (piece ^ line % 8)),
+                   "l"(values + k * LENGTH + 8 * piece), "r"(k < count ? 16 : 0), "l"(policy)
+                   : "memory");
   }
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -72,19 +75,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_consta
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
 
-  const u64 policy = a.lookahead.policy();
+  const u64 policy = a.streaming.cache_policy();
   Span span = span_of(a, group);
   const int share = (span.count + a.splits - 1) / a.splits;
   span.first += split * share, span.count = max(0, min(share, span.count - split * share));
   const Element* values = a.values + span.first * LENGTH;
-  const int turns = (span.count + DEPTH - 1) / DEPTH, handover = a.lookahead.handover_turn(turns);
+  const int turns = (span.count + DEPTH - 1) / DEPTH, handover = a.streaming.handover_turn(turns);
   int column = column_of(a, span, threadIdx.x), next_column = column_of(a, span, THREADS + threadIdx.x);
   const int rows[2] = {__ldg(a.rows + group * LENGTH + 16 * warp + lane / 4), __ldg(a.rows + group * LENGTH + 16 * warp + lane / 4 + 8)};
 #pragma unroll
   for (int turn = 0; turn < STAGES - 1; turn++) copy_values(values, span.count, turn, stages + turn * STAGE_BYTES, policy);
-#pragma unroll 1
-  for (int turn = STAGES - 1 + threadIdx.x; turn < a.lookahead.prefetched(turns); turn += THREADS)
-    prefetch_to_l2(values + turn * DEPTH * LENGTH, min(DEPTH, span.count - turn * DEPTH) * 2 * LENGTH);
   if (a.splits > 1) asm volatile("barrier.cluster.wait;" ::: "memory");  // Every block can now be sent sums.
   if (handover < 0) let_next_kernel_start();
   await_previous_kernel_only();
