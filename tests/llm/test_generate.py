@@ -5,6 +5,7 @@ import inspect
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from types import MethodType
 from unittest.mock import patch
 
 import pytest
@@ -321,6 +322,7 @@ def test_copies_and_files_keep_the_loop(tmp_path):
     for other in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)), zs.load(tmp_path / "model")):
         assert other.generate.__wrapped__.__self__ is other
         assert_same_text(other, model, **prompts(4), max_new_tokens=3)
+    assert zs.load(tmp_path / "model", dtype=torch.bfloat16).model.rotary_emb.inv_freq.dtype == torch.float32
     assert inspect.signature(fast.generate) == inspect.signature(model.generate)
     for plain in (zs.to_dense(fast), accelerated(fast, cuda_graph=False)):
         assert inspect.ismethod(plain.generate)
@@ -343,6 +345,18 @@ def test_a_learned_prompt_is_put_in():
     tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     model, call = peft.get_peft_model(decoder(), tuning).eval(), prompts(6) | {"max_new_tokens": 8}
     assert accelerated(model).generate(**call).tolist() == model.generate(**call).tolist()
+
+
+def test_the_hubs_kernels_give_way():
+    def kernel(module, *args):
+        args[0].data_ptr()  # No recording can follow that.
+        return type(module).forward(module, *args)
+
+    zs.prune(model := decoder(num_hidden_layers=1), "2:4")
+    block = model.model.layers[0]
+    for module in (block.input_layernorm, *getattr(block.self_attn, "_kernel_funcs", {}).values()):
+        vars(module).update(_kernel_repo="hub", forward=MethodType(kernel, module))
+    assert_same_text(accelerated(model), model, **prompts(5), max_new_tokens=3)
 
 
 def test_training_mode_counts_only_where_it_draws():

@@ -72,7 +72,9 @@ def load_model(
             def read(name: str) -> Value:
                 value = container.value(name, places[name])
                 is_float = isinstance(value, StoredWeight) or value.is_floating_point()
-                return value.to(places[name], dtype if is_float else None)
+                # A rotary frequency that is rounded turns a late token by whole radians.
+                is_cast = is_float and not name.endswith("inv_freq")
+                return value.to(places[name], dtype if is_cast else None)
 
             values = _checked_values(
                 [name for name in entries if "same_as" not in entries[name]], read, slots

@@ -40,10 +40,18 @@ AttentionMaskInterface.register(
 )
 
 
+def has_hub_kernel(module: nn.Module) -> bool:
+    """Whether transformers has given it a kernel of its hub, which computes what its class does."""
+    return "_kernel_repo" in vars(module)
+
+
 def uncaptured_copy(model: Any) -> Any:
+    """Each module runs its class's `forward`."""
     for module in (twin := copy_model(model, share_tensors=True)).modules():
         if isinstance(forward := vars(module).get("forward"), CapturedForward):
             forward.remove()
+        for each in filter(has_hub_kernel, (module, *vars(module).get("_kernel_funcs", {}).values())):
+            vars(each).pop("forward", None)
     return twin
 
 

@@ -1,6 +1,7 @@
 """Tells whether a model is as it was recorded, and whether a recording can stand for its Python at all."""
 
 import sys
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from zeroskip._formats import PackedWeight
 from zeroskip._graph.capture import CapturedForward
+from zeroskip._llm.attention import has_hub_kernel
 from zeroskip._llm.errors import Unsupported
 
 # Their modules compute from their tensors and settings alone. Other code may read or change anything.
@@ -58,12 +60,13 @@ def _check_hooks(module: nn.Module) -> None:
         # transformers leaves those behind that once collected hidden states.
         if getattr(hook, "__name__", "") != "output_capturing_hook":
             raise Unsupported(f"its {type(module).__name__} has a hook, which must run for every token")
-    forward = vars(module).get("forward")
+    forward = None if has_hub_kernel(module) else vars(module).get("forward")
     if (forward.previous if isinstance(forward, CapturedForward) else forward) is not None:
         raise Unsupported(f"its {type(module).__name__} has a replaced forward, as a device_map gives it")
 
 
 def _check_library(function: Any, name: str) -> None:
+    function = function.func if isinstance(function, partial) else function
     home = getattr(function, "__globals__", {}).get("__name__", "")
     if home.partition(".")[0] not in _LIBRARIES:
         raise Unsupported(f"its {name} is not a library's own, and must run for every token")
