@@ -48,20 +48,27 @@ def quantized(dense, data, **options):
     return model, zs.quantize(model, "int8", calibration=data, **options)
 
 
+def count_live_outputs(modules):
+    """How many of their outputs are alive, at each call."""
+    made, counts = [], []
+
+    def count(_module, _inputs, output):
+        made.append(weakref.ref(output))
+        counts.append(sum(each() is not None for each in made))
+
+    for module in modules:
+        module.register_forward_hook(count)
+    return counts
+
+
 def error(dense, model):
     return zs.compare(dense, model, tokens(30)).relative_error
 
 
 @pytest.mark.parametrize("change", [pruned, quantized])
 def test_crowded_blocks_hold_few_activations_and_give_the_same_weights(monkeypatch, change):
-    dense, data, made, counts = model_of(), list(tokens(10, 256).split(1)), [], []
-
-    def count(_module, _inputs, output):
-        made.append(weakref.ref(output))
-        counts.append(sum(each() is not None for each in made))
-
-    for block in dense[1:-1]:
-        block.activation.register_forward_hook(count)
+    dense, data = model_of(), list(tokens(10, 256).split(1))
+    counts = count_live_outputs(block.activation for block in dense[1:-1])
     roomy, _ = change(dense, data)
     assert max(counts) > 8
     counts.clear()
@@ -70,15 +77,19 @@ def test_crowded_blocks_hold_few_activations_and_give_the_same_weights(monkeypat
     assert max(counts) <= 4
 
 
+def test_earlier_blocks_leave_nothing_behind(monkeypatch):
+    monkeypatch.setattr(cursors, "_CROWDED_BYTES", 0)
+    monkeypatch.setattr(Block, "forward", lambda self, x: x + self.down(self.up(x)))
+    dense = model_of(6)
+    counts = count_live_outputs(dense[1:-1])
+    pruned(dense, list(tokens(4, 4).split(1)))
+    assert max(counts) <= 2 * 3 + 2
+
+
 def test_batches_that_end_early_drop_their_output():
-    dense, made, counts = model_of(), [], []
+    dense = model_of()
     dense[1].unused = nn.Linear(16, 16)
-
-    def count(_module, _inputs, output):
-        made.append(weakref.ref(output))
-        counts.append(sum(each() is not None for each in made))
-
-    dense[-1].register_forward_hook(count)
+    counts = count_live_outputs(dense[-1:])
     pruned(dense, list(tokens(6, 4).split(1)))
     assert max(counts) <= 2
 
@@ -145,6 +156,14 @@ def test_one_large_batch_is_cut_and_keeps_no_cache():
         assert [len(piece[key]) for key in ("input_ids", "labels", "position_ids")] == [2, 2, 1]
         assert piece["use_cache"] is False
     assert batch["use_cache"]
+
+
+def test_many_pieces_of_text_are_joined_where_they_are_alike():
+    rows = [*tokens(50, 6).split(1), *tokens(3, 5).split(1)]
+    pieces = calibration.joined([{"input_ids": ids, "labels": -ids, "use_cache": False} for ids in rows])
+    assert [tuple(x["input_ids"].shape) for x in pieces] == [(2, 6)] * 25 + [(2, 5), (1, 5)]
+    assert torch.cat([x["labels"] for x in pieces[:25]]).equal(-tokens(50, 6))
+    assert all(x["use_cache"] is False for x in pieces)
 
 
 @pytest.mark.gpu

@@ -15,6 +15,8 @@ _MOST_COLUMNS = 16
 _MASKED = -1e4
 """From here down, a value on which both models agree stands for "ruled out", and would drown the others."""
 _CHUNK_VALUES = 2**21
+_GPU_CHUNK_VALUES = 2**24
+"""The host waits for the GPU a dozen times in each chunk."""
 
 
 class Differences:
@@ -86,7 +88,7 @@ def check_reference(pair: Pair) -> None:
 
 def chunks(pair: Pair, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Both sides' rows and further columns beside them, in pieces small enough to work on."""
-    step = max(1, _CHUNK_VALUES // pair.wanted.shape[1])
+    step = max(1, (_GPU_CHUNK_VALUES if pair.wanted.is_cuda else _CHUNK_VALUES) // pair.wanted.shape[1])
     return zip(*(x.split(step) for x in (pair.wanted, pair.got, *columns)), strict=True)
 
 

@@ -1,14 +1,17 @@
 """Calibration data: checked, cut into pieces of bounded size, and split into parts to fit and to judge."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._model.batches import batch_arguments, iterate_batches, map_tensors, real_tokens, tensors_in
 from zeroskip._progress import length_of
+from zeroskip._runtime.subclass import tree_map
 
 MAX_PIECES = 512
 """Every piece's activations are held at once, so a longer stream is cut short."""
@@ -19,6 +22,8 @@ _TOKEN_MASKS = ("src_mask", "tgt_mask", "attn_mask")
 """PyTorch's masks of tokens by tokens, whose first axis may be as long as the input's."""
 _HELD_OUT = 8
 """One sample in this many is kept out of the fit."""
+_MOST_JOINED, _FEWEST_JOINED = 4, 24
+"""Pieces in one, and in all afterwards."""
 _STEPS = 16
 """A descent wants this many pieces, and holds one in as many out."""
 
@@ -86,6 +91,24 @@ def split_for_descent(pieces: list[Any], *, opaque: bool) -> tuple[list[Any], li
         return None
     held = range(_STEPS // 4, max(_STEPS, len(pieces) - _STEPS // 2), _STEPS)
     return _parted(pieces, held)
+
+
+def joined(pieces: Sequence[Any]) -> list[Any]:
+    """Many pieces of plain text as fewer and larger ones, since each costs the host time at every layer."""
+    most = min(_MOST_JOINED, len(pieces) // _FEWEST_JOINED)
+    if most < 2 or not all(map(_is_text, pieces)):
+        return list(pieces)
+    alike = defaultdict(list)
+    for piece in pieces:
+        alike[repr(map_tensors(piece, lambda x: (x.shape[1], x.dtype, x.device)))].append(piece)
+    groups = [own[start : start + most] for own in alike.values() for start in range(0, len(own), most)]
+    return [tree_map(lambda *x: torch.cat(x) if isinstance(x[0], Tensor) else x[0], *each) for each in groups]
+
+
+def _is_text(piece: Any) -> bool:
+    """Positions of its own may mark several texts in one row, which some kernels take only alone."""
+    is_short = all(x.ndim == 2 and x.numel() <= _PIECE_TOKENS for x in tensors_in(piece))
+    return is_short and (isinstance(piece, Tensor) or ("input_ids" in piece and "position_ids" not in piece))
 
 
 def sample_count(batch: Any) -> int:

@@ -97,12 +97,19 @@ class Writer:
             place.write(value)
         else:
             owner = self._owner(name)
-            self._undo.callback(write_tensor, *owner, current_tensor(*owner).to("cpu", copy=True))
+            self._undo.callback(write_tensor, *owner, _host_copy(current_tensor(*owner)))
             write_tensor(*owner, value)
 
     def _owner(self, name: str) -> tuple[nn.Module, str]:
         path, _, attribute = name.rpartition(".")
         return self._model.get_submodule(path), attribute
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    """By way of pinned memory: the driver would fault the fresh pages in on one thread."""
+    if tensor.is_cuda:
+        tensor = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
+    return tensor.to("cpu", copy=True)
 
 
 def _names_by_id(model: nn.Module) -> dict[int, list[str]]:

@@ -109,6 +109,7 @@ class Cursor:
 
     def _enter(self, entry: Operation) -> None:
         self.checkpoint, self._edits, self._passed = None, {}, set()
+        self.tapped = {mark: tensor for mark, tensor in self.tapped.items() if mark in self._taps}
         self._marker, self._at_entry = Marker(self._marker.mark), (self._marker.mark, dict(self.tapped))
         if self._crowd is None or self.run.has_state or not is_repeatable(entry):
             return

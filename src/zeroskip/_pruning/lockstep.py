@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._model.layers import Layer
-from zeroskip._pruning.calibration import sample_count
+from zeroskip._pruning.calibration import joined, sample_count
 from zeroskip._pruning.cursors import Crowd, Cursor
 from zeroskip._pruning.dataflow import Mark
 from zeroskip._pruning.samples import Sampler
@@ -107,6 +107,8 @@ def visit(
     `held_out` come along, but are seen only at blocks.
     """
     ahead, spares, usage = set(sites), iter(spares), usage or Usage()
+    if stage.forward is None and hasattr(stage.model, "generate"):
+        batches = joined(batches)
     with ExitStack() as runs:
         crowds = Crowd(len(batches)), Crowd(len(batches))
         for crowd in crowds:
