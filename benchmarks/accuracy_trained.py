@@ -67,7 +67,7 @@ def run(args, path, job):
         schedule = zs.Schedule(pattern, float(amount), steps=len(batches) * args.epochs // 2, budget=budget)
     else:
         calibration = [{k: v[:64] for k, v in batch.items() if k != "labels"} for batch in batches[::4]]
-        zs.prune(model, pattern, float(amount), budget=budget, calibration=calibration)
+        zs.prune(model, pattern, float(amount), budget=budget, calibration=calibration, refine=False)
     train(model, batches, teacher=dense, epochs=args.epochs, lr=args.lr, schedule=schedule)
     accuracy, agreement = score(model, dense, test)
     seconds = time.monotonic() - start

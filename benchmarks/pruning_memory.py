@@ -12,23 +12,9 @@ import resource
 import time
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
 
 import zeroskip as zs
-
-
-def random_llama(blocks):
-    config = LlamaConfig(
-        vocab_size=128_256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=blocks,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-    )
-    with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+from zeroskip._bench.networks import llama_3
 
 
 def run_step(model, step, calibration, args):
@@ -55,7 +41,9 @@ def parse_arguments():
 def main():
     args = parse_arguments()
     torch.manual_seed(0)
-    model = random_llama(args.blocks).to("cuda" if args.on_gpu else "cpu")
+    with torch.device("cuda"):
+        model = llama_3(torch.bfloat16, args.blocks)
+    model.to("cuda" if args.on_gpu else "cpu")
     tokens = torch.randint(model.config.vocab_size, (args.samples, args.length))
     batches = [{"input_ids": ids, "labels": ids} for ids in tokens.split(args.batch)]
     for step in args.steps:

@@ -49,7 +49,9 @@ def refinable(stage: Stage, flow: Dataflow, chosen: Collection[Layer], data: Cal
         tokens = samples * max((flow.outputs(x) / len(x.weight) for x in layers), default=0)
         if tokens >= _FEWEST_TOKENS and all(len(flow.calls.get(x, ())) <= 1 for x in layers):
             blocks[block] = layers
-    split = split_for_descent(data.fit, opaque=stage.forward is not None) if blocks else None
+    # Where the tokens come first, to halve a batch would shorten its samples.
+    is_turned = not all(getattr(module, "batch_first", True) for module in stage.model.modules())
+    split = split_for_descent(data.fit, opaque=stage.forward is not None or is_turned) if blocks else None
     return Refinable(blocks, *split) if split else Refinable({}, data.fit, [])
 
 
