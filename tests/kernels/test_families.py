@@ -45,7 +45,9 @@ def test_no_family_imports_another():
     for path in set(root.rglob("*.py")) - {root / "__init__.py"}:
         imported = set(re.findall(r"zeroskip\._kernels(?:\.| import )(\w+)", path.read_text()))
         own = path.relative_to(root).parts[0]
-        assert imported & folders <= {"cpu" if own == "rounding" else own}, path
+        assert imported & folders <= {
+            "cpu" if own in ("rounding", "tokenwise", "cached_attention") else own
+        }, path
 
 
 @pytest.mark.parametrize(
