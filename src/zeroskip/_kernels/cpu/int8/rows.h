@@ -66,7 +66,7 @@ INLINE void multiply_quads(const Team* team, const char* patches, vec* to, const
   UNROLL for (int i = 0; i < 2 * count; i++) sums[i] = load_integers(team->first_sums + i % 2 * LANES);
   const int8_t *values = team->values, *end = values + team->steps * VECTOR_BYTES;
   for (; values < end; values += VECTOR_BYTES, patches += QUAD_COLUMNS * sizeof(Input)) {
-    UNROLL for (int i = 0; i < (count < MOST_POSITIONS ? 5 : 0); i++) fetch_ahead(values + i * plane_bytes);
+    UNROLL for (int i = 0; i < 5; i++) if (count < MOST_POSITIONS) fetch_ahead(values + i * plane_bytes);
     UNROLL for (int half = 0; half < 2; half++) {
       const Quads low = load_quads(values, plane_bytes, half, 0), high = load_quads(values, plane_bytes, half, 1);
       const char* three = patches + (DEPTH == 2 ? 16 * half : 0);
