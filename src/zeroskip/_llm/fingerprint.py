@@ -12,13 +12,15 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from zeroskip._formats import PackedWeight
 from zeroskip._graph.capture import CapturedForward
+from zeroskip._graph.record import DECISIONS, RECORD
 from zeroskip._llm.attention import has_hub_kernel
 from zeroskip._llm.errors import Unsupported
 
 # Their modules compute from their tensors and settings alone. Other code may read or change anything.
 _LIBRARIES = ("torch", "transformers", "kernels", "peft")
 _LOOP_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-_BOOKKEEPING = {*vars(nn.Module()), "_output_capturing_hooks_installed", "_is_hf_initialized", "forward"}
+_BOOKKEEPING = {*vars(nn.Module()), "forward", "_apply", DECISIONS, RECORD}
+_BOOKKEEPING |= {"_output_capturing_hooks_installed", "_is_hf_initialized"}
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
@@ -33,7 +35,9 @@ def fingerprint(model: nn.Module) -> tuple[list[Any], torch.device]:
         marks.append((type(module), module.training, *children))
         classes[type(module)] = None
         for name in attributes.keys() - _BOOKKEEPING:
-            if isinstance(value := attributes[name], transformers.PretrainedConfig):
+            if isinstance(value := attributes[name], _CONSTANTS):
+                marks.append((name, value))
+            elif isinstance(value, transformers.PretrainedConfig):
                 configs[id(value)] = value
             elif (mark := _mark(value)) is not None:
                 marks.append((name, mark))
