@@ -118,3 +118,15 @@ def test_validation_catches_the_wrong_pattern(packed_as, claimed):
     packed = zs.pack(pruned((32, 40), packed_as), packed_as)
     with pytest.raises(zs.ZeroskipError, match="cannot have the pattern"):
         from_parts(packed.stored.format, (32, 40), claimed, packed.stored.parts)
+
+
+def test_only_codes_whose_places_ascend_are_valid():
+    weight = torch.randn(2, 64)
+    stored = zs.pack(weight * zs.mask(weight, "2:4"), "2:4").stored
+    for byte in range(256):
+        stored.parts["codes"][0, 1, 5] = byte
+        if byte & 3 < byte >> 2 & 3 and byte >> 4 & 3 < byte >> 6:
+            stored.validate()
+        else:
+            with pytest.raises(zs.ZeroskipError, match="does not ascend"):
+                stored.validate()

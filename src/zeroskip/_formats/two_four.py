@@ -66,9 +66,10 @@ class TwoFourWeight(StoredWeight):
             raise ZeroskipError(f"a {self.format} weight cannot have the pattern {self.pattern}")
         rows, quads = self.shape[0], self.quads
         values = self.require("values", self.dtype, (rows, 2 * (quads + -quads % 4)))
-        self.require("codes", torch.uint8, (-(-quads // _QUADS_IN_STEP), rows + rows % 2, 8))
-        first, second = self._places()
-        if (first >= second).any():
+        codes = self.require("codes", torch.uint8, (-(-quads // _QUADS_IN_STEP), rows + rows % 2, 8))
+        # Each half of a byte gets a 4, which outlasts the subtraction unless its places ascend.
+        gaps = (codes & 0x33 | 0x44).sub_(codes >> 2 & 0x33)
+        if gaps.numel() and gaps.bitwise_and_(0x44).amax():
             raise ZeroskipError("'codes' holds a pair of places that does not ascend")
         if values[:, 2 * quads :].count_nonzero():
             raise ZeroskipError("'values' is not zero past the last column")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from zeroskip._errors import ZeroskipError
 from zeroskip._formats import PackedWeight, QuantizedWeight, StoredWeight, in_form
+from zeroskip._formats.counting import count_nonzero
 from zeroskip._formats.packing import in_other_form
 from zeroskip._formats.parameters import packed_weight
 from zeroskip._formats.quantized import SCALES, Scheme
@@ -156,7 +157,7 @@ def _packed(layer: Layer) -> StoredWeight | None:
     ):
         return weight.stored
     weight = weight.to_dense()
-    if weight.element_size() < 2 or weight.count_nonzero() == weight.numel():
+    if weight.element_size() < 2 or count_nonzero(weight) == weight.numel():
         return None
     packed = in_form(weight, "sparse")
     return packed if packed.is_sparse else None
