@@ -92,7 +92,7 @@ def prune(
             stays, but whatever else reads those channels breaks.
         augment: lets "second-order" add mirrored and zoomed images where a conv is short of samples.
         refine: lets "second-order" go on to train each block of a transformer on the calibration data.
-            It loses less, and takes about twice as long.
+            It loses less, and takes two to three times as long.
         time_limit: the seconds that each layer's search for a row or channel order may take.
     """
     if is_accelerated(unwrap(model)):
