@@ -169,7 +169,7 @@ class _Search:
         self._keep_dense = self._compiles = False
         self._capture, self._dense_capture = self._new_capture(), self._new_capture()
         self._way: Way = Mode(replays=self._capture.replays_any_shape)
-        if request.cuda_graph and not self._is_on_gpu:
+        if request.cuda_graph and not (self._is_on_gpu or self._generates):
             self.note("It runs without a CUDA graph, since it is not on a GPU.")
 
     def note(self, text: str) -> None:

@@ -16,7 +16,7 @@ from zeroskip._ops.cached_attention import MOST_SEGMENTS, KeyValueCache, Segment
 from zeroskip._progress import track
 
 # The sizes of the prompt passes, and as how many tokens each pass counts more, since it reads all weights.
-_PROMPT_PASSES = {"cuda": ((32, 128, 256, 512, 1024, 2048), 128), "cpu": ((8, 32, 128), 8)}
+_PROMPT_PASSES = {"cuda": ((32, 128, 256, 512, 1024, 2048), 128), "cpu": ((8, 32, 128, 512), 8)}
 _STEP_MULTIPLE = 8
 # Each keeps its logits.
 _MOST_STEP_SIZES = 20
