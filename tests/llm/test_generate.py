@@ -105,7 +105,7 @@ def test_later_steps_are_replayed_and_a_later_call_sees_an_edited_head():
         {"eos_token_id": list(range(10, 90)), "min_new_tokens": 4},
         {"generation_config": transformers.GenerationConfig(eos_token_id=list(range(50)), min_length=9)},
     ],
-    ids=str,
+    ids=" ".join,
 )
 def test_decoding_options(options):
     assert_same_text(*pair(), **prompts(6, 2), max_new_tokens=10, **options)
@@ -185,7 +185,7 @@ def test_a_new_prompt_length_records_nothing():
         {"attention_mask": torch.tensor([[1, 0, 1, 1]])},
         {"return_dict_in_generate": True},
     ],
-    ids=str,
+    ids=" ".join,
 )
 def test_anything_else_goes_to_transformers(options):
     call = prompts(4) | options
