@@ -25,6 +25,7 @@ _IGNORED = {
     *("name_or_path", "generation_config", "all_tied_weights_keys", "_gradient_checkpointing_func"),
     *("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_save"),
     *("gradient_checkpointing", "warnings_issued", "_use_kernels", "_output_capturing_hooks_installed"),
+    "_is_hf_initialized",
 }
 _HARMLESS_HOOKS = ("zeroskip.", "transformers.utils.output_capturing", "transformers.modeling_utils")
 """Those of transformers collect hidden states, and ask for gradients under checkpointing."""
