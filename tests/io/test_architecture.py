@@ -309,3 +309,13 @@ def test_bad_preprocessing_writes_nothing(path, preprocessing, cause):
     with pytest.raises(zs.ZeroskipError, match=cause):
         zs.save(nn.Linear(2, 2), path, preprocessing=preprocessing)
     assert not path.exists()
+
+
+def test_a_model_that_was_built_on_the_meta_device(tmp_path):
+    with torch.device("meta"):
+        model = bert()
+    model.to_empty(device="cpu").load_state_dict((source := bert().eval()).state_dict())
+    for buffer, values in zip(model.buffers(), source.buffers(), strict=True):
+        buffer.copy_(values)
+    zs.save(model, tmp_path / "model")
+    torch.testing.assert_close(zs.load(tmp_path / "model")(IDS).logits, source(IDS).logits)

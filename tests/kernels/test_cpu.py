@@ -77,6 +77,13 @@ def test_any_layer(target, case, data):
     check(case, data.draw(masks(case.weight)))
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("zeros", [0.5, 0.97])
+def test_a_weight_is_arranged_a_few_rows_at_a_time(monkeypatch, tokens, zeros):
+    monkeypatch.setattr("zeroskip._kernels.cpu.slices._WEIGHTS_AT_ONCE", 5000)
+    check(Case((tokens, 700), (150, 700), layout="standard"), torch.rand(150, 700) > zeros)
+
+
 @settings(max_examples=60)
 @given(cases(), st.data())
 def test_any_tiling(target, case, data):

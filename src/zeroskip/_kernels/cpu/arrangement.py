@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroskip._formats import StoredWeight
-from zeroskip._kernels.cpu.slices import Slicing, kinds_of_entries, slice_rows
+from zeroskip._kernels.cpu.slices import Slicing, in_parts, kinds_of_entries, slice_rows
 
 
 class Blocking(NamedTuple):
@@ -50,30 +50,33 @@ def arrange(weight: StoredWeight, blocking: Blocking) -> Arrangement:
     # To [group, block, chunk, slice, tap, channel].
     kinds = kinds.view(groups, -1, chunk_slices, taps, blocks, block_channels).permute(0, 4, 1, 2, 3, 5)
     kinds = kinds.reshape(-1, chunk_slices, taps * block_channels)
-    order = kinds.count_nonzero(2).argsort(stable=True)
-    pieces = torch.arange(len(kinds), device="cpu")[:, None]
-    kinds = kinds[pieces, order].flatten(0, 1)
-    run, column = kinds.nonzero(as_tuple=True)
-    kind = kinds[run, column].long()
-    key, by_kind = (run * 2**share + kind).sort(stable=True)
-    column, kind = column[by_kind], kind[by_kind]
-    counts = key.bincount(minlength=len(kinds) * 2**share).view(*order.shape, -1)
-
-    chunks = rows.shape[1]
-    group, block, chunk = pieces // (blocks * chunks), pieces // chunks % blocks, pieces % chunks
-    entry_rows = rows[group, chunk, order].view(-1, share)[run]
-    tap = torch.arange(taps, device="cpu")[:, None]
-    channel = torch.arange(block_channels, device="cpu")
-    first_channels = (block * block_channels).expand_as(order).flatten()
-    matrix_columns = first_channels[run] + (tap * channels + channel).flatten()[column]
-    places = (torch.tensor(tap_places, device="cpu")[tap] + channel * channel_pitch).flatten()
+    tap, channel = (torch.arange(count, device="cpu") for count in (taps, block_channels))
+    columns = (tap[:, None] * channels + channel).flatten()
+    places = (torch.tensor(tap_places, device="cpu")[:, None] + channel * channel_pitch).flatten()
     serves = (torch.arange(2**share, device="cpu")[:, None] >> torch.arange(share, device="cpu")) & 1
-    sizes = torch.stack([counts.sum((1, 2)), counts.sum(1) @ serves.sum(1)], 1)
-    values = matrix[entry_rows, matrix_columns[:, None]].float().masked_fill_(entry_rows < 0, 0)
-    return Arrangement(
-        output_rows=rows.int(),
-        starts=sizes.cumsum(0) - sizes,
-        runs=torch.cat([order[..., None], counts[..., -slicing.kinds :]], -1).to(torch.uint16),
-        places=places[column].to(torch.uint16),
-        values=values[serves.bool()[kind]],
-    )
+    chunks = rows.shape[1]
+
+    def in_order(pieces: Tensor) -> tuple[Tensor, ...]:
+        """A piece is one chunk in one block."""
+        order = (own := kinds[pieces[:, 0]]).count_nonzero(2).argsort(stable=True)
+        own = own[pieces - pieces[0], order].flatten(0, 1)
+        run, column = own.nonzero(as_tuple=True)
+        kind = own[run, column].long()
+        key, by_kind = (run * 2**share + kind).sort(stable=True)
+        column, kind = column[by_kind], kind[by_kind]
+        counts = key.bincount(minlength=len(own) * 2**share).view(*order.shape, -1)
+
+        group, block, chunk = pieces // (blocks * chunks), pieces // chunks % blocks, pieces % chunks
+        entry_rows = rows[group, chunk, order].view(-1, share)[run]
+        matrix_columns = (block * block_channels).expand_as(order).flatten()[run] + columns[column]
+        values = matrix[entry_rows, matrix_columns[:, None]].float().masked_fill_(entry_rows < 0, 0)
+        return (
+            torch.stack([counts.sum((1, 2)), counts.sum(1) @ serves.sum(1)], 1),
+            torch.cat([order[..., None], counts[..., -slicing.kinds :]], -1).to(torch.uint16),
+            places[column].to(torch.uint16),
+            values[serves.bool()[kind]],
+        )
+
+    pieces = torch.arange(len(kinds), device="cpu")[:, None]
+    sizes, *tensors = in_parts(in_order, pieces, kinds[0].numel() * share)
+    return Arrangement(rows.int(), sizes.cumsum(0) - sizes, *tensors)

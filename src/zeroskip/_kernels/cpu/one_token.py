@@ -17,7 +17,7 @@ from torch import Tensor
 from zeroskip._formats import StoredWeight
 from zeroskip._formats.grouping import kept_columns
 from zeroskip._kernels.cpu import library
-from zeroskip._kernels.cpu.slices import slice_rows
+from zeroskip._kernels.cpu.slices import in_parts, slice_rows
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._runtime.native import instruction_set
 
@@ -86,34 +86,38 @@ def _arrange(weight: StoredWeight, lanes: int) -> Bands:
 def _in_bands(matrix: Tensor, rows: Tensor, lanes: int, widest_gap: int) -> Bands:
     """A lane that is left over repeats another of its band. With no gap allowed, nothing is paired."""
     share, features, paired = rows.shape[1], matrix.shape[1], widest_gap > 0
-    owner, column = kept_columns(matrix != 0, rows).nonzero(as_tuple=True)
-    values = matrix[rows[owner], column[:, None]].float()
-    orders, table_places = _orders(features, widest_gap, lanes)
-    if paired:
-        owner, column, gap, values = _pair_up(owner, column, values[:, 0], widest_gap)
-        column = table_places[gap - 1, column]
+    mask, (orders, table_places) = matrix != 0, _orders(features, widest_gap, lanes)
+
+    def entries(some: Tensor) -> tuple[Tensor, ...]:
+        owner, column = kept_columns(mask, some).nonzero(as_tuple=True)
+        values = matrix[some[owner], column[:, None]].float()
+        if paired:
+            owner, column, gap, values = _pair_up(owner, column, values[:, 0], widest_gap)
+            column = table_places[gap - 1, column]
+        return owner.bincount(minlength=len(some)), column.int(), values
+
+    counts, column, values = in_parts(entries, rows, share * features)
+    column, values = F.pad(column, (0, 1), value=features), F.pad(values, (0, 0, 0, 1))
 
     # A band is as long as its longest slice, so slices of like length go together.
-    counts, slices = owner.bincount(minlength=len(rows)), lanes // share
+    slices = lanes // share
     order = counts.argsort(stable=True)
     order = torch.cat([order, order[-1:].repeat(-len(order) % slices)]).view(-1, slices)
     order = torch.cat([order[hand::_HANDS] for hand in range(_HANDS)])
     lengths = counts[order].amax(1)
     starts = F.pad(lengths.cumsum(0), (1, 0))
+    firsts = counts.cumsum(0) - counts
 
-    band = torch.repeat_interleave(lengths)
-    step = (torch.arange(len(band), device="cpu") - starts[band])[:, None]
-    firsts = (counts.cumsum(0) - counts)[order]
-    # Padding takes the entry after the last, which is zero times zero.
-    entry = (firsts[band] + step).where(step < counts[order][band], len(owner))
+    def steps(bands: Tensor) -> tuple[Tensor, ...]:
+        band = torch.repeat_interleave(longest := counts[bands].amax(1))
+        step = (torch.arange(len(band), device="cpu") - (longest.cumsum(0) - longest)[band])[:, None]
+        # Padding takes the entry after the last, which is zero times zero.
+        entry = (firsts[bands][band] + step).where(step < counts[bands][band], len(column) - 1)
+        return column[entry].to(torch.uint16), values[entry]
+
+    output_rows = rows[order].flatten(1).int()
     return Bands(
-        share,
-        paired,
-        orders.to(torch.uint16),
-        rows[order].flatten(1).int(),
-        starts,
-        F.pad(column, (0, 1), value=features)[entry].to(torch.uint16),
-        F.pad(values, (0, 0, 0, 1))[entry],
+        share, paired, orders.to(torch.uint16), output_rows, starts, *in_parts(steps, order, lanes * features)
     )
 
 

@@ -1,5 +1,6 @@
 """Cuts a weight into slices: a few rows that run together, and so load each input once."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ from torch import Tensor
 from zeroskip._formats import StoredWeight, VectorWeight
 from zeroskip._formats.grouping import rows_by_group
 from zeroskip._runtime.native import instruction_set
+
+# Arranging one takes a hundred bytes of indices.
+_WEIGHTS_AT_ONCE = 2**21
 
 
 class Slicing(NamedTuple):
@@ -27,6 +31,12 @@ def slicings() -> tuple[Slicing, ...]:
     if instruction_set().registers == 32:
         return Slicing(1, 1, 14), Slicing(4, 1, 6), Slicing(4, 15, 6)
     return Slicing(1, 1, 14), Slicing(4, 1, 3), Slicing(2, 3, 6)
+
+
+def in_parts(arrange: Callable[[Tensor], tuple[Tensor, ...]], items: Tensor, weights: int) -> list[Tensor]:
+    """Joins what `arrange` gives for a few of the items at a time, each of which has that many weights."""
+    parts = map(arrange, items.split(max(1, _WEIGHTS_AT_ONCE // max(1, weights))))
+    return [torch.cat(each) for each in zip(*parts, strict=True)]
 
 
 def kinds_of_entries(mask: Tensor, rows: Tensor, slicing: Slicing) -> Tensor:
