@@ -22,5 +22,5 @@ def compile_for_every_size(
             # A copy out takes the activation over where it also adds the residual.
             forms = (problem, replace(problem, activation=None))
             wanted = [variant for form in forms for variant in (*variants(form), epilogue_variant(form))]
-            nvrtc.precompile(wanted, problem.target.architecture)
+            nvrtc.precompile(wanted, problem.target.code_target)
             _compiled.add(key)

@@ -1,19 +1,38 @@
 """The facts about a GPU that choosing and launching a kernel depend on."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
+
+from zeroskip._errors import ZeroskipError
+
+Capability = tuple[int, int]
+
+STAND_IN_VARIABLE = "ZEROSKIP_ARCH"
+
+# The capability, and the kilobytes of shared memory that a block may ask for.
+_STOOD_IN_FOR = {
+    "sm_75": ((7, 5), 64),
+    "sm_80": ((8, 0), 163),
+    "sm_86": ((8, 6), 99),
+    "sm_89": ((8, 9), 99),
+    "sm_100": ((10, 0), 227),
+    "sm_120": ((12, 0), 99),
+}
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    capability: tuple[int, int]
+    capability: Capability
     multiprocessors: int
     shared_bytes: int
     """The most shared memory that one block may ask for."""
     l2_bytes: int
+    real: "Gpu | None" = None
+    """The card itself, where it stands in for another architecture."""
 
     @property
     def is_hopper(self) -> bool:
@@ -24,6 +43,29 @@ class Gpu:
         """NVRTC's name for it. The suffix unlocks wgmma."""
         major, minor = self.capability
         return f"sm_{major}{minor}{'a' if self.is_hopper else ''}"
+
+    @property
+    def code_target(self) -> str:
+        """What `nvrtc.cubin` takes: the architecture, or for a stand-in one such as "sm_86 on sm_90"."""
+        if self.real is None:
+            return self.architecture
+        return "sm_{}{} on sm_{}{}".format(*min(self.capability, self.real.capability), *self.real.capability)
+
+    def standing_in_for(self, architecture: str) -> "Gpu":
+        if architecture in (self.architecture, self.architecture.removesuffix("a")):
+            return self
+        if architecture not in _STOOD_IN_FOR:
+            raise ZeroskipError(
+                f"{STAND_IN_VARIABLE} is {architecture!r}. Use one of {', '.join(_STOOD_IN_FOR)}, or unset it."
+            )
+        capability, kilobytes = _STOOD_IN_FOR[architecture]
+        if self.capability < (9, 0) and capability > self.capability:
+            raise ZeroskipError(
+                f"{STAND_IN_VARIABLE} is {architecture}, and {self.name} ({self.architecture}) lacks "
+                "some of its instructions. Name an older architecture, or unset it."
+            )
+        name, shared_bytes = f"{self.name} as {architecture}", min(self.shared_bytes, 1024 * kilobytes)
+        return replace(self, name=name, capability=capability, shared_bytes=shared_bytes, real=self)
 
 
 def hopper_shared_bytes(resident_blocks: int) -> int:
@@ -37,10 +79,11 @@ def gpu_of(device: torch.device) -> Gpu | None:
     if device.type != "cuda" or torch.version.hip:
         return None
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(
+    gpu = Gpu(
         properties.name,
         (properties.major, properties.minor),
         properties.multi_processor_count,
         properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         properties.L2_cache_size,
     )
+    return gpu.standing_in_for(os.environ.get(STAND_IN_VARIABLE) or gpu.architecture)

@@ -180,7 +180,7 @@ def _load(variant: Variant, entry: str, device: torch.device) -> tuple[Any, int 
 
     gpu = gpu_of(device)
     assert gpu is not None
-    code = cubin(variant, gpu.architecture)
+    code = cubin(variant, gpu.code_target)
     with in_context(device):
         module = checked(driver.cuModuleLoadData(code))
         function = checked(driver.cuModuleGetFunction(module, entry.encode()))
@@ -188,6 +188,10 @@ def _load(variant: Variant, entry: str, device: torch.device) -> tuple[Any, int 
         static = checked(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(function, limit, gpu.shared_bytes - static))
+        if gpu.real is not None:  # Or more blocks would share a multiprocessor than on the other card.
+            percent = 100 * (gpu.shared_bytes + 1024) // (gpu.real.shared_bytes + 1024)
+            carveout = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            checked(driver.cuFuncSetAttribute(function, carveout, percent))
     return function, parameter_bytes(code, entry)
 
 

@@ -51,7 +51,8 @@ def why_unavailable() -> str | None:
 @cache
 def cubin(variant: Variant, architecture: str) -> bytes:
     """The compiled variant, from the disk cache if it is there."""
-    key = repr((_version(), _options(variant, architecture), variant.source.read_bytes(), _headers(variant)))
+    sources = variant.source.read_bytes(), _headers(variant)
+    key = repr((_version(), architecture, _options(variant, architecture), sources))
     code = disk_cache.read("cubins", key)
     if code is None:
         code, _ = compile_variant(variant, architecture)
@@ -66,7 +67,10 @@ def precompile(variants: Iterable[Variant], architecture: str) -> None:
 
 
 def compile_variant(variant: Variant, architecture: str) -> tuple[bytes, str]:
-    """The machine code, or PTX, and the assembler's report, which gives registers and spills."""
+    """The machine code, or PTX, and the assembler's report, which gives registers and spills.
+
+    "sm_86 on sm_90" compiles to PTX for the first, and assembles that for the second.
+    """
     from cuda.bindings import nvrtc
 
     source, options, headers = variant.source, _options(variant, architecture), _headers(variant)
@@ -80,15 +84,38 @@ def compile_variant(variant: Variant, architecture: str) -> tuple[bytes, str]:
         report = log.rstrip(b"\0").decode(errors="replace")
         if status:
             raise RuntimeError(f"{source.name} {dict(variant.constants)} did not compile:\n{report}")
-        if nearest_target(architecture).startswith("sm_"):
+        if _first_target(architecture).startswith("sm_"):
             code = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
             checked(nvrtc.nvrtcGetCUBIN(program, code))
         else:
             code = bytearray(checked(nvrtc.nvrtcGetPTXSize(program)))
             checked(nvrtc.nvrtcGetPTX(program, code))
-        return bytes(code), report
+        _, _, card = architecture.partition(" on ")
+        return _assembled(bytes(code), card) if card else (bytes(code), report)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _assembled(ptx: bytes, architecture: str) -> tuple[bytes, str]:
+    """The driver would do it too, but for one kernel at a time."""
+    from cuda.bindings import nvjitlink
+
+    linker = nvjitlink.create(2, [f"-arch={architecture}", "-Xptxas=-v"])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
+        nvjitlink.complete(linker)
+        code = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        report = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_linked_cubin(linker, code)
+        nvjitlink.get_info_log(linker, report)
+        return bytes(code), report.rstrip(b"\0").decode(errors="replace")
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def _first_target(architecture: str) -> str:
+    wanted, _, card = architecture.partition(" on ")
+    return nearest_target(wanted).replace("sm_", "compute_") if card else nearest_target(wanted)
 
 
 def nearest_target(architecture: str) -> str:
@@ -109,7 +136,7 @@ def nearest_target(architecture: str) -> str:
 
 def _options(variant: Variant, architecture: str) -> list[str]:
     return [
-        f"--gpu-architecture={nearest_target(architecture)}",
+        f"--gpu-architecture={_first_target(architecture)}",
         f"-DIS_HOPPER={int(architecture == 'sm_90a')}",  # __CUDA_ARCH__ may be 900 on a later GPU too.
         "--std=c++17",
         "--device-as-default-execution-space",

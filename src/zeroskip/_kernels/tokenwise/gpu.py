@@ -49,7 +49,7 @@ def prepare_on_gpu(rows: Rows) -> Callable[..., None] | None:
     is_bare_norm = rows.formula.kind == "rms_norm" and not (rows.rounding or rows.other or rows.heads > 1)
     # All that another number of tokens may need.
     variants = [variant_of(rows, runs) for runs in every_runs] + [transposing_variant(rows)] * is_bare_norm
-    nvrtc.precompile(variants, gpu.architecture)
+    nvrtc.precompile(variants, gpu.code_target)
     split = split_for(rows, gpu)
     ragged = cache(partial(launch_for, rows, split, "ragged"))
     if not _is_transposed(rows):

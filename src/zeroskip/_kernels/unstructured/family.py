@@ -92,7 +92,7 @@ class UnstructuredFamily(Family):
             # A copy out takes the activation over where it also adds the residual.
             forms = [problem, replace(problem, activation=None)] if problem.residual else [problem]
             variants = frozenset(variant for form in forms for variant in self.variants(form, weight))
-            _precompile(variants, problem.target.architecture)
+            _precompile(variants, problem.target.code_target)
         return config.prepare(problem.flattened(), weight)
 
 
