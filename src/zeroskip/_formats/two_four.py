@@ -117,13 +117,13 @@ def pack_two_four(matrix: Tensor, shape: tuple[int, ...], pattern: Pattern) -> T
     kept = runs != 0
     _check_counts(kept.sum(-1, dtype=torch.int32), 2, 1, shape, pattern)
     if pattern.span == 4:
-        return TwoFourWeight(shape, pattern, _compress(runs))
+        return TwoFourWeight(shape, pattern, compress_quads(runs))
     used = _used_columns(kept, pattern.rows)
     _check_counts(used.sum(-1), 4, pattern.rows, shape, pattern)
     places = used.byte().argsort(dim=-1, descending=True, stable=True)[..., :4]
     columns = run_columns(shape, pattern.span, matrix.device).expand_as(used).masked_fill(~used, -1)
     quads = runs.gather(-1, places.repeat_interleave(pattern.rows, 0)[: len(runs)])
-    parts = {**_compress(quads), "columns": columns.gather(-1, places).flatten(1)}
+    parts = {**compress_quads(quads), "columns": columns.gather(-1, places).flatten(1)}
     return SharedTwoFourWeight(shape, pattern, parts)
 
 
@@ -196,7 +196,7 @@ def _check_counts(counts: Tensor, most: int, length: int, shape: tuple[int, ...]
     )
 
 
-def _compress(quads: Tensor) -> dict[str, Tensor]:
+def compress_quads(quads: Tensor) -> dict[str, Tensor]:
     """`values` and `codes` of [rows, quads, 4], which has at most two nonzeros in a quad."""
     rows, count, _ = quads.shape
     _, b, c, d = (quads != 0).unbind(-1)

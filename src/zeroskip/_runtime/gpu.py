@@ -51,6 +51,10 @@ class Gpu:
             return self.architecture
         return "sm_{}{} on sm_{}{}".format(*min(self.capability, self.real.capability), *self.real.capability)
 
+    def shared_bytes_of(self, resident_blocks: int) -> int:
+        """The most shared memory that each of this many blocks on one multiprocessor may ask for."""
+        return (self.shared_bytes + 1024) // resident_blocks - 1024
+
     def standing_in_for(self, architecture: str) -> "Gpu":
         if architecture in (self.architecture, self.architecture.removesuffix("a")):
             return self

@@ -7,11 +7,13 @@ from functools import lru_cache
 from zeroskip._formats import StoredWeight
 from zeroskip._kernels.layout import ALIGNMENT, alignment_of
 from zeroskip._kernels.mma.estimate import Config, microseconds
+from zeroskip._kernels.mma.tiled import Tiled
 from zeroskip._kernels.mma.warp import Warp
 from zeroskip._kernels.mma.warpgroup import Warpgroup
 from zeroskip._kernels.mma.weight import STEP_BYTES, has_column_choice, has_scales, tile_rows
 from zeroskip._kernels.problem import Problem
 from zeroskip._kernels.ranking import shortlist
+from zeroskip._kernels.staging import inner_problem
 
 _MOST_CONFIGS = 5
 _MOST_SLOWDOWN = 1.5
@@ -20,6 +22,9 @@ _MOST_SLOWDOWN = 1.5
 _SHORTEST_STREAMED_BYTES = 2048
 # With blocks for this share of its multiprocessors, a GPU reads memory at full speed.
 _FULL = 0.8
+
+# Offsets into it fit 32 bits, with room for padding.
+_SMALL_TENSOR = 2**30
 
 # Limits of TMA's windows.
 _LARGEST_STRIDE, _LARGEST_REACH = 8, 127
@@ -42,6 +47,9 @@ WARPGROUP_CONFIGS = [
     Warpgroup(128, 256, "gathered"),
     Warpgroup(64, 128, "gathered", blocks=2),
 ]
+
+_TILED_SHAPES = [Tiled(256, 128, 64), Tiled(128, 128, 64, 2), Tiled(128, 64, 32, 2), Tiled(64, 128, 32, 2)]
+TILED_CONFIGS = [replace(shape, gathers=gathers) for gathers in (False, True) for shape in _TILED_SHAPES]
 
 _WARP_SHAPES = [Warp(128, 128, 2, 4, 1, 3), Warp(64, 64, 2, 2, 2, 3), Warp(32, 16, 1, 1, 4, 4)]
 WARP_CONFIGS = [
@@ -96,7 +104,12 @@ def able_configs(problem: Problem, weight: StoredWeight) -> tuple[Config, ...]:
     ]
     if on_hopper and has_scales(problem):  # The others would only add to the wait for NVRTC.
         return tuple(on_hopper)
-    return *(each for each in warps if _warp_can_run(each, problem, weight)), *on_hopper
+    tiled = [] if problem.target.is_hopper else [replace(each, sparse=weight.is_sparse) for each in TILED_CONFIGS]
+    return (
+        *(each for each in warps if _warp_can_run(each, problem, weight)),
+        *(each for each in tiled if _tiled_can_run(each, problem, weight)),
+        *on_hopper,
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -165,6 +178,16 @@ def _warp_can_run(config: Warp, problem: Problem, weight: StoredWeight) -> bool:
     if config.shared_bytes(problem) + 16 * config.rows > problem.target.shared_bytes:
         return False
     return config.gathers or _has_whole_chunks(problem, weight, alignment_of(problem.dtype))
+
+
+def _tiled_can_run(config: Tiled, problem: Problem, weight: StoredWeight) -> bool:
+    if problem.dtype != problem.weight_dtype or (config.gathers and has_scales(problem)):
+        return False
+    inner = inner_problem(problem, config.staging(problem))
+    largest = max(weight.parts["values"].numel(), *(each.span for each in (inner.x, *inner.outputs)))
+    fits = config.stages(problem) >= 2 and largest < _SMALL_TENSOR
+    has_whole_runs = weight.shape[1] % alignment_of(problem.dtype) == 0 and not has_column_choice(weight)
+    return fits and (config.gathers or has_whole_runs) and tile_rows(problem, weight, config.rows) == config.rows
 
 
 def _warpgroup_can_run(config: Warpgroup, problem: Problem, weight: StoredWeight) -> bool:

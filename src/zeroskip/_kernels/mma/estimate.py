@@ -3,13 +3,14 @@
 import math
 
 from zeroskip._formats import StoredWeight
+from zeroskip._kernels.mma.tiled import Tiled
 from zeroskip._kernels.mma.warp import Warp
 from zeroskip._kernels.mma.warpgroup import Warpgroup
-from zeroskip._kernels.mma.weight import has_scales, step_count, tile_rows, weight_bytes_in_step
+from zeroskip._kernels.mma.weight import STEP_BYTES, has_scales, step_count, tile_rows, weight_bytes_in_step
 from zeroskip._kernels.problem import Problem
 from zeroskip._kernels.ranking import overlapped
 
-Config = Warp | Warpgroup
+Config = Warp | Tiled | Warpgroup
 
 # Bytes a microsecond: of the whole GPU's memory, and then of one multiprocessor.
 _MEMORY_RATE = 3.6e6
@@ -51,6 +52,8 @@ def microseconds(config: Config, problem: Problem, weight: StoredWeight) -> floa
     streamed = weight.nbytes + math.prod(problem.x.shape) * problem.dtype.itemsize + outputs
     if isinstance(config, Warp):
         staging, busy = config.staging(problem), _warp_microseconds(config, problem, weight)
+    elif isinstance(config, Tiled):
+        staging, busy = config.staging(problem), _tiled_microseconds(config, problem, weight)
     elif has_scales(problem):
         copies = config.staging(problem, weight).microseconds
         return _LAUNCH + _scaled_microseconds(config, problem, weight, streamed) + copies
@@ -106,6 +109,17 @@ def _scaled_microseconds(config: Warpgroup, problem: Problem, weight: StoredWeig
     return overlapped(busy, streamed / _SCALED_MEMORY_RATE, fetching) - _EARLY_START * (
         config.blocks > in_turn
     )
+
+
+def _tiled_microseconds(config: Tiled, problem: Problem, weight: StoredWeight) -> float:
+    tiles = math.ceil(weight.shape[0] / config.rows) * math.ceil(problem.y.positions / config.width)
+    in_turn = math.ceil(tiles / problem.target.multiprocessors)
+    resident = min(in_turn, config.blocks)
+    read = config.warps * STEP_BYTES * (config.warp_width + (32 if config.sparse else 64))
+    latency = _LOAD_LATENCY / (config.stages(problem) - 1) / resident
+    step = overlapped((read + config.stage_bytes) / _WARP_SHARED_RATE, config.stage_bytes / _L2_RATE, latency)
+    output = config.rows * config.width * _output_bytes(problem) / _OUTPUT_RATE
+    return in_turn * (step_count(problem, weight) * step + (output + 2 * _LOAD_LATENCY) / resident)
 
 
 def _warp_microseconds(config: Warp, problem: Problem, weight: StoredWeight) -> float:

@@ -48,18 +48,22 @@ class MmaFamily(Family):
         return list(ranked_configs(problem.flattened(), meta_weight(weight)))
 
     def prepare(self, problem: Problem, weight: StoredWeight, config: Config) -> Step:
-        is_linear, problem = problem.x.shape[2:] == (1, 1), problem.flattened()
-        # In eight bits few layers have the same variants, and images seldom change their size.
-        if is_linear or not has_scales(problem):
-            sizes = meta_weight(weight)
-            able = *able_configs(problem, sizes), *streaming_configs(problem, sizes)
-            types = has_scales(problem) and (
-                problem.float_dtype,
-                problem.residual is None,
-                *scaling_constants(problem).items(),
-            )
-            compile_for_every_size(problem, (able, types), partial(_variants, able))
-        return config.prepare(problem, weight)
+        return prepare_product(problem, weight, config)
+
+
+def prepare_product(problem: Problem, weight: StoredWeight, config: Config) -> Step:
+    is_linear, problem = problem.x.shape[2:] == (1, 1), problem.flattened()
+    # In eight bits few layers have the same variants, and images seldom change their size.
+    if is_linear or not has_scales(problem):
+        sizes = meta_weight(weight)
+        able = *able_configs(problem, sizes), *streaming_configs(problem, sizes)
+        types = has_scales(problem) and (
+            problem.float_dtype,
+            problem.residual is None,
+            *scaling_constants(problem).items(),
+        )
+        compile_for_every_size(problem, (able, types), partial(_variants, able))
+    return config.prepare(problem, weight)
 
 
 def _variants(configs: tuple[Config, ...], problem: Problem) -> list[nvrtc.Variant]:

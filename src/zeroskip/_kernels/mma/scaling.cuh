@@ -1,5 +1,6 @@
 // What happens to a sum whose weights have eight bits before it is stored. `Scales` in _kernels/problem.py defines it.
 #pragma once
+#include "runs_of_eight.cuh"
 #include "weight.cuh"
 
 // One output channel's scales and bias, folded together. The output's scale stays apart only behind a smooth activation.
@@ -34,20 +35,11 @@ struct LoadedTerms {
   }
 };
 
-template <int TYPE>
-constexpr int SIZE_OF = TYPE >= INT8 ? 1 : sizeof(Element);
-
 template <int SIZE> struct Unsigned { typedef u32 Type; };
 template <> struct Unsigned<2> { typedef u16 Type; };
 template <> struct Unsigned<1> { typedef unsigned char Type; };
 template <int TYPE>
 using Bits = typename Unsigned<SIZE_OF<TYPE>>::Type;
-
-// Eight numbers as they lie in memory.
-template <int TYPE>
-struct alignas(TYPE >= INT8 ? 8 : 16) Eight {
-  u32 words[2 * SIZE_OF<TYPE>];
-};
 
 template <int TYPE>
 INLINE void widen(float (&wide)[8], const Eight<TYPE>& eight) {

@@ -7,7 +7,7 @@
 // x is channels-last, or with GATHERS a table names its columns: rows of a feature-major x in half precision,
 // and single bytes at any strides in eight bits. The sums meet in shared memory, so y and the residual may have
 // any strides.
-#include "weight.cuh"
+#include "warp_products.cuh"
 #if HAS_SCALES
 #include "scaling.cuh"
 #else
@@ -149,44 +149,6 @@ struct Inputs {
   }
 };
 #endif
-
-#if X_TYPE == INT8
-#define TYPES ".s32.s8.s8.s32"
-#elif X_TYPE == FP8
-#define TYPES ".f32.e4m3.e4m3.f32"
-#else
-#define TYPES ".f32." PTX_TYPE "." PTX_TYPE ".f32"
-#endif
-
-#if X_TYPE >= INT8
-#define SPARSE_SHAPE "m16n8k64"
-#define DENSE_SHAPE "m16n8k32"
-#else
-#define SPARSE_SHAPE "m16n8k32"
-#define DENSE_SHAPE "m16n8k16"
-#endif
-
-constexpr int HALF_SLICES = SLICES / 2;
-
-// sums[16, 8] += values x, for one HALF of a step. In half precision the halves share their metadata.
-template <int HALF>
-INLINE void multiply_tile(Sum (&sums)[4], const u32 (&values)[HALF_SLICES][4], const u32 (&x)[4], u32 metadata) {
-#pragma unroll
-  for (int i = 0; i < HALF_SLICES; i++) {
-    const u32* v = values[i];
-#if SPARSE
-    asm("mma.sp::ordered_metadata.sync.aligned." SPARSE_SHAPE ".row.col" TYPES
-        " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9,%10,%11}, {%0,%1,%2,%3}, %12, %13;"
-        : BIND_4(sums)
-        : "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(metadata),
-          "n"(HALF % X_SIZE));
-#else
-    asm("mma.sync.aligned." DENSE_SHAPE ".row.col" TYPES " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : BIND_4(sums)
-        : "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "r"(x[2 * i]), "r"(x[2 * i + 1]));
-#endif
-  }
-}
 
 // A warp's place in its block's tile.
 struct Place {

@@ -18,8 +18,8 @@
 //   GATHERED   feature-major, the rows that a table of columns names. This is how V:2:M skips columns.
 //              It is for half precision only.
 //
-// A layer of few tokens and few rows would leave most multiprocessors idle. So a cluster of SPLITS blocks can share
-// out the steps of one tile, and add up in the first of them.
+// A layer of few tiles would leave most multiprocessors idle. So a cluster of SPLITS blocks can share out the steps
+// of one tile, and add up through each other's shared memory.
 //
 // Other constants: STAGES, BLOCKS (resident on a multiprocessor), those of weight.cuh and of the two epilogues.
 #include "warpgroup_loads.cuh"
@@ -46,19 +46,31 @@ INLINE void skip(Ring<COUNT>& ring, u32 stages) {
   ring.stage = stages % COUNT, ring.parity ^= stages / COUNT % 2;
 }
 
-// True in the cluster's first block, which then has the sums of all.
-INLINE bool add_splits(Sum (&sums)[WIDTH / 2], Shared shared) {
-  if (own_split() > 0) {
+// Leaves the slabs that this block owns with the sums of all blocks. False if the team has none.
+INLINE bool add_splits(Sum (&sums)[STACK][WIDTH / 2], Shared shared, int team) {
+  auto place = [&](int level, u32 sender) {
+    const u32 slab = team * STACK + level, rank = (sender + SPLITS - 1 - slab % SPLITS) % SPLITS;
+    return shared.sums(slab / SPLITS * (SPLITS - 1) + rank) + 16 * (threadIdx.x % 128);
+  };
+  if (SUMS_IN_RING) cluster_sync();
+  bool owns_any = false;
 #pragma unroll
-    for (int i = 0; i < WIDTH / 2; i += 4) send_four(0, shared.sums(own_split()) + 512 * i + 16 * threadIdx.x, sums + i, shared.sums_landed());
-    await_copies();
-    return false;
+  for (int level = 0; level < STACK; level++) {
+    owns_any |= owns(team, level);
+    if (owns(team, level)) continue;
+#pragma unroll
+    for (int i = 0; i < WIDTH / 2; i += 4)
+      send_four((team * STACK + level) % SPLITS, place(level, own_split()) + 512 * i, sums[level] + i, shared.sums_landed());
   }
+  if (!owns_any) return await_copies(), false;
   barrier_wait_or_fault(shared.sums_landed(), 0);
 #pragma unroll
-  for (int split = 1; split < SPLITS; split++)
+  for (int level = 0; level < STACK; level++) {
+#pragma unroll SUMS_IN_RING ? 1 : SPLITS
+    for (int other = owns(team, level) ? 1 : SPLITS; other < SPLITS; other++)
 #pragma unroll
-    for (int i = 0; i < WIDTH / 2; i += 4) add_four(sums + i, shared.sums(split) + 512 * i + 16 * threadIdx.x);
+      for (int i = 0; i < WIDTH / 2; i += 4) add_four(sums[level] + i, place(level, (own_split() + other) % SPLITS) + 512 * i);
+  }
   return true;
 }
 
@@ -75,7 +87,7 @@ INLINE void consume(const Arguments& a, Shared shared) {
   Ring<STAGES> ring;
   Ring<X_STAGES> x_ring;
   u32 slide = 0, turn_parity = team ^ 1;
-  Sum sums[STACK][WIDTH / 2];
+  Sum sums[STACK][WIDTH / 2] = {};  // Left unset, they make NVRTC 12 wait for each product in turn.
   for (u32 unit = first_unit_of(team); unit < a.units; tile = tile_of(a, unit += team_stride())) {
     const auto loaded = output.begin(tile);
     if (keeps_weights(a)) barrier_wait_or_fault(shared.weights_landed(), 0);
@@ -124,8 +136,9 @@ INLINE void consume(const Arguments& a, Shared shared) {
 #endif
 #pragma unroll
     for (int i = 0; i < STACK; i++) pin(sums[i]);
-    if (SPLITS > 1 && !add_splits(sums[0], shared)) return;
+    if (SPLITS > 1 && !add_splits(sums, shared, team)) return;
     output.write(unit, tile, sums, loaded);
+    if (SPLITS > 1) break;  // Said, it frees the registers of the loop.
   }
   if (output.leads()) stores_await_read();
 }
@@ -146,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + PRODUCER_THREADS, BLO
   if (HAS_SCALES && threadIdx.x == 0) barrier_init(shared.weights_landed(), 1);
   if (SPLITS > 1 && threadIdx.x == 0) {
     barrier_init(shared.sums_landed(), 1);
-    barrier_expect(shared.sums_landed(), (SPLITS - 1) * ROWS * WIDTH * 4);
+    barrier_expect(shared.sums_landed(), (SLABS + SPLITS - 1 - own_split()) / SPLITS * (SPLITS - 1) * SLAB_BYTES);
   }
   if (threadIdx.x < 32) publish_to_tma();
   PAIR * SPLITS > 1 ? cluster_sync() : __syncthreads();
@@ -163,6 +176,6 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + PRODUCER_THREADS, BLO
       produce_by_gathering(a, shared);
     else if (warp < 4 * TEAMS + 2 && is_elected())
       warp == 4 * TEAMS ? produce_x(a, shared) : produce_weights(a, shared);
-    if (PAIR > 1) cluster_sync();
+    if (PAIR > 1 || SUMS_IN_RING) cluster_sync();
   }
 }

@@ -34,6 +34,7 @@ from zeroskip._runtime.nvrtc import Variant
 from zeroskip._runtime.tensor_map import NO_TENSOR, Extent, TensorMap, box_map, window_map
 
 _MOST_STAGES = 16
+_WIDEST_STREAMING = 32
 
 Input = Literal["boxes", "sliding", "gathered"]
 
@@ -64,7 +65,7 @@ class Warpgroup(KernelConfig):
     alternates: bool = False
     """Whether two teams take every other tile. Only for a weight in eight bits."""
     splits: int = 1
-    """Blocks that share out the steps of a tile. Only for a pointwise layer without groups."""
+    """Blocks that share out the steps of a tile. Not with a sliding input or a pair."""
 
     constants = ("TEAMS", "STACK", "WIDTH", "PAIR", "BLOCKS", "SPARSE", "STEP_BYTES", "ALTERNATES", "SPLITS")
 
@@ -104,7 +105,7 @@ class Warpgroup(KernelConfig):
     def _memory(self, problem: Problem, panel_width: int, slots: int) -> Memory:
         slot = 64 * round_up(panel_width, 16) * _slot_element_bytes(problem) + 8
         output = self.teams * (slots * slot + 4 * self.width * has_sample_scales(problem)) + 24
-        output += 4 * (self.splits - 1) * self.rows * self.width
+        output += 4 * (self.splits - 1) * self.rows * self.width * (self.width <= _WIDEST_STREAMING)
         weights = self.rows * weight_bytes_in_step(problem, self.sparse, self.step_bytes) + 16
 
         def nbytes(stages: int) -> int:

@@ -20,7 +20,15 @@ INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, u32 barri
 
 // Goes through a tile's steps. A sliding input takes the taps of a filter row one after another.
 struct Cursor {
-  int channel, r = 0, s = 0;
+  int channel = 0, r = 0, s = 0;
+
+  __device__ Cursor(const Arguments& a) {
+    if (SPLITS == 1) return;
+    const u32 step = first_step(a), chunks = (a.layer.group_channels + STEP_COLUMNS - 1) / STEP_COLUMNS;
+    const u32 tap = step < chunks ? 0 : step / chunks;
+    const Quotient place = a.layer.by_filter_width.divide(tap);
+    channel = (step - tap * chunks) * STEP_COLUMNS, r = place.whole, s = place.rest;
+  }
 
   // A tap's last step may run on into the next tap's weights. It meets zeros there.
   __device__ int column(const Layer& layer) const {
@@ -42,7 +50,7 @@ INLINE void produce_weights(const Arguments& a, Shared shared) {
   Ring<STAGES> ring;
   for (u32 unit = first_unit(); unit < a.units; unit += unit_stride()) {
     const int row = tile_of(a, unit).row;
-    Cursor cursor = {first_step(a) * STEP_COLUMNS};
+    Cursor cursor(a);
 #pragma unroll 1
     for (int i = 0; i < step_count(a); i++, cursor.advance(a.layer), ring.advance()) {
       const u32 barrier = keeps_weights(a) ? shared.weights_landed() : shared.full(ring.stage);
@@ -69,7 +77,7 @@ INLINE void produce_x(const Arguments& a, Shared shared) {
     const int column = out.column * layer.stride_columns - layer.padding_columns;
     const int row = out.row * layer.stride_rows - layer.padding_rows;
     if (unit == first_unit()) await_inputs();
-    Cursor cursor = {first_step(a) * STEP_COLUMNS};
+    Cursor cursor(a);
 #pragma unroll 1
     for (int i = 0; i < step_count(a); i++, cursor.advance(layer), ring.advance()) {
       barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
@@ -96,8 +104,8 @@ INLINE void produce_by_gathering(const Arguments& a, Shared shared) {
   constexpr int PIECES = WIDTH / 8, LANES = PIECES % 32 == 0 ? 32 : PIECES % 16 == 0 ? 16 : 8;
   constexpr int AT_ONCE = 32 / LANES, PASSES = PIECES < 8 ? 1 : PIECES / LANES;
   const Layer& layer = a.layer;
-  const int lane = threadIdx.x % 32, warp = warp_index() % 4, steps = a.weight.steps;
-  const int looked_up = lane / 16 * 64 + warp * 16 + lane % 16;  // A warp looks up two steps at once.
+  const int lane = threadIdx.x % 32, warp = warp_index() % 4, steps = step_count(a), first = first_step(a);
+  const int looked_up = (first + lane / 16) * 64 + warp * 16 + lane % 16;  // A warp looks up two steps at once.
 
   Tile tile = tile_of(a, first_unit());
   int column = column_at(a.weight, columns_of(a.weight, tile.row), looked_up);
@@ -129,7 +137,7 @@ INLINE void produce_by_gathering(const Arguments& a, Shared shared) {
       barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
       if (warp == 0 && is_elected()) {
         barrier_expect(shared.full(ring.stage), VALUE_BYTES + CODE_BYTES);
-        load_weights(a, shared, ring.stage, shared.full(ring.stage), tile.row, 64 * step);
+        load_weights(a, shared, ring.stage, shared.full(ring.stage), tile.row, 64 * (first + step));
       }
       auto gather = [&](auto bytes_of) {
 #pragma unroll

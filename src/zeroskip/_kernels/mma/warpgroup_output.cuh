@@ -43,7 +43,7 @@ struct Output {
   __device__ void start() const {}
 
   __device__ LoadedAffines begin(Tile tile) const {
-    if (a.operands.residual && own_split() == 0) request_residual(tile, 0);
+    if (a.operands.residual && owns(team, 0)) request_residual(tile, 0);
     LoadedAffines loaded;
 #pragma unroll
     for (int i = 0; i < 2 * STACK; i++) {
@@ -95,6 +95,7 @@ struct Output {
     for (int i = 0; i < 2 * STACK; i++) affines[i / 2][i % 2] = loaded.of[i / 2][i % 2].widened(a.layer.bias_is_float);
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++) {
+      if (!owns(team, round / PARTS)) continue;
       if (a.operands.residual) {
         if (round > 0) request_residual(tile, round);
         barrier_wait_or_fault(shared.residual_landed(team), parity);

@@ -42,14 +42,20 @@ constexpr int PANEL_ELEMENTS = (PANEL_WIDTH + 15) / 16 * 16 * 64;
 constexpr int RESIDUAL_AT = sizeof(ResidualElement) == sizeof(YElement) ? 0 : PANEL_ELEMENTS * sizeof(YElement);
 constexpr int SLOT_BYTES = RESIDUAL_AT + PANEL_ELEMENTS * sizeof(ResidualElement);
 
+// A slab is 64 rows of sums. Those of other blocks have room of their own if they are small, and else land in the spent stages.
+constexpr int SLABS = TEAMS * STACK, SLAB_BYTES = 64 * WIDTH * 4;
+constexpr bool SUMS_IN_RING = SPLITS > 1 && !STREAMS;
+static_assert(SUMS_IN_RING ? (SLABS + SPLITS - 1) / SPLITS * (SPLITS - 1) * SLAB_BYTES <= STAGES * (VALUE_BYTES + X_BYTES)
+                           : SPLITS == 1 || SLABS == 1);
+
 struct Shared {
   u32 base;
   __device__ u32 panel(u32 team) const { return base + team * SLOTS * SLOT_BYTES; }
   __device__ u32 values(u32 stage) const { return panel(TEAMS) + stage * VALUE_BYTES; }
   __device__ u32 x(u32 stage) const { return values(STAGES) + stage * X_BYTES; }
   __device__ u32 codes(u32 stage) const { return x(X_STAGES) + stage * CODE_BYTES; }
-  __device__ u32 sums(u32 split) const { return codes(STAGES) + (split - 1) * ROWS * WIDTH * 4; }
-  __device__ u32 samples(u32 team) const { return sums(SPLITS) + team * SAMPLE_SCALES * WIDTH * 4; }
+  __device__ u32 sums(u32 slab) const { return (SUMS_IN_RING ? values(0) : codes(STAGES)) + slab * SLAB_BYTES; }
+  __device__ u32 samples(u32 team) const { return codes(STAGES) + !SUMS_IN_RING * (SPLITS - 1) * SLAB_BYTES + team * SAMPLE_SCALES * WIDTH * 4; }
   __device__ u32 full(u32 stage) const { return samples(TEAMS) + 8 * stage; }
   __device__ u32 empty(u32 stage) const { return full(STAGES) + 8 * stage; }
   __device__ u32 residual_landed(u32 slot) const { return empty(STAGES) + 8 * slot; }
@@ -68,10 +74,12 @@ INLINE u32 first_unit() { return blockIdx.x / (PAIR * SPLITS); }
 INLINE u32 unit_stride() { return gridDim.x / (PAIR * SPLITS); }
 
 // The steps of a tile that this block takes.
-static_assert(SPLITS == 1 || (PAIR == 1 && TEAMS * STACK == 1 && INPUT == BOXES));
+static_assert(SPLITS == 1 || (PAIR == 1 && INPUT != SLIDING && (SLABS == 1 || !HAS_SCALES)));
 INLINE u32 own_split() { return blockIdx.x % SPLITS; }
 INLINE int first_step(const Arguments& a, u32 split = own_split()) { return a.weight.steps * split / SPLITS; }
 INLINE int step_count(const Arguments& a) { return SPLITS == 1 ? a.weight.steps : first_step(a, own_split() + 1) - first_step(a); }
+// The blocks of a cluster take turns to add up and write the slabs.
+INLINE bool owns(int team, int level) { return (team * STACK + level) % SPLITS == own_split(); }
 
 // A team's share of its block's work.
 INLINE u32 first_unit_of(int team) { return first_unit() + (ALTERNATES ? team * unit_stride() : 0); }

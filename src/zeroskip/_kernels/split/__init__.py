@@ -16,6 +16,7 @@ from zeroskip._formats.patterns import Pattern
 from zeroskip._formats.two_four import pack_two_four
 from zeroskip._kernels.cuda import HALF_DTYPES
 from zeroskip._kernels.layout import Layout, Strided
+from zeroskip._kernels.mma.regrouped import Regrouped
 from zeroskip._kernels.problem import Epilogue, Family, Problem, Step
 from zeroskip._kernels.staging import buffer
 
@@ -59,6 +60,8 @@ class SplitFamily(Family):
         return False
 
     def prepare(self, problem: Problem, weight: BitmaskWeight, config: Split) -> Step:
+        if isinstance(config, Regrouped):
+            return config.prepare(problem, weight)
         main, remainder = split_weight(weight)
         if remainder is None or config.remainder is None:
             return self._main.prepare(problem, main, config.main)

@@ -19,6 +19,7 @@ from zeroskip._kernels.staging import (
 )
 from zeroskip._kernels.vector.clustered import Clustered, clustered_configs
 from zeroskip._kernels.vector.direct import Direct, StagedDirect, direct_configs
+from zeroskip._kernels.vector.gathered import Gathered, gathered_configs
 from zeroskip._kernels.vector.groups import Load, WeightSizes
 from zeroskip._kernels.vector.pipelined import Pipelined, byte_configs, pipelined_configs, pooling_configs
 from zeroskip._kernels.vector.portable import Portable, portable_configs
@@ -29,7 +30,7 @@ from zeroskip._runtime import nvrtc
 from zeroskip._runtime.gpu import Gpu
 from zeroskip._runtime.triton_support import why_no_triton
 
-CudaConfig = Pipelined | Streamed | Transposed | Direct | Clustered
+CudaConfig = Pipelined | Gathered | Streamed | Transposed | Direct | Clustered
 Config = CudaConfig | StagedDirect | Unfolded | Portable
 
 # A configuration is timed if its guessed time is within this factor of the best guess.
@@ -82,6 +83,8 @@ def staging_for(problem: Problem, config: Config) -> Staging:
             return token_staging(problem, config.run)
         case Pipelined():
             return aligned_staging(problem, allow_short_run=True, longest_run=config.run)
+        case Gathered():
+            return aligned_staging(problem, allow_short_run=True)
         case _:
             return aligned_staging(problem, allow_short_run=False, longest_run=ALIGNMENT)
 
@@ -94,7 +97,7 @@ def cuda_configs(length: int, gpu: Gpu) -> list[CudaConfig]:
         *clustered_configs(length),
     ]
     fitting = [each for each in transposed_configs(length) if each.shared_bytes <= gpu.shared_bytes]
-    return [*(on_hopper if gpu.is_hopper else []), *fitting, *direct_configs(length)]
+    return [*(on_hopper if gpu.is_hopper else gathered_configs(length)), *fitting, *direct_configs(length)]
 
 
 def can_pipeline_bytes(problem: Problem, saves_memory: bool = False) -> bool:
@@ -139,7 +142,7 @@ def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
             configs += [StagedDirect(each, transposes) for each in direct for transposes in (False, True)]
             configs += [StagedDirect(each, False) for each in configs if isinstance(each, Clustered)]
     # Triton is slower to compile and to launch, so it waits until no CUDA kernel takes many positions.
-    if not any(isinstance(config, Pipelined | Transposed) for config in configs) and not why_no_triton():
+    if not any(isinstance(config, Pipelined | Gathered | Transposed) for config in configs) and not why_no_triton():
         configs += portable_configs(weight.length, problem.dtype.itemsize)
     return configs
 
