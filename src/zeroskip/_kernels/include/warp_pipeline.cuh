@@ -8,8 +8,8 @@
 #include "hopper.cuh"
 #include "layer.cuh"
 #include "warp.cuh"
-#ifndef COPY_EARLY
-#define COPY_EARLY 0
+#ifndef SPREAD
+#define SPREAD (STAGES > 2 ? 4 : 2)
 #endif
 #ifndef ABLATE
 #define ABLATE 0
@@ -18,56 +18,62 @@
 // A Product has
 //
 //   look_up(step)                the column of x that this thread copies, asked for a step ahead
-//   copy(step, column, stage)    starts the copies of a step, or of zeros past the last
-//   load_weights(slice, stage)   a step is SLICES slices of the columns,
-//   load_inputs(part, stage)     and each of those is PARTS parts of the warp's positions
-//   multiply(part, step)
-template <int RING_STAGES, int STAGE_BYTES, int SLICES, int PARTS, typename Product>
+//   aim(column)                  prepares the copies of a step,
+//   copy(i, step, stage)         and starts number i of its COPIES. Past the last step they write zeros.
+//   load_weights(slice, stage)   A step is SLICES slices of the columns,
+//   load_inputs(part, stage)     and each of those is PARTS parts of the warp's positions.
+//   multiply(part, step)         The last parts of a step follow the next one's first loads, so they start as zeros.
+template <int STAGE_BYTES, int SLICES, int PARTS, typename Product>
 struct Pipeline {
-  static constexpr int AHEAD = (PARTS + 1) / 2;
-  static_assert(RING_STAGES >= 2 && SLICES >= 2 && STAGE_BYTES % 128 == 0);
+  static constexpr int AHEAD = (PARTS + 1) / 2, ALL_PARTS = SLICES * PARTS;
+  static_assert(STAGES >= 2 && SLICES >= 2 && STAGE_BYTES % 128 == 0);
   Product& product;
   const u32 ring;
   int column;
 
   __device__ void fill() {
-    int first[RING_STAGES];
+    int first[STAGES - 1];
 #pragma unroll
-    for (int step = 0; step < RING_STAGES; step++) first[step] = product.look_up(step);
-    column = product.look_up(RING_STAGES);
+    for (int step = 0; step < STAGES - 1; step++) first[step] = product.look_up(step);
+    column = product.look_up(STAGES - 1);
     await_previous_kernel();
 #pragma unroll
-    for (int step = 0; step < RING_STAGES; step++) product.copy(step, first[step], ring + step * STAGE_BYTES), close_copy_group();
+    for (int step = 0; step < STAGES - 1; step++) {
+      product.aim(first[step]);
+#pragma unroll
+      for (int i = 0; i < Product::COPIES; i++) product.copy(i, step, ring + step * STAGE_BYTES);
+      close_copy_group();
+    }
   }
 
   __device__ void run(int steps) {
-    await_copy_groups<RING_STAGES - 1>();
-    __syncthreads();
-    u32 stage = ring;
-    product.load_weights(0, stage);
-#pragma unroll
-    for (int part = 0; part < AHEAD; part++) product.load_inputs(part, stage);
+    // Copies in one burst would hold up the warp's products. With two stages they must start early.
+    constexpr int COPYING_PARTS = SPREAD ? (ALL_PARTS * SPREAD + 3) / 4 : 1;
+    u32 stage = ring, spare = ring + (STAGES - 1) * STAGE_BYTES;
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
-      const u32 spent = stage;
+      product.aim(column);
+      column = product.look_up(step + STAGES);
+      await_copy_groups<STAGES - 2>();
+      __syncthreads();
 #pragma unroll
-      for (int part = 0; part < SLICES * PARTS; part++) {
-        const int ahead = (part + AHEAD) % (SLICES * PARTS);
-        if (ahead == 0) {
-          await_copy_groups<RING_STAGES - 2>();
-          __syncthreads();
-          stage = stage == ring + (RING_STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES;
-        }
-        if (ahead % PARTS == 0) product.load_weights(ahead / PARTS, stage);
-        product.load_inputs(ahead, stage);
-        if (!(ABLATE & 2) || part == 0) product.multiply(part, step);
-        if (ahead == (COPY_EARLY ? 0 : AHEAD - 1)) {
-          if (!(ABLATE & 1)) product.copy(step + RING_STAGES, column, spent);
-          close_copy_group();
-          column = product.look_up(step + RING_STAGES + 1);
-        }
+      for (int part = 0; part < ALL_PARTS; part++) {
+        if (part % PARTS == 0) product.load_weights(part / PARTS, stage);
+        product.load_inputs(part, stage);
+        if (!(ABLATE & 2) || part == AHEAD) product.multiply((part + ALL_PARTS - AHEAD) % ALL_PARTS, step);
+#pragma unroll
+        for (int i = 0; i < Product::COPIES; i++)
+          if (!(ABLATE & 1) && i * COPYING_PARTS / Product::COPIES == part) product.copy(i, step + STAGES - 1, spare);
+#if FENCE
+        if (part % FENCE == FENCE - 1 && part + 1 < ALL_PARTS) asm volatile("{.reg .pred p; setp.lt.s32 p, %0, 0; @p exit;}" ::"r"(steps + part - step) : "memory");
+#endif
       }
+      close_copy_group();
+      spare = stage;
+      stage = stage == ring + (STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES;
     }
+#pragma unroll
+    for (int part = ALL_PARTS - AHEAD; part < ALL_PARTS; part++) product.multiply(part, steps);
     await_copies();
   }
 };
@@ -83,8 +89,9 @@ struct InputCopies {
   static constexpr int LINES = THREADS / 8, TAPS = IN_ROWS ? COLUMNS / LINES : 1, WINDOWS = WIDTH / (IN_ROWS ? 64 : LINES);
   static_assert(LINES % 8 == 0 && TAPS <= 8);
   static_assert(IN_ROWS ? COLUMNS % LINES == 0 && WIDTH % 64 == 0 : WIDTH % LINES == 0 && COLUMNS == 8 * X_RUN);
-  int corners[WINDOWS], first_channel;
-  u32 outside[WINDOWS];
+  static constexpr int COPIES = TAPS * WINDOWS;
+  int corners[WINDOWS], offsets[TAPS], first_channel;
+  u32 outside[WINDOWS], bits[TAPS];
 
   __device__ InputCopies(const Layer& layer, int start, int first_channel) : first_channel(first_channel) {
     const int first = start + (IN_ROWS ? threadIdx.x % 8 * 8 : threadIdx.x / 8);
@@ -100,18 +107,20 @@ struct InputCopies {
     return step * COLUMNS + (IN_ROWS ? threadIdx.x % TAPS * LINES + threadIdx.x / 8 : threadIdx.x % 8 * X_RUN);
   }
 
-  // `column` is -1 for none. A short run of positions is read whole: it is aligned, and its extra sums are not stored.
-  __device__ void copy(const Operands& operands, const Layer& layer, int column, u32 x) const {
-    const u32 line = x + swizzled_offset(threadIdx.x / 8, threadIdx.x % 8, 0);
+  // `column` is -1 for none.
+  __device__ void aim(const Layer& layer, int column) {
     const Tap own = tap_of<int>(layer, column, first_channel);
 #pragma unroll
     for (int t = 0; t < TAPS; t++) {
-      const int offset = TAPS > 1 ? __shfl_sync(ALL_LANES, (int)own.offset, t, 8) : own.offset;
-      const u32 bits = TAPS > 1 ? __shfl_sync(ALL_LANES, own.bits, t, 8) : own.bits;
-#pragma unroll
-      for (int i = 0; i < WINDOWS; i++)
-        copy_async(line + (IN_ROWS ? i * COLUMNS + t * LINES : i * LINES) * 128, operands.x + (corners[i] + offset),
-                   bits & outside[i] ? 0 : 16);
+      offsets[t] = TAPS > 1 ? __shfl_sync(ALL_LANES, (int)own.offset, t, 8) : own.offset;
+      bits[t] = TAPS > 1 ? __shfl_sync(ALL_LANES, own.bits, t, 8) : own.bits;
     }
+  }
+
+  // A short run of positions is read whole: it is aligned, and its extra sums are not stored.
+  __device__ void copy(const Operands& operands, int number, u32 x) const {
+    const int t = number / WINDOWS, i = number % WINDOWS;
+    copy_async(x + swizzled_offset(threadIdx.x / 8, threadIdx.x % 8, 0) + (IN_ROWS ? i * COLUMNS + t * LINES : i * LINES) * 128,
+               operands.x + (corners[i] + offsets[t]), bits[t] & outside[i] ? 0 : 16);
   }
 };

@@ -43,6 +43,13 @@ struct Codes {
   __device__ Codes(const Weight& weight, int row) {
     const int first = row + (X_SIZE == 2 ? threadIdx.x % 4 / 2 * 4 : 0), last = (weight.rows - 1) & -2;
     own = weight.codes + min(first, last), last_pair = max(0, last - first);
+#pragma unroll
+    for (int i = 0; i < 4; i++) metadata[1][i] = 0x44444444;
+  }
+
+  __device__ void prefetch(const Weight& weight, int step) const {
+    const int word = min(step * STEP_CODES + (int)threadIdx.x % 2 * (STEP_CODES - 1), weight.code_words() - 1);
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(own + word * (int)weight.code_pitch));
   }
 
 #if X_TYPE >= INT8
@@ -82,10 +89,11 @@ struct Codes {
 
 struct Product {
   using Inputs = InputCopies<GATHERS, THREADS, STEP_COLUMNS>;
+  static constexpr int COPIES = Inputs::COPIES + ROWS * PIECES / THREADS;
   const Arguments& a;
   const int first_row;
   const int* const table;
-  const Inputs inputs;
+  Inputs inputs;
   const u32 row, position;  // The warp's first, in the tile.
   Codes codes;
   u32 values[2][4][HALF_SLICES][4], x[2 * TILES][4];
@@ -96,19 +104,17 @@ struct Product {
     return GATHERS ? column_at(a.weight, table, k) : k < a.weight.column_count ? k : -1;
   }
 
-  __device__ void copy(int step, int column, u32 stage) const {
+  __device__ void aim(int column) { inputs.aim(a.layer, column); }
+
+  __device__ void copy(int i, int step, u32 stage) const {
+    if (i < Inputs::COPIES) return inputs.copy(a.operands, i, stage);
     const Weight& weight = a.weight;
-    inputs.copy(a.operands, a.layer, column, stage);
-    const int own_row = threadIdx.x / PIECES, k = (step * PIECES + threadIdx.x % PIECES) * (16 / VALUE_SIZE);
+    const int own_row = threadIdx.x / PIECES, base = (i - Inputs::COPIES) * (THREADS / PIECES);
+    const int k = (step * PIECES + threadIdx.x % PIECES) * (16 / VALUE_SIZE);
     const int rows_left = k < weight.pitch ? weight.rows - first_row - own_row : 0;
-#pragma unroll
-    for (int base = 0; base < ROWS; base += THREADS / PIECES)
-      copy_async(stage + X_BYTES + values_offset(base + own_row, threadIdx.x % PIECES),
-                 weight.values + ((first_row + base + own_row) * weight.pitch + k), base < rows_left ? 16 : 0);
-    if (SPARSE) {
-      const int word = min(step * STEP_CODES + (int)threadIdx.x % 2 * (STEP_CODES - 1), weight.code_words() - 1);
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(codes.own + word * (int)weight.code_pitch));
-    }
+    const Value* source = weight.values + ((first_row + own_row) * weight.pitch + k);
+    copy_async(stage + X_BYTES + values_offset(base + own_row, threadIdx.x % PIECES), source + base * weight.pitch, base < rows_left ? 16 : 0);
+    if (SPARSE && base == 0) codes.prefetch(weight, step + 1);
   }
 
   __device__ void load_weights(int half, u32 stage) {
@@ -194,7 +200,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) kernel(const __gri
   Product product = {a, first_row, columns_of(a.weight, first_row), {a.layer, start, first_channel_of(a.weight, a.layer, first_row)},
                      row, warp / ROW_WARPS * WARP_WIDTH, {a.weight, own_row}};
   if (SPARSE) product.codes.load(a.weight, 0);
-  Pipeline<STAGES, STAGE_BYTES, 2, TILES, Product> pipeline = {product, shared_address(shared)};
+  Pipeline<STAGE_BYTES, 2, TILES, Product> pipeline = {product, shared_address(shared)};
   pipeline.fill();
   pipeline.run(a.weight.steps);
 #if FEATURE_MAJOR_Y

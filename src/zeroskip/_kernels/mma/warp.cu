@@ -53,8 +53,14 @@ INLINE void copy_weights(const Weight& weight, int first_row, int rows, int turn
   for (int pass = 0; pass < Values::PASSES; pass++) {
     const int row = Values::line(pass);
     if (row < rows)
+#if HINT
+      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(stage + row * VALUE_PITCH + Values::piece() * 16),
+                   "l"(weight.values + (i64)(first_row + row) * weight.pitch + k), "r"(k < weight.pitch ? 16 : 0)
+                   : "memory");
+#else
       copy_async(stage + row * VALUE_PITCH + Values::piece() * 16,
                  weight.values + (i64)(first_row + row) * weight.pitch + k, k < weight.pitch ? 16 : 0);
+#endif
   }
 #pragma unroll
   for (int base = 0; base < CODE_WORDS * ROWS; base += THREADS) {

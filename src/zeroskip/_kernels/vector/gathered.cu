@@ -17,24 +17,24 @@ INLINE u32 weights_offset(u32 piece) { return (piece ^ piece / max(8, PIECES) % 
 
 struct Product {
   using Inputs = InputCopies<true, THREADS, DEPTH>;
+  static constexpr int COPIES = Inputs::COPIES + (DEPTH * PIECES + THREADS - 1) / THREADS;
   const Arguments& a;
   const Span span;
-  const Inputs inputs;
+  Inputs inputs;
   const u32 row, position;  // The warp's first, in the tile.
   u32 weights[SLICES][ROW_TILES][4], x[SLICES * PARTS][4];
   float sums[ROW_TILES][2 * PARTS][4];
 
   __device__ int look_up(int step) const { return column_of(a, span, Inputs::place_in(step)); }
 
-  __device__ void copy(int step, int column, u32 stage) const {
-    inputs.copy(a.operands, a.layer, column, stage);
+  __device__ void aim(int column) { inputs.aim(a.layer, column); }
+
+  __device__ void copy(int i, int step, u32 stage) const {
+    if (i < Inputs::COPIES) return inputs.copy(a.operands, i, stage);
+    const u32 base = (i - Inputs::COPIES) * THREADS, piece = base + threadIdx.x;
     const Element* values = a.values + ((span.first + step * DEPTH) * LENGTH + threadIdx.x * 8);
-#pragma unroll
-    for (int base = 0; base < DEPTH * PIECES; base += THREADS) {
-      const int piece = base + threadIdx.x;
-      if (THREADS <= DEPTH * PIECES || piece < DEPTH * PIECES)
-        copy_async(stage + X_BYTES + weights_offset(piece), values + 8 * base, step * DEPTH + piece / PIECES < span.count ? 16 : 0);
-    }
+    if (THREADS <= DEPTH * PIECES || piece < DEPTH * PIECES)
+      copy_async(stage + X_BYTES + weights_offset(piece), values + 8 * base, step * DEPTH + (int)piece / PIECES < span.count ? 16 : 0);
   }
 
   __device__ void load_weights(int slice, u32 stage) {
@@ -65,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) kernel(const __gri
   const int row = threadIdx.x < LENGTH ? __ldg(a.rows + strip.rest * LENGTH + threadIdx.x) : -1;
   const u32 warp = warp_index();
   Product product = {a, span, {a.layer, strip.whole * WIDTH, span.first_channel}, warp % ROW_WARPS * 64, warp / ROW_WARPS * WARP_WIDTH};
-  Pipeline<STAGES, STAGE_BYTES, SLICES, PARTS, Product> pipeline = {product, shared_address(shared)};
+  Pipeline<STAGE_BYTES, SLICES, PARTS, Product> pipeline = {product, shared_address(shared)};
   pipeline.fill();
   if (threadIdx.x < LENGTH) rows[threadIdx.x] = {row, affine_of(a.operands, a.layer.bias_is_float, max(0, row))};
   pipeline.run((span.count + DEPTH - 1) / DEPTH);
