@@ -20,7 +20,7 @@ from zeroskip._formats.grouping import adjacent_grouping, kept_columns
 from zeroskip._formats.patterns import TWO_FOUR_VECTOR_LENGTHS, Pattern
 
 _QUADS_IN_STEP = 16
-_PADDING_CODE = 0b0100
+PADDING_CODE = 0b0100
 # Below this length the gather costs more than plain 2:4, which then usually fits too.
 _SHORTEST_FAST_VECTOR = 16
 _WIDEST_DETECTED_SPAN = 256
@@ -204,9 +204,11 @@ def compress_quads(quads: Tensor) -> dict[str, Tensor]:
     second = 1 + (c | d).byte() + d.byte()
     first = torch.where(c & d, 2, (b & (c | d)).byte())
     values = quads.gather(-1, torch.stack([first, second], -1).long())
-    codes = F.pad(first | second << 2, (0, -count % _QUADS_IN_STEP, 0, rows % 2), value=_PADDING_CODE)
+    codes = F.pad(first | second << 2, (0, -count % _QUADS_IN_STEP, 0, rows % 2), value=PADDING_CODE)
+    return {"values": F.pad(values.flatten(1), (0, -count % 4 * 2)).contiguous(), "codes": in_words(codes)}
+
+
+def in_words(codes: Tensor) -> Tensor:
+    """`codes` as they are stored, from uint8 [even rows, quads of whole steps]."""
     pairs = codes[:, ::2] | codes[:, 1::2] << 4
-    return {
-        "values": F.pad(values.flatten(1), (0, -count % 4 * 2)).contiguous(),
-        "codes": pairs.unflatten(1, (-1, 8)).transpose(0, 1).contiguous(),
-    }
+    return pairs.unflatten(1, (-1, 8)).transpose(0, 1).contiguous()

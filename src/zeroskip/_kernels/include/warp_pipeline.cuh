@@ -9,7 +9,7 @@
 #include "layer.cuh"
 #include "warp.cuh"
 #ifndef SPREAD
-#define SPREAD (STAGES > 2 ? 4 : 2)
+#define SPREAD (STAGES > 2 ? 3 : 0)
 #endif
 #ifndef ABLATE
 #define ABLATE 0
@@ -17,8 +17,7 @@
 
 // A Product has
 //
-//   look_up(step)                the column of x that this thread copies, asked for a step ahead
-//   aim(column)                  prepares the copies of a step,
+//   aim(step)                    prepares the copies of a step,
 //   copy(i, step, stage)         and starts number i of its COPIES. Past the last step they write zeros.
 //   load_weights(slice, stage)   A step is SLICES slices of the columns,
 //   load_inputs(part, stage)     and each of those is PARTS parts of the warp's positions.
@@ -29,17 +28,12 @@ struct Pipeline {
   static_assert(STAGES >= 2 && SLICES >= 2 && STAGE_BYTES % 128 == 0);
   Product& product;
   const u32 ring;
-  int column;
 
   __device__ void fill() {
-    int first[STAGES - 1];
-#pragma unroll
-    for (int step = 0; step < STAGES - 1; step++) first[step] = product.look_up(step);
-    column = product.look_up(STAGES - 1);
     await_previous_kernel();
 #pragma unroll
     for (int step = 0; step < STAGES - 1; step++) {
-      product.aim(first[step]);
+      product.aim(step);
 #pragma unroll
       for (int i = 0; i < Product::COPIES; i++) product.copy(i, step, ring + step * STAGE_BYTES);
       close_copy_group();
@@ -52,8 +46,7 @@ struct Pipeline {
     u32 stage = ring, spare = ring + (STAGES - 1) * STAGE_BYTES;
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
-      product.aim(column);
-      column = product.look_up(step + STAGES);
+      product.aim(step + STAGES - 1);
       await_copy_groups<STAGES - 2>();
       __syncthreads();
 #pragma unroll
@@ -64,9 +57,6 @@ struct Pipeline {
 #pragma unroll
         for (int i = 0; i < Product::COPIES; i++)
           if (!(ABLATE & 1) && i * COPYING_PARTS / Product::COPIES == part) product.copy(i, step + STAGES - 1, spare);
-#if FENCE
-        if (part % FENCE == FENCE - 1 && part + 1 < ALL_PARTS) asm volatile("{.reg .pred p; setp.lt.s32 p, %0, 0; @p exit;}" ::"r"(steps + part - step) : "memory");
-#endif
       }
       close_copy_group();
       spare = stage;
@@ -90,11 +80,16 @@ struct InputCopies {
   static_assert(LINES % 8 == 0 && TAPS <= 8);
   static_assert(IN_ROWS ? COLUMNS % LINES == 0 && WIDTH % 64 == 0 : WIDTH % LINES == 0 && COLUMNS == 8 * X_RUN);
   static constexpr int COPIES = TAPS * WINDOWS;
-  int corners[WINDOWS], offsets[TAPS], first_channel;
-  u32 outside[WINDOWS], bits[TAPS];
+  // Loads queue behind the copies. So the threads of a line share out the columns of this many steps, and ask early.
+  static constexpr int BATCH = IN_ROWS ? 8 / TAPS : 1;
+  int corners[WINDOWS], offsets[TAPS], first_channel, column, own_offset;
+  u32 outside[WINDOWS], bits[TAPS], own_bits;
 
-  __device__ InputCopies(const Layer& layer, int start, int first_channel) : first_channel(first_channel) {
-    const int first = start + (IN_ROWS ? threadIdx.x % 8 * 8 : threadIdx.x / 8);
+  // `column_at` gives the weight's column for a place in its product, or -1 for none.
+  template <typename ColumnAt>
+  __device__ void start(const Layer& layer, int first_position, int channel, ColumnAt column_at) {
+    column = column_at(place_in(0)), first_channel = channel;
+    const int first = first_position + (IN_ROWS ? threadIdx.x % 8 * 8 : threadIdx.x / 8);
 #pragma unroll
     for (int i = 0; i < WINDOWS; i++) {
       const Window window = window_of<int>(layer, first + i * (IN_ROWS ? 64 : LINES));
@@ -102,18 +97,19 @@ struct InputCopies {
     }
   }
 
-  // The place in the product whose column this thread looks up. The threads of a line share out its taps.
-  INLINE int place_in(int step) {
-    return step * COLUMNS + (IN_ROWS ? threadIdx.x % TAPS * LINES + threadIdx.x / 8 : threadIdx.x % 8 * X_RUN);
-  }
+  INLINE int place_in(int step) { return step * COLUMNS + (IN_ROWS ? threadIdx.x % 8 * LINES + threadIdx.x / 8 : threadIdx.x % 8 * X_RUN); }
 
-  // `column` is -1 for none.
-  __device__ void aim(const Layer& layer, int column) {
-    const Tap own = tap_of<int>(layer, column, first_channel);
+  template <typename ColumnAt>
+  __device__ void aim(const Layer& layer, u32 step, ColumnAt column_at) {
+    if (step % BATCH == 0) {
+      const Tap tap = tap_of<int>(layer, column, first_channel);
+      own_offset = tap.offset, own_bits = tap.bits;
+      column = column_at(place_in(step + BATCH));
+    }
 #pragma unroll
     for (int t = 0; t < TAPS; t++) {
-      offsets[t] = TAPS > 1 ? __shfl_sync(ALL_LANES, (int)own.offset, t, 8) : own.offset;
-      bits[t] = TAPS > 1 ? __shfl_sync(ALL_LANES, own.bits, t, 8) : own.bits;
+      offsets[t] = IN_ROWS ? __shfl_sync(ALL_LANES, own_offset, step % BATCH * TAPS + t, 8) : own_offset;
+      bits[t] = IN_ROWS ? __shfl_sync(ALL_LANES, own_bits, step % BATCH * TAPS + t, 8) : own_bits;
     }
   }
 

@@ -202,7 +202,9 @@ def _warpgroup_can_run(config: Warpgroup, problem: Problem, weight: StoredWeight
     fits_windows = max(stride) <= _LARGEST_STRIDE and reach <= _LARGEST_REACH
     # TMA gives zeros past a tap's last channel, so a dense step need only start on a run.
     step_columns = config.step_bytes // problem.dtype.itemsize
-    chunk = step_columns if problem.convolution.groups > 1 else 64 if config.sparse else 16
+    chunk = step_columns if problem.convolution.groups > 1 else 1 if config.sparse else 16
+    if weight.saves_memory and config.pads_taps(problem, weight):
+        return False
     fits_memory = config.memory(problem).stages >= (3 if config.input == "sliding" else 2)
     return rows == config.rows and _has_whole_chunks(problem, weight, chunk) and fits_windows and fits_memory
 

@@ -99,12 +99,11 @@ struct Product {
   u32 values[2][4][HALF_SLICES][4], x[2 * TILES][4];
   Sum sums[4][TILES][4];
 
-  __device__ int look_up(int step) const {
-    const int k = Inputs::place_in(step);
-    return GATHERS ? column_at(a.weight, table, k) : k < a.weight.column_count ? k : -1;
+  __device__ auto columns() const {
+    return [this](int k) { return GATHERS ? column_at(a.weight, table, k) : k < a.weight.column_count ? k : -1; };
   }
 
-  __device__ void aim(int column) { inputs.aim(a.layer, column); }
+  __device__ void aim(int step) { inputs.aim(a.layer, step, columns()); }
 
   __device__ void copy(int i, int step, u32 stage) const {
     if (i < Inputs::COPIES) return inputs.copy(a.operands, i, stage);
@@ -197,8 +196,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) kernel(const __gri
   const u32 height = min(BAND, a.row_tiles - (int)band * BAND), warp = warp_index(), row = warp % ROW_WARPS * 64;
   const int first_row = (band * BAND + place % height) * ROWS, start = place / height * WIDTH;
   const int own_row = first_row + row + threadIdx.x % 32 / 4 * 8;
-  Product product = {a, first_row, columns_of(a.weight, first_row), {a.layer, start, first_channel_of(a.weight, a.layer, first_row)},
-                     row, warp / ROW_WARPS * WARP_WIDTH, {a.weight, own_row}};
+  Product product = {a, first_row, columns_of(a.weight, first_row), {}, row, warp / ROW_WARPS * WARP_WIDTH, {a.weight, own_row}};
+  product.inputs.start(a.layer, start, first_channel_of(a.weight, a.layer, first_row), product.columns());
   if (SPARSE) product.codes.load(a.weight, 0);
   Pipeline<STAGE_BYTES, 2, TILES, Product> pipeline = {product, shared_address(shared)};
   pipeline.fill();

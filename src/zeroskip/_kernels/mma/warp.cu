@@ -8,32 +8,17 @@
 // and single bytes at any strides in eight bits. The sums meet in shared memory, so y and the residual may have
 // any strides.
 #include "warp_products.cuh"
-#if HAS_SCALES
-#include "scaling.cuh"
-#else
-typedef float2 Terms;
-#endif
-
-// Written by warp.py.
-struct Arguments {
-  Operands operands;
-  Weight weight;
-  Layer layer;
-  u32 tile_rows, row_tiles;
-  int runs_along_rows;   // whether y's channels, and not its positions, are adjacent
-  int runs_are_aligned;  // whether 8 outputs that way are adjacent and aligned, in the residual too
-};
 
 constexpr int THREADS = 32 * ROW_WARPS * COLUMN_WARPS * SPLITS;
 constexpr int ROWS = 16 * ROW_TILES * ROW_WARPS, WIDTH = 8 * COLUMN_TILES * COLUMN_WARPS, DEPTH = STEP_COLUMNS * SPLITS;
 constexpr bool GATHERS_ROWS = GATHERS && X_SIZE == 2;
+#include "warp_sums.cuh"
 
 // A pitch that is an odd multiple of 16 bytes spreads eight rows over all banks.
 constexpr int VALUE_PITCH = STEP_VALUES * SPLITS + 16, X_PITCH = X_SIZE * (GATHERS_ROWS ? WIDTH : DEPTH) | 16;
 constexpr int CODE_WORDS = STEP_CODES * SPLITS;
 constexpr int CODES_AT = ROWS * VALUE_PITCH, X_AT = CODES_AT + CODE_WORDS * ROWS * 8;
 constexpr int STAGE_BYTES = X_AT + (GATHERS_ROWS ? DEPTH : WIDTH) * X_PITCH;
-constexpr int SUM_PITCH = WIDTH + 1;
 
 // How the block covers LINES lines of PIECES 16-byte pieces. A thread keeps to one piece of its lines.
 template <int LINES, int PIECES>
@@ -53,14 +38,8 @@ INLINE void copy_weights(const Weight& weight, int first_row, int rows, int turn
   for (int pass = 0; pass < Values::PASSES; pass++) {
     const int row = Values::line(pass);
     if (row < rows)
-#if HINT
-      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(stage + row * VALUE_PITCH + Values::piece() * 16),
-                   "l"(weight.values + (i64)(first_row + row) * weight.pitch + k), "r"(k < weight.pitch ? 16 : 0)
-                   : "memory");
-#else
       copy_async(stage + row * VALUE_PITCH + Values::piece() * 16,
                  weight.values + (i64)(first_row + row) * weight.pitch + k, k < weight.pitch ? 16 : 0);
-#endif
   }
 #pragma unroll
   for (int base = 0; base < CODE_WORDS * ROWS; base += THREADS) {
@@ -190,57 +169,11 @@ INLINE void multiply_half(Sum (&sums)[ROW_TILES][COLUMN_TILES][4], u32 (&metadat
   }
 }
 
-// Each thread writes runs of RUN outputs that are adjacent in y.
-template <int RUN>
-INLINE void write_runs(const Arguments& a, const Sum* partial_sums, const Terms* terms, int first_row, int rows, int start) {
-  const Layer& layer = a.layer;
-  const int down = a.runs_along_rows, along = 1 - down;
-#pragma unroll 2
-  for (u32 i = threadIdx.x * RUN; i < ROWS * WIDTH; i += THREADS * RUN) {
-    const int row = down ? i % ROWS : i / WIDTH, n = down ? i / ROWS : i % WIDTH;
-    if (row >= rows || start + n >= layer.positions) continue;
-    const Position position = position_of(layer, start + n);
-    const ResidualElement* residual = a.operands.residual + position.offset(layer.residual) + (first_row + row) * layer.residual.channel;
-    YElement* y = a.operands.y + position.offset(layer.y) + (first_row + row) * layer.y.channel;
-    auto sum_of = [&](int e) {
-      Sum sum = 0;
-#pragma unroll
-      for (int split = 0; split < SPLITS; split++) sum += partial_sums[(split * ROWS + row + e * down) * SUM_PITCH + n + e * along];
-      return sum;
-    };
-#if HAS_SCALES  // Runs go only along the rows.
-    Eight<RESIDUAL_TYPE> given = {};
-    if (a.operands.residual && RUN == 8) given = *(const Eight<RESIDUAL_TYPE>*)residual;
-    if (a.operands.residual && RUN == 1) given.words[0] = *(const Bits<RESIDUAL_TYPE>*)residual;
-    const float sample = SAMPLE_SCALES ? a.operands.sample_scale[position.sample] : 1.f;
-    float added[8], results[8] = {};
-    widen(added, given);
-#pragma unroll
-    for (int e = 0; e < RUN; e++) results[e] = terms[row + e](sum_of(e), sample, true, added[e]);
-    const Eight<Y_TYPE> run = rounded(results, layer.activation);
-    if (RUN == 8) *(Eight<Y_TYPE>*)y = run;
-    if (RUN == 1) *(Bits<Y_TYPE>*)y = run.words[0];
-#else
-    struct alignas(2 * RUN) Run {
-      Element elements[RUN];
-    } run = {};
-    if (a.operands.residual) run = *(const Run*)residual;
-#pragma unroll
-    for (int e = 0; e < RUN; e++) {
-      const float2 affine = terms[row + e * down];
-      run.elements[e] = to_element(activate(fmaf(sum_of(e), affine.x, affine.y) + to_float(run.elements[e]), layer.activation));
-    }
-    *(Run*)y = run;
-#endif
-  }
-}
-
 INLINE void copies_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_constant__ Arguments a) {
-  extern __shared__ __align__(128) Sum partial_sums[];  // [SPLITS, ROWS, SUM_PITCH], after the stages are done
+  extern __shared__ __align__(128) Sum partial_sums[];  // once the stages are done
   __shared__ Terms terms[ROWS];
-  static_assert(ROWS <= THREADS);
   const u32 stages = shared_address(partial_sums);
   const int warp = warp_index(), lane = threadIdx.x % 32;
   const Place place = {warp % ROW_WARPS * 16 * ROW_TILES, warp / ROW_WARPS % COLUMN_WARPS * 8 * COLUMN_TILES,
@@ -258,14 +191,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_consta
     if (turn < turns) inputs.copy(a, turn, stages + turn * STAGE_BYTES + X_AT);
     copies_commit();
   }
-  if (threadIdx.x < rows) {
-#if HAS_SCALES
+  if (threadIdx.x < rows)
     terms[threadIdx.x] = LoadedTerms(a.operands, a.layer.bias_is_float, first_row + threadIdx.x).folded(a.layer.bias_is_float);
-#else
-    const Affine affine = affine_of(a.operands, a.layer.bias_is_float, first_row + threadIdx.x);
-    terms[threadIdx.x] = {affine.scale, affine.bias};
-#endif
-  }
 
   Sum sums[ROW_TILES][COLUMN_TILES][4] = {};
   u32 spare = stages + (STAGES - 1) * STAGE_BYTES;
@@ -288,16 +215,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_consta
   }
 
   __syncthreads();
-  Sum* mine = partial_sums + (place.split * ROWS + place.row + lane / 4) * SUM_PITCH + place.position + lane % 4 * 2;
-#pragma unroll
-  for (int i = 0; i < ROW_TILES; i++)
-#pragma unroll
-    for (int j = 0; j < COLUMN_TILES; j++)
-#pragma unroll
-      for (int e = 0; e < 4; e++) mine[(16 * i + e / 2 * 8) * SUM_PITCH + 8 * j + e % 2] = sums[i][j][e];
-  __syncthreads();
-  if (ROWS * WIDTH >= 8 * THREADS && a.runs_are_aligned)
-    write_runs<8>(a, partial_sums, terms, first_row, rows, start);
-  else
-    write_runs<1>(a, partial_sums, terms, first_row, rows, start);
+  leave_sums<8>(partial_sums + (place.split * ROWS + place.row + lane / 4) * SUM_PITCH + place.position, sums);
+  write_tile(a, partial_sums, terms, first_row, rows, start);
 }

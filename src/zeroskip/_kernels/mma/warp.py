@@ -1,7 +1,8 @@
 """Configurations and launcher of warp.cu, the mma kernel. It takes every layer."""
 
 import math
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from functools import partial
 
 from zeroskip._formats import StoredWeight
@@ -24,18 +25,54 @@ from zeroskip._runtime.nvrtc import Variant
 
 
 @dataclass(frozen=True)
-class Warp(KernelConfig):
+class SumsInSharedMemory(KernelConfig, ABC):
+    """A kernel that ends in warp_sums.cuh."""
+
     rows: int
     width: int
     """Of a block's tile, in positions."""
+    gathers: bool = field(default=False, kw_only=True)
+    """Whether x is not channels-last: feature-major in half precision, and anything in eight bits."""
+    sparse: bool = field(default=True, kw_only=True)
+
+    @abstractmethod
+    def grid(self, problem: Problem, tiles: int) -> Grid: ...
+
+    def staging(self, problem: Problem) -> Staging:
+        if self.gathers and problem.is_eight_bit:
+            staging = channels_last_staging(problem)._replace(x=None)
+        elif self.gathers:
+            staging = aligned_staging(problem, allow_short_run=True)
+        else:
+            staging = channels_last_staging(problem)
+        keeps_batch = staging.x is None or staging.x.shape == problem.x.shape
+        return Staging(staging.x) if keeps_batch and problem.pool is None else staging
+
+    def variants(self, problem: Problem) -> list[Variant]:
+        return [self.variant(problem)]
+
+    def prepare(self, problem: Problem, weight: StoredWeight) -> Step:
+        return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))
+
+    def _prepare(self, weight: StoredWeight, problem: Problem) -> Step:
+        rows = tile_rows(problem, weight, self.rows)
+        row_tiles = math.ceil(weight.shape[0] / rows)
+        along_rows = problem.y.strides[1] == 1
+        tiling = (rows, row_tiles, along_rows, _has_whole_runs(problem, rows, along_rows))
+        grid = self.grid(problem, row_tiles * math.ceil(problem.y.positions / self.width))
+        fields = weight_fields(
+            problem, weight, aligned_values(weight), step_count(problem, weight), gathers=self.gathers
+        )
+        return self.step(problem, grid, *fields, layer_bytes(problem), *tiling)
+
+
+@dataclass(frozen=True)
+class Warp(SumsInSharedMemory):
     row_warps: int
     column_warps: int
     splits: int
     """Warps that share out the steps."""
     stages: int
-    gathers: bool = False
-    """Whether x is not channels-last: feature-major in half precision, and anything in eight bits."""
-    sparse: bool = True
 
     constants = ("ROW_WARPS", "COLUMN_WARPS", "SPLITS", "STAGES", "GATHERS", "SPARSE")
 
@@ -52,38 +89,13 @@ class Warp(KernelConfig):
         stage_bytes = self.rows * (weight_bytes_in_step(problem, self.sparse) * self.splits + 16) + x_bytes
         return max(self.stages * stage_bytes, 4 * self.splits * self.rows * (self.width + 1))
 
-    def staging(self, problem: Problem) -> Staging:
-        if self.gathers and problem.is_eight_bit:
-            staging = channels_last_staging(problem)._replace(x=None)
-        elif self.gathers:
-            staging = aligned_staging(problem, allow_short_run=True)
-        else:
-            staging = channels_last_staging(problem)
-        keeps_batch = staging.x is None or staging.x.shape == problem.x.shape
-        return Staging(staging.x) if keeps_batch and problem.pool is None else staging
-
     def other_constants(self, problem: Problem) -> dict[str, int]:
         rows, columns = self.rows // self.row_warps, self.width // self.column_warps
         tiles = {"ROW_TILES": rows // 16, "COLUMN_TILES": columns // 8}
         return tiles | {"STEP_BYTES": STEP_BYTES} | scaling_constants(problem)
 
-    def variants(self, problem: Problem) -> list[Variant]:
-        return [self.variant(problem)]
-
-    def prepare(self, problem: Problem, weight: StoredWeight) -> Step:
-        return prepare_staged(problem, self.staging(problem), partial(self._prepare, weight))
-
-    def _prepare(self, weight: StoredWeight, problem: Problem) -> Step:
-        rows = tile_rows(problem, weight, self.rows)
-        row_tiles = math.ceil(weight.shape[0] / rows)
-        along_rows = problem.y.strides[1] == 1
-        tiling = (rows, row_tiles, along_rows, _has_whole_runs(problem, rows, along_rows))
-        tiles = row_tiles * math.ceil(problem.y.positions / self.width)
-        grid = Grid(tiles, self.threads, self.shared_bytes(problem))
-        fields = weight_fields(
-            problem, weight, aligned_values(weight), step_count(problem, weight), gathers=self.gathers
-        )
-        return self.step(problem, grid, *fields, layer_bytes(problem), *tiling)
+    def grid(self, problem: Problem, tiles: int) -> Grid:
+        return Grid(tiles, self.threads, self.shared_bytes(problem))
 
 
 def _has_whole_runs(problem: Problem, rows: int, along_rows: bool) -> bool:

@@ -1,4 +1,4 @@
-// The instruction of warp.cu and tiled.cu, for each type.
+// The instruction of the kernels on mma.sync, for each type.
 #pragma once
 #include "weight.cuh"
 

@@ -8,16 +8,18 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from zeroskip._formats import StoredWeight
+from zeroskip._formats import StoredWeight, TwoFourWeight
 from zeroskip._kernels.channels_last import channels_last_staging, matrix_pitch
 from zeroskip._kernels.cuda import KernelConfig, divisor_bytes, layer_bytes
 from zeroskip._kernels.layout import ALIGNMENT, Strided, alignment_of, round_up
 from zeroskip._kernels.mma.weight import (
     STEP_BYTES,
+    WORD_COLUMNS,
     aligned_values,
     code_pitch,
     has_sample_scales,
     has_scales,
+    in_whole_words,
     scaling_constants,
     step_count,
     tile_rows,
@@ -152,6 +154,11 @@ class Warpgroup(KernelConfig):
             True in self._output_orders(problem) and aligned_staging(problem, allow_short_run=True).y is None
         )
 
+    def pads_taps(self, problem: Problem, weight: StoredWeight) -> bool:
+        """Whether it needs a second copy of the weight."""
+        has_taps = self.sparse and self.input != "gathered" and problem.filter != (1, 1)
+        return has_taps and weight.shape[1] % WORD_COLUMNS != 0
+
     def other_constants(self, problem: Problem) -> dict[str, int]:
         stages, panel_width, slots, _ = self.memory(problem)
         own = {"INPUT": get_args(Input).index(self.input), "STAGES": stages, "PANEL_WIDTH": panel_width}
@@ -162,6 +169,9 @@ class Warpgroup(KernelConfig):
         return [self.variant(problem, FEATURE_MAJOR_Y=order) for order in self._output_orders(problem)]
 
     def prepare(self, problem: Problem, weight: StoredWeight) -> Step:
+        if self.pads_taps(problem, weight):
+            assert isinstance(weight, TwoFourWeight)
+            weight = weight.derive("whole words", partial(in_whole_words, weight))
         prepare = partial(self._prepare, weight, self._writes_feature_major(problem, weight))
         return prepare_staged(problem, self.staging(problem, weight), prepare)
 
@@ -233,7 +243,7 @@ class Warpgroup(KernelConfig):
         loads = (_x_is_matrix(problem), self._x_rows(problem), self.keeps_weights(problem, weight))
         divisors = divisor_bytes(band * position_units, band, row_units % band or 1, problem.x.shape[3] + 1)
         streaming = self._streaming(problem, weight) if position_units == 1 else NOT_STREAMING
-        return *tile, *loads, row_units * position_units, row_units // band, divisors, streaming
+        return *tile, weight.shape[1], *loads, row_units * position_units, row_units // band, divisors, streaming
 
     def _streaming(self, problem: Problem, weight: StoredWeight) -> bytes:
         resident = min(self._block_count(problem, weight), self.blocks * problem.target.multiprocessors)

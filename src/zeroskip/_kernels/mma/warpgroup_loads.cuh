@@ -1,6 +1,9 @@
 // The producers of warpgroup.cu.
 #pragma once
 #include "warpgroup_plan.cuh"
+#ifndef LOOKS_AHEAD
+#define LOOKS_AHEAD (STACK * WIDTH > 256 ? 2 : 4)
+#endif
 
 // Rows of eight bits come interleaved: of each 16, the even ones first.
 INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, u32 barrier, int row, u32 column) {
@@ -31,8 +34,8 @@ struct Cursor {
   }
 
   // A tap's last step may run on into the next tap's weights. It meets zeros there.
-  __device__ int column(const Layer& layer) const {
-    return (r * layer.filter_width + s) * layer.group_channels + channel;
+  __device__ int column(const Arguments& a) const {
+    return (r * a.layer.filter_width + s) * a.tap_columns + channel;
   }
   __device__ bool loads_x() const { return INPUT != SLIDING || s == 0; }
   __device__ void advance(const Layer& layer) {
@@ -58,7 +61,7 @@ INLINE void produce_weights(const Arguments& a, Shared shared) {
         barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
         barrier_expect(barrier, VALUE_BYTES + CODE_BYTES);
       }
-      if ((i ^ blockIdx.x) % PAIR == 0) load_weights(a, shared, ring.stage, barrier, row, cursor.column(a.layer));
+      if ((i ^ blockIdx.x) % PAIR == 0) load_weights(a, shared, ring.stage, barrier, row, cursor.column(a));
     }
     if (keeps_weights(a)) return;
   }
@@ -99,23 +102,29 @@ INLINE void produce_x(const Arguments& a, Shared shared) {
   }
 }
 
-// A warpgroup gathers the rows of a feature-major x that each step's columns name, 16 for each warp.
+// A warpgroup gathers the rows of a feature-major x that each step's columns name, 16 for each warp. A short run
+// of positions is read whole: it is aligned, and its extra sums are not stored.
 INLINE void produce_by_gathering(const Arguments& a, Shared shared) {
-  constexpr int PIECES = WIDTH / 8, LANES = PIECES % 32 == 0 ? 32 : PIECES % 16 == 0 ? 16 : 8;
+  constexpr int PIECES = WIDTH / 8, LANES = 8;
   constexpr int AT_ONCE = 32 / LANES, PASSES = PIECES < 8 ? 1 : PIECES / LANES;
   const Layer& layer = a.layer;
   const int lane = threadIdx.x % 32, warp = warp_index() % 4, steps = step_count(a), first = first_step(a);
-  const int looked_up = (first + lane / 16) * 64 + warp * 16 + lane % 16;  // A warp looks up two steps at once.
+  // Loads and shuffles queue behind the copies, so both are asked for long before their use. A word serves two steps.
+  constexpr int WORDS = LOOKS_AHEAD;
+  int found[WORDS];
+  auto look_up = [&](const int* columns, int step) {
+#pragma unroll
+    for (int i = 0; i < WORDS; i++) found[i] = column_at(a.weight, columns, (first + step + 2 * i + lane / 16) * 64 + warp * 16 + lane % 16);
+  };
 
   Tile tile = tile_of(a, first_unit());
-  int column = column_at(a.weight, columns_of(a.weight, tile.row), looked_up);
+  look_up(columns_of(a.weight, tile.row), 0);
   await_previous_kernel();
   Ring<STAGES> ring;
   for (u32 unit = first_unit(); unit < a.units; unit += unit_stride()) {
     const Tile next = tile_of(a, min(unit + unit_stride(), a.units - 1));
     const int *columns = columns_of(a.weight, tile.row), *next_columns = columns_of(a.weight, next.row);
     const int first_channel = first_channel_of(a.weight, layer, tile.row);
-    const bool has_short_run = layer.positions % 8 != 0 && layer.positions - tile.start < WIDTH;
     auto position = [&](int pass) { return tile.start + (pass * LANES + lane % LANES) * 8; };
     const uint4* corners[PASSES];
     u32 outside[PASSES];
@@ -124,39 +133,41 @@ INLINE void produce_by_gathering(const Arguments& a, Shared shared) {
       const Window window = window_of(layer, position(pass));
       corners[pass] = (const uint4*)(a.operands.x + window.corner), outside[pass] = ~window.inside;
     }
-    int tap_pieces;
-    u32 tap_bits;
+    int tap_pieces[WORDS];
+    u32 tap_bits[WORDS];
 #pragma unroll 1
     for (int step = 0; step < steps; step++, ring.advance()) {
-      if (step % 2 == 0) {
-        const Tap tap = tap_of(layer, column, first_channel);
-        tap_pieces = tap.offset / 8, tap_bits = tap.bits;
-        column = step + 2 < steps ? column_at(a.weight, columns, (step + 2) * 64 + looked_up)
-                                  : column_at(a.weight, next_columns, looked_up);
+      if (step % (2 * WORDS) == 0) {
+#pragma unroll
+        for (int i = 0; i < WORDS; i++) {
+          const Tap tap = tap_of(layer, found[i], first_channel);
+          tap_pieces[i] = tap.offset / 8, tap_bits[i] = tap.bits;
+        }
+        const bool is_last = step + 2 * WORDS >= steps;
+        look_up(is_last ? next_columns : columns, is_last ? 0 : step + 2 * WORDS);
+      } else if (step % 2 == 0) {
+#pragma unroll
+        for (int i = 1; i < WORDS; i++) tap_pieces[i - 1] = tap_pieces[i], tap_bits[i - 1] = tap_bits[i];
+      }
+      int pieces[16 / AT_ONCE];
+      u32 bits[16 / AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < 16 / AT_ONCE; i++) {
+        const int owner = step % 2 * 16 + i * AT_ONCE + lane / LANES;
+        pieces[i] = __shfl_sync(ALL_LANES, tap_pieces[0], owner), bits[i] = __shfl_sync(ALL_LANES, tap_bits[0], owner);
       }
       barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
       if (warp == 0 && is_elected()) {
         barrier_expect(shared.full(ring.stage), VALUE_BYTES + CODE_BYTES);
         load_weights(a, shared, ring.stage, shared.full(ring.stage), tile.row, 64 * (first + step));
       }
-      auto gather = [&](auto bytes_of) {
 #pragma unroll
-        for (int i = 0; i < 16; i += AT_ONCE) {
-          const int row = i + lane / LANES, owner = step % 2 * 16 + row;
-          const int pieces = __shfl_sync(ALL_LANES, tap_pieces, owner);
-          const u32 bits = __shfl_sync(ALL_LANES, tap_bits, owner);
-          const u32 destination = shared.x(ring.stage) + warp * 16 * 128 + swizzled_offset(row, lane % LANES, 8192);
+      for (int i = 0; i < 16 / AT_ONCE; i++) {
+        const u32 destination = shared.x(ring.stage) + warp * 16 * 128 + swizzled_offset(i * AT_ONCE + lane / LANES, lane % LANES, 8192);
 #pragma unroll
-          for (int pass = 0; pass < PASSES; pass++)
-            copy_async(destination + pass * (LANES / 8) * 8192, corners[pass] + pieces,
-                       bits & outside[pass] ? 0 : bytes_of(pass));
-        }
-      };
-      // Only the last tile of a row of tokens pays for copies of a variable size.
-      if (has_short_run)
-        gather([&](int pass) { return run_bytes(position(pass), layer.positions); });
-      else
-        gather([](int) { return 16; });
+        for (int pass = 0; pass < PASSES; pass++)
+          copy_async(destination + pass * (LANES / 8) * 8192, corners[pass] + pieces[i], bits[i] & outside[pass] ? 0 : 16);
+      }
       barrier_arrive_after_copies(shared.full(ring.stage));
     }
     tile = next;

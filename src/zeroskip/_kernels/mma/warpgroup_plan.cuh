@@ -13,6 +13,7 @@ struct Arguments {
   Weight weight;
   Layer layer;
   int tile_rows, tile_positions;  // of a tile's ROWS x WIDTH sums, those that are results
+  int tap_columns;                 // of the weight, which may pad the channels
   int x_is_matrix, x_rows;         // those that one load brings
   int keeps_weights;  // loads them once, a step in each stage, since all of a block's tiles have the same rows
   // A unit is a tile, or the two tiles of a pair. A band is the rows whose weights stay in L2 as x passes.

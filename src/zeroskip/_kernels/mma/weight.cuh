@@ -1,4 +1,4 @@
-// The weight as both kernels see it: 2:4 if SPARSE, and else dense, which only eight bits can be.
+// The weight as the kernels see it: 2:4 if SPARSE, and else dense, which only eight bits can be.
 //
 // A step is STEP_BYTES of each position of x. Byte for byte, the operands lie alike in every type. An int8 weight
 // may also meet an x in half precision, and is then widened in registers.
@@ -78,17 +78,23 @@ INLINE u32 load_metadata(u32 address) {
   return __byte_perm(low, high, 0x5410);
 }
 
+// The int8 values in bytes 0 and 2 as a pair of elements.
+INLINE u32 widened_pair(u32 bytes) {
+  // Their low bits, and their signs, each end the mantissa of a number whose last place is 1.
+  constexpr u32 BASE = DTYPE == 0 ? 0x64006400 : 0x43004300, MINUS_ONE = DTYPE == 0 ? 0xbc00bc00 : 0xbf80bf80;
+  u32 low, sign, pair;
+  asm("lop3.b32 %0, %2, 0x007f007f, %3, 0xea; lop3.b32 %1, %2, 0x00800080, %3, 0xea;" : "=&r"(low), "=r"(sign) : "r"(bytes), "r"(BASE));
+  asm("fma.rn." PTX_TYPE "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(sign), "r"(MINUS_ONE), "r"(low));
+  return pair;
+}
+
 // A slice of 16 rows as a product takes it from registers, given where the int8 values of rows g and g + 8 start.
 INLINE void load_widened(u32 (&values)[4], u32 upper_row, u32 lower_row) {
-  // Two bytes' low bits, and their signs, each end the mantissa of a number whose last place is 1.
-  constexpr u32 BASE = DTYPE == 0 ? 0x64006400 : 0x43004300, MINUS_ONE = DTYPE == 0 ? 0xbc00bc00 : 0xbf80bf80;
 #pragma unroll
   for (int i = 0; i < 4; i++) {
-    u32 bytes, low, sign;
+    u32 bytes;
     asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bytes) : "r"((i % 2 ? lower_row : upper_row) + threadIdx.x % 4 * 2 + i / 2 * 8) : "memory");
-    bytes = __byte_perm(bytes, 0, 0x4140);
-    asm("lop3.b32 %0, %2, 0x007f007f, %3, 0xea; lop3.b32 %1, %2, 0x00800080, %3, 0xea;" : "=&r"(low), "=r"(sign) : "r"(bytes), "r"(BASE));
-    asm("fma.rn." PTX_TYPE "x2 %0, %1, %2, %3;" : "=r"(values[i]) : "r"(sign), "r"(MINUS_ONE), "r"(low));
+    values[i] = widened_pair(__byte_perm(bytes, 0, 0x4140));
   }
 }
 #endif

@@ -10,26 +10,29 @@ from torch import Tensor
 
 from zeroskip._formats import StoredWeight, TwoFourWeight
 from zeroskip._formats.patterns import Pattern
-from zeroskip._formats.two_four import run_columns
+from zeroskip._formats.two_four import PADDING_CODE, in_words, run_columns
 from zeroskip._kernels.cuda import TYPE_CODES, type_constants
+from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.problem import Problem
 from zeroskip._model.rounding import LARGEST
 from zeroskip._runtime.arguments import Field, Long
 
 STEP_BYTES = 128
 """Of each position of x, unless a configuration halves it."""
+WORD_COLUMNS = 64
+"""In a word of codes."""
 
 
 def meta_weight(weight: StoredWeight) -> StoredWeight:
     """A weight of the same sizes that holds no memory. Alike weights get the same one."""
     parts = tuple((name, part.shape, part.dtype) for name, part in sorted(weight.parts.items()))
-    return _meta_weight(type(weight), weight.shape, weight.pattern, parts)
+    return _meta_weight(type(weight), weight.shape, weight.pattern, parts, weight.saves_memory)
 
 
 @lru_cache(maxsize=1024)
-def _meta_weight(kind: Any, shape: torch.Size, pattern: Pattern, parts: tuple[Any, ...]) -> StoredWeight:
+def _meta_weight(kind: Any, shape: torch.Size, pattern: Pattern, parts: tuple[Any, ...], saves_memory: bool) -> StoredWeight:
     empty = {name: torch.empty(size, dtype=dtype, device="meta") for name, size, dtype in parts}
-    return kind(shape, pattern, empty)
+    return kind(shape, pattern, empty, saves_memory)
 
 
 def has_column_choice(weight: StoredWeight) -> bool:
@@ -86,6 +89,24 @@ def aligned_values(weight: StoredWeight, whole_rows: int = 1) -> Tensor:
     return weight.derive(
         "aligned values", lambda: F.pad(values.view(torch.uint8), padding).view(values.dtype)
     )
+
+
+def in_whole_words(weight: TwoFourWeight) -> TwoFourWeight:
+    """A copy of a filter whose channels are padded to whole words of codes, so that each tap starts one."""
+    rows, channels, *taps = weight.shape
+    runs, padded = math.ceil(channels / 4), round_up(channels, WORD_COLUMNS)
+
+    def pad(quads: Tensor, value: int) -> Tensor:
+        by_tap = quads[:, : weight.quads].unflatten(1, (-1, runs))
+        return F.pad(by_tap, (0, 0, 0, padded // 4 - runs), value=value).flatten(1)
+
+    values, pairs = weight.parts["values"], weight.parts["codes"].transpose(0, 1)
+    codes = pad(torch.stack([pairs & 15, pairs >> 4], -1).reshape(len(pairs), -1, 1), PADDING_CODE)
+    parts = {
+        "values": pad(values.view(torch.uint8).unflatten(1, (-1, 2 * values.itemsize)), 0).view(values.dtype),
+        "codes": in_words(codes),
+    }
+    return TwoFourWeight((rows, padded, *taps), weight.pattern, parts)
 
 
 def weight_fields(

@@ -25,9 +25,11 @@ struct Product {
   u32 weights[SLICES][ROW_TILES][4], x[SLICES * PARTS][4];
   float sums[ROW_TILES][2 * PARTS][4];
 
-  __device__ int look_up(int step) const { return column_of(a, span, Inputs::place_in(step)); }
+  __device__ auto columns() const {
+    return [this](int k) { return column_of(a, span, k); };
+  }
 
-  __device__ void aim(int column) { inputs.aim(a.layer, column); }
+  __device__ void aim(int step) { inputs.aim(a.layer, step, columns()); }
 
   __device__ void copy(int i, int step, u32 stage) const {
     if (i < Inputs::COPIES) return inputs.copy(a.operands, i, stage);
@@ -64,7 +66,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) kernel(const __gri
   const Span span = span_of(a, strip.rest);
   const int row = threadIdx.x < LENGTH ? __ldg(a.rows + strip.rest * LENGTH + threadIdx.x) : -1;
   const u32 warp = warp_index();
-  Product product = {a, span, {a.layer, strip.whole * WIDTH, span.first_channel}, warp % ROW_WARPS * 64, warp / ROW_WARPS * WARP_WIDTH};
+  Product product = {a, span, {}, warp % ROW_WARPS * 64, warp / ROW_WARPS * WARP_WIDTH};
+  product.inputs.start(a.layer, strip.whole * WIDTH, span.first_channel, product.columns());
   Pipeline<STAGE_BYTES, SLICES, PARTS, Product> pipeline = {product, shared_address(shared)};
   pipeline.fill();
   if (threadIdx.x < LENGTH) rows[threadIdx.x] = {row, affine_of(a.operands, a.layer.bias_is_float, max(0, row))};
