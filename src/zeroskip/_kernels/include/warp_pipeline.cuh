@@ -9,7 +9,7 @@
 #include "layer.cuh"
 #include "warp.cuh"
 #ifndef SPREAD
-#define SPREAD (STAGES > 2 ? 3 : 0)
+#define SPREAD (STAGES > 2 ? 3 : 1)
 #endif
 #ifndef ABLATE
 #define ABLATE 0

@@ -52,11 +52,28 @@ INLINE void load_weights(Step& loaded, const Weight& weight, int row, int step) 
   }
 }
 
+// Asks L2 for a later turn's weights, which then arrive while this turn's are multiplied.
+INLINE void prefetch_weights(const Weight& weight, int first_row, int step) {
+  constexpr int LINES = (AT_ONCE * STEP_VALUES + 127) / 128, CODE_LINES = ROWS / 16;
+  const int lane = threadIdx.x % 32;
+  auto prefetch = [](const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); };
+#pragma unroll
+  for (int i = 0; i < ROWS * LINES; i += 32) {
+    const int row = first_row + (i + lane) / LINES % ROWS, k = (step * STEP_VALUES + (i + lane) % LINES * 128) / VALUE_SIZE;
+    if (row < weight.rows && k < weight.pitch) prefetch(weight.values + (row * weight.pitch + k));
+  }
+  const int word = step * STEP_CODES + lane / CODE_LINES, row = first_row + lane % CODE_LINES * 16;
+  if (lane < AT_ONCE * STEP_CODES * CODE_LINES && word < weight.code_words() && row < weight.rows)
+    prefetch(weight.codes + (word * (int)weight.code_pitch + row));
+}
+
 INLINE void load_inputs(Step& loaded, const Arguments& a, const Window (&windows)[COLUMN_TILES], int first_channel, int step) {
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     const int column = step * STEP_COLUMNS + (4 * half + threadIdx.x % 4) * PIECE_VALUES;
-    const Tap tap = tap_of<int>(a.layer, column < a.weight.column_count ? column : -1, first_channel);
+    const bool exists = column < a.weight.column_count;
+    const Tap tap = HAS_TAPS ? tap_of<int>(a.layer, exists ? column : -1, first_channel)
+                             : Tap{first_channel + column, exists ? 1 | 1u << COLUMN_TAP_SHIFT : NO_TAP};
 #pragma unroll
     for (int j = 0; j < COLUMN_TILES; j++)
       LOAD_OR_ZERO(".v4.u32 {%0,%1,%2,%3}", loaded.x[j][half], a.operands.x + ((int)windows[j].corner + (int)tap.offset),
@@ -112,12 +129,14 @@ INLINE void multiply_half(Sum (&sums)[ROW_TILES][COLUMN_TILES][4], const Step& l
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) kernel(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, (WARPS * 32 + THREADS - 1) / THREADS) kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(128) Sum partial_sums[];
   __shared__ Terms terms[ROWS];
   const int warp = warp_index(), lane = threadIdx.x % 32;
   const int first_row = blockIdx.x % a.row_tiles * ROWS, start = blockIdx.x / a.row_tiles * WIDTH;
   const int rows = min(ROWS, a.weight.rows - first_row), first_channel = first_channel_of(a.weight, a.layer, first_row);
+#pragma unroll
+  for (int turn = 0; turn < AHEAD; turn++) prefetch_weights(a.weight, first_row, (turn * SPLITS + warp) * AT_ONCE);
   Window windows[COLUMN_TILES];
 #pragma unroll
   for (int j = 0; j < COLUMN_TILES; j++) windows[j] = window_of<int>(a.layer, start + 8 * j + lane / 4);
@@ -132,6 +151,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) kernel(cons
     for (int s = 0; s < AT_ONCE; s++) load_weights(steps[s], a.weight, first_row + lane / 4 * 2, first + s);
 #pragma unroll
     for (int s = 0; s < AT_ONCE; s++) load_inputs(steps[s], a, windows, first_channel, first + s);
+    if (AHEAD) prefetch_weights(a.weight, first_row, first + AHEAD * SPLITS * AT_ONCE);
 #pragma unroll
     for (int s = 0; s < AT_ONCE; s++) {
 #pragma unroll

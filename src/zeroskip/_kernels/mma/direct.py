@@ -14,12 +14,14 @@ class Direct(SumsInSharedMemory):
     """Warps that share out the steps."""
     at_once: int
     """Steps that a warp loads before it multiplies."""
+    ahead: int = 1
+    warps: int = 16
 
-    constants = ("SPLITS", "AT_ONCE", "SPARSE")
+    constants = ("SPLITS", "AT_ONCE", "SPARSE", "AHEAD", "WARPS")
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
         tiles = {"ROW_TILES": self.rows // 16, "COLUMN_TILES": self.width // 8}
-        return tiles | {"STEP_BYTES": STEP_BYTES} | scaling_constants(problem)
+        return tiles | {"STEP_BYTES": STEP_BYTES, "HAS_TAPS": problem.filter != (1, 1)} | scaling_constants(problem)
 
     def grid(self, problem: Problem, tiles: int) -> Grid:
         return Grid(tiles, 32 * self.splits, 4 * self.splits * self.rows * (self.width + 1))

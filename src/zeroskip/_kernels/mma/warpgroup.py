@@ -36,6 +36,7 @@ from zeroskip._runtime.nvrtc import Variant
 from zeroskip._runtime.tensor_map import NO_TENSOR, Extent, TensorMap, box_map, window_map
 
 _MOST_STAGES = 16
+_ANYWHERE = 2**31 - 1
 _WIDEST_STREAMING = 32
 
 Input = Literal["boxes", "sliding", "gathered"]
@@ -243,7 +244,15 @@ class Warpgroup(KernelConfig):
         loads = (_x_is_matrix(problem), self._x_rows(problem), self.keeps_weights(problem, weight))
         divisors = divisor_bytes(band * position_units, band, row_units % band or 1, problem.x.shape[3] + 1)
         streaming = self._streaming(problem, weight) if position_units == 1 else NOT_STREAMING
-        return *tile, weight.shape[1], *loads, row_units * position_units, row_units // band, divisors, streaming
+        places = (*tile, *self._last_tile(problem, weight), weight.shape[1])
+        return *places, *loads, row_units * position_units, row_units // band, divisors, streaming
+
+    def _last_tile(self, problem: Problem, weight: StoredWeight) -> tuple[int, int]:
+        """Its row and its position. A sliding tile starts on a line, and gathered rows belong to a table."""
+        row = round_up(max(0, weight.shape[0] - self.rows), 16)
+        start = round_up(max(0, problem.y.positions - self.width), ALIGNMENT)
+        moves_rows = self.input != "gathered" and problem.convolution.groups == 1
+        return row if moves_rows else _ANYWHERE, start if self.input == "boxes" else _ANYWHERE
 
     def _streaming(self, problem: Problem, weight: StoredWeight) -> bytes:
         resident = min(self._block_count(problem, weight), self.blocks * problem.target.multiprocessors)

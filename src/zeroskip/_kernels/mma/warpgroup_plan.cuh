@@ -13,6 +13,7 @@ struct Arguments {
   Weight weight;
   Layer layer;
   int tile_rows, tile_positions;  // of a tile's ROWS x WIDTH sums, those that are results
+  int last_row, last_start;        // where a tile may begin at the latest
   int tap_columns;                 // of the weight, which may pad the channels
   int x_is_matrix, x_rows;         // those that one load brings
   int keeps_weights;  // loads them once, a step in each stage, since all of a block's tiles have the same rows
@@ -87,10 +88,11 @@ INLINE u32 first_unit_of(int team) { return first_unit() + (ALTERNATES ? team * 
 INLINE u32 team_stride() { return TEAMS / TILE_TEAMS * unit_stride(); }
 INLINE int first_row_of(int team) { return ALTERNATES ? 0 : team * STACK * 64; }
 
-// A pair's second tile may lie outside the layer. It then loads zeros and stores nothing.
+// TMA is several times slower at filling a row with zeros than at loading it. So the last tiles move back inside the
+// layer where they can, and write some results twice. Elsewhere a pair's second tile may lie wholly outside.
 INLINE Tile tile_of(const Arguments& a, u32 unit) {
   const Quotient band = a.by_band_units.divide(unit);
   const Quotient place = (band.whole < a.whole_bands ? a.by_band_height : a.by_last_band_height).divide(band.rest);
   const u32 row = band.whole * a.by_band_height.value + place.rest, strip = PAIR * place.whole + blockIdx.x % PAIR;
-  return {(int)row * a.tile_rows, (int)strip * a.tile_positions};
+  return {min((int)row * a.tile_rows, a.last_row), min((int)strip * a.tile_positions, a.last_start)};
 }
