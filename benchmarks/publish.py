@@ -11,6 +11,9 @@ from fnmatch import fnmatchcase
 from itertools import compress, pairwise
 from pathlib import Path
 
+from zeroskip._bench.rows import ROWS
+from zeroskip._bench.suite import mean_and_tenth
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "benchmarks.md"
 PLOT = ROOT / "docs" / "speed-against-sparsity.png"
@@ -34,7 +37,9 @@ def read_rows():
         for row in stored["rows"]:
             if row["result"] is not None:
                 rows[row["name"]] = {"environment": stored["environment"], **row}
-    return rows
+    # A table's rows may come from several files, one for each machine.
+    places = {row.name: place for place, row in enumerate(ROWS)}
+    return dict(sorted(rows.items(), key=lambda item: places.get(item[0], len(places))))
 
 
 def markdown(header, lines):
@@ -111,13 +116,34 @@ def summary(rows):
     )
 
 
+def sweep(rows):
+    """A line for each set."""
+    sets = defaultdict(dict)
+    for row in rows:
+        name, _, shape = row["name"].rpartition("/")
+        sets[name][shape] = row["result"]
+
+    def cells(name, results):
+        speedups = {shape: result["speedup"] for shape, result in results.items()}
+        mean, tenth = mean_and_tenth(list(speedups.values()))
+        untuned, _ = mean_and_tenth(
+            [each["dense_microseconds"] / each["untuned_microseconds"] for each in results.values()]
+        )
+        slowest = min(speedups, key=speedups.get)
+        lowest = f"{speedups[slowest]:.2f} (`{slowest}`)"
+        return [f"`{name}`", str(len(results)), f"**{mean:.2f}**", f"{tenth:.2f}", lowest, f"{untuned:.2f}"]
+
+    header = ["Set", "Shapes", "Geometric mean", "Tenth percentile", "Lowest", "Mean, untuned"]
+    return markdown(header, [cells(*each) for each in sets.items()])
+
+
 def machines(rows):
     commits = defaultdict(set)
     for row in rows:
         versions = row["environment"]["versions"]
         key = row["environment"]["device"], versions["torch"], versions["cudnn"]
         commits[key].add((row["commit"] or "unknown")[:7])
-    lines = [[*key, ", ".join(sorted(found))] for key, found in commits.items()]
+    lines = [[*key, ", ".join(sorted(found))] for key, found in sorted(commits.items())]
     return markdown(["GPU", "PyTorch", "cuDNN", "Commit"], lines)
 
 
@@ -125,7 +151,7 @@ def rewritten(page, rows):
     def block(match):
         opening, kind, patterns, end = match.groups()
         names = [name for pattern in patterns.split() for name in rows if fnmatchcase(name, pattern)]
-        render = {each.__name__: each for each in (table, peers, generation, summary, machines)}[kind]
+        render = {each.__name__: each for each in (table, peers, generation, summary, sweep, machines)}[kind]
         return opening + (render([rows[name] for name in dict.fromkeys(names)]) if names else "") + end
 
     return BLOCK.sub(block, page)

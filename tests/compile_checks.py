@@ -1,16 +1,21 @@
 """Compiles a CUDA variant with no GPU, and reads the result."""
 
+import ctypes
+import os
 import re
 import struct
 import subprocess
 import tempfile
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from zeroskip._runtime import nvrtc
 
+# `make test` installs it apart, since PyTorch would load it in place of its own.
+_NVRTC_12 = Path(__file__).parents[1] / ".venv/nvrtc-12.8/nvidia/cuda_nvrtc/lib"
 _LISTED = re.compile(r"\*/ +(?:@\S+ +)?([A-Z][\w.]+)[^;\n]*;\s*/\* (0x\w{16}) \*/\s*/\* (0x\w{16}) \*/")
 _mnemonics = defaultdict(dict)
 """By architecture and then by `_operation`, as earlier listings have shown them."""
@@ -55,10 +60,44 @@ def product_loop(assembly, instruction):
     return max(innermost, key=lambda loop: loop.count(instruction))
 
 
+@cache
+def _nvrtc_12():
+    if not _NVRTC_12.is_dir():
+        return None
+    ctypes.CDLL(_NVRTC_12 / "libnvrtc-builtins.so.12.8")  # The other asks for it by name alone.
+    return ctypes.CDLL(_NVRTC_12 / "libnvrtc.so.12")
+
+
+def has_nvrtc_12():
+    return _nvrtc_12() is not None
+
+
+def assert_compiles_with_nvrtc_12(variant, architecture):
+    """PyTorch's CUDA 12 builds bring it, and it serialises `wgmma` where NVRTC 13 does not."""
+
+    def counted(strings):
+        return len(strings), (ctypes.c_char_p * len(strings))(*strings)
+
+    library, program, size = _nvrtc_12(), ctypes.c_void_p(), ctypes.c_size_t()
+    headers, source = nvrtc._headers(variant), variant.source
+    given = *counted(headers.values()), counted(headers)[1]
+    library.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), os.fsencode(source), *given)
+    options = [each.encode() for each in nvrtc._options(variant, architecture)]
+    status = library.nvrtcCompileProgram(program, *counted(options))
+    library.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    library.nvrtcGetProgramLog(program, log)
+    library.nvrtcDestroyProgram(ctypes.byref(program))
+    report = f"NVRTC 12.8: {log.value.decode()}"
+    assert status == 0, report
+    assert not re.search(r"C75\d\d", report), report
+
+
 def assert_compiles_cleanly(variant, architecture, instruction, stack_bytes=0):
     """It uses the instruction that it was written for, with no serialised products and no spills.
 
     It may keep `stack_bytes` on the stack, if that adds under a thousandth to its product loop.
+    One that is written for `wgmma` is also compiled with NVRTC 12.8, where that is installed.
     """
     if reason := nvrtc.why_unavailable():
         pytest.skip(reason)
@@ -67,6 +106,8 @@ def assert_compiles_cleanly(variant, architecture, instruction, stack_bytes=0):
     assert stack <= stack_bytes, report
     assert not re.search(r"C75\d\d", report), report
     assert uses(cubin, architecture, instruction)
+    if "GMMA" in instruction and has_nvrtc_12():
+        assert_compiles_with_nvrtc_12(variant, architecture)
     if stack:
         loop = product_loop(disassemble(cubin), instruction)
         assert 1000 * len(re.findall(r"\b(LDL|STL)\b", loop)) < loop.count(";"), loop

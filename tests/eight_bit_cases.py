@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from gpus import skip_without_fp8
 from layer_cases import in_layout, reference
 
 from zeroskip._formats import store
@@ -80,6 +81,8 @@ def check_eight_bits(
     kernel, case, mask, pattern, types, device, *, wanted=lambda config: True, input_zeros=None
 ):
     """Checks every wanted configuration on a poisoned output. Without a smooth activation it is exact."""
+    if types.precision == "fp8" and device == "cuda" and kernel != "dense":
+        skip_without_fp8()
     operation, x, packed, epilogue, exact = eight_bit_call(case, mask, pattern, types, device, input_zeros)
     family, problem = FAMILIES[kernel], describe(operation, x, packed, epilogue)
     assert family.refusal(problem, packed) is None

@@ -50,6 +50,18 @@ def test_the_own_call_has_a_column_only_where_it_was_measured():
     assert measured.endswith("| **2.00** | 1.50 |")
 
 
+def test_each_set_of_the_sweep_has_a_line():
+    sweep = runpy.run_path(str(ROOT / "benchmarks" / "publish.py"))["sweep"]
+    rows = [
+        {"name": name, "result": {"speedup": speedup, "dense_microseconds": 3, "untuned_microseconds": 2}}
+        for name, speedup in (("sweep/a/x", 4.0), ("sweep/b/x", 3.0), ("sweep/a/y", 1.0))
+    ]
+    assert sweep(rows).splitlines()[2:] == [
+        "| `sweep/a` | 2 | **2.00** | 1.30 | 1.00 (`y`) | 1.50 |",
+        "| `sweep/b` | 1 | **3.00** | 3.00 | 3.00 (`x`) | 1.50 |",
+    ]
+
+
 def test_the_tables_are_those_of_the_results():
     script = runpy.run_path(str(ROOT / "benchmarks" / "publish.py"))
     page = script["PAGE"].read_text(encoding="utf-8")

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 from command_line import report
+from gpus import skip_without_fp8
 
 import zeroskip as zs
 from zeroskip._bench.cases import Conv, LayerCase, Linear
@@ -72,8 +73,7 @@ def test_an_eight_bit_kernel_that_forgets_a_scale_gets_no_figure(monkeypatch):
 
 @pytest.mark.gpu
 def test_eight_bit_rivals():
-    if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs fp8")
+    skip_without_fp8()
     case = LayerCase(Linear(256, 512, 24), "2:4", precision="fp8", layouts=("standard",), rivals=True)
     rivals = measure_layer(case).rivals
     assert [type(time) for time in rivals.values()] == [float] * 4, rivals

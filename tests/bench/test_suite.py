@@ -1,16 +1,20 @@
 import json
+import os
 import pickle
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
+from command_line import run, succeed
 
 import zeroskip as zs
 from zeroskip._bench import suite
 from zeroskip._bench.cases import Conv, LayerCase, Linear, Row
+from zeroskip._bench.environment import Environment
 from zeroskip._bench.rows import ROWS
-from zeroskip._bench.sweeps import mask_rows, paper_rows, tetris_rows
+from zeroskip._bench.sweeps import mask_rows, paper_rows, sweep_rows, tetris_rows
 
 CPU = torch.device("cpu")
 CASE = LayerCase(Linear(32, 32, 8), "vector:16", 0.5, "dense", dtype=torch.float32)
@@ -70,6 +74,60 @@ def test_after_a_fault_in_the_device_rows_run_in_a_new_process(tmp_path, monkeyp
     assert suite.run_suite([GOOD], CPU, tmp_path / "results.json").rows[0].result["kernel"] == "dense"
 
 
+def test_rows_of_another_architecture_share_a_process_that_stands_in_for_it(tmp_path, monkeypatch):
+    started = []
+
+    def pool(workers, context, initializer, arguments):
+        started.append(arguments)
+        return ThreadPoolExecutor(workers, initializer=initializer, initargs=arguments)
+
+    monkeypatch.setenv("ZEROSKIP_ARCH", "")
+    monkeypatch.setattr(suite, "ProcessPoolExecutor", pool)
+    rows = [replace(row, architecture="sm_86") for row in (GOOD, FAILING, OTHER)]
+    report = suite.run_suite([Row("own", CASE), *rows], CPU, tmp_path / "results.json")
+    assert started == [("sm_86",)] * 2  # A failure may have been a fault.
+    assert os.environ["ZEROSKIP_ARCH"] == "sm_86"
+    assert [row.case.endswith(", as sm_86") for row in report.rows] == [False, True, True, True]
+
+
+@pytest.mark.gpu
+def test_a_row_as_sm_86_gets_no_kernel_of_hoppers(tmp_path):
+    row = Row("as", LayerCase(Linear(512, 512, 512), "2:4", kernel="two_four"), architecture="sm_86")
+    (outcome,) = suite.run_suite([row], torch.device("cuda", 0), tmp_path / "results.json").rows
+    assert outcome.error is None
+    assert "Warpgroup" not in outcome.result["config"]
+
+
+def test_the_sweep_has_four_sets_of_awkward_shapes():
+    rows = sweep_rows(1)
+    assert list(Counter(name.rpartition("/")[0] for name in {row.name for row in rows}).values()) == [40] * 4
+    layers = {row.case.layer for row in rows}
+    assert all(min(layer.weight_shape[:2]) >= 256 and layer.input_shape[0] % 8 for layer in layers)
+    assert {(each.filter[0], each.stride) for each in layers if isinstance(each, Conv)} == {
+        (taps, stride) for taps in (1, 3) for stride in (1, 2)
+    }
+    assert rows == sweep_rows(1)
+    assert not layers & {row.case.layer for row in sweep_rows(0)}
+
+
+def test_the_flags_of_the_sweep():
+    for flags, seed in (("--sweep", 1), ("--sweep --seed 0", 0)):
+        listed = succeed("bench suite --list --only sweep", flags).splitlines()
+        assert [line.split()[0] for line in listed] == [row.name for row in sweep_rows(seed)]
+    assert "Add --sweep" in run("bench suite --list --seed 0").errors
+
+
+def test_each_set_of_the_sweep_is_summed_up():
+    speedups = {"a": [2.0**power for power in range(-3, 8)], "b": [3.0, None], "c": [None]}
+    rows = [
+        suite.Outcome(f"sweep/{name}/{place}", "", result=each and {"speedup": each})
+        for name, found in speedups.items()
+        for place, each in enumerate(found)
+    ]
+    text = " ".join(str(suite.SuiteReport(Environment("GPU", 1, {}, None), rows)).split())
+    assert text.endswith("sweep/a 11 4.00x 0.25x sweep/b 1 of 2 3.00x 3.00x sweep/c 0 of 1")
+
+
 def test_the_papers_workloads():
     rows = paper_rows()
     assert len({row.name for row in rows}) == len(rows)
@@ -90,7 +148,8 @@ def test_tetris_rows_are_those_of_the_masks_in_the_folder(tmp_path):
     (tmp_path / "rn50/0.9").mkdir(parents=True)
     (tmp_path / "rn50/0.9/bottleneck_2_block_group3_1_1.smtx").touch()
     layers = {row.name: row.case.layer for row in tetris_rows(tmp_path)}
-    assert len(layers) == 6
+    assert len(layers) == 7
+    assert layers["split/90-group3-batch-32-fp16"] == Conv(32, 256, 256, (14, 14))
     assert layers["tetris/90-group3-batch-32-fp32"] == Conv(32, 256, 256, (14, 14))
 
 

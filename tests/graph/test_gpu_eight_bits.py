@@ -2,7 +2,6 @@
 
 import copy
 import sys
-from dataclasses import astuple, replace
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from model_cases import GatedMlp, TinyResNet, call, dictate_times, layers_of, pr
 from torch import nn
 
 import zeroskip as zs
-from zeroskip._runtime import gpu, nvrtc
+from zeroskip._runtime import gpu, launch, nvrtc
 
 pytestmark = pytest.mark.gpu
 
@@ -144,21 +143,18 @@ def test_the_user_can_capture_it_and_call_it_on_two_streams():
 
 @pytest.fixture
 def as_ampere(monkeypatch):
-    """This GPU, described as one without wgmma or fp8. Kernels are still compiled for what it is."""
-    real = gpu.gpu_of(torch.device("cuda", 0))
-
-    class Ampere(gpu.Gpu):
-        architecture = real.architecture
+    """This GPU stands in for one without wgmma or fp8. The library itself reads the variable only once."""
 
     def forget():
         gpu.gpu_of.cache_clear()
+        launch._load.cache_clear()
         for name, module in list(sys.modules.items()):
             if name.startswith(("zeroskip._kernels.", "zeroskip._ops.")) and not name.endswith(".library"):
                 for each in vars(module).values():
                     if getattr(each, "__module__", None) == name and hasattr(each, "cache_clear"):
                         each.cache_clear()
 
-    monkeypatch.setattr(gpu, "Gpu", lambda *_: Ampere(*astuple(replace(real, capability=(8, 0)))))
+    monkeypatch.setenv(gpu.STAND_IN_VARIABLE, "sm_86")
     forget()
     yield
     forget()

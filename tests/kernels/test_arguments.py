@@ -4,10 +4,12 @@ import ctypes
 import struct
 import sys
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
 from cached_attention_cases import operands
+from compile_checks import assert_compiles_with_nvrtc_12, has_nvrtc_12
 from layer_cases import in_layout
 
 import zeroskip as zs
@@ -85,7 +87,12 @@ ON_HOPPER = {
 
 
 class Driver:
-    """Compiles for real, and notes each launch's kernel and the bytes that the driver would copy."""
+    """Compiles for real, and notes each launch's kernel and the bytes that the driver would copy.
+
+    The first variant of each source that an H100 loads is also compiled with NVRTC 12.8.
+    """
+
+    compiled_with_nvrtc_12: ClassVar = set()
 
     def __init__(self, gpu, monkeypatch):
         if reason := nvrtc.why_unavailable():
@@ -111,6 +118,9 @@ class Driver:
     def _load(self, variant, entry, device):
         size = parameter_bytes(nvrtc.cubin(variant, self.gpu.architecture), entry)
         assert size is not None
+        if self.gpu == H100 and has_nvrtc_12() and variant.source not in self.compiled_with_nvrtc_12:
+            assert_compiles_with_nvrtc_12(variant, H100.architecture)
+            self.compiled_with_nvrtc_12.add(variant.source)
         return (f"{variant.source.parent.name}/{variant.source.name}", entry, size), size
 
     def _launch(self, config, function, table, extra):
@@ -147,6 +157,14 @@ def run(family, pattern, shape, layout, config, /, **options):
     y_shape = output_shape(operation, x, weight.shape)
     y = x.new_empty_strided(y_shape, output_strides(operation, x, y_shape))
     FAMILIES[family].prepare(describe(operation, x, weight), weight, config)(x, NO_EPILOGUE, y)
+
+
+def test_nvrtc_12_would_tell_of_a_source_that_does_not_compile(tmp_path):
+    if not has_nvrtc_12():
+        pytest.skip("`make test` installs NVRTC 12.8")
+    (source := tmp_path / "newer.cu").write_text("static_assert(__CUDACC_VER_MAJOR__ > 12);")
+    with pytest.raises(AssertionError, match="static assertion failed"):
+        assert_compiles_with_nvrtc_12(nvrtc.Variant.of(source), "sm_90a")
 
 
 def test_every_kernel_has_a_case():

@@ -8,6 +8,7 @@ import itertools
 import pytest
 import torch
 from eight_bit_cases import Types, check_eight_bits, eight_bit_call
+from gpus import capability, skip_without_fp8
 from hypothesis import given, settings
 from layer_cases import Case, cases
 
@@ -108,7 +109,7 @@ def test_small_layers_match_exactly_as_on_ada(case, types, pattern):
     [(1, 4096, Types("fp8", sample_scales="one")), (19, 208, FLOATS), (7, 208, Types("int8-weights"))],
 )
 def test_few_tokens_in_clusters_match_exactly(tokens, rows, types, pattern):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if capability() != (9, 0):
         pytest.skip("only Hopper has clusters")
     case = Case((tokens, 2368), (rows, 2368), residual="standard", **TOKENS, **FUSED)
     check(case, pattern, types, wanted=lambda config: config.splits > 1)
@@ -137,6 +138,8 @@ def test_any_layer_matches_exactly(pattern, types, case):
 def test_a_sample_scale_of_nan_spoils_its_own_sample_alone(types, on_ada, request):
     if on_ada:
         request.getfixturevalue("as_on_ada")
+    if types.precision == "fp8":
+        skip_without_fp8()
     case = Case((40, 128), (64, 128), **TOKENS, **FUSED)
     operation, x, weight, epilogue, exact = eight_bit_call(case, mask_of(case, "2:4"), "2:4", types, "cuda")
     epilogue.scales.sample[7] = torch.nan

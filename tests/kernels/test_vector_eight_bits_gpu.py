@@ -39,8 +39,6 @@ def _every_configuration(monkeypatch):
 
 def check(case, length, types, density=0.3, every=1):
     """Each mix of types compiles anew, so most tests take only some of the configurations."""
-    if types.precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("fp8 needs sm_89")
     mask, turns = vector_mask(case.weight, length, density, uneven=True), itertools.count()
     pattern = f"shuffled:{length}"
     check_eight_bits("vector", case, mask, pattern, types, "cuda", wanted=lambda _: next(turns) % every == 0)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from gpus import capability
 from hypothesis import given, settings
 from layer_cases import ACTIVATIONS, Case, cases, check_family, vector_mask
 
@@ -63,7 +64,7 @@ def test_any_layer_matches_exactly(length, case):
 
 @pytest.mark.parametrize(("length", "tokens", "density"), [(128, 1, 0.3), (64, 13, 0.3), (128, 27, 0.02)])
 def test_few_tokens_in_clusters_match_exactly(length, tokens, density):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if capability() != (9, 0):
         pytest.skip("only Hopper has clusters")
     case = Case((tokens, 2501), (300, 2501), layout="standard", bias=True, residual="standard", scale=True)
     check(case, length, torch.float16, density, integers=True, wanted=lambda each: "Clustered" in repr(each))
@@ -126,7 +127,7 @@ def test_a_fused_pool(length, layout, activation):
         (24, 20, 13, 18), (200, 20, 3, 3), Convolution((1, 1), (1, 1)), layout, "feature_major",
         scale=True, bias=True, activation=activation, pool=Pool(2, 2, 0),
     )  # fmt: skip
-    if torch.cuda.get_device_capability() != (9, 0):
+    if capability() != (9, 0):
         pytest.skip("only Hopper's kernel pools")
     check(case, length, torch.float16, integers=True, wanted=lambda config: getattr(config, "pools", False))
 

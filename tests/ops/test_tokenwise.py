@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from gpus import skip_without_fp8
 from torch import nn
 
 from zeroskip._kernels.tokenwise.rows import Formula, Rounding
@@ -135,8 +136,8 @@ ROUNDINGS = [
 
 
 def check_rounding(name, shape, device, dtype, rounding, keeps_floats):
-    if device == "cuda" and rounding.dtype == FP8 and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("fp8 needs sm_89")
+    if device == "cuda" and rounding.dtype == FP8:
+        skip_without_fp8()
     formula, operands = case(name, shape, device, dtype)
     if len(operands[0]) > 2:
         operands[0][1, -1], operands[0][2, 0] = torch.nan, torch.inf

@@ -201,6 +201,11 @@ class Row:
     case: LayerCase | ModelCase | GenerationCase
     over: str | None = None
     """The rival that the speed-up is over. None is dense."""
+    architecture: str | None = None
+    """What the GPU stands in for. The dense rival keeps the GPU's own kernels."""
+
+    def __str__(self) -> str:
+        return f"{self.case}, as {self.architecture}" if self.architecture else str(self.case)
 
 
 def percent(share: float | None) -> str | None:

@@ -11,6 +11,7 @@ import torch
 
 import zeroskip
 from zeroskip._runtime.cpu import cpu_name
+from zeroskip._runtime.gpu import gpu_name
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Environment:
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
+    return gpu_name(device) if device.type == "cuda" else cpu_name()
 
 
 def installed_version(distribution: str) -> str | None:

@@ -10,13 +10,17 @@ from zeroskip._kernels.layout import Layout
 from zeroskip._model.rounding import Precision
 
 
-def _vector(layer: Linear | Conv, pattern: str = "shuffled:64", sparsity: float = 0.75) -> LayerCase:
+def vector_case(layer: Linear | Conv, pattern: str = "shuffled:64", sparsity: float = 0.75) -> LayerCase:
     return LayerCase(layer, pattern, sparsity, "vector")
 
 
-def _two_four(layer: Linear | Conv, pattern: str = "2:4") -> LayerCase:
+def two_four_case(layer: Linear | Conv, pattern: str = "2:4") -> LayerCase:
     native: Layout = "standard" if isinstance(layer, Linear) else "channels_last"
     return LayerCase(layer, pattern, None, "two_four", (native, "feature_major"))
+
+
+def split_case(layer: Conv, sparsity: float | None = 0.9) -> LayerCase:
+    return LayerCase(layer, "unstructured", sparsity, "split", ("channels_last", "feature_major"))
 
 
 def _clasp(layer: Linear, length: int) -> LayerCase:
@@ -58,6 +62,7 @@ def _unpruned(cases: dict[str, ModelCase]) -> dict[str, ModelCase]:
 
 
 _CUBE = Linear(4096, 4096, 4096)
+_ODD_LINEAR = Linear(5120, 3584, 3000)
 _WIDE_CONV = Conv(16, 512, 2048, (14, 14))
 _SMALL_CONV = Conv(1, 512, 512, (14, 14))
 _ECR = LayerCase(_SMALL_CONV, "dense", None, "ecr", ("standard",), torch.float32, input_zeros=0.85)
@@ -84,12 +89,12 @@ _MODELS = {
 
 _LARGE_CONV = Conv(32, 512, 512, (28, 28))
 _EIGHT_BIT_LAYERS = {
-    "2:4-linear": _standard(_two_four(_CUBE)),
-    "2:4-14336x4096": _standard(_two_four(_decode(2048))),
-    "2:4-3072x768": _standard(_two_four(Linear(3072, 768, 6304))),
-    "2:4-decode-16": _standard(_two_four(_decode(16))),
-    "2:4-float-input": replace(_standard(_two_four(_CUBE)), rounds_input=True),
-    "2:4-conv": replace(_two_four(_LARGE_CONV), layouts=("channels_last",)),
+    "2:4-linear": _standard(two_four_case(_CUBE)),
+    "2:4-14336x4096": _standard(two_four_case(_decode(2048))),
+    "2:4-3072x768": _standard(two_four_case(Linear(3072, 768, 6304))),
+    "2:4-decode-16": _standard(two_four_case(_decode(16))),
+    "2:4-float-input": replace(_standard(two_four_case(_CUBE)), rounds_input=True),
+    "2:4-conv": replace(two_four_case(_LARGE_CONV), layouts=("channels_last",)),
     "dense-linear": _dense(_CUBE),
     "dense-conv": _dense(_LARGE_CONV),
 }
@@ -99,6 +104,15 @@ _EIGHT_BIT_MODELS = {
     "resnet50-int8": replace(_MODELS["resnet50"], precision="int8"),
     "vit_b_16-2:4-int8": replace(_MODELS["vit_b_16-2:4"], precision="int8"),
     "vit_b_16-2:4-fp8": replace(_MODELS["vit_b_16-2:4"], precision="fp8"),
+}
+
+_AS_SM_86 = {
+    "2:4-linear": two_four_case(_CUBE),
+    "2:4-decode-16": two_four_case(_decode(16)),
+    "2:4-conv-512": two_four_case(_LARGE_CONV),
+    "256:2:8": two_four_case(_CUBE, "256:2:8"),
+    "vector:32": vector_case(_CUBE, "vector:32"),
+    "shuffled:64": vector_case(_CUBE),
 }
 
 _LLAMA = GenerationCase("Llama-3-8B", llama_3)
@@ -112,35 +126,38 @@ _GENERATION = {
 
 # Neighbours that have the same mask make it once.
 ROWS = [
-    Row("vector/linear", _vector(_CUBE)),
-    Row("vector/linear-standard", _standard(_vector(_CUBE))),
-    Row("vector/linear-bf16", replace(_vector(_CUBE), dtype=torch.bfloat16)),
-    Row("vector/linear-4095", _vector(Linear(4096, 4096, 4095))),
-    Row("vector/linear-uneven", replace(_vector(_CUBE), uneven=True)),
-    Row("vector/linear-90", _vector(_CUBE, sparsity=0.9)),
-    Row("vector/linear-v128", _vector(_CUBE, "shuffled:128")),
-    Row("vector/linear-3072x768", _vector(Linear(3072, 768, 4096))),
-    Row("vector/decode-1", _standard(_vector(_decode(1)))),
-    Row("vector/decode-16", _standard(_vector(_decode(16)))),
-    Row("vector/conv", _vector(_WIDE_CONV)),
-    Row("vector/conv-90", _vector(_WIDE_CONV, sparsity=0.9)),
-    Row("vector/conv-stride-2", _vector(Conv(32, 256, 512, (28, 28), stride=2))),
-    Row("vector/conv-batch-3", _vector(Conv(3, 256, 512, (28, 28)))),
-    Row("vector/conv-1x1", _vector(Conv(32, 256, 512, (28, 28), (1, 1)))),
-    Row("vector/linear-v32", _vector(_CUBE, "vector:32")),
-    Row("vector/linear-v16", _vector(_CUBE, "vector:16", 0.9)),
-    Row("two_four/linear", _two_four(_CUBE)),
-    Row("two_four/decode-1", _standard(_two_four(_decode(1)))),
-    Row("two_four/decode-16", _two_four(_decode(16))),
-    Row("two_four/decode-64", _two_four(_decode(64))),
-    Row("two_four/decode-256", _two_four(_decode(256))),
-    Row("two_four/conv-256", _two_four(Conv(32, 256, 256, (56, 56)))),
-    Row("two_four/conv-512", _two_four(_LARGE_CONV)),
-    Row("two_four/linear-v256", _two_four(_CUBE, "256:2:8")),
-    Row("two_four/linear-v128", _two_four(_CUBE, "128:2:8")),
+    Row("vector/linear", vector_case(_CUBE)),
+    Row("vector/linear-standard", _standard(vector_case(_CUBE))),
+    Row("vector/linear-bf16", replace(vector_case(_CUBE), dtype=torch.bfloat16)),
+    Row("vector/linear-4095", vector_case(Linear(4096, 4096, 4095))),
+    Row("vector/linear-uneven", replace(vector_case(_CUBE), uneven=True)),
+    Row("vector/linear-90", vector_case(_CUBE, sparsity=0.9)),
+    Row("vector/linear-v128", vector_case(_CUBE, "shuffled:128")),
+    Row("vector/linear-3072x768", vector_case(Linear(3072, 768, 4096))),
+    Row("vector/linear-5120x3584", replace(vector_case(_ODD_LINEAR, sparsity=0.8), dtype=torch.bfloat16)),
+    Row("vector/decode-1", _standard(vector_case(_decode(1)))),
+    Row("vector/decode-16", _standard(vector_case(_decode(16)))),
+    Row("vector/conv", vector_case(_WIDE_CONV)),
+    Row("vector/conv-90", vector_case(_WIDE_CONV, sparsity=0.9)),
+    Row("vector/conv-stride-2", vector_case(Conv(32, 256, 512, (28, 28), stride=2))),
+    Row("vector/conv-batch-3", vector_case(Conv(3, 256, 512, (28, 28)))),
+    Row("vector/conv-batch-24", vector_case(Conv(24, 384, 384, (20, 20)))),
+    Row("vector/conv-1x1", vector_case(Conv(32, 256, 512, (28, 28), (1, 1)))),
+    Row("vector/linear-v32", vector_case(_CUBE, "vector:32")),
+    Row("vector/linear-v16", vector_case(_CUBE, "vector:16", 0.9)),
+    Row("two_four/linear", two_four_case(_CUBE)),
+    Row("two_four/decode-1", _standard(two_four_case(_decode(1)))),
+    Row("two_four/decode-16", two_four_case(_decode(16))),
+    Row("two_four/decode-64", two_four_case(_decode(64))),
+    Row("two_four/decode-256", two_four_case(_decode(256))),
+    Row("two_four/conv-256", two_four_case(Conv(32, 256, 256, (56, 56)))),
+    Row("two_four/conv-512", two_four_case(_LARGE_CONV)),
+    Row("two_four/linear-v256", two_four_case(_CUBE, "256:2:8")),
+    Row("two_four/linear-v128", two_four_case(_CUBE, "128:2:8")),
     Row("clasp/linear-v8", _clasp(_CUBE, 8)),
     Row("clasp/linear-v4", _clasp(_CUBE, 4)),
     Row("clasp/linear-small", _clasp(Linear(2048, 512, 256), 8)),
+    *(Row(f"sm_86/{name}", case, architecture="sm_86") for name, case in _AS_SM_86.items()),
     *(Row(f"model/{name}", case) for name, case in (_MODELS | _unpruned(_MODELS)).items()),
     *(Row(f"generate/{name}", case) for name, case in _GENERATION.items()),
     *(
@@ -148,19 +165,21 @@ ROWS = [
         for name, case in _EIGHT_BIT_LAYERS.items()
         for precision in ("int8", "fp8")
     ),
-    _eight_bit_row("vector-linear", _vector(_CUBE), "int8"),
-    _eight_bit_row("vector-conv", _vector(_LARGE_CONV), "int8"),
+    _eight_bit_row("vector-linear", vector_case(_CUBE), "int8"),
+    _eight_bit_row("vector-conv", vector_case(_LARGE_CONV), "int8"),
     Row("int8/weights-2:4-decode-16", replace(_EIGHT_BIT_LAYERS["2:4-decode-16"], precision="int8-weights")),
     *(Row(f"quantized/{name}", case) for name, case in _EIGHT_BIT_MODELS.items()),
-    Row("rivals/2:4", replace(_two_four(_CUBE), rivals=True)),
-    Row("rivals/2:4-decode-16", replace(_two_four(_decode(16)), rivals=True)),
-    Row("rivals/block", replace(_vector(_CUBE, "block:64"), rivals=True)),
+    Row("rivals/2:4", replace(two_four_case(_CUBE), rivals=True)),
+    Row("rivals/2:4-decode-16", replace(two_four_case(_decode(16)), rivals=True)),
+    Row("rivals/block", replace(vector_case(_CUBE, "block:64"), rivals=True)),
     Row("csr/decode-50", _csr_decode(1, 0.5)),
     Row("csr/decode-70", _csr_decode(1, 0.7)),
     Row("csr/decode-70-16-tokens", _csr_decode(16, 0.7)),
     Row("csr/decode-90", _csr_decode(1, 0.9)),
     Row("csr/linear", LayerCase(_CUBE, "unstructured", 0.9, "csr", rivals=True), over="cuSPARSE CSR"),
     Row("split/linear", LayerCase(_CUBE, "unstructured", 0.9, "split", _CUBE.layouts)),
+    Row("split/conv-256", split_case(Conv(32, 256, 256, (14, 14)))),
+    Row("split/conv-512", split_case(_LARGE_CONV)),
     Row("ecr/conv", _ECR),
     Row("ecr/conv-tf32", replace(_ECR, tf32=True)),
     Row("ecr/decode-50", _ecr_decode(0.5)),

@@ -2,14 +2,19 @@
 
 import json
 import multiprocessing
+import os
+import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from rich.console import RenderableType
 from rich.text import Text
@@ -22,6 +27,7 @@ from zeroskip._bench.models import measure_model
 from zeroskip._errors import ZeroskipError
 from zeroskip._progress import track
 from zeroskip._report import Report, table
+from zeroskip._runtime.gpu import STAND_IN_VARIABLE
 
 
 @dataclass
@@ -48,8 +54,11 @@ class SuiteReport(Report):
     def parts(self) -> Iterator[RenderableType]:
         versions = (f"{name} {version}" for name, version in self.environment.versions.items() if version)
         yield f"{self.environment.device}; {', '.join(versions)}"
-        figures = ("Sparse, us", "Dense, us", "Speed-up", "Untuned", "Rival", "Own call")
+        figures: tuple[str, ...] = ("Sparse, us", "Dense, us", "Speed-up", "Untuned", "Rival", "Own call")
         yield table(("Row", *figures, "Note"), map(_cells, self.rows), right=figures)
+        if sets := _sets_of_sweep(self.rows):
+            figures = ("Shapes", "Geometric mean", "Tenth percentile")
+            yield table(("Set", *figures), (_set_cells(*each) for each in sets.items()), right=figures)
         for row in self.rows:
             if row.error:
                 yield f"{row.name}: {row.error}"
@@ -68,6 +77,25 @@ def _cells(row: Outcome) -> list[str | Text]:
         *("" if ratio is None else f"{ratio:.2f}x" for ratio in ratios),
         over if result else Text("failed", "bold red"),
     ]
+
+
+def _sets_of_sweep(rows: Sequence[Outcome]) -> dict[str, list[Outcome]]:
+    sets = defaultdict(list)
+    for row in rows:
+        if row.name.startswith("sweep/"):
+            sets[row.name.rpartition("/")[0]].append(row)
+    return sets
+
+
+def _set_cells(name: str, rows: Sequence[Outcome]) -> list[str]:
+    speedups = [row.result["speedup"] for row in rows if row.result]
+    count = str(len(rows)) if len(speedups) == len(rows) else f"{len(speedups)} of {len(rows)}"
+    return [name, count, *([f"{each:.2f}x" for each in mean_and_tenth(speedups)] if speedups else ["", ""])]
+
+
+def mean_and_tenth(speedups: Sequence[float]) -> tuple[float, float]:
+    """The geometric mean, and the tenth percentile, interpolated between its two neighbours."""
+    return statistics.geometric_mean(speedups), float(np.percentile(speedups, 10))
 
 
 def select(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
@@ -94,19 +122,54 @@ def run_suite(
     environment, draft = Environment.of(device), output.with_name(f".{output.name}.partial")
     outcomes = _read_outcomes(output, environment) if resume and output.exists() else {}
     waiting = [row for row in rows if row.name not in outcomes or outcomes[row.name].result is None]
-    for row in track(waiting, "Benchmarking"):
-        outcome = _run(row, device) if _still_works(device) else _run_in_new_process(row, device)
-        outcome.commit = environment.commit
-        outcomes[row.name] = outcome
-        report = SuiteReport(environment, list(outcomes.values()))
-        draft.write_text(json.dumps(report.to_dict(), indent=2) + "\n", encoding="utf-8")
-        draft.replace(output)
-        finished(outcome)
+    with closing(_Runner(device)) as runner:
+        for row in track(waiting, "Benchmarking"):
+            outcome = outcomes[row.name] = runner.run(row)
+            outcome.commit = environment.commit
+            report = SuiteReport(environment, list(outcomes.values()))
+            draft.write_text(json.dumps(report.to_dict(), indent=2) + "\n", encoding="utf-8")
+            draft.replace(output)
+            finished(outcome)
     return SuiteReport(environment, [outcomes[row.name] for row in rows])
 
 
+class _Runner:
+    """Runs a row in this process if it can: one has a single architecture, and does not survive a fault."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._other: ProcessPoolExecutor | None = None
+        self._architecture: str | None = None
+
+    def run(self, row: Row) -> Outcome:
+        if row.architecture != self._architecture:
+            self.close()
+            self._architecture = row.architecture
+        if row.architecture is None and _still_works(self._device):
+            return _run(row, self._device)
+        if self._other is None:
+            context = multiprocessing.get_context("spawn")
+            self._other = ProcessPoolExecutor(1, context, _stand_in_for, (row.architecture,))
+        future = self._other.submit(_run, row, self._device)
+        error = future.exception()
+        outcome = future.result() if error is None else Outcome(row.name, str(row), error=_describe(error))
+        if outcome.error:
+            self.close()
+        return outcome
+
+    def close(self) -> None:
+        if self._other is not None:
+            self._other.shutdown()
+            self._other = None
+
+
+def _stand_in_for(architecture: str | None) -> None:
+    if architecture is not None:
+        os.environ[STAND_IN_VARIABLE] = architecture
+
+
 def _run(row: Row, device: torch.device) -> Outcome:
-    outcome, case, start = Outcome(row.name, str(row.case)), row.case, time.perf_counter()
+    outcome, case, start = Outcome(row.name, str(row)), row.case, time.perf_counter()
     try:
         result = _measure(case, device)
         outcome.result = result.to_dict() if row.over is None else _over_rival(result.to_dict(), row.over)
@@ -136,14 +199,6 @@ def _still_works(device: torch.device) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _run_in_new_process(row: Row, device: torch.device) -> Outcome:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        future = pool.submit(_run, row, device)
-    if (error := future.exception()) is None:
-        return future.result()
-    return Outcome(row.name, str(row.case), error=_describe(error))
 
 
 def _describe(error: BaseException) -> str:

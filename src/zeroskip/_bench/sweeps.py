@@ -1,4 +1,4 @@
-"""Further rows: the workloads of the papers, and folders of real masks."""
+"""Further rows: the workloads of the papers, seeded shapes, and folders of real masks."""
 
 import re
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ import torch
 
 from zeroskip._bench.cases import Conv, Layer, LayerCase, Linear, Row
 from zeroskip._bench.data import mask_in
+from zeroskip._bench.rows import split_case, two_four_case, vector_case
+from zeroskip._bench.shapes import conv_shapes, linear_shapes
 from zeroskip._errors import ZeroskipError
 
 # Out, tokens and in, from the scripts that come with Shfl-BW.
@@ -33,12 +35,15 @@ _SPARSITIES = (0.5, 0.75, 0.9, 0.95)
 _MATRIX_SUFFIXES = (".smtx", ".mtx", ".mtx.gz", ".npz", ".npy")
 _MASK_TOKENS = 256
 
+REPORTED_SEED = 1
+"""Kernels are tuned on the shapes of seed 0, and never on these."""
+
 
 def paper_rows() -> list[Row]:
     """Shfl-BW's products and ResNet-50 convs, and speed against sparsity for each family."""
     layers: list[Layer] = [Linear(out, width, tokens) for out, tokens, width in _PRODUCTS]
     layers += [conv for batch in (16, 64) for conv in _resnet_convs(batch)]
-    rows = [Row(f"shfl-bw/{_short_name(x)}", LayerCase(x, "shuffled:64", 0.75, "vector")) for x in layers]
+    rows = [Row(f"shfl-bw/{_short_name(x)}", vector_case(x)) for x in layers]
     return rows + [Row(f"curve/{case.kernel}/{line}/{share}", case) for line, share, case in _curves()]
 
 
@@ -63,6 +68,16 @@ def _curves() -> Iterator[tuple[str, float, LayerCase]]:
         yield "one token", share, replace(token, pattern="dense", kernel="ecr", input_zeros=share)
 
 
+def sweep_rows(seed: int) -> list[Row]:
+    """Four sets of 40. A row's name, up to its last slash, is that of its set."""
+    return [
+        Row(f"sweep/seed-{seed}/{kind}-{pattern}/{_short_name(layer)}", case_of(layer))
+        for kind, layers in (("linear", linear_shapes(seed)), ("conv", conv_shapes(seed)))
+        for pattern, case_of in (("shuffled", vector_case), ("2:4", two_four_case))
+        for layer in layers
+    ]
+
+
 def mask_rows(folder: Path) -> list[Row]:
     """A DLMC file of ResNet-50 is run as its conv at batch 1, and any other as a Linear."""
     paths = sorted(path for path in folder.rglob("*") if path.name.lower().endswith(_MATRIX_SUFFIXES))
@@ -85,6 +100,8 @@ def tetris_rows(folder: Path) -> Iterator[Row]:
                 yield Row(f"{name}-fp32", exact)
                 yield Row(f"{name}-tf32", replace(exact, tf32=True))
                 yield Row(f"{name}-fp16", replace(exact, dtype=torch.float16))
+            split = split_case(Conv(32, channels, channels, (side, side)), None)
+            yield Row(f"split/{percent}-group{stage}-batch-32-fp16", replace(split, matrix=matrix))
 
 
 def _resnet_convs(batch: int) -> Iterator[Conv]:
@@ -108,7 +125,9 @@ def _resnet_convs(batch: int) -> Iterator[Conv]:
 def _short_name(layer: Layer) -> str:
     if isinstance(layer, Linear):
         return f"{layer.out_features}x{layer.in_features}x{layer.tokens}"
-    sizes = layer.batch, layer.image[0], layer.channels, layer.filters, layer.filter[0], layer.stride
+    height, width = layer.image
+    image = height if height == width else f"{height}x{width}"
+    sizes = layer.batch, image, layer.channels, layer.filters, layer.filter[0], layer.stride
     return "b{}-h{}-c{}-f{}-r{}-s{}".format(*sizes)
 
 

@@ -13,7 +13,7 @@ from zeroskip._bench.models import measure_model
 from zeroskip._bench.networks import Network
 from zeroskip._bench.rows import ROWS
 from zeroskip._bench.suite import run_suite, select
-from zeroskip._bench.sweeps import mask_rows, paper_rows, tetris_rows
+from zeroskip._bench.sweeps import REPORTED_SEED, mask_rows, paper_rows, sweep_rows, tetris_rows
 from zeroskip._cli import options
 from zeroskip._cli.bench_options import PATTERN_HELP, BenchPrecision, mask_or_dense, precision_or_none
 from zeroskip._cli.output import progress_bars, say, show
@@ -68,6 +68,12 @@ def suite(
     papers: Annotated[
         bool, typer.Option("--papers", help="Add Shfl-BW's workloads, and curves of speed against sparsity.")
     ] = False,
+    sweep: Annotated[
+        bool, typer.Option("--sweep", help="Add 40 Linear and 40 conv shapes, at 75% and at 2:4.")
+    ] = False,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="Draws the shapes of --sweep.", show_default=str(REPORTED_SEED))
+    ] = None,
     masks: Annotated[Path | None, typer.Option(help="Add a row for each matrix file in this folder.")] = None,
     rivals: options.Rivals = False,
     list_rows: Annotated[bool, typer.Option("--list", help="Name the rows and run nothing.")] = False,
@@ -75,12 +81,15 @@ def suite(
     as_json: options.Json = False,
 ) -> None:
     """Rerun the published speed figures on one GPU. Exits with 1 if a row fails."""
+    if seed is not None and not sweep:
+        raise ZeroskipError("--seed draws the shapes of the sweep. Add --sweep.")
     known = ROWS + (paper_rows() if papers else [])
+    known += sweep_rows(REPORTED_SEED if seed is None else seed) if sweep else []
     known += [*mask_rows(masks), *tetris_rows(masks)] if masks else []
     rows = select(known, [name.strip() for names in only or [] for name in names.split(",")])
     if list_rows:
         width = max(len(row.name) for row in rows)
-        print("\n".join(printable(f"{row.name:{width}}  {row.case}") for row in rows))
+        print("\n".join(printable(f"{row.name:{width}}  {row}") for row in rows))
         return
     chosen = options.choose_device(device)
     if chosen.type != "cuda":

@@ -10,7 +10,7 @@ from rich.console import RenderableType
 
 from zeroskip._bench.cases import Conv, LayerCase, Linear
 from zeroskip._bench.data import random_tensor, sparse_weight
-from zeroskip._bench.environment import Environment, device_name, installed_version
+from zeroskip._bench.environment import Environment, installed_version
 from zeroskip._bench.reference import Reference
 from zeroskip._bench.timing import float32_precision
 from zeroskip._cli import options
@@ -22,6 +22,7 @@ from zeroskip._progress import track
 from zeroskip._report import Report, format_bytes, table
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.cache import cache_folder
+from zeroskip._runtime.gpu import STAND_IN_VARIABLE, gpu_of
 from zeroskip._runtime.triton_support import why_no_triton
 
 _OPTIONAL = {
@@ -77,11 +78,12 @@ class Diagnosis(Report):
 def doctor(device: options.Device = None, as_json: options.Json = False) -> None:
     """Say what this machine can run. Exits with 1 if a kernel is broken."""
     chosen = options.choose_device(device)
+    gpus = [_describe_gpu(index) for index in range(torch.cuda.device_count())]
     with progress_bars():
         kernels = [_check(kernel, chosen) for kernel in track(FAMILIES, "Trying the kernels")]
     diagnosis = Diagnosis(
         Environment.of(chosen),
-        [_describe_gpu(index) for index in range(torch.cuda.device_count())],
+        gpus,
         nvrtc.why_unavailable() or "NVRTC, from PyTorch's wheels",
         why_no_triton() or "can be built",
         _describe_cache(),
@@ -126,9 +128,12 @@ def _try(case: LayerCase, kernel: str, device: torch.device) -> str | None:
 
 
 def _describe_gpu(index: int) -> str:
-    properties = torch.cuda.get_device_properties(index)
-    name, memory = device_name(torch.device("cuda", index)), format_bytes(properties.total_memory)
-    return f"cuda:{index} {name}, sm_{properties.major}{properties.minor}, {memory}"
+    card, gpu = torch.cuda.get_device_properties(index), gpu_of(torch.device("cuda", index))
+    facts = f"cuda:{index} {card.name}, sm_{card.major}{card.minor}, {format_bytes(card.total_memory)}"
+    if gpu is None or gpu.real is None:
+        return facts
+    shared = f"{gpu.shared_bytes // 1024} KB of shared memory"
+    return f"{facts}; by {STAND_IN_VARIABLE} it stands in for {gpu.architecture}, with {shared}"
 
 
 def _describe_cache() -> str:

@@ -12,14 +12,15 @@ Capability = tuple[int, int]
 
 STAND_IN_VARIABLE = "ZEROSKIP_ARCH"
 
-# The capability, and the kilobytes of shared memory that a block may ask for.
+# The capability, the kilobytes of shared memory that a block may ask for, and the oldest card that has
+# every instruction that our kernels use there.
 _STOOD_IN_FOR = {
-    "sm_75": ((7, 5), 64),
-    "sm_80": ((8, 0), 163),
-    "sm_86": ((8, 6), 99),
-    "sm_89": ((8, 9), 99),
-    "sm_100": ((10, 0), 227),
-    "sm_120": ((12, 0), 99),
+    "sm_75": ((7, 5), 64, (7, 5)),
+    "sm_80": ((8, 0), 163, (8, 0)),
+    "sm_86": ((8, 6), 99, (8, 0)),
+    "sm_89": ((8, 9), 99, (8, 9)),
+    "sm_100": ((10, 0), 227, (9, 0)),
+    "sm_120": ((12, 0), 99, (9, 0)),
 }
 
 
@@ -52,14 +53,14 @@ class Gpu:
         return "sm_{}{} on sm_{}{}".format(*min(self.capability, self.real.capability), *self.real.capability)
 
     def standing_in_for(self, architecture: str) -> "Gpu":
+        """The same card, with another architecture's instructions and no more than its shared memory."""
         if architecture in (self.architecture, self.architecture.removesuffix("a")):
             return self
         if architecture not in _STOOD_IN_FOR:
-            raise ZeroskipError(
-                f"{STAND_IN_VARIABLE} is {architecture!r}. Use one of {', '.join(_STOOD_IN_FOR)}, or unset it."
-            )
-        capability, kilobytes = _STOOD_IN_FOR[architecture]
-        if self.capability < (9, 0) and capability > self.capability:
+            known = ", ".join(_STOOD_IN_FOR)
+            raise ZeroskipError(f"{STAND_IN_VARIABLE} is {architecture!r}. Use one of {known}, or unset it.")
+        capability, kilobytes, oldest = _STOOD_IN_FOR[architecture]
+        if self.capability < oldest:
             raise ZeroskipError(
                 f"{STAND_IN_VARIABLE} is {architecture}, and {self.name} ({self.architecture}) lacks "
                 "some of its instructions. Name an older architecture, or unset it."
@@ -87,3 +88,9 @@ def gpu_of(device: torch.device) -> Gpu | None:
         properties.L2_cache_size,
     )
     return gpu.standing_in_for(os.environ.get(STAND_IN_VARIABLE) or gpu.architecture)
+
+
+def gpu_name(device: torch.device) -> str:
+    """As in "NVIDIA H200", or "NVIDIA H200 as sm_86"."""
+    gpu = gpu_of(device)
+    return torch.cuda.get_device_name(device) if gpu is None else gpu.name

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from zeroskip._runtime.arguments import parameter_bytes
-from zeroskip._runtime.gpu import gpu_of
+from zeroskip._runtime.gpu import Gpu, gpu_of
 from zeroskip._runtime.nvrtc import Variant, checked, cubin
 from zeroskip._runtime.streams import current_stream
 
@@ -188,11 +188,18 @@ def _load(variant: Variant, entry: str, device: torch.device) -> tuple[Any, int 
         static = checked(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(function, limit, gpu.shared_bytes - static))
-        if gpu.real is not None:  # Or more blocks would share a multiprocessor than on the other card.
-            percent = 100 * (gpu.shared_bytes + 1024) // (gpu.real.shared_bytes + 1024)
-            carveout = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-            checked(driver.cuFuncSetAttribute(function, carveout, percent))
+        limit_carveout(function, gpu)
     return function, parameter_bytes(code, entry)
+
+
+def limit_carveout(function: Any, gpu: Gpu) -> None:
+    """Keeps a stand-in from holding more of a kernel's blocks in a multiprocessor than the other card."""
+    from cuda.bindings import driver
+
+    if gpu.real is not None:
+        percent = 100 * (gpu.shared_bytes + 1024) // (gpu.real.shared_bytes + 1024)
+        carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        checked(driver.cuFuncSetAttribute(function, carveout, percent))
 
 
 @contextlib.contextmanager

@@ -1,11 +1,37 @@
-"""Whether Triton can launch a kernel here. It builds its launcher from C on first use."""
+"""Whether Triton can launch a kernel here, and how. It builds its launcher from C on first use."""
 
 import importlib.util
 import os
 import shutil
 import subprocess
 import sysconfig
+from collections.abc import Callable
 from functools import cache
+from typing import Any
+
+from zeroskip._runtime.gpu import Gpu
+from zeroskip._runtime.launch import limit_carveout
+
+# Triton's code for anything later has instructions that only that architecture runs.
+_NEWEST_PORTABLE = 8, 9
+
+
+def launcher(kernel: Any, grid: tuple[int, ...], gpu: Gpu | None) -> Callable[..., object]:
+    """`kernel[grid]`. For a stand-in it compiles as for the other card, and must fit its shared memory."""
+    launch = kernel[grid]
+    if gpu is None or gpu.real is None:
+        return launch
+    architecture = "sm{}{}".format(*min(gpu.capability, gpu.real.capability, _NEWEST_PORTABLE))
+    return lambda *arguments, **named: _hold_to(gpu, launch(*arguments, arch=architecture, **named))
+
+
+@cache
+def _hold_to(gpu: Gpu, compiled: Any) -> None:
+    if (needed := compiled.metadata.shared) > gpu.shared_bytes:
+        raise RuntimeError(
+            f"{compiled.name} needs {needed} bytes of shared memory, and {gpu.name} has {gpu.shared_bytes}"
+        )
+    limit_carveout(compiled.function, gpu)
 
 
 @cache

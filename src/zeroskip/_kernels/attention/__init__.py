@@ -8,7 +8,7 @@ from torch import Tensor
 
 from zeroskip._kernels.cuda import HALF_DTYPES
 from zeroskip._runtime.gpu import gpu_of
-from zeroskip._runtime.triton_support import why_no_triton
+from zeroskip._runtime.triton_support import launcher, why_no_triton
 
 MOST_ADDENDS, MOST_AXES = 2, 5
 
@@ -36,8 +36,9 @@ def launch_attention(
     block = min(_tile(queries), _MOST_QUERIES, _MOST_SCORES // _tile(key.shape[-1]))
     blocks = math.ceil(queries / block)
     tiles = (block, _tile(key.shape[-1]), _tile(depth), _tile(value.shape[-1]))
+    launch = launcher(attend, (math.prod(heads) * blocks,), gpu_of(query.device))
     with torch.cuda.device(query.device.index if query.is_cuda else -1):
-        attend[(math.prod(heads) * blocks,)](*tensors, *map(_place, tensors), scale, blocks, *tiles)
+        launch(*tensors, *map(_place, tensors), scale, blocks, *tiles)
 
 
 def _has_kernel(dtype: torch.dtype, device: torch.device) -> bool:

@@ -21,7 +21,7 @@ from zeroskip._kernels.cached_attention.storage import (
 from zeroskip._kernels.cuda import DTYPE_CODES, HALF_DTYPES
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.gpu import Gpu, gpu_of
-from zeroskip._runtime.triton_support import why_no_triton
+from zeroskip._runtime.triton_support import launcher, why_no_triton
 
 _MOST_STEP_ROWS = 16
 _STORED_ELEMENTS = 4096
@@ -174,8 +174,9 @@ class GpuAttention:
         }
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], shared: dict[str, Any], **own: Any) -> None:
+        launch = launcher(kernel, grid, self._gpu)
         with torch.cuda.device(self._places.get_device()):
-            kernel[grid](**{name: shared[name] for name in kernel.arg_names if name in shared}, **own)
+            launch(**{name: shared[name] for name in kernel.arg_names if name in shared}, **own)
 
 
 def _power_of_two(least: int) -> int:

@@ -12,6 +12,7 @@ from zeroskip._formats import VectorWeight
 from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.problem import Epilogue, Problem, Step
 from zeroskip._kernels.vector.groups import Groups, Load, groups_of
+from zeroskip._runtime.triton_support import launcher
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ class Portable:
         from zeroskip._kernels.vector.portable_kernel import gather_product
 
         groups = groups_of(problem, weight)
-        launch = gather_product[(len(groups.rows) * math.ceil(problem.y.positions / self.tile),)]
+        programs = len(groups.rows) * math.ceil(problem.y.positions / self.tile)
+        launch = launcher(gather_product, (programs,), problem.gpu)
         arguments = self.arguments(problem, groups)
 
         def step(x: Tensor, epilogue: Epilogue, y: Tensor) -> None:
