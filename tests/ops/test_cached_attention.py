@@ -149,7 +149,7 @@ def test_a_cache_without_memory_is_empty_and_usable(device):
     with torch.inference_mode():
         cache = KeyValueCache([LLAMA], dtype, device)
         cache.reserve([3, 4])
-    assert cache.bytes_for([3, 4]) == cache._storage.memory.nbytes == 7 * 2 * 8 * 128 * 2
+    assert cache._storage.memory.nbytes == 7 * 2 * 8 * 128 * 2
     with pytest.raises(torch.OutOfMemoryError):
         cache.reserve([2**46])
     given, positions = operands(LLAMA, 1, 128, dtype, device), torch.tensor([[0]], device=device)

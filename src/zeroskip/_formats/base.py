@@ -90,7 +90,7 @@ class StoredWeight(ABC):
 
     def derive(self, key: Hashable, build: Callable[[], T]) -> T:
         """A kernel's own arrangement of this weight, built once."""
-        if key not in (derived := self._derived):
+        if key not in self._derived:
             on_gpu = self.device.type == "cuda"
             if on_gpu and torch.cuda.is_current_stream_capturing():
                 raise ZeroskipError("this layer has not run yet. Call it once before capturing a CUDA graph.")
@@ -98,8 +98,8 @@ class StoredWeight(ABC):
                 built = build()
             if on_gpu:
                 torch.cuda.current_stream(self.device).synchronize()  # Other streams will read it.
-            return self._derived.setdefault(key, built)
-        return derived[key]
+            self._derived.setdefault(key, built)
+        return self._derived[key]
 
     def resident_bytes(self) -> int:
         """`nbytes`, plus the tensors that kernels have derived."""

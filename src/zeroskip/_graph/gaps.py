@@ -24,7 +24,7 @@ def allows_gaps(output: Node) -> bool:
         node, is_in_order = pending.pop()
         for user in node.users:
             name, spec = name_of(user), spec_of(user)
-            if vocabulary.reads_only_metadata(user) or _reads_any_strides(user):
+            if vocabulary.reads_only_metadata(user) or vocabulary.is_own(user):
                 continue
             if "out" in user.kwargs:
                 return False
@@ -42,8 +42,3 @@ def allows_gaps(output: Node) -> bool:
             elif not (name == "contiguous" or user.target is to_layout) or vocabulary.is_changed(output):
                 return False
     return True
-
-
-def _reads_any_strides(node: Node) -> bool:
-    """A function of ours says so, if it also returns no view of its input."""
-    return getattr(node.target, "reads_any_strides", False)

@@ -88,7 +88,7 @@ def written_by(node: Node) -> list[Node]:
 
 
 def is_own(node: Node) -> bool:
-    """Whether it calls a function of ours, which changes no argument and takes any strides."""
+    """Whether it calls a function of ours, which takes any strides, and changes and views no argument."""
     return getattr(node.target, "reads_any_strides", False)
 
 

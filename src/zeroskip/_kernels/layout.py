@@ -117,5 +117,10 @@ def round_up(count: int, multiple: int) -> int:
     return (count + multiple - 1) // multiple * multiple
 
 
+def next_power_of_two(least: int) -> int:
+    """The smallest that is no less."""
+    return 1 << (least - 1).bit_length()
+
+
 def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,6 +1,7 @@
 """Takes the place of a model's attention, through transformers' interfaces for attention and for masks."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
@@ -76,7 +77,7 @@ class Twin:
     def logits(
         self, ids: Tensor, positions: Tensor, attention: Attention, *, of_last: bool = False
     ) -> Tensor:
-        layers = iter(range(2**31))
+        layers = itertools.count()
         return self._run(
             ids, positions, of_last, lambda _, q, k, v, *__, **___: attention(next(layers), q, k, v)
         )

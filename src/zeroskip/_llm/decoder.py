@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._kernels.cpu.replay import replaying
+from zeroskip._kernels.layout import next_power_of_two, round_up
 from zeroskip._llm.attention import Twin
 from zeroskip._llm.errors import Unsupported
 from zeroskip._llm.passes import Pass
@@ -93,7 +94,7 @@ def _making_passes() -> Iterator[None]:
 
 
 def _step_size(sequences: int) -> int:
-    return min(1 << (sequences - 1).bit_length(), -(-sequences // _STEP_MULTIPLE) * _STEP_MULTIPLE)
+    return min(next_power_of_two(sequences), round_up(sequences, _STEP_MULTIPLE))
 
 
 def _fill(inputs: Tensor, ids: list[int], positions: list[int]) -> None:

@@ -12,7 +12,7 @@ from zeroskip._llm.errors import Unsupported
 from zeroskip._model.agreement import relative_error
 
 # Unrelated logits are off by 1.4. Through 32 random blocks, rounding alone moves them by about 0.1 in
-# bfloat16, and by about 0.5 where inputs have eight bits.
+# bfloat16, and by about 0.3 where inputs have eight bits.
 _TOLERANCES = {torch.float16: 0.1, torch.bfloat16: 0.4}
 _TOLERANCE, _ROUNDED_TOLERANCE = 0.01, 1.0
 

@@ -50,9 +50,6 @@ class KeyValueCache:
         """Whether a step is one call of C, which can be replayed until the next `reserve` or `release`."""
         return isinstance(self._attention, CpuAttention)
 
-    def bytes_for(self, lengths: Sequence[int]) -> int:
-        return sum(lengths) * self._storage.slot_elements * self._storage.dtype.itemsize
-
     def reserve(self, lengths: Sequence[int]) -> None:
         """Makes room for that many positions of each sequence. If memory runs out, the cache is empty."""
         if len(lengths) > MOST_SEQUENCES:

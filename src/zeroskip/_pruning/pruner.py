@@ -8,10 +8,11 @@ from statistics import fmean
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from zeroskip._errors import ZeroskipError
+from zeroskip._formats.counting import count_nonzero
 from zeroskip._formats.patterns import parse_pattern
 from zeroskip._model.batches import Forward
 from zeroskip._model.compare import Comparison
@@ -39,7 +40,6 @@ Measure = Callable[[nn.Module, Any], Timings]
 """Gets the dense model and a typical calibration batch, as the user gave it."""
 
 _TIMING_NOISE = 0.97
-_COUNTED_AT_ONCE = 2**26
 _NOTHING_PRUNED = "No layer was pruned: each has a reason to stay dense. Name those to prune in `include`."
 
 
@@ -173,7 +173,7 @@ class _Job:
     def finish(self, flow: Dataflow | None) -> PruneReport:
         layers, model = self.selection.layers, self.stage.model
         sizes = {layer: layer.weight.numel() for layer in layers}
-        zeros = {x: 1 - _nonzeros(self.changes.weight(x)) / max(1, sizes[x]) for x in layers}
+        zeros = {x: 1 - count_nonzero(self.changes.weight(x)) / max(1, sizes[x]) for x in layers}
         rows = [self._row(list(parts), zeros) for _, parts in groupby(layers, lambda layer: layer.name)]
         self.changes.join_parts(self.stage)
         parameters = [self.changes.current(each) for each in model.parameters() if not each.is_meta]
@@ -214,16 +214,6 @@ class _Job:
         if speedup < _TIMING_NOISE * (wanted := cast(float, self.request.speedup)):
             self.notes.insert(0, f"That is short of the {wanted:g}x that its layers' times suggested.")
         return speedup
-
-
-def _nonzeros(tensor: Tensor) -> int:
-    """In pieces, since a GPU takes nine bytes for each value that it counts."""
-    pieces = (
-        tensor.tensor_split(tensor.numel() // _COUNTED_AT_ONCE + 1)
-        if tensor.numel() > _COUNTED_AT_ONCE
-        else [tensor]
-    )
-    return int(sum(piece.count_nonzero() for piece in pieces))
 
 
 def _weighted_mean(values: Mapping[Layer, float], weights: Mapping[Layer, int]) -> float:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from zeroskip._kernels.cuda import HALF_DTYPES
+from zeroskip._kernels.layout import next_power_of_two
 from zeroskip._runtime.gpu import gpu_of
 from zeroskip._runtime.triton_support import launcher, why_no_triton
 
@@ -47,7 +48,7 @@ def _has_kernel(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def _tile(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+    return max(16, next_power_of_two(size))
 
 
 def _place(tensor: Tensor | None) -> tuple[int, ...] | None:

@@ -19,6 +19,7 @@ from zeroskip._kernels.cached_attention.storage import (
     Storage,
 )
 from zeroskip._kernels.cuda import DTYPE_CODES, HALF_DTYPES
+from zeroskip._kernels.layout import next_power_of_two
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.gpu import Gpu, gpu_of
 from zeroskip._runtime.triton_support import launcher, why_no_triton
@@ -125,7 +126,7 @@ class GpuAttention:
             launch_step(heads, self._gpu, given["out"], positions, operands, *tables)
             return given["out"]
         config, width = step_config(given["WIDTH"], self.storage.dtype), given["WIDTH"]
-        rows = min(_power_of_two(given["GROUP"]), _MOST_STEP_ROWS)
+        rows = min(next_power_of_two(given["GROUP"]), _MOST_STEP_ROWS)
         units = positions.shape[1] * heads.keys * math.ceil(given["GROUP"] / rows)
         splits = max(1, min(2 * self._gpu.multiprocessors // units, config.most_splits))
         partial_rows = units * splits * rows if splits > 1 else 1
@@ -167,7 +168,7 @@ class GpuAttention:
             "KEYS": heads.keys,
             "GROUP": heads.queries // heads.keys,
             "SIZE": heads.size,
-            "WIDTH": max(16, _power_of_two(heads.size)),
+            "WIDTH": max(16, next_power_of_two(heads.size)),
             "ALIGNMENT": self._alignment,
             "ROTATED": 0 if cos is None else cos.shape[2],
             "PRECISION": "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee",
@@ -177,10 +178,6 @@ class GpuAttention:
         launch = launcher(kernel, grid, self._gpu)
         with torch.cuda.device(self._places.get_device()):
             launch(**{name: shared[name] for name in kernel.arg_names if name in shared}, **own)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def _upload(table: Tensor, rows: list[Any]) -> None:

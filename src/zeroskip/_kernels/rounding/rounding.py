@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from zeroskip._kernels.cuda import divisor_bytes, type_constants, variant_for
-from zeroskip._kernels.layout import Strided
+from zeroskip._kernels.layout import Strided, next_power_of_two
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime.arguments import Long, lay_out
 from zeroskip._runtime.launch import Launch
@@ -121,13 +121,13 @@ def _tiling(problem: Problem, warps: int) -> Tiling:
         run_axis != _SAMPLE and math.prod(shape) <= problem.target.multiprocessors * 2048
     ):  # Only latency counts.
         rows = 1
-    rows = _RUN if transposes else min(rows, _power_of_two(shape[row_axis]))
+    rows = _RUN if transposes else min(rows, next_power_of_two(shape[row_axis]))
     runs, patches = math.ceil(shape[run_axis] / _RUN), math.ceil(shape[row_axis] / rows)
 
     # Across samples a tile is as narrow as fills a sector of y, which leaves the most blocks.
-    lanes = min(_power_of_two(runs), 4 if run_axis == _SAMPLE else 8 if transposes else 32)
+    lanes = min(next_power_of_two(runs), 4 if run_axis == _SAMPLE else 8 if transposes else 32)
     if run_axis != _SAMPLE:
-        lanes = max(lanes, 32 // _power_of_two(patches))
+        lanes = max(lanes, 32 // next_power_of_two(patches))
     run_warps = 1 if run_axis == _SAMPLE else _evenly(math.ceil(runs / lanes), warps)
     row_warps = _evenly(math.ceil(patches * lanes / 32), warps // run_warps)
     if row_axis == _SAMPLE:
@@ -144,10 +144,6 @@ def _fastest_axes(place: Strided) -> list[int]:
 def _is_in_runs(place: Strided, axis: int, multiple: int) -> bool:
     others = [stride for other, stride in enumerate(place.strides) if other != axis]
     return place.aligned and place.strides[axis] == 1 and not any(stride % multiple for stride in others)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def _evenly(count: int, most: int) -> int:

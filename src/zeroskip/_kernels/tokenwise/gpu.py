@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 import torch
 
 from zeroskip._kernels.cuda import DTYPE_CODES, MOST_POSITIONS, TYPE_CODES, divisor_bytes, variant_for
-from zeroskip._kernels.layout import round_up
+from zeroskip._kernels.layout import next_power_of_two, round_up
 from zeroskip._kernels.tokenwise.rows import Kind, Rows
 from zeroskip._model.rounding import FP8
 from zeroskip._runtime import nvrtc
@@ -74,13 +74,13 @@ def split_for(rows: Rows, gpu: Gpu) -> Split:
     is_heavy = rows.rounding is not None and rows.formula.kind != "copy" and needed >= 4 * _BLOCK
     least = 4 if is_heavy and rows.height * rows.width > _MANY_ELEMENTS else 2
     # A row has at most the warps of two whole blocks.
-    runs = _power_of_two(math.ceil(needed / _MOST_THREADS / min(parts, 2)))
+    runs = next_power_of_two(math.ceil(needed / _MOST_THREADS / min(parts, 2)))
     return split_into(rows, max(least, runs), parts)
 
 
 def split_into(rows: Rows, runs: int, parts: int) -> Split:
     threads = math.ceil(rows.width / (_RUN * runs * parts))
-    return Split(runs, _power_of_two(threads) if threads <= 32 else round_up(threads, 32), parts)
+    return Split(runs, next_power_of_two(threads) if threads <= 32 else round_up(threads, 32), parts)
 
 
 def variant_of(rows: Rows, runs: int) -> nvrtc.Variant:
@@ -166,7 +166,3 @@ def _is_elementwise(rows: Rows) -> bool:
 
 def _is_transposed(rows: Rows) -> bool:
     return any(each is not None and each[1] != 1 for each in (rows.y, rows.rounded))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
