@@ -177,7 +177,7 @@ class _Job:
         rows = [self._row(list(parts), zeros) for _, parts in groupby(layers, lambda layer: layer.name)]
         self.changes.join_parts(self.stage)
         parameters = [self.changes.current(each) for each in model.parameters() if not each.is_meta]
-        kept, total = sum(map(_nonzeros, parameters)), sum(x.numel() for x in parameters)
+        kept, total = sum(map(count_nonzero, parameters)), sum(x.numel() for x in parameters)
         speedup = None if self.timings is None else self._measured_speedup(self.timings)
         return PruneReport(
             rows,
