@@ -84,6 +84,14 @@ def test_doctor_names_it_and_stops_at_a_bad_value(with_variable, monkeypatch):
     assert "ZEROSKIP_ARCH it stands in for sm_86, with 99 KB" in run("doctor --device cpu --json").output
 
 
+@pytest.mark.usefixtures("untraced")
+def test_explain_names_it(monkeypatch):
+    fast = zs.accelerate(torch.nn.Sequential(torch.nn.Linear(8, 8)), torch.ones(2, 8), compile=False)
+    for gpu in (H100, AS_SM_86):
+        monkeypatch.setattr("zeroskip._graph.explanation.gpu_of", lambda _, gpu=gpu: gpu)
+        assert ("it runs on H100" in str(zs.explain(fast))) == (gpu is AS_SM_86)
+
+
 def test_its_timings_are_kept_apart(monkeypatch):
     weight = store(torch.randn(8, 8))
     layer, keys = describe(Operation(), torch.ones(2, 8), weight), set()

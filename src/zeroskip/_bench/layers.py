@@ -13,6 +13,7 @@ from torch import Tensor
 from zeroskip._bench.cases import LayerCase
 from zeroskip._bench.data import INPUT_SCALE, random_input, sparse_weight
 from zeroskip._bench.dense import dense_microseconds
+from zeroskip._bench.environment import device_name
 from zeroskip._bench.reference import Reference
 from zeroskip._bench.rivals import rival_microseconds
 from zeroskip._bench.timing import cold_microseconds, copies_for, cudnn_search, float32_precision, times_table
@@ -29,6 +30,7 @@ from zeroskip._report import Report, format_bytes
 @dataclass(repr=False)
 class LayerResult(Report):
     case: str
+    device: str
     pattern: str
     sparsity: float
     kernel: str
@@ -57,7 +59,7 @@ class LayerResult(Report):
             *(("PyTorch dense", name.replace("_", "-"), time) for name, time in self.dense_layouts.items()),
             *((name, "its own", time) for name, time in self.rivals.items() if not isinstance(time, str)),
         ]
-        yield self.case
+        yield f"{self.case}, on {self.device}"
         yield times_table(("Kernel", "Layout"), times, self.dense_microseconds)
         yield f"{self.speedup:.2f}x the speed of dense in its best layout."
         yield from (f"{name} failed: {why}" for name, why in self.rivals.items() if isinstance(why, str))
@@ -85,6 +87,7 @@ def measure_layer(case: LayerCase, device: torch.device | str = "cuda") -> Layer
     dense = dense_microseconds(case.layer, case.dtype, case.tf32, device)
     return LayerResult(
         case=str(case),
+        device=device_name(device),
         pattern=str(packed.pattern),
         sparsity=packed.sparsity,
         kernel=kernel,

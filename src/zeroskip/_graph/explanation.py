@@ -23,6 +23,7 @@ from zeroskip._model.quantized import quantization_of
 from zeroskip._model.rounding import LARGEST
 from zeroskip._ops.dispatch import resolve
 from zeroskip._report import Report, format_bytes, format_microseconds, table
+from zeroskip._runtime.gpu import STAND_IN_VARIABLE, gpu_of
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class Explanation(Report):
     cuda_graph: bool
     search: Any = None
     """The `SearchReport`, if the model came from `optimize`."""
+    stand_in: str | None = None
+    """The GPU's name, as in "NVIDIA H200 as sm_86", if ZEROSKIP_ARCH makes it stand in for another."""
 
     @property
     def speedup(self) -> float | None:
@@ -93,6 +96,8 @@ class Explanation(Report):
         ways = ["compiled by Inductor"] * self.compiled + ["replayed as a CUDA graph"] * self.cuda_graph
         if ways:
             yield f"At the tuned shapes it is {' and '.join(ways)}."
+        if self.stand_in:
+            yield f"By {STAND_IN_VARIABLE} it runs on {self.stand_in}. The dense kernels are the GPU's own."
         yield from self.notes
         if self.search is not None:
             yield from ("", self.search)
@@ -131,6 +136,7 @@ def explain(model: nn.Module) -> Explanation:
         any(each.is_compiled for each in captures) and is_current,
         any(each.is_replayed for each in captures) and is_current,
         record and record.search,
+        next((gpu.name for each in model.parameters() if (gpu := gpu_of(each.device)) and gpu.real), None),
     )
 
 
