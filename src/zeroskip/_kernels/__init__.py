@@ -16,17 +16,17 @@ from zeroskip._kernels.tetris import TetrisFamily
 from zeroskip._kernels.two_four import TwoFourFamily
 from zeroskip._kernels.vector import VectorFamily
 
-_TWO_FOUR, _CSR, _TETRIS = TwoFourFamily(), CsrFamily(), TetrisFamily()
+_CSR, _TETRIS = CsrFamily(), TetrisFamily()
 
 # With no measurement to go by, the first that can serve a layer runs it.
 _IN_ORDER: list[Family] = [
     VectorFamily("vector", lengths=(16, 32, 64, 128)),
     VectorFamily("clasp", lengths=(2, 4, 8)),
-    _TWO_FOUR,
+    TwoFourFamily(),
     CusparseltFamily(),
+    SplitFamily(_CSR, _TETRIS),
     _CSR,
     _TETRIS,
-    SplitFamily(_TWO_FOUR, _CSR, _TETRIS),
     CpuFamily(),
     Dense8Family(),
     OnednnFamily(),

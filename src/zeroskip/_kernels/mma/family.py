@@ -26,29 +26,33 @@ class MmaFamily(Family):
         return x == weight and x in LARGEST and (x == y or y not in LARGEST)
 
     def own_refusal(self, problem: Problem, weight: StoredWeight) -> str | None:
-        if reason := why_not_cuda(problem, (*HALF_DTYPES, *LARGEST), tensor_cores=True):
-            return reason
-        if problem.has_rounded_residual and problem.dtype not in LARGEST:
-            return "it adds a residual in eight bits only to a product of eight bits"
-        gpu = problem.target
-        if problem.dtype == FP8 and gpu.capability < (8, 9):
-            return f"in fp8 it needs an Ada or newer GPU (sm_89), and {gpu.name} is {gpu.architecture}"
-        if problem.is_eight_bit and problem.float_dtype == torch.float64:
-            return "it does not compute in torch.float64"
-        if problem.dtype == torch.int8 and weight.parts["values"].shape[1] > _MOST_INT8_PRODUCTS:
-            return f"its sums of 32 bits hold at most {_MOST_INT8_PRODUCTS} products"
-        if max(problem.filter) > LARGEST_FILTER:
-            return f"it takes filters of up to {LARGEST_FILTER} x {LARGEST_FILTER}"
-        batch, _, height, width = problem.unpooled_shape
-        if round_up(batch, ALIGNMENT) * height * width > MOST_POSITIONS:
-            return "it takes fewer than 2^31 tokens or output pixels"
-        return nvrtc.why_unavailable()
+        return why_not_mma(problem, weight)
 
     def configs(self, problem: Problem, weight: StoredWeight) -> list[Config]:
         return list(ranked_configs(problem.flattened(), meta_weight(weight)))
 
     def prepare(self, problem: Problem, weight: StoredWeight, config: Config) -> Step:
         return prepare_product(problem, weight, config)
+
+
+def why_not_mma(problem: Problem, weight: StoredWeight) -> str | None:
+    if reason := why_not_cuda(problem, (*HALF_DTYPES, *LARGEST), tensor_cores=True):
+        return reason
+    if problem.has_rounded_residual and problem.dtype not in LARGEST:
+        return "it adds a residual in eight bits only to a product of eight bits"
+    gpu = problem.target
+    if problem.dtype == FP8 and gpu.capability < (8, 9):
+        return f"in fp8 it needs an Ada or newer GPU (sm_89), and {gpu.name} is {gpu.architecture}"
+    if problem.is_eight_bit and problem.float_dtype == torch.float64:
+        return "it does not compute in torch.float64"
+    if problem.dtype == torch.int8 and weight.parts["values"].shape[1] > _MOST_INT8_PRODUCTS:
+        return f"its sums of 32 bits hold at most {_MOST_INT8_PRODUCTS} products"
+    if max(problem.filter) > LARGEST_FILTER:
+        return f"it takes filters of up to {LARGEST_FILTER} x {LARGEST_FILTER}"
+    batch, _, height, width = problem.unpooled_shape
+    if round_up(batch, ALIGNMENT) * height * width > MOST_POSITIONS:
+        return "it takes fewer than 2^31 tokens or output pixels"
+    return nvrtc.why_unavailable()
 
 
 def prepare_product(problem: Problem, weight: StoredWeight, config: Config) -> Step:

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from zeroskip._formats import StoredWeight
 from zeroskip._formats.patterns import Pattern
 from zeroskip._formats.two_four import SharedTwoFourWeight, compress_quads
-from zeroskip._kernels.mma.choice import ranked_configs
+from zeroskip._kernels.mma.choice import able_configs
 from zeroskip._kernels.mma.estimate import Config, microseconds
 from zeroskip._kernels.mma.family import prepare_product
-from zeroskip._kernels.mma.weight import meta_weight
+from zeroskip._kernels.mma.weight import WORD_COLUMNS, meta_weight
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.quads import conflict_free_quads
 
@@ -53,16 +53,14 @@ def regrouped(weight: StoredWeight, length: int) -> RegroupedWeight:
 
 
 @lru_cache(maxsize=1024)
-def regrouped_guesses(
-    problem: Problem, shape: torch.Size, density: float, alike_rows: int = 1
-) -> list[tuple[float, Regrouped]]:
-    """Microseconds for a half-precision weight in which each `alike_rows` adjacent rows keep the same columns."""
+def regrouped_guesses(problem: Problem, shape: torch.Size, density: float) -> list[tuple[float, Regrouped]]:
+    """Microseconds, without ordering any columns yet."""
     problem, guesses = problem.flattened(), []
     for length in (each for each in _LENGTHS if each == _LENGTHS[0] or each < 2 * shape[0]):
-        share = _column_share(density, min(length, shape[0]) / alike_rows)
-        sizes = _sizes(shape, length, max(1, math.ceil(math.prod(shape[1:]) * share / 64)), problem.dtype)
-        for config in ranked_configs(problem, sizes):
-            if max(config.rows, _LENGTHS[0]) == length:  # A longer order gains nothing.
+        columns = math.prod(shape[1:]) * _column_share(density, min(length, shape[0]))
+        sizes = _sizes(shape, length, max(1, math.ceil(columns / WORD_COLUMNS)), problem.dtype)
+        for config in able_configs(problem, sizes):
+            if max(config.rows, _LENGTHS[0]) == length:  # More rows than a tile has would only crowd the quads.
                 guesses.append((microseconds(config, problem, sizes), Regrouped(length, config)))
     return guesses
 
@@ -76,7 +74,7 @@ def _sizes(shape: torch.Size, length: int, steps: int, dtype: torch.dtype) -> St
     return meta_weight(_weight(shape, length, parts))
 
 
-def _column_share(density: float, rows: float) -> float:
+def _column_share(density: float, rows: int) -> float:
     """What a tile's product takes of the columns. The line is fitted to random masks of 16 to 256 rows."""
     used = 1 - (1 - density) ** rows
     crowding = rows * (density / used) ** 3 if used else 0
