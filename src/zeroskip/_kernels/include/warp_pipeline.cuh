@@ -8,12 +8,6 @@
 #include "hopper.cuh"
 #include "layer.cuh"
 #include "warp.cuh"
-#ifndef SPREAD
-#define SPREAD (STAGES > 2 ? 3 : 1)
-#endif
-#ifndef ABLATE
-#define ABLATE 0
-#endif
 
 // A Product has
 //
@@ -42,7 +36,7 @@ struct Pipeline {
 
   __device__ void run(int steps) {
     // Copies in one burst would hold up the warp's products. With two stages they must start early.
-    constexpr int COPYING_PARTS = SPREAD ? (ALL_PARTS * SPREAD + 3) / 4 : 1;
+    constexpr int COPYING_PARTS = (ALL_PARTS * (STAGES > 2 ? 3 : 1) + 3) / 4;
     u32 stage = ring, spare = ring + (STAGES - 1) * STAGE_BYTES;
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
@@ -53,10 +47,10 @@ struct Pipeline {
       for (int part = 0; part < ALL_PARTS; part++) {
         if (part % PARTS == 0) product.load_weights(part / PARTS, stage);
         product.load_inputs(part, stage);
-        if (!(ABLATE & 2) || part == AHEAD) product.multiply((part + ALL_PARTS - AHEAD) % ALL_PARTS, step);
+        product.multiply((part + ALL_PARTS - AHEAD) % ALL_PARTS, step);
 #pragma unroll
         for (int i = 0; i < Product::COPIES; i++)
-          if (!(ABLATE & 1) && i * COPYING_PARTS / Product::COPIES == part) product.copy(i, step + STAGES - 1, spare);
+          if (i * COPYING_PARTS / Product::COPIES == part) product.copy(i, step + STAGES - 1, spare);
       }
       close_copy_group();
       spare = stage;

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from zeroskip._formats import StoredWeight
 from zeroskip._kernels.layout import ALIGNMENT, alignment_of
+from zeroskip._kernels.mma.direct import Direct
 from zeroskip._kernels.mma.estimate import Config, microseconds
 from zeroskip._kernels.mma.tiled import Tiled
 from zeroskip._kernels.mma.warp import Warp
@@ -17,6 +18,7 @@ from zeroskip._kernels.staging import inner_problem
 
 _MOST_CONFIGS = 5
 _MOST_SLOWDOWN = 1.5
+_FEW_POSITIONS = 16
 
 # Shorter rows of x are read before a ring of stages is full.
 _SHORTEST_STREAMED_BYTES = 2048
@@ -31,31 +33,52 @@ _LARGEST_STRIDE, _LARGEST_REACH = 8, 127
 
 WARPGROUP_CONFIGS = [
     Warpgroup(256, 176, pair=2),
+    Warpgroup(256, 176),
     Warpgroup(256, 128),
     Warpgroup(128, 256),
+    Warpgroup(128, 192),
     Warpgroup(128, 128),
     Warpgroup(128, 128, blocks=2),
-    Warpgroup(128, 64),
+    Warpgroup(128, 128, splits=2),
+    *(Warpgroup(128, 64, step_bytes=256, splits=splits) for splits in (1, 2, 4)),
     Warpgroup(64, 128, blocks=2),
     Warpgroup(64, 64, blocks=2),
     Warpgroup(64, 16, blocks=2),
     Warpgroup(256, 200, "sliding", pair=2),
     Warpgroup(128, 256, "sliding"),
+    Warpgroup(128, 104, "sliding"),
     Warpgroup(128, 104, "sliding", blocks=2),
     Warpgroup(64, 200, "sliding", blocks=2),
     Warpgroup(256, 192, "gathered"),
     Warpgroup(128, 256, "gathered"),
+    *(Warpgroup(128, width, "gathered", splits=splits) for width in (192, 128) for splits in (1, 2)),
     Warpgroup(64, 128, "gathered", blocks=2),
 ]
 
-_TILED_SHAPES = [Tiled(256, 128, 64), Tiled(128, 128, 64, 2), Tiled(128, 64, 32, 2), Tiled(64, 128, 32, 2)]
-TILED_CONFIGS = [replace(shape, gathers=gathers) for gathers in (False, True) for shape in _TILED_SHAPES]
+TILED_CONFIGS = [
+    Tiled(256, 128, 64),
+    Tiled(128, 128, 64, blocks=2),
+    Tiled(128, 64, 32, blocks=2),
+    Tiled(64, 64, 16, blocks=2),
+    Tiled(128, 128, 64, blocks=2, gathers=True),
+    Tiled(128, 64, 32, blocks=2, gathers=True),
+    Tiled(64, 128, 32, blocks=2, gathers=True),
+]
 
-_WARP_SHAPES = [Warp(128, 128, 2, 4, 1, 3), Warp(64, 64, 2, 2, 2, 3), Warp(32, 16, 1, 1, 4, 4)]
+DIRECT_CONFIGS = [
+    *(Direct(*shape) for width in (8, 16) for shape in ((32, width, 4, 2), (16, width, 8, 2), (16, width, 16, 2))),
+    Direct(32, 16, 16, 2),
+    Direct(32, 32, 8, 2, warps=8),
+    Direct(64, 32, 4, 1, warps=8),
+    Direct(64, 32, 8, 1, warps=8),
+]
+
 WARP_CONFIGS = [
-    *(replace(shape, gathers=gathers) for gathers in (False, True) for shape in _WARP_SHAPES),
-    Warp(32, 8, 1, 1, 4, 4),
-    Warp(16, 8, 1, 1, 8, 3),
+    Warp(128, 128, 2, 4, 1, 3),
+    Warp(64, 64, 2, 2, 2, 3),
+    Warp(32, 16, 1, 1, 4, 4),
+    Warp(64, 64, 2, 2, 2, 3, gathers=True),
+    Warp(32, 16, 1, 1, 4, 4, gathers=True),
     Warp(16, 8, 1, 1, 4, 4, gathers=True),
 ]
 
@@ -86,14 +109,7 @@ WIDENING_WARPGROUP_CONFIGS = [
     Warpgroup(64, 32, blocks=2, step_bytes=256),
     Warpgroup(64, 16, blocks=2, step_bytes=256),
 ]
-EIGHT_BIT_WARP_CONFIGS = [
-    Warp(128, 128, 2, 2, 1, 3),
-    Warp(128, 64, 4, 2, 1, 3),
-    Warp(64, 64, 2, 2, 1, 4),
-    Warp(32, 16, 1, 1, 4, 3),
-    Warp(16, 8, 1, 1, 8, 3),
-    Warp(64, 32, 2, 2, 1, 2, gathers=True),
-]
+EIGHT_BIT_WARP_CONFIGS = [Warp(64, 64, 2, 2, 1, 4), Warp(32, 16, 1, 1, 4, 3), Warp(64, 32, 2, 2, 1, 2, gathers=True)]
 
 
 @lru_cache(maxsize=1024)  # A model's layers are much alike, and all meet each new number of tokens.
@@ -102,14 +118,28 @@ def able_configs(problem: Problem, weight: StoredWeight) -> tuple[Config, ...]:
     on_hopper = [
         each for each in warpgroups if problem.target.is_hopper and _warpgroup_can_run(each, problem, weight)
     ]
-    if on_hopper and has_scales(problem):  # The others would only add to the wait for NVRTC.
+    # Configurations that would never win are left out, since they would add to the wait for NVRTC.
+    if on_hopper and has_scales(problem):
         return tuple(on_hopper)
-    tiled = [] if problem.target.is_hopper else [replace(each, sparse=weight.is_sparse) for each in TILED_CONFIGS]
-    return (
-        *(each for each in warps if _warp_can_run(each, problem, weight)),
-        *(each for each in tiled if _tiled_can_run(each, problem, weight)),
-        *on_hopper,
-    )
+    needs_tiles = not any(each.input != "gathered" or has_column_choice(weight) for each in on_hopper)
+    tiles = (replace(each, sparse=weight.is_sparse) for each in TILED_CONFIGS if needs_tiles)
+    tiled = [each for each in tiles if _tiled_can_run(each, problem, weight)]
+    direct = [each for each in _direct_candidates(weight) if _reads_in_runs(each, problem, weight)]
+    others: list[Config] = [*direct, *tiled, *on_hopper]
+    covered = {(_gathers(each), isinstance(each, Direct)) for each in others}
+    uncovered = (each for each in warps if (each.gathers, each.width <= _FEW_POSITIONS) not in covered)
+    return *others, *(each for each in uncovered if _warp_can_run(each, problem, weight))
+
+
+def _gathers(config: Config) -> bool:
+    return config.input == "gathered" if isinstance(config, Warpgroup) else config.gathers
+
+
+def _direct_candidates(weight: StoredWeight) -> list[Direct]:
+    """A dense weight's step takes twice the registers."""
+    if weight.is_sparse:
+        return DIRECT_CONFIGS
+    return [replace(each, sparse=False, at_once=1) for each in DIRECT_CONFIGS]
 
 
 @lru_cache(maxsize=1024)
@@ -183,15 +213,22 @@ def _warp_can_run(config: Warp, problem: Problem, weight: StoredWeight) -> bool:
 def _tiled_can_run(config: Tiled, problem: Problem, weight: StoredWeight) -> bool:
     if problem.dtype != problem.weight_dtype or (config.gathers and has_scales(problem)):
         return False
+    return config.stages(problem) >= 2 and _reads_in_runs(config, problem, weight)
+
+
+def _reads_in_runs(config: Direct | Tiled, problem: Problem, weight: StoredWeight) -> bool:
+    """Whether tiles are whole, x is in whole runs, and offsets fit 32 bits."""
     inner = inner_problem(problem, config.staging(problem))
     largest = max(weight.parts["values"].numel(), *(each.span for each in (inner.x, *inner.outputs)))
-    fits = config.stages(problem) >= 2 and largest < _SMALL_TENSOR
     has_whole_runs = weight.shape[1] % alignment_of(problem.dtype) == 0 and not has_column_choice(weight)
-    return fits and (config.gathers or has_whole_runs) and tile_rows(problem, weight, config.rows) == config.rows
+    is_whole = tile_rows(problem, weight, config.rows) == config.rows
+    return largest < _SMALL_TENSOR and (config.gathers or has_whole_runs) and is_whole
 
 
 def _warpgroup_can_run(config: Warpgroup, problem: Problem, weight: StoredWeight) -> bool:
     rows = tile_rows(problem, weight, config.rows)
+    if config.steps(problem, weight) < config.splits:
+        return False
     if config.input == "gathered":
         is_addressable = (problem.x.span + ALIGNMENT * math.prod(problem.x.shape[1:])) < ALIGNMENT * 2**31
         return is_addressable and (rows == config.rows or (config.rows == 64 and rows >= 16))

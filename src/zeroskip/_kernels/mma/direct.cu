@@ -76,8 +76,13 @@ INLINE void load_inputs(Step& loaded, const Arguments& a, const Window (&windows
                              : Tap{first_channel + column, exists ? 1 | 1u << COLUMN_TAP_SHIFT : NO_TAP};
 #pragma unroll
     for (int j = 0; j < COLUMN_TILES; j++)
-      LOAD_OR_ZERO(".v4.u32 {%0,%1,%2,%3}", loaded.x[j][half], a.operands.x + ((int)windows[j].corner + (int)tap.offset),
+#if MODE & 8
+      LOAD_OR_ZERO(".L1::evict_last.v4.u32 {%0,%1,%2,%3}", loaded.x[j][half], a.operands.x + ((int)windows[j].corner + (int)tap.offset),
                    !(tap.bits & ~windows[j].inside));
+#else
+      LOAD_OR_ZERO(".v4.u32 {%0,%1,%2,%3}", loaded.x[j][half], a.operands.x + ((int)windows[j].corner + (int)tap.offset),
+                   !(tap.bits & ~windows[j].inside) && (!(MODE & 4) || step == 0));
+#endif
   }
 }
 
@@ -135,8 +140,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, (WARPS * 32 + THREADS - 1)
   const int warp = warp_index(), lane = threadIdx.x % 32;
   const int first_row = blockIdx.x % a.row_tiles * ROWS, start = blockIdx.x / a.row_tiles * WIDTH;
   const int rows = min(ROWS, a.weight.rows - first_row), first_channel = first_channel_of(a.weight, a.layer, first_row);
-#pragma unroll
-  for (int turn = 0; turn < AHEAD; turn++) prefetch_weights(a.weight, first_row, (turn * SPLITS + warp) * AT_ONCE);
+  const int turns = (a.weight.steps - warp * AT_ONCE + SPLITS * AT_ONCE - 1) / (SPLITS * AT_ONCE);
+  const int shift = MODE & 2 ? blockIdx.x % 132 % max(turns, 1) : 0;
+  auto place = [&](int turn) { return ((turn + shift < turns ? turn + shift : turn + shift - turns) * SPLITS + warp) * AT_ONCE; };
+  if (AHEAD) prefetch_weights(a.weight, first_row, place(0));
   Window windows[COLUMN_TILES];
 #pragma unroll
   for (int j = 0; j < COLUMN_TILES; j++) windows[j] = window_of<int>(a.layer, start + 8 * j + lane / 4);
@@ -145,13 +152,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, (WARPS * 32 + THREADS - 1)
 
   Sum sums[ROW_TILES][COLUMN_TILES][4] = {};
 #pragma unroll 1
-  for (int first = warp * AT_ONCE; first < a.weight.steps; first += SPLITS * AT_ONCE) {
+  for (int turn = 0; turn < turns; turn++) {
     Step steps[AT_ONCE];
+    const int first = place(turn);
+#pragma unroll
+    for (int s = 0; s < AT_ONCE * (MODE & 1); s++) load_inputs(steps[s], a, windows, first_channel, first + s);
 #pragma unroll
     for (int s = 0; s < AT_ONCE; s++) load_weights(steps[s], a.weight, first_row + lane / 4 * 2, first + s);
 #pragma unroll
-    for (int s = 0; s < AT_ONCE; s++) load_inputs(steps[s], a, windows, first_channel, first + s);
-    if (AHEAD) prefetch_weights(a.weight, first_row, first + AHEAD * SPLITS * AT_ONCE);
+    for (int s = 0; s < AT_ONCE * !(MODE & 1); s++) load_inputs(steps[s], a, windows, first_channel, first + s);
+    if (AHEAD && turn + 1 < turns) prefetch_weights(a.weight, first_row, place(turn + 1));
 #pragma unroll
     for (int s = 0; s < AT_ONCE; s++) {
 #pragma unroll

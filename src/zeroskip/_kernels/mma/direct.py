@@ -16,8 +16,9 @@ class Direct(SumsInSharedMemory):
     """Steps that a warp loads before it multiplies."""
     ahead: int = 1
     warps: int = 16
+    mode: int = 1
 
-    constants = ("SPLITS", "AT_ONCE", "SPARSE", "AHEAD", "WARPS")
+    constants = ("SPLITS", "AT_ONCE", "SPARSE", "AHEAD", "WARPS", "MODE")
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
         tiles = {"ROW_TILES": self.rows // 16, "COLUMN_TILES": self.width // 8}

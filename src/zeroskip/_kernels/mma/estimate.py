@@ -3,14 +3,16 @@
 import math
 
 from zeroskip._formats import StoredWeight
+from zeroskip._kernels.mma.direct import Direct
 from zeroskip._kernels.mma.tiled import Tiled
 from zeroskip._kernels.mma.warp import Warp
 from zeroskip._kernels.mma.warpgroup import Warpgroup
 from zeroskip._kernels.mma.weight import STEP_BYTES, has_scales, step_count, tile_rows, weight_bytes_in_step
+from zeroskip._kernels.output_tile import usable_multiprocessors
 from zeroskip._kernels.problem import Problem
 from zeroskip._kernels.ranking import overlapped
 
-Config = Warp | Tiled | Warpgroup
+Config = Direct | Warp | Tiled | Warpgroup
 
 # Bytes a microsecond: of the whole GPU's memory, and then of one multiprocessor.
 _MEMORY_RATE = 3.6e6
@@ -19,6 +21,10 @@ _L2_RATE = 1.1e5
 _OUTPUT_RATE = 5.7e4
 _WARP_OUTPUT_RATE = 5.3e3
 _WARP_SHARED_RATE = 1.3e5
+_CLUSTER_RATE = 4e4
+_TILED_SHARED_RATE = 1.8e5
+_TILED_OUTPUT_RATE = 1e4
+_L1_RATE = 6e4
 
 # Microseconds.
 _LAUNCH = 1.0
@@ -26,6 +32,11 @@ _STEP_LATENCY = 0.15
 _LOAD_LATENCY = 0.6
 _TILE_LATENCY = 0.54
 _WARP_TURN_LATENCY = 0.37
+_CLUSTER_LATENCY = 0.8
+_TILED_LATENCY = 0.8
+_TILED_STEP_LATENCY = 0.4
+_DIRECT_LATENCY = 2.5
+_DIRECT_TURN_LATENCY = 0.75
 
 _GATHER_PENALTY = 1.5
 _BYTE_GATHER_PENALTY = 5
@@ -52,6 +63,8 @@ def microseconds(config: Config, problem: Problem, weight: StoredWeight) -> floa
     streamed = weight.nbytes + math.prod(problem.x.shape) * problem.dtype.itemsize + outputs
     if isinstance(config, Warp):
         staging, busy = config.staging(problem), _warp_microseconds(config, problem, weight)
+    elif isinstance(config, Direct):
+        staging, busy = config.staging(problem), _direct_microseconds(config, problem, weight)
     elif isinstance(config, Tiled):
         staging, busy = config.staging(problem), _tiled_microseconds(config, problem, weight)
     elif has_scales(problem):
@@ -69,17 +82,19 @@ def _output_bytes(problem: Problem) -> int:
 
 def _warpgroup_microseconds(config: Warpgroup, problem: Problem, weight: StoredWeight) -> float:
     """A step takes as long as shared memory, L2 or its latency."""
-    tiles = math.prod(config.units(problem, weight)) * config.pair
-    in_turn = math.ceil(tiles / problem.target.multiprocessors)
+    tiles, cluster = math.prod(config.units(problem, weight)) * config.pair * config.splits, config.splits
+    in_turn = math.ceil(tiles / usable_multiprocessors(problem.target, cluster))
     resident = min(config.blocks, in_turn)
     x_bytes = config.step_bytes * config.width / (3 if config.input == "sliding" else 1)
     weight_bytes = config.rows * weight_bytes_in_step(problem, config.sparse, config.step_bytes)
-    read = config.rows * (2 * config.width + 64)
+    read = config.rows * config.step_bytes * (config.width + 32) / 64
     loaded = x_bytes * (_GATHER_PENALTY if config.input == "gathered" else 1) + weight_bytes / config.pair
     latency = max(_STEP_LATENCY, _LOAD_LATENCY / (config.memory(problem).stages - 1))
     step = overlapped((read + x_bytes + weight_bytes) / _SHARED_RATE, loaded / _L2_RATE, latency / resident)
-    output = config.rows * config.width * _output_bytes(problem) / _OUTPUT_RATE
-    return in_turn * (config.steps(problem, weight) * step + (output + _TILE_LATENCY) / resident)
+    output = config.rows * config.width * _output_bytes(problem) / _OUTPUT_RATE / min(cluster, config.stack)
+    adding = _CLUSTER_LATENCY + 4 * config.rows * config.width * (1 - 1 / cluster) / _CLUSTER_RATE
+    steps = math.ceil(config.steps(problem, weight) / cluster)
+    return in_turn * (steps * step + (output + _TILE_LATENCY) / resident + adding * (cluster > 1))
 
 
 def _scaled_microseconds(config: Warpgroup, problem: Problem, weight: StoredWeight, streamed: int) -> float:
@@ -112,14 +127,26 @@ def _scaled_microseconds(config: Warpgroup, problem: Problem, weight: StoredWeig
 
 
 def _tiled_microseconds(config: Tiled, problem: Problem, weight: StoredWeight) -> float:
+    """A step's traffic in shared memory and its wait for the copies, which few stages and blocks leave bare."""
     tiles = math.ceil(weight.shape[0] / config.rows) * math.ceil(problem.y.positions / config.width)
     in_turn = math.ceil(tiles / problem.target.multiprocessors)
     resident = min(in_turn, config.blocks)
     read = config.warps * STEP_BYTES * (config.warp_width + (32 if config.sparse else 64))
-    latency = _LOAD_LATENCY / (config.stages(problem) - 1) / resident
-    step = overlapped((read + config.stage_bytes) / _WARP_SHARED_RATE, config.stage_bytes / _L2_RATE, latency)
-    output = config.rows * config.width * _output_bytes(problem) / _OUTPUT_RATE
-    return in_turn * (step_count(problem, weight) * step + (output + 2 * _LOAD_LATENCY) / resident)
+    latency = max(_TILED_STEP_LATENCY, _LOAD_LATENCY / (config.stages(problem) - 1)) / resident
+    step = overlapped((read + config.stage_bytes) / _TILED_SHARED_RATE, latency, power=2)
+    output = config.rows * config.width * _output_bytes(problem) / _TILED_OUTPUT_RATE
+    return in_turn * (step_count(problem, weight) * step + (output + _TILED_LATENCY) / resident)
+
+
+def _direct_microseconds(config: Direct, problem: Problem, weight: StoredWeight) -> float:
+    """The bytes that pass through L1, beside each warp's waits for memory."""
+    tiles = math.ceil(weight.shape[0] / config.rows) * math.ceil(problem.y.positions / config.width)
+    in_turn, steps = math.ceil(tiles / problem.target.multiprocessors), step_count(problem, weight)
+    x_bytes = STEP_BYTES * min(config.width, problem.y.positions)
+    loading = in_turn * steps * (config.rows * weight_bytes_in_step(problem, config.sparse) + x_bytes) / _L1_RATE
+    turns = math.ceil(steps / (config.splits * config.at_once))
+    waiting = math.ceil(in_turn * config.splits / config.warps) * (turns * _DIRECT_TURN_LATENCY + _DIRECT_LATENCY)
+    return overlapped(loading, waiting, power=2)
 
 
 def _warp_microseconds(config: Warp, problem: Problem, weight: StoredWeight) -> float:

@@ -84,7 +84,7 @@ INLINE void write_runs(const Arguments& a, const Sum* partial_sums, const Terms*
 
 INLINE void write_tile(const Arguments& a, const Sum* partial_sums, const Terms* terms, int first_row, int rows, int start) {
   __syncthreads();
-  if (ROWS * WIDTH >= 8 * THREADS && a.runs_are_aligned)
+  if (ROWS * WIDTH >= 4 * THREADS && a.runs_are_aligned)
     write_runs<8>(a, partial_sums, terms, first_row, rows, start);
   else
     write_runs<1>(a, partial_sums, terms, first_row, rows, start);

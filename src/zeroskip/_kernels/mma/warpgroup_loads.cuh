@@ -1,9 +1,6 @@
 // The producers of warpgroup.cu.
 #pragma once
 #include "warpgroup_plan.cuh"
-#ifndef ROTATES
-#define ROTATES 1
-#endif
 
 // Rows of eight bits come interleaved: of each 16, the even ones first.
 INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, u32 barrier, int row, u32 column) {
@@ -20,14 +17,6 @@ INLINE void load_weights(const Arguments& a, Shared shared, u32 stage, u32 barri
     load(shared.values(stage), a.values_map, value, row);
   if (SPARSE) load(shared.codes(stage), a.codes_map, row, column / 64);
 }
-
-#if PREFETCH
-INLINE void prefetch_weights(const Arguments& a) {
-  const u32 values = min(a.weight.rows * a.weight.pitch * 2, 20 << 20) / 8192, codes = min(a.weight.code_words() * (int)a.weight.code_pitch * 8, 3 << 20) / 8192;
-  for (u32 i = blockIdx.x; i < values + codes; i += gridDim.x)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], 8192;" ::"l"(i < values ? (const char*)a.weight.values + i * 8192 : (const char*)a.weight.codes + (i - values) * 8192));
-}
-#endif
 
 // Goes through a tile's steps. A sliding input takes the taps of a filter row one after another.
 struct Cursor {
@@ -58,9 +47,6 @@ struct Cursor {
 // One thread loads the weights, which need not wait for the previous kernel. The blocks of a pair take turns.
 INLINE void produce_weights(const Arguments& a, Shared shared) {
   if (keeps_weights(a)) barrier_expect(shared.weights_landed(), a.weight.steps * (VALUE_BYTES + CODE_BYTES));
-#if PREFETCH
-  prefetch_weights(a);
-#endif
   Ring<STAGES> ring;
   for (u32 unit = first_unit(); unit < a.units; unit += unit_stride()) {
     const int row = tile_of(a, unit).row;
@@ -130,9 +116,6 @@ INLINE void produce_by_gathering(const Arguments& a, Shared shared) {
 
   Tile tile = tile_of(a, first_unit());
   look_up(columns_of(a.weight, tile.row), 0);
-#if PREFETCH
-  if (warp == 3 && is_elected()) prefetch_weights(a);
-#endif
   Ring<STAGES> ring;
   for (u32 unit = first_unit(); unit < a.units; unit += unit_stride()) {
     const Tile next = tile_of(a, min(unit + unit_stride(), a.units - 1));
@@ -170,7 +153,7 @@ INLINE void produce_by_gathering(const Arguments& a, Shared shared) {
         pieces[i] = __shfl_sync(ALL_LANES, tap_pieces[0], owner), bits[i] = __shfl_sync(ALL_LANES, tap_bits[0], owner);
       }
       barrier_wait_or_fault(shared.empty(ring.stage), ring.parity ^ 1);
-      if (warp == (ROTATES ? step % 4 : 0) && is_elected()) {  // In turns, since it takes as long as the copies.
+      if (warp == step % 4 && is_elected()) {  // In turns, since it takes as long as the copies.
         barrier_expect(shared.full(ring.stage), VALUE_BYTES + CODE_BYTES);
         load_weights(a, shared, ring.stage, shared.full(ring.stage), tile.row, 64 * (first + step));
       }

@@ -12,10 +12,10 @@ _MOST_STAGES = 5
 _ROW_BYTES = 12
 
 _SHAPES_BY_LENGTH = {
-    16: [(256, 64, 32, 2), (128, 32, 32, 3)],
-    32: [(256, 64, 32, 2), (128, 32, 32, 3), (64, 32, 32, 4)],
-    64: [(256, 64, 32, 2), (128, 32, 32, 2), (64, 32, 32, 3)],
-    128: [(256, 64, 32, 1), (128, 64, 32, 2), (64, 32, 32, 2)],
+    16: [(128, 32, 32, 4), (64, 32, 64, 3)],
+    32: [(256, 64, 32, 2), (128, 32, 32, 3), (64, 32, 64, 3)],
+    64: [(256, 64, 32, 2), (128, 32, 32, 3), (64, 32, 32, 4), (64, 32, 64, 2)],
+    128: [(256, 64, 64, 1), (128, 64, 32, 2), (64, 32, 32, 2)],
 }
 
 
@@ -47,8 +47,8 @@ class Gathered(KernelConfig):
     def guess_microseconds(self, load: Load) -> float:
         """A launch, each tile's steps and stores, and a latency that resident blocks share."""
         tiles, steps = load.busiest(load.tiles(self.width)), math.ceil(load.kept / self.depth)
-        work = steps * self._stage_bytes / 5e4 + self.width * self.length / 15e3
-        return 1.5 + tiles * work + math.ceil(tiles / self.blocks) * (1.2 + 0.1 * steps)
+        work = steps * self._stage_bytes / 9e4 + self.width * self.length / 9e3
+        return 2.5 + tiles * work + math.ceil(tiles / self.blocks) * (1 + steps * (0.12 + 0.002 * self.depth))
 
     def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
         groups = groups_of(problem, weight)
