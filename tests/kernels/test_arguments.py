@@ -15,7 +15,7 @@ from layer_cases import in_layout
 import zeroskip as zs
 from zeroskip import _kernels
 from zeroskip._formats import store
-from zeroskip._kernels import FAMILIES, batch_norm, cuda, layer_norm, staged_launches
+from zeroskip._kernels import FAMILIES, batch_norm, cuda, layer_norm, mma, staged_launches
 from zeroskip._kernels.cached_attention.gpu import GpuAttention
 from zeroskip._kernels.cached_attention.storage import Heads, Storage
 from zeroskip._kernels.csr.decode import Decode
@@ -37,6 +37,7 @@ from zeroskip._kernels.unstructured import direct as unstructured
 from zeroskip._kernels.unstructured.tiled import Mapping, Tiled
 from zeroskip._kernels.vector.clustered import Clustered
 from zeroskip._kernels.vector.direct import Direct
+from zeroskip._kernels.vector.gathered import Gathered
 from zeroskip._kernels.vector.pipelined import Pipelined
 from zeroskip._kernels.vector.streamed import Streamed
 from zeroskip._kernels.vector.transposed import Transposed
@@ -62,6 +63,9 @@ VECTOR_TILES = Tiled(Mapping(True, 8, 1, 1), (8, 1, 8), 4, 1, 16)
 ON_ANY_GPU = {
     "vector/direct.cu": ("vector", "vector:32", TOKENS, "standard", Direct(32, 32, 1, 4, 1)),
     "vector/transposed.cu": ("vector", "vector:32", TOKENS, "standard", Transposed(32, 1, 8, 64, 128)),
+    "vector/gathered.cu": ("vector", "vector:32", TOKENS, "standard", Gathered(32, 64, 32, 32, 2)),
+    "mma/direct.cu": ("two_four", "2:4", TOKENS, "standard", mma.direct.Direct(16, 8, 4, 1)),
+    "mma/tiled.cu": ("two_four", "2:4", TOKENS, "standard", mma.tiled.Tiled(64, 64, 16)),
     "mma/warp.cu": ("two_four", "2:4", TOKENS, "standard", Warp(16, 8, 1, 1, 8, 3)),
     "csr/decode.cu": ("csr", "unstructured", TOKEN, "standard", Decode(8, 1, 3, 8, 2)),
     "csr/gaps.cu": ("csr", "unstructured", TOKEN, "standard", Gaps(4, 3, 2)),

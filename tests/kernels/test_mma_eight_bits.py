@@ -12,6 +12,8 @@ import zeroskip as zs
 from zeroskip._formats import store
 from zeroskip._kernels import FAMILIES
 from zeroskip._kernels.mma import choice
+from zeroskip._kernels.mma.direct import Direct
+from zeroskip._kernels.mma.tiled import Tiled
 from zeroskip._kernels.mma.warp import Warp
 from zeroskip._kernels.mma.warpgroup import Warpgroup
 from zeroskip._kernels.mma.weight import aligned_values, meta_weight
@@ -56,13 +58,14 @@ def on(monkeypatch):
         (Warpgroup(64, 112, "sliding", alternates=True), ADDING, "sm_90a", "IGMMA.SP"),
         (Warpgroup(64, 64, sparse=False), problem(FP8, torch.float32, sample_scales=8), "sm_90a", "QGMMA"),
         (Warpgroup(64, 16, step_bytes=256), WIDENING, "sm_90a", "HGMMA.SP"),
-        (Warp(32, 16, 1, 1, 4, 3), ADDING, "sm_80", "IMMA.SP"),
+        (Tiled(64, 64, 16, blocks=2), ADDING, "sm_80", "IMMA.SP"),
         (Warp(16, 8, 1, 1, 4, 2, gathers=True), problem(FP8, HALF), "sm_89", "QMMA.SP"),
-        (Warp(16, 8, 1, 1, 8, 3, sparse=False), WIDENING, "sm_80", "HMMA.16816"),
+        (Direct(16, 8, 8, 1, sparse=False), WIDENING, "sm_80", "HMMA.16816"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_it_compiles_to_its_instruction(config, layer, architecture, instruction):
+def test_it_compiles_to_its_instruction(on, config, layer, architecture, instruction):
+    on(A10)
     assert_compiles_cleanly(config.variants(layer)[0], architecture, instruction)
 
 

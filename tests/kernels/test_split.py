@@ -41,7 +41,9 @@ def check(case, mask, dtype=torch.half, **options):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("every_config")
 def test_small_layers_match_exactly():
-    case = Case((8, 50, 5, 6), (264, 50, 3, 3), Convolution((1, 1), (1, 1)), residual="feature_major", **FUSED)
+    case = Case(
+        (8, 50, 5, 6), (264, 50, 3, 3), Convolution((1, 1), (1, 1)), residual="feature_major", **FUSED
+    )
     check(case, torch.rand(case.weight) < 0.15, integers=True)
 
 

@@ -11,7 +11,8 @@ from layer_cases import ACTIVATIONS, Case, assert_as_accurate, cases, check_fami
 
 import zeroskip as zs
 from zeroskip._kernels.mma import choice
-from zeroskip._kernels.mma.warp import Warp
+from zeroskip._kernels.mma.direct import Direct
+from zeroskip._kernels.mma.warpgroup import Warpgroup
 from zeroskip._kernels.problem import Convolution, Pool
 
 pytestmark = pytest.mark.gpu
@@ -27,6 +28,17 @@ SMALL_CASES = [
     (Case((3, 64, 9, 11), (264, 64, 3, 3), SAME, residual="channels_last", **LAST, **FUSED), "2:4"),
     (Case((304, 264), (300, 264), residual="feature_major", **FUSED), "256:2:8"),
     (Case((8, 20, 5, 6), (72, 20, 3, 3), SAME), "32:2:10"),
+    (Case((2, 72, 7, 9), (136, 72, 3, 3), SAME, **LAST), "2:4"),
+    (
+        Case(
+            (139, 1160),
+            (131, 1160),
+            layout="standard",
+            output_layout="feature_major",
+            residual="feature_major",
+        ),
+        "2:4",
+    ),
 ]
 LARGE_CASES = [
     (Case((5001, 520), (1001, 520), layout="standard", residual="standard", **FUSED), "2:4"),
@@ -45,6 +57,8 @@ LARGE_CASES = [
     (Case((8, 128, 9, 9), (128, 32, 3, 3), Convolution((1, 1), (2, 2), (2, 2), 4)), "16:2:8"),
     (Case((16, 3, 40, 40), (64, 3, 7, 7), Convolution((2, 2), (3, 3)), layout="standard"), "2:4"),
     (Case((24, 64, 19, 17), (264, 64, 3, 3), SAME, **FUSED), "128:2:8"),
+    (Case((12, 288, 17, 17), (328, 288, 3, 3), SAME, **LAST, **FUSED), "2:4"),
+    (Case((261, 5632), (1608, 5632), layout="standard", residual="standard", **FUSED), "2:4"),
 ]
 
 
@@ -100,15 +114,19 @@ def test_bfloat16(case, pattern):
     check(case, pattern, torch.bfloat16)
 
 
+@pytest.mark.usefixtures("as_on_ampere", "every_config")
+@pytest.mark.parametrize(("case", "pattern"), SMALL_CASES[2:])
+def test_small_layers_match_exactly_as_on_ampere(case, pattern):
+    check(case, pattern, integers=True, wanted=lambda config: not isinstance(config, Direct))
+
+
 @pytest.mark.usefixtures("as_on_ampere")
-@pytest.mark.parametrize(("case", "pattern"), SMALL_CASES[1:4])
+@pytest.mark.parametrize(("case", "pattern"), [LARGE_CASES[i] for i in (0, 3, 4, 7)])
 def test_the_choice_on_ampere(case, pattern):
-    check(
-        case,
-        pattern,
-        torch.bfloat16,
-        wanted=lambda config: isinstance(config, Warp) or pytest.fail(str(config)),
-    )
+    def is_for_ampere(config):
+        return not isinstance(config, Warpgroup) or pytest.fail(str(config))
+
+    check(case, pattern, torch.bfloat16, wanted=is_for_ampere)
 
 
 @pytest.mark.parametrize("activation", list(ACTIVATIONS)[2:])
@@ -126,6 +144,15 @@ def test_a_filter_too_wide_is_refused_and_runs_dense():
     with pytest.raises(zs.ZeroskipError, match="15 x 15"):
         zs.conv2d(x, packed, kernel="two_four")
     assert_as_accurate(zs.conv2d(x, packed), F.conv2d(x.double(), weight.double()), F.conv2d(x, weight))
+
+
+def test_a_filter_that_saves_memory_is_held_once():
+    weight = torch.randn(256, 288, 3, 3, device="cuda").half()
+    weight *= zs.mask(weight, "2:4")
+    x, packed = torch.randn(8, 17, 17, 288, device="cuda").half().permute(0, 3, 1, 2), zs.pack(weight)
+    packed.stored.saves_memory = True
+    assert_as_accurate(zs.conv2d(x, packed), F.conv2d(x.double(), weight.double()), F.conv2d(x, weight))
+    assert packed.stored.resident_bytes() <= 0.58 * weight.nbytes
 
 
 def test_the_weight_is_held_once():

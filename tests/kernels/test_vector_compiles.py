@@ -11,6 +11,7 @@ from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Problem
 from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.vector.clustered import clustered_configs
 from zeroskip._kernels.vector.direct import direct_configs
+from zeroskip._kernels.vector.gathered import gathered_configs
 from zeroskip._kernels.vector.groups import groups_of
 from zeroskip._kernels.vector.pipelined import byte_configs, pipelined_configs, pooling_configs
 from zeroskip._kernels.vector.portable import portable_configs
@@ -18,9 +19,11 @@ from zeroskip._kernels.vector.streamed import streamed_configs
 from zeroskip._kernels.vector.transposed import transposed_configs
 from zeroskip._kernels.vector.unfolded import unfold_variant
 from zeroskip._model.rounding import FP8
+from zeroskip._runtime.gpu import Gpu
 
 LENGTHS = (16, 32, 64, 128)
 SMALLEST_SHARED_MEMORY = 99 * 1024
+A10 = Gpu("A10", (8, 6), 72, SMALLEST_SHARED_MEMORY, 6 << 20)
 
 
 def conv_problem(dtype=torch.float16, activation="relu", **options):
@@ -76,6 +79,13 @@ def test_pipelined_in_eight_bits(config, dtype, output, instruction):
 )
 def test_direct_in_eight_bits(dtype, architecture, instruction):
     assert_compiles_cleanly(direct_configs(64)[0].variant(conv_problem(dtype)), architecture, instruction)
+
+
+@pytest.mark.parametrize("length", [32, 64])
+def test_gathered(length, monkeypatch):
+    monkeypatch.setattr("zeroskip._kernels.problem.gpu_of", lambda device: A10)
+    assert all(config.stages(conv_problem()) >= 2 for each in LENGTHS for config in gathered_configs(each))
+    assert_compiles_cleanly(gathered_configs(length)[0].variant(conv_problem()), "sm_86", "HMMA.16816")
 
 
 def test_unfold():

@@ -10,6 +10,7 @@ from layer_cases import ACTIVATIONS, Case, cases, check_family, vector_mask
 import zeroskip as zs
 from zeroskip._kernels.problem import Convolution, Pool
 from zeroskip._kernels.vector import choice
+from zeroskip._kernels.vector.gathered import gathered_configs
 
 pytestmark = pytest.mark.gpu
 
@@ -82,6 +83,13 @@ def test_large_layers(case, length, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_the_portable_kernel(case, length, dtype):
     check(case, length, dtype)
+
+
+@pytest.mark.parametrize("length", [16, 32, 64, 128])
+@pytest.mark.parametrize("case", SMALL_CASES)
+def test_small_layers_match_exactly_as_on_ampere(case, length, monkeypatch):
+    monkeypatch.setattr(choice, "cuda_configs", lambda length, gpu: gathered_configs(length))
+    check(case, length, torch.float16, integers=True)
 
 
 def test_float32_rounds_to_tf32_only_where_pytorch_may(monkeypatch):

@@ -21,7 +21,7 @@ def conflict_free_quads(kept: Tensor) -> Tensor:
 
     Each column that a tile keeps is named once. Unused places hold -1, and unused quads come last.
     """
-    tiles, rows, columns = kept.shape
+    tiles, _, columns = kept.shape
     windows = math.ceil(columns / _WINDOW)
     size = 4 * math.ceil(columns / windows / 4)
     kept = F.pad(kept, (0, windows * size - columns)).transpose(1, 2)

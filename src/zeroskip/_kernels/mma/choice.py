@@ -66,7 +66,11 @@ TILED_CONFIGS = [
 ]
 
 DIRECT_CONFIGS = [
-    *(Direct(*shape) for width in (8, 16) for shape in ((32, width, 4, 2), (16, width, 8, 2), (16, width, 16, 2))),
+    *(
+        Direct(*shape)
+        for width in (8, 16)
+        for shape in ((32, width, 4, 2), (16, width, 8, 2), (16, width, 16, 2))
+    ),
     Direct(32, 16, 16, 2),
     Direct(32, 32, 8, 2, warps=8),
     Direct(64, 32, 4, 1, warps=8),
@@ -109,7 +113,11 @@ WIDENING_WARPGROUP_CONFIGS = [
     Warpgroup(64, 32, blocks=2, step_bytes=256),
     Warpgroup(64, 16, blocks=2, step_bytes=256),
 ]
-EIGHT_BIT_WARP_CONFIGS = [Warp(64, 64, 2, 2, 1, 4), Warp(32, 16, 1, 1, 4, 3), Warp(64, 32, 2, 2, 1, 2, gathers=True)]
+EIGHT_BIT_WARP_CONFIGS = [
+    Warp(64, 64, 2, 2, 1, 4),
+    Warp(32, 16, 1, 1, 4, 3),
+    Warp(64, 32, 2, 2, 1, 2, gathers=True),
+]
 
 
 @lru_cache(maxsize=1024)  # A model's layers are much alike, and all meet each new number of tokens.

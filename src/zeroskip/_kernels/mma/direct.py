@@ -22,7 +22,11 @@ class Direct(SumsInSharedMemory):
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
         tiles = {"ROW_TILES": self.rows // 16, "COLUMN_TILES": self.width // 8}
-        return tiles | {"STEP_BYTES": STEP_BYTES, "HAS_TAPS": problem.filter != (1, 1)} | scaling_constants(problem)
+        return (
+            tiles
+            | {"STEP_BYTES": STEP_BYTES, "HAS_TAPS": problem.filter != (1, 1)}
+            | scaling_constants(problem)
+        )
 
     def grid(self, problem: Problem, tiles: int) -> Grid:
         return Grid(tiles, 32 * self.splits, 4 * self.splits * self.rows * (self.width + 1))

@@ -127,7 +127,7 @@ def _scaled_microseconds(config: Warpgroup, problem: Problem, weight: StoredWeig
 
 
 def _tiled_microseconds(config: Tiled, problem: Problem, weight: StoredWeight) -> float:
-    """A step's traffic in shared memory and its wait for the copies, which few stages and blocks leave bare."""
+    """A step's traffic in shared memory and its wait for the copies, which resident blocks share."""
     tiles = math.ceil(weight.shape[0] / config.rows) * math.ceil(problem.y.positions / config.width)
     in_turn = math.ceil(tiles / problem.target.multiprocessors)
     resident = min(in_turn, config.blocks)
@@ -143,9 +143,13 @@ def _direct_microseconds(config: Direct, problem: Problem, weight: StoredWeight)
     tiles = math.ceil(weight.shape[0] / config.rows) * math.ceil(problem.y.positions / config.width)
     in_turn, steps = math.ceil(tiles / problem.target.multiprocessors), step_count(problem, weight)
     x_bytes = STEP_BYTES * min(config.width, problem.y.positions)
-    loading = in_turn * steps * (config.rows * weight_bytes_in_step(problem, config.sparse) + x_bytes) / _L1_RATE
+    loading = (
+        in_turn * steps * (config.rows * weight_bytes_in_step(problem, config.sparse) + x_bytes) / _L1_RATE
+    )
     turns = math.ceil(steps / (config.splits * config.at_once))
-    waiting = math.ceil(in_turn * config.splits / config.warps) * (turns * _DIRECT_TURN_LATENCY + _DIRECT_LATENCY)
+    waiting = math.ceil(in_turn * config.splits / config.warps) * (
+        turns * _DIRECT_TURN_LATENCY + _DIRECT_LATENCY
+    )
     return overlapped(loading, waiting, power=2)
 
 

@@ -30,7 +30,9 @@ def meta_weight(weight: StoredWeight) -> StoredWeight:
 
 
 @lru_cache(maxsize=1024)
-def _meta_weight(kind: Any, shape: torch.Size, pattern: Pattern, parts: tuple[Any, ...], saves_memory: bool) -> StoredWeight:
+def _meta_weight(
+    kind: Any, shape: torch.Size, pattern: Pattern, parts: tuple[Any, ...], saves_memory: bool
+) -> StoredWeight:
     empty = {name: torch.empty(size, dtype=dtype, device="meta") for name, size, dtype in parts}
     return kind(shape, pattern, empty, saves_memory)
 

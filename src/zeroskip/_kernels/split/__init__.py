@@ -1,8 +1,6 @@
-"""The "split" family: an unstructured weight split into tiles of rows that are each 2:4, with nothing lost."""
+"""The "split" family: an unstructured weight split into tiles of rows that are each 2:4."""
 
 import math
-
-import torch
 
 from zeroskip._formats import BitmaskWeight, StoredWeight
 from zeroskip._kernels.cuda import HALF_DTYPES

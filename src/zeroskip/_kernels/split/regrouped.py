@@ -60,7 +60,9 @@ def regrouped_guesses(problem: Problem, shape: torch.Size, density: float) -> li
         columns = math.prod(shape[1:]) * _column_share(density, min(length, shape[0]))
         sizes = _sizes(shape, length, max(1, math.ceil(columns / WORD_COLUMNS)), problem.dtype)
         for config in able_configs(problem, sizes):
-            if max(config.rows, _LENGTHS[0]) == length:  # More rows than a tile has would only crowd the quads.
+            if (
+                max(config.rows, _LENGTHS[0]) == length
+            ):  # More rows than a tile has would only crowd the quads.
                 guesses.append((microseconds(config, problem, sizes), Regrouped(length, config)))
     return guesses
 

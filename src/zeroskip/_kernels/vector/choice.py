@@ -142,7 +142,10 @@ def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
             configs += [StagedDirect(each, transposes) for each in direct for transposes in (False, True)]
             configs += [StagedDirect(each, False) for each in configs if isinstance(each, Clustered)]
     # Triton is slower to compile and to launch, so it waits until no CUDA kernel takes many positions.
-    if not any(isinstance(config, Pipelined | Gathered | Transposed) for config in configs) and not why_no_triton():
+    if (
+        not any(isinstance(config, Pipelined | Gathered | Transposed) for config in configs)
+        and not why_no_triton()
+    ):
         configs += portable_configs(weight.length, problem.dtype.itemsize)
     return configs
 
