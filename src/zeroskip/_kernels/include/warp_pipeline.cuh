@@ -19,7 +19,7 @@
 template <int STAGE_BYTES, int SLICES, int PARTS, typename Product>
 struct Pipeline {
   static constexpr int AHEAD = (PARTS + 1) / 2, ALL_PARTS = SLICES * PARTS;
-  static_assert(STAGES >= 2 && SLICES >= 2 && STAGE_BYTES % 128 == 0);
+  static_assert(STAGES >= 2 && STAGE_BYTES % 128 == 0);
   Product& product;
   const u32 ring;
 
@@ -45,7 +45,7 @@ struct Pipeline {
       __syncthreads();
 #pragma unroll
       for (int part = 0; part < ALL_PARTS; part++) {
-        if (part % PARTS == 0) product.load_weights(part / PARTS, stage);
+        if (SLICES > 1 ? part % PARTS == 0 : part == AHEAD) product.load_weights(part / PARTS, stage);
         product.load_inputs(part, stage);
         product.multiply((part + ALL_PARTS - AHEAD) % ALL_PARTS, step);
 #pragma unroll

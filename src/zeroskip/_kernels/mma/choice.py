@@ -177,11 +177,12 @@ def ranked_configs(problem: Problem, weight: StoredWeight) -> list[Config]:
     )
     if own is None:
         return ranked
-    if not _fills_gpu(problem, weight, own.splits) or own.staging(problem, weight).microseconds:
+    if own.staging(problem, weight).microseconds:
         return list(dict.fromkeys([*ranked, own]))
     # One with fewer blocks may time as well alone. Among other kernels they crowd onto a few
     # multiprocessors, since they start wherever there is room first.
-    return [own] if own.splits > 1 else list(dict.fromkeys([own, *ranked]))
+    is_alone = own.splits > 1 and _fills_gpu(problem, weight, own.splits)
+    return [own] if is_alone else list(dict.fromkeys([own, *ranked]))
 
 
 def _fills_gpu(problem: Problem, weight: StoredWeight, splits: int) -> bool:

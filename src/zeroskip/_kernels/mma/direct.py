@@ -14,9 +14,9 @@ class Direct(SumsInSharedMemory):
     """Warps that share out the steps."""
     at_once: int
     """Steps that a warp loads before it multiplies."""
-    ahead: int = 1
+    ahead: int = 0
     warps: int = 16
-    mode: int = 1
+    mode: int = 3
 
     constants = ("SPLITS", "AT_ONCE", "SPARSE", "AHEAD", "WARPS", "MODE")
 

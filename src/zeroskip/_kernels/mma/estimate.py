@@ -37,6 +37,7 @@ _TILED_LATENCY = 0.8
 _TILED_STEP_LATENCY = 0.4
 _DIRECT_LATENCY = 2.5
 _DIRECT_TURN_LATENCY = 0.75
+_DIRECT_EARLY_START = 2
 
 _GATHER_PENALTY = 1.5
 _BYTE_GATHER_PENALTY = 5
@@ -150,7 +151,7 @@ def _direct_microseconds(config: Direct, problem: Problem, weight: StoredWeight)
     waiting = math.ceil(in_turn * config.splits / config.warps) * (
         turns * _DIRECT_TURN_LATENCY + _DIRECT_LATENCY
     )
-    return overlapped(loading, waiting, power=2)
+    return overlapped(loading, waiting - _DIRECT_EARLY_START * problem.target.is_hopper, power=2)
 
 
 def _warp_microseconds(config: Warp, problem: Problem, weight: StoredWeight) -> float:
