@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from gpus import skip_without_fp8
 from model_cases import assert_same, call, calls_in, dictate_times, layers_of, pruned, tuned_for
 from torch import nn
 
@@ -164,6 +165,8 @@ ON_A_GPU = [
 def test_a_planned_stack_is_held_once_and_follows_its_biases(
     monkeypatch, tmp_path, pattern, precision, device
 ):
+    if pattern and precision == "fp8":
+        skip_without_fp8()
     dtype, tolerance = torch.float32 if device == "cpu" else torch.float16, 0.03
     dictate_times(monkeypatch, lambda operation, *_: 10.0 if operation.kernel == "dense" else 1.0)
     model, x = (pruned(Block(), pattern) if pattern else Block()).to(device, dtype), torch.randn(4, 128)
