@@ -103,9 +103,13 @@ def strides_for(
 
 
 def row_pitch(positions: int, alignment: int) -> int:
-    """Long rows of bytes start on cache lines, or each gather from them would touch one line more."""
-    is_long_row_of_bytes = alignment > ALIGNMENT and positions > 4 * _CACHE_LINE
-    return round_up(positions, _CACHE_LINE if is_long_row_of_bytes else alignment)
+    """Long rows start on cache lines, or each gather from them would touch one line more.
+
+    Shorter ones start on sectors of 32 bytes, which a gather would otherwise split.
+    """
+    if positions > 4 * _CACHE_LINE:
+        return round_up(positions, _CACHE_LINE * alignment // 16)
+    return round_up(positions, 2 * ALIGNMENT if positions > 8 * ALIGNMENT else alignment)
 
 
 def alignment_of(dtype: torch.dtype) -> int:
