@@ -52,7 +52,7 @@ A100 = Gpu("A100", (8, 0), 108, 163 * 1024, 40 << 20)
 CPU = torch.device("cpu")
 
 TOKEN, TOKENS, IMAGES, ODD_IMAGES = (1, 128), (64, 128), (8, 64, 8, 8), (3, 64, 8, 8)
-PIPELINED = Pipelined(32, 64, 1, 64, 2)
+PIPELINED = Pipelined(32, 64, 1, 128, 2)
 SCALAR_TILES = Tiled(Mapping(False, 32, 2, 1), (1, 8, 8), 4, 1, 16)
 VECTOR_TILES = Tiled(Mapping(True, 8, 1, 1), (8, 1, 8), 4, 1, 16)
 
@@ -77,6 +77,7 @@ ON_ANY_GPU = {
 }
 ON_HOPPER = {
     "vector/pipelined.cu": ("vector", "vector:32", TOKENS, "feature_major", PIPELINED),
+    "epilogue/realign.cu": ("vector", "vector:32", ODD_IMAGES, "feature_major", Unfolded(PIPELINED, True)),
     "vector/unfold.cu": ("vector", "vector:32", ODD_IMAGES, "feature_major", Unfolded(PIPELINED)),
     "vector/clustered.cu": ("vector", "vector:64", TOKEN, "standard", Clustered(64, 1, 2)),
     "vector/streamed.cu": ("vector", "vector:32", TOKENS, "feature_major", Streamed(32, 128, 64, 128, 2, 2)),

@@ -7,6 +7,7 @@ from layer_cases import vector_mask
 
 from zeroskip._formats import store
 from zeroskip._kernels.epilogue import epilogue_variant
+from zeroskip._kernels.epilogue.realign import REALIGN
 from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Problem
 from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.vector.clustered import clustered_configs
@@ -76,6 +77,10 @@ def test_pipelined_in_eight_bits(config, dtype, output, instruction):
 )
 def test_direct_in_eight_bits(dtype, architecture, instruction):
     assert_compiles_cleanly(direct_configs(64)[0].variant(conv_problem(dtype)), architecture, instruction)
+
+
+def test_realign():
+    assert_compiles_cleanly(REALIGN, "sm_80", "STG.E.128")
 
 
 def test_unfold():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
 from zeroskip._kernels.epilogue import epilogue_variant
+from zeroskip._kernels.epilogue.realign import REALIGN
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime import nvrtc
 
@@ -22,5 +23,5 @@ def compile_for_every_size(
             # A copy out takes the activation over where it also adds the residual.
             forms = (problem, replace(problem, activation=None))
             wanted = [variant for form in forms for variant in (*variants(form), epilogue_variant(form))]
-            nvrtc.precompile(wanted, problem.target.code_target)
+            nvrtc.precompile([*wanted, REALIGN], problem.target.code_target)
             _compiled.add(key)

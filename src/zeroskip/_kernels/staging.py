@@ -10,6 +10,7 @@ from torch import Tensor
 
 from zeroskip._kernels.cuda import CudaStep
 from zeroskip._kernels.epilogue import prepare_epilogue
+from zeroskip._kernels.epilogue.realign import padded_rows, prepare_realign
 from zeroskip._kernels.layout import (
     ALIGNMENT,
     Layout,
@@ -86,6 +87,11 @@ def token_staging(problem: Problem, longest_run: int = LONGEST_RUN) -> Staging:
     return Staging(y=Strided.of(shape, (1, row_pitch(height * width * batch, run), width * batch, batch)))
 
 
+def writes_rows(problem: Problem) -> bool:
+    """Whether each channel of y, and of the residual, is a row of adjacent positions."""
+    return problem.pool is None and all(each.as_tokens() for each in problem.outputs)
+
+
 def _writes_rows_of_runs(problem: Problem, run: int) -> bool:
     rows = [each.as_tokens() for each in problem.outputs]
     typed = zip(rows, (problem.output_dtype, problem.residual_dtype), strict=False)
@@ -144,7 +150,9 @@ def prepare_staged(problem: Problem, staging: Staging, prepare: Callable[[Proble
 @lru_cache(maxsize=256)
 def _copy_in(problem: Problem, place: Strided) -> Step:
     used = Strided.of(problem.x.shape, place.strides)
-    return prepare_epilogue(Problem(problem.x, used, problem.dtype, problem.device))
+    copy = Problem(problem.x, used, problem.dtype, problem.device)
+    rows = padded_rows(copy)
+    return prepare_realign(rows, problem.device) if rows else prepare_epilogue(copy)
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ kernel reads the packed format as it is, except `streamed`, and `pipelined` in e
     transposed  the same on any GPU
     clustered   Hopper, up to 32 tokens, V of 64 or more
     direct      few positions, or awkward strides
-    unfolded    a pass that turns a convolution at an odd batch size into a product for `pipelined`
+    unfolded    a pass that gives a convolution at an odd batch size aligned rows for `pipelined`
     portable    in Triton, for all that the others cannot take
 """
 

@@ -16,6 +16,7 @@ from zeroskip._kernels.staging import (
     inner_problem,
     pool_staging,
     token_staging,
+    writes_rows,
 )
 from zeroskip._kernels.vector.clustered import Clustered, clustered_configs
 from zeroskip._kernels.vector.direct import Direct, StagedDirect, direct_configs
@@ -24,7 +25,7 @@ from zeroskip._kernels.vector.pipelined import Pipelined, byte_configs, pipeline
 from zeroskip._kernels.vector.portable import Portable, portable_configs
 from zeroskip._kernels.vector.streamed import MOST_TAPS, Streamed, streamed_configs
 from zeroskip._kernels.vector.transposed import Transposed, transposed_configs
-from zeroskip._kernels.vector.unfolded import Unfolded, unfolded_input
+from zeroskip._kernels.vector.unfolded import Unfolded, unfolded_configs
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.gpu import Gpu
 from zeroskip._runtime.triton_support import why_no_triton
@@ -36,7 +37,6 @@ Config = CudaConfig | StagedDirect | Unfolded | Portable
 _WORTH_TIMING = 2.0
 _MOST_CONFIGS = 8
 
-_MOST_UNFOLDED_ELEMENTS = 2**27
 _SMALL_TENSOR = 2**30
 
 
@@ -78,6 +78,10 @@ def staging_for(problem: Problem, config: Config) -> Staging:
             return config.staging(problem)
         case Pipelined(pools=True):
             return aligned_staging(replace(problem, pool=None), allow_short_run=False)
+        case Unfolded() if not problem.is_eight_bit and writes_rows(problem):
+            return Staging()
+        case Pipelined() if not problem.is_eight_bit and writes_rows(problem):
+            return Staging(x=aligned_staging(problem, allow_short_run=True).x)
         case Unfolded():
             return token_staging(problem, config.run)
         case Pipelined():
@@ -128,8 +132,8 @@ def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
             configs += cuda_configs(weight.length, problem.gpu)
         if not _is_small(problem, weight):
             configs = [config for config in configs if isinstance(config, Pipelined)]
-        elif _is_worth_unfolding(problem):
-            configs += [Unfolded(config) for config in configs if isinstance(config, Pipelined)]
+        else:
+            configs += unfolded_configs(problem, [each for each in configs if isinstance(each, Pipelined)])
         if weight.saves_memory or problem.convolution.groups > 1 or math.prod(problem.filter) > MOST_TAPS:
             configs = [config for config in configs if not isinstance(config, Streamed)]
         if problem.gpu.is_hopper and _can_fuse_pool(problem):
@@ -173,12 +177,3 @@ def _can_fuse_pool(problem: Problem) -> bool:
     if problem.pool != Pool(2, 2, 0) or problem.residual is not None or problem.is_eight_bit:
         return False
     return aligned_staging(replace(problem, pool=None), allow_short_run=False).y is None
-
-
-def _is_worth_unfolding(problem: Problem) -> bool:
-    return (
-        problem.x.shape[0] % ALIGNMENT != 0
-        and problem.x.shape[2:] != (1, 1)
-        and problem.convolution.groups == 1
-        and unfolded_input(problem).span <= _MOST_UNFOLDED_ELEMENTS
-    )

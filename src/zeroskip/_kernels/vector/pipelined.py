@@ -8,25 +8,31 @@ import torch
 
 from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import Grid, KernelConfig, persistent_blocks
-from zeroskip._kernels.layout import ALIGNMENT
+from zeroskip._kernels.layout import ALIGNMENT, Strided
 from zeroskip._kernels.problem import Problem, Step
+from zeroskip._kernels.ranking import overlapped
 from zeroskip._kernels.vector.groups import Load, groups_of
+from zeroskip._runtime.arguments import Long
 from zeroskip._runtime.gpu import hopper_shared_bytes
 
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
+_LINE = 64
+"""Positions of half precision in a cache line."""
+_ROOM_FOR_L1 = 32 * 1024
+"""What a multiprocessor's next smaller share of shared memory adds to L1."""
 
 _SHAPES = [
     (256, 2, 32, 1),
     (256, 2, 16, 1),
-    (128, 4, 32, 1),
+    (192, 3, 16, 1),
     (192, 2, 32, 1),
-    (128, 1, 64, 1),
+    (128, 2, 64, 1),
+    (256, 1, 32, 2),
+    (192, 1, 32, 2),
     (128, 1, 64, 2),
-    (64, 2, 32, 2),
-    (64, 1, 64, 2),
-    (64, 1, 32, 4),
+    (64, 1, 128, 2),
 ]
-_SHAPES_FOR_128_ROWS = [(256, 1, 64, 1), (256, 1, 32, 1), (128, 1, 64, 1), (64, 1, 64, 2)]
+_SHAPES_FOR_128_ROWS = [(256, 1, 32, 1), (192, 1, 64, 1), (128, 1, 64, 1), (64, 1, 128, 1), (64, 1, 64, 2)]
 _BYTE_SHAPES = [
     (256, 2, 32, 1),
     (128, 4, 32, 1),
@@ -74,39 +80,71 @@ class Pipelined(KernelConfig):
 
     @property
     def _stage_bytes(self) -> int:
-        """With its two barriers."""
-        return 2 * self.depth * (self.tile + 64 * self._row_teams) + 16
+        return 2 * self.depth * (self.tile + 64 * self._row_teams)
 
     def _patch_bytes(self, problem: Problem) -> int:
         sizes = {each.itemsize for each in _output_dtypes(problem)}
         return self.length * self.column_teams * sum(size * self.width + 16 for size in sizes)
 
-    def stages(self, problem: Problem) -> int:
-        room = hopper_shared_bytes(self.blocks) - self._patch_bytes(problem)
+    def stages(self, problem: Problem, spare_bytes: int = 0) -> int:
+        room = hopper_shared_bytes(self.blocks) - spare_bytes // self.blocks - self._patch_bytes(problem)
         return min(_MOST_STAGES, room // self._stage_bytes)
 
     def fits(self, problem: Problem) -> bool:
         """Patches of float32 can leave too little room for stages."""
         return self.stages(problem) >= _FEWEST_STAGES
 
-    def other_constants(self, problem: Problem) -> dict[str, int]:
-        return {"STAGES": self.stages(problem), "ON_TOKENS": False}
+    def _splits_sectors(self, problem: Problem) -> bool:
+        """Whether runs of 16 bytes may start in the middle of a sector of 32."""
+        is_half_a_sector = self.run * problem.dtype.itemsize == 16
+        return is_half_a_sector and math.gcd(*problem.x.strides[1:]) % (2 * self.run) != 0
+
+    def _tile_positions(self, groups: int, positions: int, multiprocessors: int) -> int:
+        """Narrower tiles can share the work more evenly. That gains until L2 is the limit."""
+
+        def cost(width: int) -> float:
+            strips, overhead = math.ceil(positions / width), 2 * _LINE
+            busiest = math.ceil(groups * strips / multiprocessors) * (width + overhead)
+            return max(busiest, 1.1 * groups * (positions + overhead * strips) / multiprocessors)
+
+        return self._output_tile if self.pools else min(range(self.tile, self.tile // 2, -_LINE), key=cost)
 
     def guess_microseconds(self, load: Load) -> float:
-        """A launch, each tile's steps and stores, and a latency that resident blocks share."""
-        tiles, steps = load.busiest(load.tiles(self._output_tile)), max(1, math.ceil(load.kept / self.depth))
-        step = 0.045 + self.depth * (self.tile / 46e3 + self.length / 67e3)
-        latency = 0.64 + self.width / 450 + steps * (0.022 + 0.016 * self.column_teams)
-        work = steps * step + self._output_tile * self.length / 15e3
-        return 0.66 + tiles * work + math.ceil(tiles / self.blocks) * latency
+        """A launch, and then the busiest multiprocessor's tiles or all the traffic through L2.
+
+        Split sectors and stores of single elements cost more. With a second block there is room for the next
+        kernel to set up early.
+        """
+        problem, positions = load.problem, _padded_positions(load.problem)
+        width = self._tile_positions(load.groups, positions, load.multiprocessors)
+        strips, steps = math.ceil(positions / width), max(1, math.ceil(load.kept / self.depth))
+        gathers = load.kept * (4 if self.pools else 1) * (1.4 if self._splits_sectors(problem) else 1)
+        stores = self.length * (1 if _unit(problem) == ALIGNMENT else 1.4)
+        step = self.depth * (self.tile * self._row_teams / 270e3 + self.length / 70e3)
+        work = steps * step + min(width, positions) * (gathers / 140e3 + stores / 190e3)
+        tiles, latency = load.busiest(load.groups * strips), 0.33 + self.width / 280 + 0.11 * steps
+        busiest = tiles * work + math.ceil(tiles / self.blocks) * latency
+        reads = positions * gathers + strips * load.kept * self.length
+        traffic = load.groups * (reads / 6.8e6 + positions * stores / 1.6e6)
+        return 1.9 + 0.75 / self.blocks + overlapped(busiest, traffic)
 
     def prepare(self, problem: Problem, weight: VectorWeight) -> Step:
-        groups = groups_of(problem, weight, slabs=problem.is_eight_bit)
-        tiles = len(groups.rows) * math.ceil(problem.y.positions / self._output_tile)
+        groups, x, y = groups_of(problem, weight, slabs=problem.is_eight_bit), problem.x, problem.y
+        count, positions = len(groups.rows), _padded_positions(problem)
+        width = self._tile_positions(count, positions, problem.target.multiprocessors)
+        strips, splits_sectors = math.ceil(positions / width), self._splits_sectors(problem)
+        stages = max(_FEWEST_STAGES, self.stages(problem, _ROOM_FOR_L1 if splits_sectors else 0))
         threads = 128 + 128 * self._row_teams * self.column_teams
-        shared_bytes = self.stages(problem) * self._stage_bytes + self._patch_bytes(problem)
-        grid = Grid(persistent_blocks(problem, tiles, self.blocks), threads, shared_bytes)
-        return self.step(problem, grid, *groups.fields(problem, batch_first=True))
+        shared_bytes = stages * self._stage_bytes + self._patch_bytes(problem)
+        grid = Grid(persistent_blocks(problem, count * strips, self.blocks), threads, shared_bytes)
+        in_runs = replace(
+            problem,
+            x=Strided.of(x.shape, (1, *(stride // self.run for stride in x.strides[1:]))),
+            y=y._replace(shape=(x.shape[0], *y.shape[1:])),
+        )
+        are_tokens = problem.is_pointwise and x.shape[2:] == (1, 1)
+        tiling = Long(are_tokens), splits_sectors, stages, width, strips, y.shape[0], _unit(problem)
+        return self.step(problem, grid, *groups.fields(in_runs, batch_first=True), *tiling)
 
 
 @dataclass(frozen=True)
@@ -119,15 +157,17 @@ class PipelinedBytes(Pipelined):
 
     @property
     def _stage_bytes(self) -> int:
-        return self.depth * (self.tile + self.length) + 16
+        return self.depth * (self.tile + self.length)
 
     def _patch_bytes(self, problem: Problem) -> int:
         return super()._patch_bytes(problem) + 16 * self.length * self.column_teams
 
+    def _tile_positions(self, groups: int, positions: int, multiprocessors: int) -> int:
+        return self.tile
+
     def other_constants(self, problem: Problem) -> dict[str, int]:
         rectifies = problem.activation == "relu" and problem.output_dtype == torch.int8
-        return super().other_constants(problem) | {
-            "ON_TOKENS": problem.is_pointwise and problem.x.shape[2:] == (1, 1),
+        return {
             "SCALES_SAMPLES": problem.sample_scales > 1,
             "RECTIFIES": rectifies,
         }
@@ -142,6 +182,22 @@ class PipelinedBytes(Pipelined):
         moved_bytes = sum(each.itemsize for each in _output_dtypes(load.problem))
         work = steps * step + outputs * (0.25 + moved_bytes) / 27e3
         return 2 + tiles * work + math.ceil(tiles / self.blocks) * (0.44 + 0.062 * steps)
+
+
+def _padded_positions(problem: Problem) -> int:
+    """x may have a larger batch than y."""
+    return problem.x.shape[0] * problem.y.shape[2] * problem.y.shape[3]
+
+
+def _unit(problem: Problem) -> int:
+    """How many elements of y and the residual the kernel may move at once."""
+    samples, outputs = problem.y.shape[0], problem.outputs
+    if not all(each.aligned for each in outputs):
+        return 1
+    pitches = math.gcd(*(each.strides[1] for each in outputs))
+    if samples == problem.x.shape[0] and pitches % ALIGNMENT == 0:
+        return ALIGNMENT
+    return math.gcd(2, samples, pitches)
 
 
 def _output_dtypes(problem: Problem) -> list[torch.dtype]:
@@ -164,4 +220,8 @@ def byte_configs(length: int, run: int) -> list[Pipelined]:
 
 def pooling_configs(length: int) -> list[Pipelined]:
     """Narrower ones would leave a warp too little to store."""
-    return [replace(config, pools=True) for config in pipelined_configs(length) if config.width == 256]
+    return [
+        replace(config, pools=True)
+        for config in pipelined_configs(length)
+        if config.width == 256 and config.blocks == 1
+    ]

@@ -1,4 +1,4 @@
-// A consumer's arithmetic in eight bits.
+// A consumer in eight bits.
 //
 // Operands in shared memory must then have their kept columns adjacent, and gathered rows of x do not. So the
 // product is transposed: x is its first operand, which may come from registers, and is turned on the way there.
@@ -11,7 +11,7 @@
 // RECTIFIES says that ReLU precedes a rounding to int8, which then does both in one instruction.
 #pragma once
 #include "bytes.cuh"
-#include "pipelined_sizes.cuh"
+#include "pipelined_byte_rows.cuh"
 #include "plain_matrix.cuh"
 #include "terms.cuh"
 
@@ -20,16 +20,6 @@ constexpr int SPARE_REGISTERS = (MOVES_REGISTERS ? CONSUMER_REGISTERS : EVEN_REG
 constexpr int PRODUCTS = DEPTH / SLAB * PIECES, LARGEST_BATCH = SPARE_REGISTERS > 80 ? 4 : SPARE_REGISTERS > 40 ? 2 : 1;
 constexpr int BATCH = PRODUCTS / 2 < LARGEST_BATCH ? PRODUCTS / 2 : LARGEST_BATCH;
 static_assert(PRODUCTS % 2 == 0 && 4 % PIECES == 0 && QUADS % 4 == 0 && !POOLS);
-
-INLINE void copy_weights(const Arguments& a, const Span& span, int step, u32 destination) {
-  const XElement* source = a.values + (i64)(span.first + step * DEPTH) * LENGTH + threadIdx.x * 16;
-#pragma unroll
-  for (int base = 0; base < DEPTH * LENGTH; base += 128 * 16) {
-    const int k = (base + threadIdx.x * 16) / LENGTH;
-    if (base + 128 * 16 <= DEPTH * LENGTH || k < DEPTH)
-      copy_async(destination + base + threadIdx.x * 16, source + base, step * DEPTH + k < span.count ? 16 : 0);
-  }
-}
 
 #if X_TYPE == INT8
 #define BYTE_SIGNS ""
@@ -209,3 +199,39 @@ struct Product {
     }
   }
 };
+
+INLINE void consume(const TiledArguments& a, const Member& own, Bounds bounds, Stages ring) {
+  const bool has_rows = TEAM_ROWS >= 64 || own.warp * WARP_ROWS < TEAM_ROWS;
+  Tile tile = tile_in_round(a, 0);
+  Span next_span = bounds.span();
+  int next_row = row_of(a, own, tile);
+  await_previous_kernel_after((next_span.count + 1) | next_row);
+  for (u32 round = 1; tile.exists; round++) {
+    const int steps = steps_of(next_span), lane_row = next_row;
+    const u32 start = tile.start + own.column_team * WIDTH;
+    if (a.operands.residual && has_rows) load_rows(a, own, lane_row, start);
+    Product product;
+    product.load_terms(a, max(0, lane_row));
+    // This waits for its loads, so it follows the others.
+    tile = tile_in_round(a, round), next_span = span_of(a, tile.group), next_row = row_of(a, own, tile);
+    u32 previous;
+    auto release = [&] {
+      if (threadIdx.x % 32 == 0) barrier_arrive(previous);
+    };
+    auto take_stage = [&](int step) {
+      await_stage(ring.full(), ring.parity);
+      product.add_stage(own, ring.address(), step, release);
+      previous = ring.empty();
+      ring.advance();
+    };
+    take_stage(0);  // On its own, it shows the assembler that old sums are dead, which frees their registers.
+#pragma unroll 1
+    for (int step = 1; step < steps; step++) take_stage(step);
+    if (is_cold(a) && tile.exists && next_row >= 0) prefetch_rows(a, next_row, tile.start + own.column_team * WIDTH);
+    products_await<0>();
+    release();
+    product.finish(a, own, start);
+    if (has_rows) store_rows(a, own, lane_row, start);
+    __syncwarp();
+  }
+}

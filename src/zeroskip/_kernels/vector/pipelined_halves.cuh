@@ -1,61 +1,38 @@
-// A consumer's arithmetic in half precision. The weights are the product's first operand, so a warp's sums
-// are the 16 rows that it also stores.
+// A consumer in half precision. The weights are the product's first operand, so a warp's sums are the 16 rows that it
+// also stores.
 #pragma once
-#include "pipelined_sizes.cuh"
+#include "pipelined_panels.cuh"
 
-// Row k of the weights' panels is kept column k.
-INLINE void copy_weights(const Arguments& a, const Span& span, int step, u32 destination) {
-  constexpr int PIECES = LENGTH / 8, ROWS = 128 / PIECES;
-  const Element* source = a.values + (i64)(span.first + step * DEPTH) * LENGTH + threadIdx.x * 8;
-#pragma unroll
-  for (int base = 0; base < DEPTH; base += ROWS) {
-    int k = base + threadIdx.x / PIECES;
-    if (ROWS <= DEPTH || k < DEPTH)
-      copy_async(destination + swizzled_offset(k, threadIdx.x % PIECES, PANEL_BYTES), source + base * LENGTH,
-                 step * DEPTH + k < span.count ? 16 : 0);
-  }
-}
+// One instruction must fit in the registers that a thread starts with.
+constexpr int PARTS = WIDTH == 256 && EVEN_REGISTERS <= 128 ? 2 : 1;
 
 struct Product {
-  float sums[WIDTH / 2];
-  LoadedAffine loaded;
+  float sums[WIDTH / 2] = {};  // NVRTC 12 would serialise the products otherwise.
 
-  __device__ void load_terms(const Arguments& a, int row) { loaded = load_affine(a.operands, a.layer.bias_is_float, row); }
-
-  __device__ void add_stage(const Member& own, u32 stage, int step) {
+  __device__ void add_stage(const Member& own, u32 stage) {
     const u64 weights = swizzled_matrix(stage + X_BYTES + own.row_team * PANEL_BYTES, PANEL_BYTES);
     const u64 inputs = swizzled_matrix(stage + own.column_team * (WIDTH / 64) * PANEL_BYTES, PANEL_BYTES);
     products_begin();
 #pragma unroll
-    for (int i = 0; i < DEPTH / 16; i++) multiply(sums, weights + i * 128, inputs + i * 128, step | i);
+    for (int i = 0; i < DEPTH / 16; i++)
+#pragma unroll
+      for (int part = 0; part < PARTS; part++)
+        multiply((float(&)[WIDTH / 2 / PARTS])sums[part * 64], weights + i * 128, inputs + i * 128 + part * PANEL_BYTES / 8, true);
     products_commit();
     products_await<0>();  // Overlapping steps would hold this stage until the next one has landed.
   }
 
-  // Turns the sums into results in the patch, where the residual is landing.
-  __device__ void finish(const Arguments& a, const Member& own, u32) {
-    pin(sums);
-    if (TEAM_ROWS < 64 && own.warp * 16 >= TEAM_ROWS) return;
-    const Affine lanes = loaded.widened(a.layer.bias_is_float);
+  // Turns the sums into results in the patch, and stores the panels of whole runs as it goes: a multiprocessor stores
+  // only 32 bytes a clock, which hides the arithmetic.
+  template <bool HAS_RESIDUAL>
+  __device__ void finish(const TiledArguments& a, const Affine& lanes, const Rows& rows, char* patch) const {
     Affine affines[2];
 #pragma unroll
     for (int i = 0; i < 2; i++)
       affines[i] = {__shfl_sync(ALL_LANES, lanes.scale, threadIdx.x % 32 / 4 + 8 * i),
                     __shfl_sync(ALL_LANES, lanes.bias, threadIdx.x % 32 / 4 + 8 * i)};
-    const u32 rows = shared_address(own.patch) + own.warp * 16 * PATCH_PITCH<Element>;
-    if (!POOLS && a.operands.residual) {
-      await_copies();
-      __syncwarp();
-      write_rows<true>(affines, a.layer.activation, rows);
-    } else {
-      write_rows<false>(affines, a.layer.activation, rows);
-    }
-    __syncwarp();
-  }
-
-  template <bool HAS_RESIDUAL>
-  __device__ void write_rows(const Affine (&affines)[2], int activation, u32 rows) const {
-    const u32 address = rows + threadIdx.x % 16 * PATCH_PITCH<Element> + threadIdx.x % 32 / 16 * 16;
+    const Runs runs(rows, a.operands.y, a.layer.y, rows.count_in_runs(a));
+    const u32 address = shared_address(patch) + threadIdx.x % 16 * PITCH + threadIdx.x % 32 / 16 * 16;
 #pragma unroll
     for (int j = 0; j < OUT_WIDTH / 16; j++) {
       u32 pairs[4];
@@ -68,11 +45,52 @@ struct Product {
           const float* two = sums + ((run / 4 * CORNERS + corner) * 4 + run % 4) * 4 + i % 2 * 2;
           float low = affines[i % 2](two[0]), high = affines[i % 2](two[1]);
           if (HAS_RESIDUAL) low += low_of(pairs[i]), high += high_of(pairs[i]);
-          const u32 pair = activated_pair(low, high, activation);
+          const u32 pair = activated_pair(low, high, a.layer.activation);
           pairs[i] = corner ? larger_pair(pairs[i], pair) : pair;
         }
       }
       store_matrices(address + j * 32, pairs);
+      if (j % 4 == 3) {
+        __syncwarp();
+        runs.store(patch, j / 4);
+      }
     }
   }
 };
+
+INLINE void consume(const TiledArguments& a, const Member& own, Bounds bounds, Stages ring) {
+  const bool has_rows = TEAM_ROWS >= 64 || own.warp * 16 < TEAM_ROWS, has_residual = !POOLS && a.operands.residual;
+  char* patch = own.patch + own.warp * 16 * PITCH;
+  Tile tile = tile_in_round(a, 0);
+  int next_row = row_of(a, own, tile);
+  await_previous_kernel_after(next_row | 1);
+  for (u32 round = 1; tile.exists; round++) {
+    int left = bounds.span().count;
+    const u32 start = tile.start + own.column_team * OUT_WIDTH;
+    const Rows rows = {next_row, start, has_rows ? max(0, min(OUT_WIDTH, (int)(end_of(a, tile) - start))) : 0};
+    if (has_residual) rows.load_residual(a, patch);
+    tile = tile_in_round(a, round), bounds = bounds_of(a, tile.group), next_row = row_of(a, own, tile);
+    const LoadedAffine affine = load_affine(a.operands, a.layer.bias_is_float, max(0, rows.lane_row));
+
+    Product product;
+#pragma unroll 1
+    do {
+      await_stage(ring.full(), ring.parity);
+      product.add_stage(own, ring.address());
+      if (threadIdx.x % 32 == 0) barrier_arrive(ring.empty());
+      ring.advance();
+    } while ((left -= DEPTH) > 0);
+    pin(product.sums);
+    if (!has_rows) continue;
+
+    if (has_residual) {
+      await_copies();
+      __syncwarp();
+      product.finish<true>(a, affine.widened(a.layer.bias_is_float), rows, patch);
+    } else {
+      product.finish<false>(a, affine.widened(a.layer.bias_is_float), rows, patch);
+    }
+    rows.store_rest(a, patch);
+    __syncwarp();
+  }
+}

@@ -1,6 +1,7 @@
 // Writes out what each weight column meets at each position: y[column, position], with aligned rows.
 //
 // A convolution at an odd batch size has no aligned runs to gather. After this pass it is a plain product.
+// Each `line` of positions is padded to a pitch. With a filter of one row, those are the lines of the images.
 // Every tensor has fewer than 2^30 elements.
 #include "bytes.cuh"
 #include "layer.cuh"
@@ -10,17 +11,18 @@ constexpr int WARPS = 4, COLUMNS = 8, POSITIONS = 4;  // The last two are a thre
 struct Arguments {
   Operands operands;
   Layer layer;
-  Divisor by_strips;
-  int columns, pitch;
+  Divisor by_strips, by_line_pitch;
+  int columns, pitch, line;
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) kernel(const __grid_constant__ Arguments a) {
   const Quotient block = a.by_strips.divide(blockIdx.x);
   const int n = (block.rest * 32 + threadIdx.x % 32) * POSITIONS;
   const int first = (block.whole * WARPS + warp_index()) * COLUMNS;
+  const Quotient line = a.by_line_pitch.divide(n);
   Window windows[POSITIONS];
 #pragma unroll
-  for (int i = 0; i < POSITIONS; i++) windows[i] = window_of<int>(a.layer, n + i);
+  for (int i = 0; i < POSITIONS; i++) windows[i] = window_of<int>(a.layer, line.whole * a.line + line.rest + i);
   const int own = first + threadIdx.x % COLUMNS;
   const Tap tap = tap_of<int>(a.layer, own < a.columns ? own : -1, 0);
 
