@@ -7,6 +7,7 @@ from layer_cases import vector_mask
 
 from zeroskip._formats import store
 from zeroskip._kernels.epilogue import epilogue_variant
+from zeroskip._kernels.epilogue.realign import REALIGN
 from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Problem
 from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.vector.clustered import clustered_configs
@@ -86,6 +87,10 @@ def test_gathered(length, monkeypatch):
     monkeypatch.setattr("zeroskip._kernels.problem.gpu_of", lambda device: A10)
     assert all(config.stages(conv_problem()) >= 2 for each in LENGTHS for config in gathered_configs(each))
     assert_compiles_cleanly(gathered_configs(length)[0].variant(conv_problem()), "sm_86", "HMMA.16816")
+
+
+def test_realign():
+    assert_compiles_cleanly(REALIGN, "sm_80", "STG.E.128")
 
 
 def test_unfold():
