@@ -17,11 +17,6 @@ struct Step {
   u32 values[ROW_TILES][2][PIECES][4], codes[ROW_TILES][4], x[COLUMN_TILES][2][4];
 };
 
-#if MODE & 8
-#define PROMOTION "256"
-#else
-#define PROMOTION "128"
-#endif
 // Written out, since the compiler would branch around each load and wait for it.
 #define LOAD_OR_ZERO(HOW, words, source, wanted)                                                              \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; mov.b32 %0, 0; mov.b32 %1, 0; mov.b32 %2, 0; mov.b32 %3, 0; @p ld.global" HOW ", [%4];}" \
@@ -40,7 +35,7 @@ INLINE void load_weights(Step& loaded, const Weight& weight, int row, int step) 
 #if WIDENS
       LOAD_OR_ZERO(".nc.L1::no_allocate.L2::128B.v2.u32 {%0,%1}", loaded.values[i][part % 2][part / 2], source, k < weight.pitch);
 #else
-      LOAD_OR_ZERO(".nc.L1::no_allocate.L2::" PROMOTION "B.v4.u32 {%0,%1,%2,%3}", loaded.values[i][part % 2][part / 2], source, k < weight.pitch);
+      LOAD_OR_ZERO(".nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}", loaded.values[i][part % 2][part / 2], source, k < weight.pitch);
 #endif
     }
     const u64* pair = weight.codes + min(row + 16 * i, (weight.rows - 1) & -2);
@@ -141,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, (WARPS * 32 + THREADS - 1)
   const int first_row = blockIdx.x % a.row_tiles * ROWS, start = blockIdx.x / a.row_tiles * WIDTH;
   const int rows = min(ROWS, a.weight.rows - first_row), first_channel = first_channel_of(a.weight, a.layer, first_row);
   constexpr int TURN = SPLITS * AT_ONCE;
-  if (AHEAD || (IS_HOPPER && MODE & 4)) prefetch_weights(a.weight, first_row, warp * AT_ONCE);
+  if (AHEAD || IS_HOPPER) prefetch_weights(a.weight, first_row, warp * AT_ONCE);
   Window windows[COLUMN_TILES];
 #pragma unroll
   for (int j = 0; j < COLUMN_TILES; j++) windows[j] = window_of<int>(a.layer, start + 8 * j + lane / 4);
@@ -157,16 +152,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, (WARPS * 32 + THREADS - 1)
     for (int s = first; s < end; s++) load_weights(steps[s], a.weight, first_row + lane / 4 * 2, step + s);
   };
   if (MODE & 2) load(0, AT_ONCE, warp * AT_ONCE);
+#if MODE & 4
+  const int turns = (a.weight.steps - warp * AT_ONCE + TURN - 1) / TURN;
+#pragma unroll 1
+  for (int turn = 0; turn < turns; turn++) {
+    const int step = (turn * SPLITS + warp) * AT_ONCE;
+#else
 #pragma unroll 1
   for (int step = warp * AT_ONCE; step < a.weight.steps; step += TURN) {
+#endif
     if (!(MODE & 2)) load(0, AT_ONCE, step);
     if (AHEAD) prefetch_weights(a.weight, first_row, step + TURN * (MODE & 2 ? 2 : 1));
+    if (MODE & 16) __syncthreads();
 #pragma unroll
     for (int s = 0; s < AT_ONCE; s++) {
 #pragma unroll
       for (int j = 0; j < (SPARSE ? COLUMN_TILES : 0); j++) share_inputs(steps[s].x[j]);
       multiply_half<0>(sums, steps[s]), multiply_half<1>(sums, steps[s]);
       if (MODE & 2) load(s, s + 1, step + TURN);
+      if (MODE & 8) __syncwarp();
     }
   }
 

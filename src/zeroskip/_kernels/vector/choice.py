@@ -79,7 +79,7 @@ def staging_for(problem: Problem, config: Config) -> Staging:
             return config.staging(problem)
         case Pipelined(pools=True):
             return aligned_staging(replace(problem, pool=None), allow_short_run=False)
-        case Unfolded() if not problem.is_eight_bit and writes_rows(problem):
+        case Unfolded(Pipelined()) if not problem.is_eight_bit and writes_rows(problem):
             return Staging()
         case Pipelined() if not problem.is_eight_bit and writes_rows(problem):
             return Staging(x=aligned_staging(problem, allow_short_run=True).x)
@@ -136,7 +136,8 @@ def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
         if not _is_small(problem, weight):
             configs = [config for config in configs if isinstance(config, Pipelined)]
         else:
-            configs += unfolded_configs(problem, [each for each in configs if isinstance(each, Pipelined)])
+            products = [each for each in configs if isinstance(each, Pipelined | Gathered)]
+            configs += unfolded_configs(problem, products)
         if weight.saves_memory or problem.convolution.groups > 1 or math.prod(problem.filter) > MOST_TAPS:
             configs = [config for config in configs if not isinstance(config, Streamed)]
         if problem.gpu.is_hopper and _can_fuse_pool(problem):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from zeroskip._formats import VectorWeight
 from zeroskip._kernels.cuda import Grid, KernelConfig
+from zeroskip._kernels.layout import ALIGNMENT
 from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.vector.groups import Load, groups_of
 
@@ -32,6 +33,7 @@ class Gathered(KernelConfig):
     """Resident on one multiprocessor."""
 
     constants = ("LENGTH", "WIDTH", "WARP_WIDTH", "DEPTH", "BLOCKS")
+    run = ALIGNMENT
 
     @property
     def _stage_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""A convolution with no aligned runs, as a pass that unfolds its input, followed by the pipelined product.
+"""A convolution with no aligned runs, as a pass that unfolds its input, followed by a product of rows.
 
 Only the input is expanded. The weight stays packed, and the product gathers its kept columns as ever.
 """
@@ -16,6 +16,7 @@ from zeroskip._kernels.cuda import Grid, cuda_step, divisor_bytes, layer_bytes, 
 from zeroskip._kernels.epilogue.realign import Rows, prepare_realign
 from zeroskip._kernels.layout import ALIGNMENT, Strided, alignment_of, round_up, row_pitch
 from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Epilogue, Problem, Step
+from zeroskip._kernels.vector.gathered import Gathered
 from zeroskip._kernels.vector.groups import Load
 from zeroskip._kernels.vector.pipelined import Pipelined
 from zeroskip._runtime.nvrtc import Variant
@@ -44,7 +45,7 @@ def unfold_variant(problem: Problem) -> Variant:
 
 @dataclass(frozen=True)
 class Unfolded:
-    product: Pipelined
+    product: Pipelined | Gathered
     by_lines: bool = False
     """Whether only the filter's columns are unfolded. Its rows are then whole, padded lines apart."""
 
@@ -71,13 +72,13 @@ class Unfolded:
         return step
 
 
-def unfolded_configs(problem: Problem, products: list[Pipelined]) -> list[Unfolded]:
+def unfolded_configs(problem: Problem, products: list[Pipelined | Gathered]) -> list[Unfolded]:
     """None where x has runs of its own, or where the unfolded input would take too much memory."""
     batch, channels, height, width = problem.x.shape
     if batch % ALIGNMENT == 0 or height == width == 1 or problem.convolution.groups > 1:
         return []
     sizes = {False: unfolded_input(problem).span}
-    if problem.filter[0] > 1 and not problem.is_eight_bit:
+    if problem.filter[0] > 1 and not problem.is_eight_bit and all(isinstance(each, Pipelined) for each in products):
         sizes[True] = (
             channels * problem.filter[1] * height * round_up(batch * problem.unpooled_shape[3], _SECTOR)
         )
