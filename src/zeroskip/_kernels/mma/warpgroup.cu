@@ -157,12 +157,11 @@ extern "C" __global__ void __launch_bounds__(128 * TEAMS + PRODUCER_THREADS, BLO
   if (threadIdx.x < TEAMS * SLOTS) barrier_init(shared.residual_landed(threadIdx.x), 1);
   if (ALTERNATES && threadIdx.x < 2) barrier_init(shared.turn(threadIdx.x), 4);
   if (HAS_SCALES && threadIdx.x == 0) barrier_init(shared.weights_landed(), 1);
-  if (SPLITS > 1 && threadIdx.x == 0) {
-    barrier_init(shared.sums_landed(), 1);
-    barrier_expect(shared.sums_landed(), (SLABS + SPLITS - 1 - own_split()) / SPLITS * (SPLITS - 1) * SLAB_BYTES);
-  }
+  if (SPLITS > 1 && threadIdx.x == 0) barrier_init(shared.sums_landed(), 1);
   if (threadIdx.x < 32) publish_to_tma();
   PAIR * SPLITS > 1 ? cluster_sync() : __syncthreads();
+  if (SPLITS > 1 && threadIdx.x == 0)
+    barrier_expect(shared.sums_landed(), (SLABS + SPLITS - 1 - own_split()) / SPLITS * (SPLITS - 1) * SLAB_BYTES);
 
   // A block of a pair stays until the other has no more use for its barriers.
   const int warp = warp_index();

@@ -2,13 +2,14 @@
 //
 // A block makes one group of rows by WIDTH positions. For DEPTH kept columns at a time it copies their weights,
 // and gathers the rows of x that they meet. Each warp has up to 64 rows by WARP_WIDTH positions of sums.
+// A group of 8 rows fills its products twice over.
 //
 // Other constants: LENGTH (V), STAGES, BLOCKS (resident on a multiprocessor).
 #include "groups.cuh"
 #include "warp_output.cuh"
 #include "warp_pipeline.cuh"
 
-constexpr int WARP_ROWS = LENGTH < 64 ? LENGTH : 64, ROW_WARPS = LENGTH / WARP_ROWS, ROW_TILES = WARP_ROWS / 16;
+constexpr int WARP_ROWS = LENGTH < 64 ? LENGTH : 64, ROW_WARPS = LENGTH / WARP_ROWS, ROW_TILES = (WARP_ROWS + 15) / 16;
 constexpr int THREADS = 32 * ROW_WARPS * (WIDTH / WARP_WIDTH), SLICES = DEPTH / 16, PARTS = WARP_WIDTH / 16;
 constexpr int X_BYTES = 2 * DEPTH * WIDTH, STAGE_BYTES = X_BYTES + 2 * DEPTH * LENGTH, PIECES = LENGTH / 8;
 
@@ -40,7 +41,7 @@ struct Product {
   }
 
   __device__ void load_weights(int slice, u32 stage) {
-    const u32 lane = threadIdx.x % 32, own = weights_offset((lane / 16 * 8 + lane % 8) * PIECES + row / 8 + lane / 8 % 2);
+    const u32 lane = threadIdx.x % 32, own = weights_offset((lane / 16 * 8 + lane % 8) * PIECES + row / 8 + lane / 8 % 2 % PIECES);
 #pragma unroll
     for (int i = 0; i < ROW_TILES; i++) load_transposed(weights[slice][i], ((stage + own) ^ 32 * i) + X_BYTES + slice * 32 * LENGTH);
   }
@@ -73,5 +74,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) kernel(const __gri
   if (threadIdx.x < LENGTH) rows[threadIdx.x] = {row, affine_of(a.operands, a.layer.bias_is_float, max(0, row))};
   pipeline.run((span.count + DEPTH - 1) / DEPTH);
   write_feature_major(a.operands, a.layer, product.sums, strip.whole * WIDTH + product.position,
-                      [&](int i, int h) { return rows[product.row + 16 * i + 8 * h + threadIdx.x % 32 / 4]; });
+                      [&](int i, int h) { return 8 * h < LENGTH ? rows[product.row + 16 * i + 8 * h + threadIdx.x % 32 / 4] : OutputRow{-1}; });
 }
