@@ -18,6 +18,7 @@ from zeroskip._kernels.cached_attention.gpu import GpuAttention
 from zeroskip._kernels.cached_attention.storage import Heads, Storage
 from zeroskip._kernels.csr.decode import Decode
 from zeroskip._kernels.csr.gaps import Gaps
+from zeroskip._kernels.csr.scattered import Scattered
 from zeroskip._kernels.csr.token_major import TokenMajor
 from zeroskip._kernels.dense import MatrixProduct
 from zeroskip._kernels.depthwise.depthwise import Depthwise
@@ -33,6 +34,7 @@ from zeroskip._kernels.tokenwise.gpu import prepare_on_gpu, split_for, variant_o
 from zeroskip._kernels.tokenwise.rows import Formula, Rounding, Rows
 from zeroskip._kernels.unstructured import direct as unstructured
 from zeroskip._kernels.unstructured.tiled import Mapping, Tiled
+from zeroskip._kernels.vector.banded import Banded
 from zeroskip._kernels.vector.clustered import Clustered
 from zeroskip._kernels.vector.direct import Direct
 from zeroskip._kernels.vector.pipelined import Pipelined
@@ -63,6 +65,7 @@ ON_ANY_GPU = {
     "mma/warp.cu": ("two_four", "2:4", TOKENS, "standard", Warp(16, 8, 1, 1, 8, 3)),
     "csr/decode.cu": ("csr", "unstructured", TOKEN, "standard", Decode(8, 1, 3, 8, 2)),
     "csr/gaps.cu": ("csr", "unstructured", TOKEN, "standard", Gaps(4, 3, 2)),
+    "csr/scattered.cu": ("csr", "unstructured", TOKEN, "standard", Scattered(8, 16, 2)),
     "csr/token_major.cu": ("csr", "unstructured", TOKENS, "standard", TokenMajor()),
     "unstructured/direct.cu": ("tetris", "unstructured", IMAGES, "standard", unstructured.Direct(1, 8, 1)),
     "unstructured/tiled.cu": ("tetris", "unstructured", IMAGES, "standard", SCALAR_TILES),
@@ -79,6 +82,7 @@ ON_HOPPER = {
     "vector/pipelined.cu": ("vector", "vector:32", TOKENS, "feature_major", PIPELINED),
     "vector/unfold.cu": ("vector", "vector:32", ODD_IMAGES, "feature_major", Unfolded(PIPELINED)),
     "vector/clustered.cu": ("vector", "vector:64", TOKEN, "standard", Clustered(64, 1, 2)),
+    "vector/banded.cu": ("clasp", "vector:8", TOKENS, "feature_major", Banded(8, 64, 5)),
     "vector/streamed.cu": ("vector", "vector:32", TOKENS, "feature_major", Streamed(32, 128, 64, 128, 2, 2)),
     "mma/warpgroup.cu": ("two_four", "2:4", TOKENS, "standard", Warpgroup(64, 16, blocks=2)),
 }

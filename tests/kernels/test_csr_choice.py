@@ -9,6 +9,7 @@ from zeroskip._formats import store
 from zeroskip._kernels import FAMILIES, problem
 from zeroskip._kernels.csr.decode import Decode
 from zeroskip._kernels.csr.gaps import Gaps
+from zeroskip._kernels.csr.scattered import Scattered
 from zeroskip._kernels.problem import Convolution
 from zeroskip._kernels.unstructured.direct import Direct
 from zeroskip._ops import Operation
@@ -52,7 +53,7 @@ def test_a_weight_that_must_save_memory_is_read_in_place(layer):
     assert "saves no memory" in FAMILIES["split"].refusal(described, weight)
 
 
-@pytest.mark.parametrize(("tokens", "kind"), [(1, Gaps), (2, Decode), (16, Decode)])
+@pytest.mark.parametrize(("tokens", "kind"), [(1, Gaps), (2, Scattered), (16, Scattered)])
 def test_a_few_tokens_read_fewer_bytes_than_dense_at_half_full(layer, tokens, kind):
     assert isinstance(choose(*layer((tokens, 4096), (4096, 4096), 0.5), "csr")[1], kind)
 
@@ -95,7 +96,8 @@ def test_variants_compile_without_spills(layer, gpu, dtype, columns, first):
     for source in {each.source for each in variants if each.source.stem != "epilogue"}:
         alike = [each for each in variants if each.source == source]
         for variant in alike[first % len(alike) :: 7]:
-            product = "HMMA" if dict(variant.constants).get("TENSOR_CORES") else "FFMA"
+            on_tensor_cores = source.stem == "scattered" or dict(variant.constants).get("TENSOR_CORES")
+            product = "HMMA" if on_tensor_cores else "FFMA"
             instruction = "POPC" if source.stem == "unpack" else product
             assert_compiles_cleanly(
                 variant, gpu.architecture, instruction, allowed_stack_bytes(variant, dtype)

@@ -1,5 +1,7 @@
 """Linear layers with unstructured weights."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,6 +11,9 @@ from torch import nn
 from unstructured_cases import DTYPES, check_every_variant, uneven_mask
 
 import zeroskip as zs
+from zeroskip._kernels import FAMILIES
+from zeroskip._kernels.csr.scattered import scattered_configs
+from zeroskip._kernels.unstructured.work import Work
 from zeroskip._runtime import nvrtc
 
 pytestmark = pytest.mark.gpu
@@ -32,6 +37,26 @@ def test_every_variant_matches_exactly(name, dtype):
 @pytest.mark.parametrize("name", ["one token", "standard"])
 def test_an_empty_and_a_full_weight(name, density):
     check_every_variant("csr", LAYERS[name], density, torch.float16)
+
+
+def check_scattered(case, density, dtype=torch.float16):
+    """The mask is so uneven that some parts need more loads than were asked for ahead."""
+    with patch.object(FAMILIES["csr"], "configs", lambda *given: list(scattered_configs(Work.of(*given)))):
+        mask = uneven_mask(case.weight, density)
+        mask[:16, :64] = True
+        check_family("csr", case, mask, "unstructured", dtype, "cuda", integers=dtype == torch.float16)
+
+
+@pytest.mark.parametrize("density", [0.05, 0.25, 0.45])
+def test_small_scattered_layers_match_exactly(density):
+    case = Case((37, 840), (70, 840), layout="standard", bias=True, residual="standard", activation="relu")
+    check_scattered(case, density)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize(("tokens", "shape"), [(13, (20001, 1288)), (5, (50, 140000)), (70, (3000, 5120))])
+def test_scattered_layers_of_many_tiles_or_chunks(tokens, shape, dtype):
+    check_scattered(Case((tokens, shape[1]), shape, layout="sliced", scale=True), 0.25, dtype)
 
 
 def test_a_block_with_many_tiles_and_chunks():

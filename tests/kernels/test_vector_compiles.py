@@ -9,6 +9,7 @@ from zeroskip._formats import store
 from zeroskip._kernels.epilogue import epilogue_variant
 from zeroskip._kernels.problem import ACTIVATIONS, Convolution, Problem
 from zeroskip._kernels.staging import buffer
+from zeroskip._kernels.vector.banded import banded_configs
 from zeroskip._kernels.vector.clustered import clustered_configs
 from zeroskip._kernels.vector.direct import direct_configs
 from zeroskip._kernels.vector.groups import groups_of
@@ -44,6 +45,11 @@ def test_pipelined(config):
 def test_streamed(config):
     assert config.stages >= 4
     assert_compiles_cleanly(config.variant(conv_problem()), "sm_90a", "HGMMA")
+
+
+@pytest.mark.parametrize("config", banded_configs(8), ids=str)
+def test_banded(config):
+    assert_compiles_cleanly(config.variant(conv_problem()), "sm_90a", "HGMMA.SP")
 
 
 @pytest.mark.parametrize("config", [clustered_configs(64)[0], clustered_configs(128)[-1]], ids=str)

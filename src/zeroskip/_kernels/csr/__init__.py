@@ -2,6 +2,7 @@
 
     gaps         one token, from values and the gaps between their columns
     decode       a few tokens, from the bitmask format in place
+    scattered    a few tokens, from values that are scattered into the operands of the tensor cores
     token_major  very sparse weights and many tokens, in the standard layout
 
 The rest goes to `unstructured`: on a 1 x 1 image, its tiled kernel is a product in compressed rows.
@@ -10,8 +11,9 @@ The rest goes to `unstructured`: on a 1 x 1 image, its tiled kernel is a product
 from collections.abc import Iterator
 
 from zeroskip._formats import BitmaskWeight
-from zeroskip._kernels.csr.decode import decode_configs
+from zeroskip._kernels.csr.decode import Decode, decode_configs
 from zeroskip._kernels.csr.gaps import gaps_configs, gaps_shapes
+from zeroskip._kernels.csr.scattered import Scattered, scattered_configs
 from zeroskip._kernels.csr.token_major import TokenMajor, suits_token_major
 from zeroskip._kernels.cuda import HALF_DTYPES, KernelConfig
 from zeroskip._kernels.problem import Problem
@@ -26,9 +28,10 @@ class CsrFamily(UnstructuredFamily):
 
     def guesses(self, work: Work) -> Iterator[Guess]:
         problem = work.problem
-        for decode in decode_configs(problem):
-            if decode.tokens < 2 * work.positions or decode.tokens in (1, 8):
-                yield decode.guess_microseconds(work) + decode.staging(problem).microseconds, decode
+        few: list[Decode | Scattered] = [*decode_configs(problem), *scattered_configs(work)]
+        for each in few:
+            if each.tokens < 2 * work.positions or each.tokens in (1, 8):
+                yield each.guess_microseconds(work) + each.staging(problem).microseconds, each
         if not work.in_place:
             yield from ((config.guess_microseconds(work), config) for config in gaps_configs(work))
         if not work.in_place and suits_token_major(problem):
@@ -36,7 +39,7 @@ class CsrFamily(UnstructuredFamily):
         yield from super().guesses(work)
 
     def variants(self, problem: Problem, weight: BitmaskWeight) -> list[Variant]:
-        configs: list[KernelConfig] = [*decode_configs(problem)]
+        configs: list[KernelConfig] = [*decode_configs(problem), *scattered_configs(Work.of(problem, weight))]
         if not weight.saves_memory:
             configs += [*gaps_shapes(problem), *([TokenMajor()] if problem.dtype in HALF_DTYPES else [])]
         return [*(config.variant(problem) for config in configs), *super().variants(problem, weight)]

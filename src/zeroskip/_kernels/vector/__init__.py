@@ -1,10 +1,11 @@
 """Column vectors on tensor cores: Shfl-BW's long ones as "vector", and CLASP's short ones as "clasp".
 
-"vector" also computes in int8 and fp8, with all but `streamed`, `transposed` and `clustered`. Every
-kernel reads the packed format as it is, except `streamed`, and `pipelined` in eight bits.
+"vector" also computes in int8 and fp8, with all but `banded`, `streamed`, `transposed` and `clustered`.
+Every kernel reads the packed format as it is, except `banded`, `streamed`, and `pipelined` in eight bits.
 
     pipelined   Hopper, many positions, V of 16 or more
-    streamed    Hopper, many positions, V of 32 or less
+    banded      Hopper, many positions, V of 32 or less, on the sparse tensor cores
+    streamed    the same by gathering, for smaller layers
     transposed  the same on any GPU
     clustered   Hopper, up to 32 tokens, V of 64 or more
     direct      few positions, or awkward strides

@@ -17,6 +17,7 @@ from zeroskip._kernels.staging import (
     pool_staging,
     token_staging,
 )
+from zeroskip._kernels.vector.banded import Banded, banded_configs
 from zeroskip._kernels.vector.clustered import Clustered, clustered_configs
 from zeroskip._kernels.vector.direct import Direct, StagedDirect, direct_configs
 from zeroskip._kernels.vector.groups import Load, WeightSizes
@@ -29,7 +30,7 @@ from zeroskip._runtime import nvrtc
 from zeroskip._runtime.gpu import Gpu
 from zeroskip._runtime.triton_support import why_no_triton
 
-CudaConfig = Pipelined | Streamed | Transposed | Direct | Clustered
+CudaConfig = Pipelined | Streamed | Transposed | Direct | Clustered | Banded
 Config = CudaConfig | StagedDirect | Unfolded | Portable
 
 # A configuration is timed if its guessed time is within this factor of the best guess.
@@ -90,6 +91,7 @@ def staging_for(problem: Problem, config: Config) -> Staging:
 def cuda_configs(length: int, gpu: Gpu) -> list[CudaConfig]:
     on_hopper: list[CudaConfig] = [
         *pipelined_configs(length),
+        *banded_configs(length),
         *streamed_configs(length),
         *clustered_configs(length),
     ]
@@ -131,7 +133,7 @@ def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
         elif _is_worth_unfolding(problem):
             configs += [Unfolded(config) for config in configs if isinstance(config, Pipelined)]
         if weight.saves_memory or problem.convolution.groups > 1 or math.prod(problem.filter) > MOST_TAPS:
-            configs = [config for config in configs if not isinstance(config, Streamed)]
+            configs = [config for config in configs if not isinstance(config, Banded | Streamed)]
         if problem.gpu.is_hopper and _can_fuse_pool(problem):
             configs += pooling_configs(weight.length)
         if problem.y.strides[1] == 1 and problem.y.positions >= ALIGNMENT:

@@ -35,10 +35,10 @@ class Shape(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The order is that of `Arguments` in streamed.cu."""
+    """The order is that of `Arguments` in band_loads.cuh."""
 
     stages: Tensor
-    """uint8 [stages, bytes]: each product's weights, then [16, products] rows of the stage to gather."""
+    """uint8 [stages, bytes]: in streamed.cu each product's weights, then [16, products] rows to gather."""
     columns: Tensor
     """[stages, depth], -1 in unused rows."""
     rows: Tensor
@@ -51,16 +51,37 @@ def schedule_of(weight: VectorWeight, shape: Shape) -> Schedule:
     return weight.derive(("schedule", shape), lambda: _build(weight, shape))
 
 
+class Bands(NamedTuple):
+    rows: Tensor
+    """[bands, rows], -1 in unused slots."""
+    kept: Tensor
+    """bool [bands, columns, groups]."""
+    places: tuple[Tensor, Tensor, Tensor]
+    """Of each vector in `kept`."""
+    row_in_group: Tensor
+    """[vectors, V]."""
+
+
+def in_bands(weight: VectorWeight, groups: int, order: Tensor | None = None) -> Bands:
+    """Takes the weight's groups in the `order` given, and joins short ones."""
+    parts, device = weight.parts, weight.device
+    length = max(weight.length, SHORTEST_VECTOR)
+    order = torch.arange(len(parts["rows"]), device=device) if order is None else order
+    rows = parts["rows"][order].flatten()
+    rows = F.pad(rows, (0, -len(rows) % (groups * length)), value=-1).view(-1, groups * length)
+    first_row = order.argsort()[weight.group_of_each_vector()] * weight.length
+    places = first_row // rows.shape[1], parts["columns"].long(), first_row // length % groups
+    kept = torch.zeros(len(rows), weight.matrix_shape[1], groups, dtype=torch.bool, device=device)
+    kept[places] = True
+    return Bands(
+        rows, kept, places, (first_row % length)[:, None] + torch.arange(weight.length, device=device)
+    )
+
+
 def _build(weight: VectorWeight, shape: Shape) -> Schedule:
     parts, device = weight.parts, weight.device
     length = max(weight.length, SHORTEST_VECTOR)
-    rows = parts["rows"].flatten()
-    rows = F.pad(rows, (0, -len(rows) % (shape.groups * length)), value=-1).view(-1, shape.groups * length)
-    first_row = weight.group_of_each_vector() * weight.length
-    band, group = first_row // rows.shape[1], first_row // length % shape.groups
-    column = parts["columns"].long()
-    kept = torch.zeros(len(rows), weight.matrix_shape[1], shape.groups, dtype=torch.bool, device=device)
-    kept[band, column, group] = True
+    rows, kept, (band, column, group), row = in_bands(weight, shape.groups)
 
     stage_counts, homes = _packed(np.packbits(kept.cpu().numpy()).tobytes(), kept.shape, shape)
     starts = F.pad(stage_counts.cumsum(0), (1, 0)).to(device)
@@ -77,7 +98,6 @@ def _build(weight: VectorWeight, shape: Shape) -> Schedule:
     gathers[stage, half, bank, product] = (place * BINS).byte()
     # wgmma reads 8 x 8 matrices.
     values = parts["values"].new_zeros(count, products, length // 8, 2, 8, BINS)
-    row = (first_row % length)[:, None] + torch.arange(weight.length, device=device)
     places = (stage[:, None], product[:, None], row // 8, half[:, None], row % 8, bank[:, None])
     values[places] = parts["values"]
     stages = torch.cat([values.flatten(1).view(torch.uint8), gathers.flatten(1)], 1)

@@ -5,30 +5,15 @@
 // positions are its long side. schedule.py has ordered the columns so that every group does PRODUCTS
 // products in every stage, and no gather meets a bank conflict.
 //
-//   producers  PRODUCERS warpgroups. They take turns to fill a ring of stages, each with up to DEPTH rows of
-//              x, the weights that meet them, and the rows to gather. They run ahead into the next tile.
-//   consumers  TEAMS warpgroups, each with 64 positions by all the band's rows of sums.
+// band_loads.cuh fills the stages. A stage's weights are followed by the rows to gather. Each of the TEAMS warpgroups of
+// consumers has 64 positions by all the band's rows of sums.
 //
-//   full[s]    producer threads and TMA -> consumers: stage s has landed
-//   empty[s]   consumer threads -> producer: stage s has been read
-//
-// Other constants: LENGTH (V, at least 8), STAGES, BLOCKS (resident on a multiprocessor).
-// Every tensor has fewer than 2^30 elements, and a filter has fewer than 32 taps.
-#include "layer.cuh"
+// Other constants: LENGTH (V, at least 8), BLOCKS (resident on a multiprocessor).
+#include "band_loads.cuh"
 #include "plain_matrix.cuh"
-#include "tma.cuh"
 #include "warp.cuh"
 
-// `Schedule` in schedule.py describes the tables.
-struct Arguments {
-  Operands operands;
-  const char* stages;
-  const int *columns, *rows, *starts;
-  Layer layer;
-  Divisor by_bands;
-};
-
-constexpr int ROWS = GROUPS * LENGTH, TILE = 64 * TEAMS, PIECES = TILE / 8, ROW_BYTES = 2 * TILE;
+constexpr int ROWS = GROUPS * LENGTH, ROW_BYTES = 2 * TILE;
 constexpr int GATHERS = GROUPS * PRODUCTS, BATCH = GATHERS > 16 ? 8 : GATHERS / 2;
 constexpr int X_BYTES = (DEPTH + 8) * ROW_BYTES;  // The last eight rows stay zero.
 constexpr int VALUE_BYTES = GATHERS * LENGTH * 32, WEIGHT_BYTES = VALUE_BYTES + 16 * GATHERS;
@@ -39,95 +24,11 @@ constexpr int FULL_AT = PATCHES_AT + TEAMS * PATCH_BYTES, EMPTY_AT = FULL_AT + 8
 constexpr bool MOVES_REGISTERS = TEAMS == 2 && ROWS > 128;
 static_assert(STAGE_BYTES % 128 == 0 && DEPTH <= 128 && GATHERS % 8 == 0);
 
-struct Tile {
-  int band, start, first_stage, stages;
+struct Stages {
+  static constexpr int BYTES = STAGE_BYTES, WEIGHTS = X_BYTES, FULL = FULL_AT, EMPTY = EMPTY_AT;
+  static constexpr bool CLEARS_UNUSED = false;
+  INLINE u32 offset(u32 row, u32 piece) { return row * ROW_BYTES + (piece ^ row % 8) * 16; }
 };
-
-// Past the last tile there are no stages.
-INLINE Tile tile_in_round(const Arguments& a, u32 round) {
-  const Quotient strip = a.by_bands.divide(number_in_round(round));
-  const int first = __ldg(a.starts + strip.rest), count = __ldg(a.starts + strip.rest + 1) - first;
-  return {strip.rest, strip.whole * TILE, first, strip.whole < (a.layer.positions + TILE - 1) / TILE ? count : 0};
-}
-
-// One bit for each tap, in the order of the weight's columns.
-INLINE u32 numbered_taps(const Layer& layer, u32 inside) {
-  u32 taps = 0;
-#pragma unroll 1
-  for (int r = 0; r < layer.filter_height; r++)
-    if (inside >> r & 1) taps |= (inside >> COLUMN_TAP_SHIFT) % (1u << layer.filter_width) << r * layer.filter_width;
-  return taps;
-}
-
-// A row of x as one word: its offset, and its tap in the low five bits.
-constexpr u32 NO_ROW = ~0u;
-
-INLINE u32 row_of(const Layer& layer, int column) {
-  return column < 0 ? NO_ROW : (u32)tap_of<int>(layer, column, 0).offset * 4 | layer.by_group_channels.divide(column).whole;
-}
-
-// Written out, since the compiler would branch around each copy.
-INLINE void copy_row(u32 destination, const uint4* corner, u32 inside, u32 row) {
-  asm volatile("{.reg .pred p, zeros; setp.ne.b32 p, %2, -1; setp.eq.b32 zeros, %3, 0;"
-               "@p cp.async.cg.shared.global [%0], [%1], 16, zeros;}" ::"r"(destination),
-               "l"(corner + row / 32), "r"(row), "r"(inside >> row % 32 & 1)
-               : "memory");
-}
-
-// Loads and shuffles queue behind the copies and the gathers, so both are asked for long before their use.
-INLINE void produce(const Arguments& a, u32 shared) {
-  constexpr int AT_ONCE = 32 / PIECES, COPIES = DEPTH / 4 / AT_ONCE, AHEAD = 4;
-  const Layer& layer = a.layer;
-  const int lane = threadIdx.x % 32, warp = warp_index() % 4, piece = lane % PIECES;
-  const int looked_up = (lane / AT_ONCE * 4 + warp) * AT_ONCE + lane % AT_ONCE, first_row = warp * AT_ONCE + lane / PIECES;
-  const u32 destination = shared + first_row * ROW_BYTES + (piece ^ first_row % 8) * 16;
-  Ring<STAGES> ring;
-  int stage = warp_index() / 4 - TEAMS;  // This producer's next, counted from the start of the tile.
-  ring.stage = stage;
-  Tile tile = tile_in_round(a, 0);
-  for (u32 round = 1; tile.stages; stage -= tile.stages, tile = tile_in_round(a, round++)) {
-    int columns[AHEAD];
-    auto look_up = [&](int first) {
-      const int* own = a.columns + (tile.first_stage + first) * DEPTH + looked_up;
-#pragma unroll
-      for (int i = 0; i < AHEAD; i++)
-        columns[i] = first + i * PRODUCERS < tile.stages && looked_up < DEPTH ? __ldg(own + i * PRODUCERS * DEPTH) : -1;
-    };
-    look_up(stage);
-    const Window window = window_of<int>(layer, tile.start + piece * 8);
-    const uint4* corner = (const uint4*)(a.operands.x + window.corner);
-    const u32 inside = numbered_taps(layer, window.inside);
-    if (round == 1) await_previous_kernel_after(inside | 1);
-#pragma unroll 1
-    while (stage < tile.stages) {
-      const int end = stage + AHEAD * PRODUCERS;
-      u32 own[AHEAD];
-#pragma unroll
-      for (int i = 0; i < AHEAD; i++) own[i] = row_of(layer, columns[i]);
-      look_up(end);
-#pragma unroll 1
-      for (; stage < min(end, tile.stages); stage += PRODUCERS) {
-        u32 rows[COPIES];
-#pragma unroll
-        for (int i = 0; i < COPIES; i++) rows[i] = __shfl_sync(ALL_LANES, own[0], i * AT_ONCE + lane / PIECES);
-#pragma unroll
-        for (int i = 1; i < AHEAD; i++) own[i - 1] = own[i];
-        const u32 at = ring.stage * STAGE_BYTES, full = shared + FULL_AT + 8 * ring.stage;
-        barrier_wait_or_fault(shared + EMPTY_AT + 8 * ring.stage, ring.parity ^ 1);
-        if (warp == 0 && is_elected()) {
-          barrier_expect(full, WEIGHT_BYTES);
-          load_bytes(shared + at + X_BYTES, a.stages + (i64)(tile.first_stage + stage) * WEIGHT_BYTES, WEIGHT_BYTES, full);
-        }
-#pragma unroll
-        for (int i = 0; i < COPIES; i++) copy_row(destination + at + i * 4 * AT_ONCE * ROW_BYTES, corner, inside, rows[i]);
-        barrier_arrive_after_copies(full);
-#pragma unroll
-        for (int i = 0; i < PRODUCERS; i++) ring.advance();
-      }
-    }
-  }
-  await_copies();
-}
 
 // sums[64, N] += x[64, 16] weights[16, N], with x in registers.
 #define DEFINE_TRANSPOSED_MULTIPLY(N, COUNT, X, WEIGHTS)                                                  \
@@ -273,6 +174,6 @@ extern "C" __global__ void __launch_bounds__(128 * (TEAMS + PRODUCERS), BLOCKS) 
     consume(a, memory, shared);
   } else {
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCERS == 1 ? 40 : 48));
-    produce(a, shared);
+    produce<Stages>(a, shared);
   }
 }

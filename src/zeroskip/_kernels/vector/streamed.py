@@ -17,21 +17,8 @@ _PATCH_BYTES = 32 * 68 * 4
 
 _SHAPES_BY_LENGTH: dict[int, list[tuple[int, ...]]] = {
     32: [(256, 128, 128, 2, 1), (256, 128, 64, 1, 1, 2), (128, 128, 128, 2, 1), (128, 64, 128, 2, 2)],
-    16: [
-        (256, 128, 128, 1, 1),
-        (256, 128, 128, 2, 1),
-        (256, 128, 64, 1, 1),
-        (128, 128, 128, 1, 1),
-        (128, 64, 128, 1, 2),
-        (64, 64, 128, 2, 2),
-    ],
-    8: [
-        (256, 128, 128, 1, 1),
-        (256, 128, 64, 1, 1),
-        (128, 128, 128, 1, 1),
-        (64, 64, 128, 1, 2),
-        (64, 128, 128, 1, 1),
-    ],
+    16: [(128, 128, 128, 1, 1), (128, 64, 128, 1, 2), (64, 64, 128, 2, 2)],
+    8: [(64, 64, 128, 1, 2)],
 }
 
 
@@ -52,7 +39,7 @@ class Streamed(KernelConfig):
     producers: int = 1
     """Warpgroups that fill the stages. One cannot keep up with the shortest."""
 
-    constants = ("TEAMS", "PRODUCERS", "DEPTH", "PRODUCTS", "STAGES", "BLOCKS")
+    constants = ("TILE", "TEAMS", "PRODUCERS", "DEPTH", "PRODUCTS", "STAGES", "BLOCKS")
 
     @property
     def stages(self) -> int:
@@ -97,7 +84,9 @@ class Streamed(KernelConfig):
         blocks = persistent_blocks(problem, bands * math.ceil(problem.y.positions / self.tile), self.blocks)
         shared_bytes = self.stages * self._stage_bytes + self.teams * _PATCH_BYTES
         grid = Grid(blocks, 128 * (self.teams + self.producers), shared_bytes)
-        return self.step(problem, grid, *schedule, layer_bytes(problem), divisor_bytes(bands))
+        return self.step(
+            problem, grid, *schedule, layer_bytes(problem), divisor_bytes(bands), schedule.stages.shape[1]
+        )
 
 
 def streamed_configs(length: int) -> list[Streamed]:
