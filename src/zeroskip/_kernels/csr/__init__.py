@@ -28,7 +28,9 @@ class CsrFamily(UnstructuredFamily):
 
     def guesses(self, work: Work) -> Iterator[Guess]:
         problem = work.problem
-        few: list[Decode | Scattered] = [*decode_configs(problem), *scattered_configs(work)]
+        few: list[Decode | Scattered] = [*decode_configs(problem)]
+        if work.positions > 1:
+            few += scattered_configs(work)
         for each in few:
             if each.tokens < 2 * work.positions or each.tokens in (1, 8):
                 yield each.guess_microseconds(work) + each.staging(problem).microseconds, each

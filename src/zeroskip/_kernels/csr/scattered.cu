@@ -7,7 +7,7 @@
 //
 // A unit passes through its warp's patch in four parts of 64 columns. The patch is cleared only between units: it holds
 // the exclusive or of the parts so far, and a part is what has changed. A part's nonzeros are sorted by their bank, and
-// each lane has a stretch of them, so a warp's stores seldom conflict. pieces.py describes the pieces in which they come.
+// each lane has a stretch of them, so seldom more than two stores meet in one. pieces.py describes how they are stored.
 //
 // Constants: TOKENS (a multiple of 8), WARPS, and LOADS, the pieces of a part that a lane asks for ahead of time.
 // 8 divides the columns, and the tokens are aligned rows.
@@ -184,7 +184,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) kernel(const __grid_
   if (a.is_paired) {
     if (threadIdx.x == 0) {
       barrier_init(mailbox.barrier, 1);
-      barrier_expect(mailbox.barrier, tiles * OCTETS * 512);
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncwarp();
@@ -192,11 +191,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) kernel(const __grid_
   }
 #endif
 
-  Unit* const list = (Unit*)(barrier + 1) + warp * listed;  // An empty unit follows the last.
+  // The loads that run past a warp's last unit get one piece of it. At one address for all warps they would queue up.
+  Unit* const list = (Unit*)(barrier + 1) + warp * listed;
 #pragma unroll 1
   for (int i = lane; i < listed; i += 32) {
-    const Quotient chunk = by_tiles.divide(first + i);
-    list[i] = i < count ? a.units[(first_tile + chunk.rest) * chunks + chunk.whole] : Unit{};
+    const Quotient chunk = by_tiles.divide(max(0, first + min(i, count - 1)));
+    const Unit unit = a.units[(first_tile + chunk.rest) * chunks + chunk.whole];
+    list[i] = {unit.first, i < count ? unit.sizes : 0};
   }
 #pragma unroll 1
   for (u32 i = 0; i < (count < tiles ? tiles * OCTETS : 0); i++) own_sums(i / OCTETS)[i % OCTETS * 32] = {};
@@ -204,7 +205,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) kernel(const __grid_
   uint4 pieces[2][LOADS];
 #pragma unroll
   for (int i = 0; i < 2; i++) load_pieces(pieces[i], a, list[0].part(i), policy);
-  prefetch(a, list[0], policy);
+  if (count) prefetch(a, list[0], policy);
   await_previous_kernel();
 
   int tile = by_tiles.divide(first).rest, column = by_tiles.divide(first).whole * CHUNK;
@@ -226,7 +227,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) kernel(const __grid_
       load_pieces(pieces[i % 2], a, (i + 2 < PARTS ? unit : list[turn + 1]).part((i + 2) % PARTS), policy);
       __syncwarp();
       multiply_part(sums, before, x[i], own_runs);
-      if (i == 0) prefetch(a, list[turn + 1], policy);  // Any earlier, it would delay x.
+      if (i == 0 && turn + 1 < count) prefetch(a, list[turn + 1], policy);  // Any earlier, it would delay x.
     }
 #pragma unroll
     for (int t = 0; t < OCTETS; t++) own_sums(tile)[32 * t] = *(const float4*)sums[t];
@@ -234,7 +235,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) kernel(const __grid_
   }
   __syncthreads();
 #if IS_HOPPER
-  if (a.is_paired) asm volatile("barrier.cluster.wait;" ::: "memory");
+  if (a.is_paired) {
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+    if (threadIdx.x == 0) barrier_expect(mailbox.barrier, tiles * OCTETS * 512);
+  }
 #endif
   write_outputs(a, partial, mailbox, first_tile, tiles, first_token);
 }

@@ -154,7 +154,7 @@ def _dealt(order: NDArray[np.int64], vectors: NDArray[np.int64], most: int) -> N
     """Deals a band's slices to stages of like size, the largest first and every other round backwards."""
     slices = np.pad(order, (0, SLICE + -len(order) % SLICE), constant_values=-1).reshape(-1, SLICE)
     sizes = vectors[slices].sum(1)
-    by_size, used = np.argsort(-sizes, kind="stable"), np.count_nonzero(sizes)
+    by_size, used = np.argsort(-sizes, kind="stable"), int(np.count_nonzero(sizes))
     count = max(1, -(-used // STAGE_SLICES))
     while True:
         rounds = np.pad(by_size[:used], (0, STAGE_SLICES * count - used), constant_values=-1)

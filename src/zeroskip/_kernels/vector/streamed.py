@@ -17,7 +17,7 @@ _PATCH_BYTES = 32 * 68 * 4
 
 _SHAPES_BY_LENGTH: dict[int, list[tuple[int, ...]]] = {
     32: [(256, 128, 128, 2, 1), (256, 128, 64, 1, 1, 2), (128, 128, 128, 2, 1), (128, 64, 128, 2, 2)],
-    16: [(128, 128, 128, 1, 1), (128, 64, 128, 1, 2), (64, 64, 128, 2, 2)],
+    16: [(128, 64, 128, 1, 2), (64, 64, 128, 2, 2)],
     8: [(64, 64, 128, 1, 2)],
 }
 
@@ -61,7 +61,10 @@ class Streamed(KernelConfig):
         return 2 * self.tile * (self.depth + 8) + self.products * product_bytes + 16
 
     def guess_microseconds(self, load: Load) -> float:
-        """A launch, each tile's clocks of shared memory and its stores, and a wait for each stage."""
+        """A launch, each tile's clocks of shared memory and its stores, and a wait for each stage.
+
+        Blocks of one team keep shared memory less busy.
+        """
 
         def union(rows: int) -> float:
             return float(load.columns * (1 - (1 - load.kept / load.columns) ** (rows / self.length)))
@@ -72,7 +75,7 @@ class Streamed(KernelConfig):
         tiles = load.busiest(bands * math.ceil(load.positions / self.tile))
         gathers = stages * self.products * self.teams * (groups * 16 + self.rows / 4)
         fill = (2 * columns * self.tile + 32 * stages * self.products * self.rows) / 128
-        work = (gathers + fill) / 1400 + self.rows * self.tile / 2e4
+        work = (gathers + fill) / (1400 if self.teams > 1 else 820) + self.rows * self.tile / 2e4
         return 1.3 + tiles * work + math.ceil(tiles / self.blocks) * 0.03 * stages
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
