@@ -17,21 +17,8 @@ _PATCH_BYTES = 32 * 68 * 4
 
 _SHAPES_BY_LENGTH: dict[int, list[tuple[int, ...]]] = {
     32: [(256, 128, 128, 2, 1), (256, 128, 64, 1, 1, 2), (128, 128, 128, 2, 1), (128, 64, 128, 2, 2)],
-    16: [
-        (256, 128, 128, 1, 1),
-        (256, 128, 128, 2, 1),
-        (256, 128, 64, 1, 1),
-        (128, 128, 128, 1, 1),
-        (128, 64, 128, 1, 2),
-        (64, 64, 128, 2, 2),
-    ],
-    8: [
-        (256, 128, 128, 1, 1),
-        (256, 128, 64, 1, 1),
-        (128, 128, 128, 1, 1),
-        (64, 64, 128, 1, 2),
-        (64, 128, 128, 1, 1),
-    ],
+    16: [(128, 64, 128, 1, 2), (64, 64, 128, 2, 2)],
+    8: [(64, 64, 128, 1, 2)],
 }
 
 
@@ -52,7 +39,7 @@ class Streamed(KernelConfig):
     producers: int = 1
     """Warpgroups that fill the stages. One cannot keep up with the shortest."""
 
-    constants = ("TEAMS", "PRODUCERS", "DEPTH", "PRODUCTS", "STAGES", "BLOCKS")
+    constants = ("TILE", "TEAMS", "PRODUCERS", "DEPTH", "PRODUCTS", "STAGES", "BLOCKS")
 
     @property
     def stages(self) -> int:
@@ -74,7 +61,10 @@ class Streamed(KernelConfig):
         return 2 * self.tile * (self.depth + 8) + self.products * product_bytes + 16
 
     def guess_microseconds(self, load: Load) -> float:
-        """A launch, each tile's clocks of shared memory and its stores, and a wait for each stage."""
+        """A launch, each tile's clocks of shared memory and its stores, and a wait for each stage.
+
+        Blocks of one team keep shared memory less busy.
+        """
 
         def union(rows: int) -> float:
             return float(load.columns * (1 - (1 - load.kept / load.columns) ** (rows / self.length)))
@@ -85,7 +75,7 @@ class Streamed(KernelConfig):
         tiles = load.busiest(bands * math.ceil(load.positions / self.tile))
         gathers = stages * self.products * self.teams * (groups * 16 + self.rows / 4)
         fill = (2 * columns * self.tile + 32 * stages * self.products * self.rows) / 128
-        work = (gathers + fill) / 1400 + self.rows * self.tile / 2e4
+        work = (gathers + fill) / (1400 if self.teams > 1 else 820) + self.rows * self.tile / 2e4
         return 1.3 + tiles * work + math.ceil(tiles / self.blocks) * 0.03 * stages
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
@@ -97,7 +87,9 @@ class Streamed(KernelConfig):
         blocks = persistent_blocks(problem, bands * math.ceil(problem.y.positions / self.tile), self.blocks)
         shared_bytes = self.stages * self._stage_bytes + self.teams * _PATCH_BYTES
         grid = Grid(blocks, 128 * (self.teams + self.producers), shared_bytes)
-        return self.step(problem, grid, *schedule, layer_bytes(problem), divisor_bytes(bands))
+        return self.step(
+            problem, grid, *schedule, layer_bytes(problem), divisor_bytes(bands), schedule.stages.shape[1]
+        )
 
 
 def streamed_configs(length: int) -> list[Streamed]:
