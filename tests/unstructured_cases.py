@@ -7,6 +7,7 @@ import torch
 from layer_cases import check_family
 
 from zeroskip._kernels import FAMILIES
+from zeroskip._kernels.tetris.gathered import Gathered
 from zeroskip._kernels.unstructured.work import Work
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -22,13 +23,17 @@ def uneven_mask(shape, density):
 
 
 def check_every_variant(kernel, case, density, dtype, device="cuda"):
-    """Tuning sees only the likeliest configurations. This takes two at random of each variant."""
+    """Tuning sees only the likeliest configurations. This takes two at random of each variant.
+
+    Each configuration of gathered.cu is a variant of its own, so that kernel has its own tests.
+    """
     family, chooser = FAMILIES[kernel], random.Random(0)
 
     def configs(problem, weight):
         by_variant = {}
         for _, config in family.guesses(Work.of(problem, weight)):
-            by_variant.setdefault(config.variant(problem), []).append(config)
+            if not isinstance(config, Gathered):
+                by_variant.setdefault(config.variant(problem), []).append(config)
         return [each for alike in by_variant.values() for each in chooser.sample(alike, min(2, len(alike)))]
 
     with patch.object(family, "configs", configs):

@@ -29,6 +29,7 @@ from zeroskip._kernels.rounding import prepare_rounding
 from zeroskip._kernels.scnn.scatter import Scatter
 from zeroskip._kernels.staging import buffer
 from zeroskip._kernels.stem.stem import Stem
+from zeroskip._kernels.tetris.gathered import Gathered
 from zeroskip._kernels.tokenwise.gpu import prepare_on_gpu, split_for, variant_of
 from zeroskip._kernels.tokenwise.rows import Formula, Rounding, Rows
 from zeroskip._kernels.unstructured import direct as unstructured
@@ -64,6 +65,7 @@ ON_ANY_GPU = {
     "csr/decode.cu": ("csr", "unstructured", TOKEN, "standard", Decode(8, 1, 3, 8, 2)),
     "csr/gaps.cu": ("csr", "unstructured", TOKEN, "standard", Gaps(4, 3, 2)),
     "csr/token_major.cu": ("csr", "unstructured", TOKENS, "standard", TokenMajor()),
+    "tetris/gathered.cu": ("tetris", "unstructured", IMAGES, "standard", Gathered((1, 2), 1, 1, 1)),
     "unstructured/direct.cu": ("tetris", "unstructured", IMAGES, "standard", unstructured.Direct(1, 8, 1)),
     "unstructured/tiled.cu": ("tetris", "unstructured", IMAGES, "standard", SCALAR_TILES),
     "unstructured/tiled.cu in cells": ("tetris", "unstructured", IMAGES, "feature_major", VECTOR_TILES),

@@ -1,8 +1,34 @@
-"""The "tetris" family: direct convolution with unstructured weights, by the kernels in `unstructured`."""
+"""The "tetris" family: direct convolution with unstructured weights.
 
-from zeroskip._kernels.unstructured.family import UnstructuredFamily
+    gathered  few outputs in half precision, on the sparse tensor cores
+
+The rest goes to the kernels in `unstructured`.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from zeroskip._kernels.tetris.gathered import Gathered
+from zeroskip._kernels.tetris.search import gathered_configs, guess_microseconds, kernel_problem
+from zeroskip._kernels.unstructured.family import Guess, UnstructuredFamily
+from zeroskip._kernels.unstructured.work import UnstructuredConfig, Work
 
 
 class TetrisFamily(UnstructuredFamily):
     name = "tetris"
     is_linear = False
+
+    def guesses(self, work: Work) -> Iterator[Guess]:
+        if problem := kernel_problem(work):
+            yield from _gathered_guesses(work, gathered_configs(problem))
+        yield from super().guesses(work)
+
+    def guesses_of_held(self, work: Work, held: Iterable[UnstructuredConfig]) -> Iterator[Guess]:
+        yield from _gathered_guesses(work, (config for config in held if isinstance(config, Gathered)))
+        yield from super().guesses_of_held(work, held)
+
+
+def _gathered_guesses(work: Work, configs: Iterable[Gathered]) -> Iterator[Guess]:
+    if problem := kernel_problem(work):
+        for config in configs:
+            copies = config.staging(work.problem).microseconds
+            yield guess_microseconds(config, problem, work.density) + copies, config

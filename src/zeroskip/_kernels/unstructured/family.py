@@ -1,6 +1,6 @@
 """Ranks the configurations of the kernels for unstructured weights, and holds what their families share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -14,9 +14,9 @@ from zeroskip._kernels.ranking import shortlist
 from zeroskip._kernels.unstructured.bitmask import MOST_WEIGHTS
 from zeroskip._kernels.unstructured.direct import LOADS, Direct, direct_configs
 from zeroskip._kernels.unstructured.search import guess_microseconds, mappings, tiled_configs
-from zeroskip._kernels.unstructured.tiled import Tiled, held_configs
+from zeroskip._kernels.unstructured.tiled import Tiled
 from zeroskip._kernels.unstructured.unpack import unpack_variant
-from zeroskip._kernels.unstructured.work import UnstructuredConfig, Work
+from zeroskip._kernels.unstructured.work import UnstructuredConfig, Work, held_configs
 from zeroskip._runtime import nvrtc
 
 # A configuration is timed if its guessed time is within this factor of the best guess.
@@ -43,6 +43,12 @@ class UnstructuredFamily(Family):
             copies = mapping.staging(work.problem).microseconds
             for tiled in tiled_configs(work, mapping):
                 yield guess_microseconds(tiled, work) + copies, tiled
+
+    def guesses_of_held(self, work: Work, held: Iterable[UnstructuredConfig]) -> Iterator[Guess]:
+        """For configurations that were chosen for other inputs."""
+        for config in held:
+            if isinstance(config, Tiled):
+                yield guess_microseconds(config, work) + config.staging(work.problem).microseconds, config
 
     def variants(self, problem: Problem, weight: BitmaskWeight) -> list[nvrtc.Variant]:
         """All that another number of tokens could need."""
@@ -76,10 +82,8 @@ class UnstructuredFamily(Family):
         work, held = Work.of(problem, weight), held_configs(weight, problem)
         if len(held) < _MOST_PACKINGS:
             return _shortlist(self, work)
-        tiled = [
-            (guess_microseconds(each, work) + each.staging(work.problem).microseconds, each) for each in held
-        ]
-        return sorted([*tiled, *_shortlist(self, replace(work, in_place=True))], key=lambda guess: guess[0])
+        guesses = [*self.guesses_of_held(work, held), *_shortlist(self, replace(work, in_place=True))]
+        return sorted(guesses, key=lambda guess: guess[0])
 
     def configs(self, problem: Problem, weight: BitmaskWeight) -> list[UnstructuredConfig]:
         return [config for _, config in self.ranked(problem, weight)]
@@ -100,7 +104,8 @@ def unpacking_microseconds(problem: Problem, weight: BitmaskWeight) -> float:
     """The dense family's latency, unpacking and product. Rates are a microsecond's, on an H100."""
     products = weight.shape.numel() * Work(problem, 1).positions
     rate = 3.5e8 if problem.dtype != torch.float32 else 1.8e8 if problem.allow_tf32 else 2.5e7
-    latency = 6 if len(weight.shape) == 2 else 30  # cuDNN fills the GPU badly on few positions.
+    # cuDNN fills the GPU badly on few positions.
+    latency = 6 if len(weight.shape) == 2 else 30 if problem.dtype == torch.float32 else 9
     return latency + weight.shape.numel() * problem.dtype.itemsize / 1.5e6 + products / rate
 
 

@@ -14,7 +14,7 @@ from zeroskip._kernels.problem import Problem, Step
 from zeroskip._kernels.staging import Staging, aligned_buffer
 from zeroskip._kernels.unstructured.lists import Packing, lists_of
 from zeroskip._kernels.unstructured.tiles import Axis, Tables, Tiling, Triple, axis_of, tables_of
-from zeroskip._kernels.unstructured.work import UnstructuredConfig, lane_staging
+from zeroskip._kernels.unstructured.work import UnstructuredConfig, held_configs, lane_staging
 from zeroskip._runtime.tensor_map import NO_TENSOR, Extent, TensorMap, box_map
 
 _LONGEST_BOX = 256
@@ -180,11 +180,6 @@ def _is_in_cells(place: Strided, wide: int) -> bool:
 def _on_device(tables: Tables, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     places = torch.tensor(tables.cells + tables.outputs, dtype=torch.int16, device=device)
     return places, torch.tensor(tables.slots, dtype=torch.int32, device=device)
-
-
-def held_configs(weight: BitmaskWeight, problem: Problem) -> set[Tiled]:
-    """Those that the weight has been packed for. They can run an input of any size."""
-    return weight._derived.setdefault(("tiled", problem.convolution), set())
 
 
 def tile_axes(problem: Problem, tile: Triple) -> tuple[Axis, Axis]:

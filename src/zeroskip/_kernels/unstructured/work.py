@@ -57,6 +57,11 @@ class UnstructuredConfig(KernelConfig):
         raise NotImplementedError
 
 
+def held_configs(weight: BitmaskWeight, problem: Problem) -> set[UnstructuredConfig]:
+    """Those that the weight has been packed for."""
+    return weight._derived.setdefault(("held", problem.convolution), set())
+
+
 def lane_staging(problem: Problem) -> Staging:
     """Lanes lie along positions, so channels must not be the fastest axis of x or y."""
     x, y = _transposed(problem.x, _FEW_INPUTS), _transposed(problem.y, _FEW_OUTPUTS)
