@@ -86,4 +86,6 @@ def test_a_weight_in_three_forms_gets_no_fourth(layer):
     described, weight = layer()
     held = held_configs(weight, described)
     held |= {Gathered((1, width), 2, 1, 1) for width in (1, 2, 3)}
-    assert {each for each in FAMILIES["tetris"].configs(described, weight) if type(each) is not Direct} == held
+    assert {
+        each for each in FAMILIES["tetris"].configs(described, weight) if type(each) is not Direct
+    } == held

@@ -32,14 +32,19 @@ SMALL = {
     "stages, some empty": (IMAGE, Gathered((1, 3), 2, 1, 1, cluster=8, stages=2)),
     "uneven shares": (IMAGE, Gathered((1, 7), 1, 4, 1, cluster=3)),
     "channels-last": (
-        Case((3, 48, 9, 8), (68, 24, 3, 3), Convolution((2, 1), (1, 2), (1, 2), 2), "channels_last", bias=True),
+        Case(
+            (3, 48, 9, 8), (68, 24, 3, 3), Convolution((2, 1), (1, 2), (1, 2), 2), "channels_last", bias=True
+        ),
         Gathered((2, 3), 1, 2, 2, cluster=2),
     ),
     "channels-last in stages": (
         Case((1, 88, 5, 5), (36, 88, 3, 3), SAME, "channels_last", residual="channels_last"),
         Gathered((2, 2), 2, 1, 1, stages=3),
     ),
-    "channels-last, odd": (Case((2, 21, 6, 5), (35, 21, 3, 3), SAME, "channels_last"), Gathered((2, 2), 2, 1, 2)),
+    "channels-last, odd": (
+        Case((2, 21, 6, 5), (35, 21, 3, 3), SAME, "channels_last"),
+        Gathered((2, 2), 2, 1, 2),
+    ),
     "8 samples": (Case((8, 20, 5, 4), (32, 20, 3, 3), SAME, pool=Pool(2, 2, 0)), Gathered((2, 2), 2, 1, 1)),
     "6 samples": (Case((6, 20, 5, 4), (32, 20, 3, 2), SAME, residual="standard"), Gathered((1, 4), 1, 2, 1)),
     "pointwise": (POINTWISE, Gathered((1, 2), 2, 2, 1, cluster=2)),

@@ -7,10 +7,14 @@ The rest goes to the kernels in `unstructured`.
 
 from collections.abc import Iterable, Iterator
 
+from zeroskip._kernels.ranking import shortlist
 from zeroskip._kernels.tetris.gathered import Gathered
 from zeroskip._kernels.tetris.search import gathered_configs, guess_microseconds, kernel_problem
 from zeroskip._kernels.unstructured.family import Guess, UnstructuredFamily
 from zeroskip._kernels.unstructured.work import UnstructuredConfig, Work
+
+# Each is a variant of its own, which tuning must compile.
+_MOST_GATHERED = 5
 
 
 class TetrisFamily(UnstructuredFamily):
@@ -19,7 +23,8 @@ class TetrisFamily(UnstructuredFamily):
 
     def guesses(self, work: Work) -> Iterator[Guess]:
         if problem := kernel_problem(work):
-            yield from _gathered_guesses(work, gathered_configs(problem))
+            guesses = _gathered_guesses(work, gathered_configs(problem))
+            yield from shortlist(guesses, _MOST_GATHERED)
         yield from super().guesses(work)
 
     def guesses_of_held(self, work: Work, held: Iterable[UnstructuredConfig]) -> Iterator[Guess]:

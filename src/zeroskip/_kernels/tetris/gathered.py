@@ -107,7 +107,6 @@ class Gathered(UnstructuredConfig):
     column_warps: int
     cluster: int = 1
     stages: int = 1
-    mode: int = 0
 
     constants = ("ROW_TILES", "ROW_WARPS", "COLUMN_WARPS", "CLUSTER")
 
@@ -145,11 +144,18 @@ class Gathered(UnstructuredConfig):
 
     def block_counts(self, problem: Problem) -> tuple[int, int, int, int]:
         tiles = math.ceil(math.prod(self.patch_counts(problem)) / PATCHES)
-        return self.cluster, math.ceil(problem.group_filters / self.filters), tiles, problem.convolution.groups
+        return (
+            self.cluster,
+            math.ceil(problem.group_filters / self.filters),
+            tiles,
+            problem.convolution.groups,
+        )
 
     def shared_bytes(self, planes: Planes) -> int:
         received = 2 * self.row_tiles * ((self.cluster - 1) * self.share or 8)
-        pixel_pitch = PATCHES * (self.filters + 4) + 4 * {2: 4, 4: 2}.get(self.patch[1], self.patch[1] % 8 | 1)
+        pixel_pitch = PATCHES * (self.filters + 4) + 4 * {2: 4, 4: 2}.get(
+            self.patch[1], self.patch[1] % 8 | 1
+        )
         words = received + (self.splits * pixel_pitch + 2 * PATCHES) * self.pixels + 2 * self.filters + 2
         return round_up(4 * words, 128) + 16 * planes.end
 
@@ -175,8 +181,6 @@ class Gathered(UnstructuredConfig):
         held = beside(cells := in_batches(free - 2 * fragment))
         room = shared_room(problem) - self.shared_bytes(planes)
         resident = held < steps and not is_staged and self.resident_bytes(steps - held) <= room
-        if self.mode == 1 and beside(min(own_cells, 32 // cell)) == steps:
-            resident = False
         if held < steps and not resident:
             held = beside(min(own_cells, 32 // cell))
             if held < steps and not is_staged:
@@ -214,7 +218,15 @@ class Gathered(UnstructuredConfig):
             *(problem.group_filters, math.ceil(problem.group_filters / 16 / self.row_tiles)),
             *(self.stages, planes.channels, steps.shape[1], rows.unit, columns.unit),
             *(rows.output_cells * columns.cells, columns.output_cells),
-            *(planes.cells, planes.pitch, planes.gap, planes.zeros_at, planes.end, schedule.loaders, channels_run_fastest),
+            *(
+                planes.cells,
+                planes.pitch,
+                planes.gap,
+                planes.zeros_at,
+                planes.end,
+                schedule.loaders,
+                channels_run_fastest,
+            ),
             _has_runs(problem.y, problem.group_filters, 2 * self.row_tiles),
             divisor_bytes(*counts[1:3], across, batch if problem.x.strides[0] == 1 else down * across),
             divisor_bytes(columns.cells, schedule.loaders if channels_run_fastest else planes.cells),

@@ -29,7 +29,11 @@ def steps_of(tiles: Tensor, cells: Tensor, zeros_at: int) -> Tensor:
 
     ordered = F.pad(tiles, (0, 1)).gather(2, order.to(device)[:, None].expand(-1, filters, -1))
     # Filter (g, tile, h) is row g + 8 h of a product, so that a lane has the sums of adjacent filters.
-    quads = ordered.view(count, filters, -1, STEP_COLUMNS).transpose(1, 2).reshape(-1, 8, filters // 16, 2, 2, 4, 4)
+    quads = (
+        ordered.view(count, filters, -1, STEP_COLUMNS)
+        .transpose(1, 2)
+        .reshape(-1, 8, filters // 16, 2, 2, 4, 4)
+    )
     used = quads != 0
     first = torch.where(used[..., 0], 0, torch.where(used[..., 1], 1, 2))
     second = torch.where(used[..., 3] | (first == 2), 3, torch.where(used[..., 2] | (first == 1), 2, 1))
@@ -63,7 +67,9 @@ def octets_of(users: Tensor, banks: Tensor) -> Tensor:
     room = 2 * longest + 1  # The last takes the columns that no filter uses.
     quads = torch.full((4, 2 * tiles, room), columns)
     quads[0, :, :longest], quads[1, :, :longest] = queues[:, 0, :longest], queues[:, 1, :longest].flip(1)
-    one, other = (F.pad(each, (0, room - longest)) for each in (users[:, 0, :longest], users[:, 1, :longest].flip(1)))
+    one, other = (
+        F.pad(each, (0, room - longest)) for each in (users[:, 0, :longest], users[:, 1, :longest].flip(1))
+    )
     once, twice = one | other, one & other
     for place in (2, 3):
         placed, barred = torch.zeros_like(once), twice.clone()
