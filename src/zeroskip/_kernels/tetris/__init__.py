@@ -5,7 +5,7 @@
 The rest goes to the kernels in `unstructured`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from zeroskip._kernels.ranking import shortlist
 from zeroskip._kernels.tetris.gathered import Gathered
@@ -27,7 +27,7 @@ class TetrisFamily(UnstructuredFamily):
             yield from shortlist(guesses, _MOST_GATHERED)
         yield from super().guesses(work)
 
-    def guesses_of_held(self, work: Work, held: Iterable[UnstructuredConfig]) -> Iterator[Guess]:
+    def guesses_of_held(self, work: Work, held: Collection[UnstructuredConfig]) -> Iterator[Guess]:
         yield from _gathered_guesses(work, (config for config in held if isinstance(config, Gathered)))
         yield from super().guesses_of_held(work, held)
 

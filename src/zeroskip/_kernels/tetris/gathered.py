@@ -1,7 +1,7 @@
 """Configurations and launcher of gathered.cu, the tensor-core kernel for convs with few outputs."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,78 +9,16 @@ import torch.nn.functional as F
 
 from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.cuda import Grid, cuda_step, divisor_bytes, layer_bytes
-from zeroskip._kernels.layout import Strided, round_up
+from zeroskip._kernels.layout import ALIGNMENT, round_up
 from zeroskip._kernels.problem import Pair, Problem, Step
 from zeroskip._kernels.staging import Staging, pool_staging
 from zeroskip._kernels.tetris.octets import steps_of
+from zeroskip._kernels.tetris.planes import PATCHES, Axis, Loads, Planes, has_runs, in_rows
 from zeroskip._kernels.unstructured.work import UnstructuredConfig, held_configs
 
-PATCHES, THREADS = 8, 256
-_WIDE = 8
+THREADS = 256
 # Two blocks on a multiprocessor leave a thread 128 registers. Addresses take the others.
 _FREE_REGISTERS = 100
-
-
-class Axis(NamedTuple):
-    """The inputs of a patch along its rows or its columns."""
-
-    cells: int
-    unit: int
-    """Input pixels from one cell to the next."""
-    output_cells: int
-    tap_cells: int
-    """Cells from one output to the next, and from one tap to the next."""
-
-    @classmethod
-    def of(cls, outputs: int, taps: int, stride: int, dilation: int) -> "Axis":
-        stride, dilation = stride * (outputs > 1), dilation * (taps > 1)
-        unit = math.gcd(stride, dilation) or 1
-        cells = ((outputs - 1) * stride + (taps - 1) * dilation) // unit + 1
-        return cls(cells, unit, stride // unit, dilation // unit)
-
-
-class Planes(NamedTuple):
-    """A stage of the input in shared memory, counted in cells."""
-
-    rows: Axis
-    columns: Axis
-    channels: int
-
-    @property
-    def cells(self) -> int:
-        return self.rows.cells * self.columns.cells
-
-    @property
-    def pitch(self) -> int:
-        """Odd, so that the columns of a weight spread evenly over the banks."""
-        return self.cells | 1
-
-    @property
-    def gap(self) -> int:
-        """After every 8 planes."""
-        return max(1, 64 // self.channels)
-
-    @property
-    def zeros_at(self) -> int:
-        return round_up(self.channels * self.pitch + self.channels // 8 * self.gap, 8)
-
-    @property
-    def end(self) -> int:
-        return self.zeros_at + round_up(self.cells + 7, 8)
-
-
-class Loads(NamedTuple):
-    """The adjacent elements that one load of x takes."""
-
-    channels: int
-    samples: int
-
-    @classmethod
-    def of(cls, problem: Problem) -> "Loads":
-        x = problem.x
-        if _has_runs(x, problem.group_channels, _WIDE):
-            return cls(_WIDE, 1)
-        return cls(1, math.gcd(PATCHES, x.shape[0], *x.strides[1:]) if x.aligned and x.strides[0] == 1 else 1)
 
 
 class Schedule(NamedTuple):
@@ -101,6 +39,7 @@ class Schedule(NamedTuple):
 @dataclass(frozen=True)
 class Gathered(UnstructuredConfig):
     patch: Pair
+    """Its rows and columns of outputs."""
     row_tiles: int
     """Of 16 filters, in a warp."""
     row_warps: int
@@ -136,7 +75,7 @@ class Gathered(UnstructuredConfig):
         stride, _, dilation, _ = problem.convolution
         rows, columns = map(Axis.of, self.patch, problem.filter, stride, dilation)
         channels = math.ceil(problem.group_channels / self.cluster / self.stages)
-        return Planes(rows, columns, round_up(channels, _WIDE))
+        return Planes(rows, columns, round_up(channels, ALIGNMENT))
 
     def patch_counts(self, problem: Problem) -> tuple[int, int, int]:
         batch, _, height, width = problem.unpooled_shape
@@ -144,18 +83,14 @@ class Gathered(UnstructuredConfig):
 
     def block_counts(self, problem: Problem) -> tuple[int, int, int, int]:
         tiles = math.ceil(math.prod(self.patch_counts(problem)) / PATCHES)
-        return (
-            self.cluster,
-            math.ceil(problem.group_filters / self.filters),
-            tiles,
-            problem.convolution.groups,
-        )
+        filter_blocks = math.ceil(problem.group_filters / self.filters)
+        return self.cluster, filter_blocks, tiles, problem.convolution.groups
 
     def shared_bytes(self, planes: Planes) -> int:
+        """`Totals` and the cells."""
         received = 2 * self.row_tiles * ((self.cluster - 1) * self.share or 8)
-        pixel_pitch = PATCHES * (self.filters + 4) + 4 * {2: 4, 4: 2}.get(
-            self.patch[1], self.patch[1] % 8 | 1
-        )
+        padding = {2: 4, 4: 2}.get(self.patch[1], self.patch[1] % 8 | 1)
+        pixel_pitch = PATCHES * (self.filters + 4) + 4 * padding
         words = received + (self.splits * pixel_pitch + 2 * PATCHES) * self.pixels + 2 * self.filters + 2
         return round_up(4 * words, 128) + 16 * planes.end
 
@@ -172,21 +107,21 @@ class Gathered(UnstructuredConfig):
         own_cells = math.ceil(planes.channels / loaders)
         free = _FREE_REGISTERS - (sums + 12) * is_staged
 
-        def beside(cells: int) -> int:
+        def held_beside(cells: int, free: int) -> int:
             return max(1, min(steps, (free - max(cells * cell, 0 if is_staged else sums)) // fragment))
 
-        def in_batches(most: int) -> int:
-            return _WIDE if loads.channels > 1 else evenly(own_cells, max(2, most // cell))
+        def cells_in(registers: int) -> int:
+            return ALIGNMENT if loads.channels > 1 else _evenly(own_cells, max(2, registers // cell))
 
-        held = beside(cells := in_batches(free - 2 * fragment))
-        room = shared_room(problem) - self.shared_bytes(planes)
+        cells = cells_in(free - 2 * fragment)
+        held, room = held_beside(cells, free), shared_room(problem) - self.shared_bytes(planes)
         resident = held < steps and not is_staged and self.resident_bytes(steps - held) <= room
         if held < steps and not resident:
-            held = beside(min(own_cells, 32 // cell))
-            if held < steps and not is_staged:
-                free -= 8
-                held = beside(min(own_cells, 32 // cell))
-            cells = in_batches(free - held * fragment)
+            # Steps from L2 wait as long as a batch does, so more are held. Their address takes registers too.
+            few = min(own_cells, 32 // cell)
+            free -= 8 * (held_beside(few, free) < steps and not is_staged)
+            held = held_beside(few, free)
+            cells = cells_in(free - held * fragment)
         return Schedule(steps, held, resident, loaders, math.ceil(own_cells / cells), cells)
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
@@ -218,16 +153,9 @@ class Gathered(UnstructuredConfig):
             *(problem.group_filters, math.ceil(problem.group_filters / 16 / self.row_tiles)),
             *(self.stages, planes.channels, steps.shape[1], rows.unit, columns.unit),
             *(rows.output_cells * columns.cells, columns.output_cells),
-            *(
-                planes.cells,
-                planes.pitch,
-                planes.gap,
-                planes.zeros_at,
-                planes.end,
-                schedule.loaders,
-                channels_run_fastest,
-            ),
-            _has_runs(problem.y, problem.group_filters, 2 * self.row_tiles),
+            *(planes.cells, planes.pitch, planes.gap, planes.zeros_at, planes.end),
+            *(schedule.loaders, channels_run_fastest),
+            has_runs(problem.y, problem.group_filters, 2 * self.row_tiles),
             divisor_bytes(*counts[1:3], across, batch if problem.x.strides[0] == 1 else down * across),
             divisor_bytes(columns.cells, schedule.loaders if channels_run_fastest else planes.cells),
         )
@@ -243,31 +171,9 @@ def shared_room(problem: Problem) -> int:
     return most // 2 - 1024 if most > 128 * 1024 else most
 
 
-def evenly(count: int, most: int) -> int:
+def _evenly(count: int, most: int) -> int:
     """The least share that needs no more turns than shares of `most`."""
     return math.ceil(count / math.ceil(count / most))
-
-
-def in_rows(problem: Problem) -> Problem:
-    """A pointwise layer with its positions in one row. Where they are adjacent, a few become the batch."""
-    problem = problem.in_one_row((0, 2, 3), (2, 3, 0), (2, 3))
-    batch, _, height, width = problem.x.shape
-    samples = math.gcd(PATCHES, width, problem.x.strides[1])
-    if not problem.is_pointwise or problem.pool or (batch, height, problem.x.strides[3]) != (1, 1, 1):
-        return problem
-
-    def folded(place: Strided) -> Strided:
-        shape, (_, channel, _, column) = (samples, place.shape[1], 1, width // samples), place.strides
-        return Strided.of(shape, (column, channel, 0, samples * column), place.aligned)
-
-    residual = problem.residual and folded(problem.residual)
-    return replace(problem, x=folded(problem.x), y=folded(problem.y), residual=residual)
-
-
-def _has_runs(place: Strided, channels: int, run: int) -> bool:
-    batch_stride, channel_stride, *others = place.strides
-    is_whole = all(each % run == 0 for each in (channels, batch_stride, *others))
-    return place.aligned and channel_stride == 1 and is_whole
 
 
 def _steps(weight: BitmaskWeight, planes: Planes, parts: int, groups: int, filters: int) -> torch.Tensor:

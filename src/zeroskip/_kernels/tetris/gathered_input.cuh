@@ -15,8 +15,8 @@ INLINE void load_elements(u32* words, const Element* source) {
 // goes through its channels in BATCHES, with the loads of CELLS in flight. With WIDE a batch is 8 adjacent
 // channels, which come 16 bytes at a time. Otherwise a load takes a pixel of SAMPLES adjacent samples.
 struct Inputs {
-  int plane;             // The offset of its first channel.
-  int channel, left;     // That channel in the stage, and the channels from it to the end of the group.
+  int plane;          // The offset of its first channel.
+  int channel, left;  // That channel in the stage, and the channels from it to the end of the group.
   u32 cell;
   int offsets[PATCHES];        // Padding reads the nearest pixel,
   u32 selectors[PATCHES / 2];  // which these replace by zero as they pair the patches up.
@@ -24,7 +24,8 @@ struct Inputs {
   __device__ Inputs(const Arguments& a, const Block& block, u32 cells) {
     const Layer& layer = a.layer;
     const Quotient thread = a.by_loaders_fastest.divide(threadIdx.x);
-    const int loader = a.channels_run_fastest ? thread.rest : thread.whole, number = a.channels_run_fastest ? thread.whole : thread.rest;
+    const int loader = a.channels_run_fastest ? thread.rest : thread.whole;
+    const int number = a.channels_run_fastest ? thread.whole : thread.rest;
     channel = number < a.plane_cells && loader < a.loaders ? loader * (WIDE ? 8 : 1) : a.stage_channels;
     const int in_group = block.rank * a.stages * a.stage_channels + channel;
     left = layer.group_channels - in_group;
@@ -36,7 +37,8 @@ struct Inputs {
       const Position corner = corner_of(a, block.first_patch + i);
       const int row = corner.row * layer.stride_rows - layer.padding_rows + place.whole * a.row_unit;
       const int column = corner.column * layer.stride_columns - layer.padding_columns + place.rest * a.column_unit;
-      const Position nearest = {min(corner.sample, layer.batch - 1), max(0, min(row, layer.height - 1)), max(0, min(column, layer.width - 1))};
+      const Position nearest = {min(corner.sample, layer.batch - 1), max(0, min(row, layer.height - 1)),
+                                max(0, min(column, layer.width - 1))};
       const bool is_inside = nearest.row == row && nearest.column == column;
       offsets[i] = nearest.offset<int>(layer.x);
       if (i % 2 == 0) selectors[i / 2] = 0;
@@ -45,6 +47,7 @@ struct Inputs {
     }
   }
 
+  // Depends on all the set-up, so that the wait can come after it.
   __device__ u32 digest() const {
     u32 all = plane ^ left;
 #pragma unroll
@@ -90,7 +93,8 @@ struct Inputs {
         const int later = (batch * CELLS + c) * a.loaders;
         const int source = plane + min(later, count - 1) * (u32)a.layer.x.channel;
 #pragma unroll
-        for (int i = 0; i < PATCHES; i += SAMPLES) load_elements<SAMPLES>(elements[c] + (SAMPLES > 1 ? i / 2 : i), a.operands.x + (u32)(source + offsets[i]));
+        for (int i = 0; i < PATCHES; i += SAMPLES)
+          load_elements<SAMPLES>(elements[c] + (SAMPLES > 1 ? i / 2 : i), a.operands.x + (u32)(source + offsets[i]));
       }
       if (batch == 0) meanwhile();
 #pragma unroll
@@ -100,7 +104,8 @@ struct Inputs {
 #pragma unroll
         for (int i = 0; i < PATCHES / 2; i++)
           if constexpr (SAMPLES > 1) pairs[i] = elements[c][i] & selectors[i];
-          else asm volatile("prmt.b32 %0, %1, %2, %3;" : "=r"(pairs[i]) : "r"(elements[c][2 * i]), "r"(elements[c][2 * i + 1]), "r"(selectors[i]));
+          else asm volatile("prmt.b32 %0, %1, %2, %3;" : "=r"(pairs[i])
+                            : "r"(elements[c][2 * i]), "r"(elements[c][2 * i + 1]), "r"(selectors[i]));
         store(a, later, 0, pairs, later < count);
       }
 #endif

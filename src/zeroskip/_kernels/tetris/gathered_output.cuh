@@ -34,7 +34,8 @@ struct Item {
 
   __device__ Item() {}
   __device__ explicit Item(u32 number)
-      : place(FILTERS_RUN_FASTEST ? number / RUNS : number % PLACES), filter(RUN * (FILTERS_RUN_FASTEST ? number % RUNS : number / PLACES)) {}
+      : place(FILTERS_RUN_FASTEST ? number / RUNS : number % PLACES),
+        filter(RUN * (FILTERS_RUN_FASTEST ? number % RUNS : number / PLACES)) {}
   __device__ u32 patch() const { return (SAMPLES_RUN_FASTEST ? place : place / PATCH_WIDTH) % PATCHES; }
   __device__ u32 row() const { return place / (PATCH_WIDTH * PATCHES); }
   __device__ u32 column() const { return (SAMPLES_RUN_FASTEST ? place / PATCHES : place) % PATCH_WIDTH; }
@@ -161,7 +162,8 @@ struct Output {
     }
 #pragma unroll
     for (int f = 0; f < RUN; f++)
-      asm volatile("{.reg .pred p; setp.gt.s32 p, %2, %3; @p st.global.u16 [%0], %1;}" ::"l"(a.operands.y + (y_offset + f * (int)a.layer.y.channel)),
+      asm volatile("{.reg .pred p; setp.gt.s32 p, %2, %3; @p st.global.u16 [%0], %1;}" ::
+                   "l"(a.operands.y + (y_offset + f * (int)a.layer.y.channel)),
                    "h"((Element)(pairs.words[f / 2] >> f % 2 * 16)), "r"(count), "r"(f));
   }
 };

@@ -40,7 +40,8 @@ struct Steps {
     for (int tile = 0; tile < ROW_TILES; tile++) {
       uint4& v = fragment.values[tile];
       if (RESIDENT && i >= HELD) v = step[32 * tile + lane];
-      else asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(step + 32 * tile + lane));
+      else asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                        : "l"(step + 32 * tile + lane));
     }
     if (RESIDENT && i >= HELD) fragment.metadata = rest->x, fragment.cell = rest->y;
     else asm volatile("ld.global.nc.v2.u32 {%0,%1}, [%2];" : "=r"(fragment.metadata), "=r"(fragment.cell) : "l"(rest));

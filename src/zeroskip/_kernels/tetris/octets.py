@@ -1,8 +1,8 @@
 """Orders the columns of an unstructured weight so that it is 2:4, and lays it out for gathered.cu.
 
-A tile of 16 or 32 filters drops the columns that it does not use. The others go into octets: the 8 cells that
-ldmatrix reads at once. Place i of an octet takes a cell in bank group i, so no read has a bank conflict. Each half
-is a quad, in which no filter has more than two nonzeros. An unused place reads a cell of zeros.
+A tile of 16 or 32 filters drops the columns that it does not use. The others go into octets: the 8 cells
+that ldmatrix reads at once. Place i of an octet takes a cell in bank group i, so no read has a bank conflict.
+Each half is a quad, in which no filter has more than two nonzeros. An unused place reads a cell of zeros.
 """
 
 import torch
@@ -48,8 +48,8 @@ def steps_of(tiles: Tensor, cells: Tensor, zeros_at: int) -> Tensor:
 def octets_of(users: Tensor, banks: Tensor) -> Tensor:
     """[tiles, octets, 8] of column numbers, with the number of columns in unused places.
 
-    `users` is [tiles, columns], with a bit for each filter that has a nonzero there. Each column takes the first
-    place that it fits, and those with the most nonzeros choose first.
+    `users` is [tiles, columns], with a bit for each filter that has a nonzero there. Each column takes
+    the first place that it fits, and those with the most nonzeros choose first.
     """
     tiles, columns = users.shape
     longest = int(banks.bincount().max())
@@ -81,4 +81,6 @@ def octets_of(users: Tensor, banks: Tensor) -> Tensor:
             quads[place].scatter_(1, at, queues[:, place, index, None])
         once, twice = once | placed, twice | once & placed
     octets = quads.view(4, tiles, 2, room).permute(1, 3, 2, 0).reshape(tiles, room, 8)
-    return octets[:, : max(1, int((octets < columns).any(2).any(0).sum()))]
+    is_used = (octets < columns).any(2).any(0)
+    is_used[0] = True
+    return octets[:, is_used]

@@ -10,11 +10,12 @@ from zeroskip._kernels.cuda import HALF_DTYPES
 from zeroskip._kernels.output_tile import usable_multiprocessors
 from zeroskip._kernels.problem import Pair, Problem
 from zeroskip._kernels.staging import inner_problem, pool_staging
-from zeroskip._kernels.tetris.gathered import THREADS, Gathered, Loads, Planes, in_rows, shared_room
+from zeroskip._kernels.tetris.gathered import THREADS, Gathered, shared_room
 from zeroskip._kernels.tetris.octets import STEP_COLUMNS
+from zeroskip._kernels.tetris.planes import Loads, Planes, in_rows
 from zeroskip._kernels.unstructured.work import Work
 
-# For a patch of so many pixels, the numbers of warps that may share them. Larger patches never won.
+# For a patch of so many pixels, the numbers of warps that may share them. Larger patches are no faster.
 _COLUMN_WARPS = {1: (1,), 2: (1,), 3: (1,), 4: (1, 2), 6: (1, 2), 7: (1, 2), 8: (2,)}
 _CLUSTERS = (1, 2, 3, 4, 6, 8)
 # Offsets have 32 bits, also those a little past a tensor's end.

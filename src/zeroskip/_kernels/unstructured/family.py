@@ -1,6 +1,6 @@
 """Ranks the configurations of the kernels for unstructured weights, and holds what their families share."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -44,7 +44,7 @@ class UnstructuredFamily(Family):
             for tiled in tiled_configs(work, mapping):
                 yield guess_microseconds(tiled, work) + copies, tiled
 
-    def guesses_of_held(self, work: Work, held: Iterable[UnstructuredConfig]) -> Iterator[Guess]:
+    def guesses_of_held(self, work: Work, held: Collection[UnstructuredConfig]) -> Iterator[Guess]:
         """For configurations that were chosen for other inputs."""
         for config in held:
             if isinstance(config, Tiled):
