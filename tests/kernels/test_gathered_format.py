@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from compile_checks import assert_compiles_cleanly
 from unstructured_cases import uneven_mask
 
 from zeroskip._formats import store
@@ -16,6 +17,7 @@ from zeroskip._ops.operation import describe
 from zeroskip._runtime.gpu import Gpu
 
 H100 = Gpu("H100", (9, 0), 132, 227 * 1024, 50 << 20)
+A10 = Gpu("A10", (8, 6), 72, 99 * 1024, 6 << 20)
 T4 = Gpu("T4", (7, 5), 40, 64 * 1024, 4 << 20)
 COLUMNS, ZEROS_AT = 200, 600
 CELLS = 3 * torch.arange(COLUMNS)
@@ -80,6 +82,19 @@ def test_it_is_the_first_guess_for_one_image_where_it_can_run(layer, dtype, gpu,
     weight.saves_memory = saves_memory
     kinds = [type(config) for config in FAMILIES["tetris"].configs(described, weight)]
     assert kinds[0] is Gathered if is_first else Gathered not in kinds
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gpu", "config", "steps"),
+    [
+        (torch.float16, H100, Gathered((2, 2), 2, 4, 2, cluster=2), 12),
+        (torch.bfloat16, A10, Gathered((1, 2), 1, 2, 1, stages=2), 11),
+    ],
+)
+def test_it_compiles_to_sparse_products_without_spills(layer, dtype, gpu, config, steps):
+    described, _ = layer(dtype, gpu)
+    schedule = config.schedule(described, config.planes(described), steps)
+    assert_compiles_cleanly(config.variant(described, **schedule.constants), gpu.architecture, "HMMA.SP")
 
 
 def test_a_weight_in_three_forms_gets_no_fourth(layer):

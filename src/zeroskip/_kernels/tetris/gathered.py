@@ -22,7 +22,7 @@ _FREE_REGISTERS = 100
 
 
 class Schedule(NamedTuple):
-    """How a thread goes through a stage. All but `loaders` are constants of the source."""
+    """How a thread goes through a stage."""
 
     steps: int
     held: int
@@ -34,6 +34,10 @@ class Schedule(NamedTuple):
     batches: int
     cells: int
     """In a batch of loads."""
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {name.upper(): value for name, value in self._asdict().items() if name != "loaders"}
 
 
 @dataclass(frozen=True)
@@ -159,10 +163,9 @@ class Gathered(UnstructuredConfig):
             divisor_bytes(*counts[1:3], across, batch if problem.x.strides[0] == 1 else down * across),
             divisor_bytes(columns.cells, schedule.loaders if channels_run_fastest else planes.cells),
         )
-        chosen = {name.upper(): value for name, value in schedule._asdict().items() if name != "loaders"}
         resident_bytes = self.resident_bytes(schedule.steps - schedule.held) * schedule.resident
         grid = Grid(math.prod(counts), THREADS, self.shared_bytes(planes) + resident_bytes, self.cluster)
-        return cuda_step(self.variant(problem, **chosen), problem.device, grid, *fields)
+        return cuda_step(self.variant(problem, **schedule.constants), problem.device, grid, *fields)
 
 
 def shared_room(problem: Problem) -> int:

@@ -26,23 +26,26 @@ _CLOCKS = 1980
 """In a microsecond."""
 
 
-class Costs(NamedTuple):
+class _Costs(NamedTuple):
     """What the busiest multiprocessor does. The defaults are the clocks for one of each, on an H200."""
 
-    launch: float = 2240
-    batch: float = 350
-    stage: float = 840
-    cell: float = 0.96
-    run: float = 3.6
+    launch: float = 1580
+    multiprocessor: float = 6.2
+    """In use."""
+    batch: float = 380
+    stage: float = 680
+    cell: float = 1
+    run: float = 3.3
     """Of cells that are adjacent in x."""
-    product: float = 10.6
-    gather: float = 19
-    early_step: float = 42
-    late_step: float = 47
+    product: float = 6.8
+    gather: float = 17
+    pixel: float = 61
+    early_step: float = 47
+    late_step: float = 68
     """A step's bytes, in units of 512. Early ones are fetched while the previous kernel runs."""
-    wait_for_steps: float = 140
-    sent: float = 0.77
-    output: float = 0.92
+    wait_for_steps: float = 150
+    sent: float = 0.86
+    output: float = 0.78
 
 
 def kernel_problem(work: Work) -> Problem | None:
@@ -55,8 +58,8 @@ def kernel_problem(work: Work) -> Problem | None:
 
 
 def gathered_configs(problem: Problem) -> Iterator[Gathered]:
-    clusters = _CLUSTERS if problem.target.is_hopper else (1,)
-    clusters = tuple(each for each in clusters if 8 * (each - 1) < problem.group_channels)
+    most = math.ceil(problem.group_channels / 8) if problem.target.is_hopper else 1
+    clusters = [each for each in _CLUSTERS if each <= most]
     for patch in _best_patches(problem):
         for choice in itertools.product((1, 2), (1, 2, 4, 8), _COLUMN_WARPS[math.prod(patch)], clusters):
             config = Gathered(patch, *choice)
@@ -96,22 +99,25 @@ def _guess_steps(config: Gathered, problem: Problem, planes: Planes, density: fl
     return max(1, math.ceil(longest * min(2, 1 + 1.5 * rows * density**4) * 8 / STEP_COLUMNS - 0.2))
 
 
-def costs_of(config: Gathered, problem: Problem, density: float) -> Costs:
+def _costs_of(config: Gathered, problem: Problem, density: float) -> _Costs:
     planes, loads, gpu = config.planes(problem), Loads.of(problem), problem.target
     schedule = config.schedule(problem, planes, _guess_steps(config, problem, planes, density))
-    in_turn = math.ceil(math.prod(config.block_counts(problem)) / usable_multiprocessors(gpu, config.cluster))
+    blocks = math.prod(config.block_counts(problem))
+    in_turn = math.ceil(blocks / usable_multiprocessors(gpu, config.cluster))
     waves, stages = math.ceil(in_turn / 2), config.stages
     cells, steps = in_turn * stages * planes.channels * planes.cells, in_turn * stages * schedule.steps
     early = schedule.steps if schedule.resident else schedule.held
     step_size = (config.row_tiles + 0.5) / config.column_warps
-    return Costs(
+    return _Costs(
         launch=1,
+        multiprocessor=min(blocks, gpu.multiprocessors),
         batch=waves * stages * schedule.batches,
         stage=waves * (stages - 1),
         cell=cells,
         run=cells * planes.columns.unit / planes.columns.cells / loads.samples * (loads.channels == 1),
         product=steps * config.column_tiles * config.row_tiles,
         gather=steps * config.column_tiles,
+        pixel=config.column_tiles,
         early_step=early * step_size,
         late_step=(steps - early * gpu.is_hopper) * step_size,
         wait_for_steps=waves * stages * (math.ceil(schedule.steps / early) - 1),
@@ -122,5 +128,5 @@ def costs_of(config: Gathered, problem: Problem, density: float) -> Costs:
 
 def guess_microseconds(config: Gathered, problem: Problem, density: float) -> float:
     """Its phases follow one another, so their times add up."""
-    counts = costs_of(config, problem, density)
-    return sum(count * clocks for count, clocks in zip(counts, Costs(), strict=True)) / _CLOCKS
+    counts = _costs_of(config, problem, density)
+    return sum(count * clocks for count, clocks in zip(counts, _Costs(), strict=True)) / _CLOCKS

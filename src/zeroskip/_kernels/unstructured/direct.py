@@ -36,13 +36,13 @@ class Direct(UnstructuredConfig):
     def guess_microseconds(self, work: Work) -> float:
         """A launch, then issue slots beside each wave's latency. From timings on an H100.
 
-        Constants are microseconds for a warp or a nonzero, and a window's addresses add a fifth.
+        Constants are microseconds for a warp, a segment or a nonzero, and a window's addresses add a fifth.
         """
         warps, blocks = self.filters * self.splits, self.blocks(work.problem)
         in_turn = math.ceil(blocks / work.gpu.multiprocessors)
         segments = math.ceil(work.columns / SEGMENT / self.splits)
         nonzeros = min(segments * SEGMENT, work.columns) * work.density
-        issue = in_turn * warps * (0.05 + (nonzeros + 8) * (0.0008 + 0.0014 * self.loads))
+        issue = in_turn * warps * (0.05 + 0.01 * segments + (nonzeros + 8) * (0.0008 + 0.0014 * self.loads))
         waves = math.ceil(in_turn / (_MOST_WARPS // warps))
         latency = waves * (1.2 + nonzeros * 0.03 * max(1, self.loads / 2))
         return 1.2 + math.hypot(issue, latency) * (1 if work.problem.is_pointwise else 1.2)
