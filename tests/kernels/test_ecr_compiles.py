@@ -49,7 +49,7 @@ def test_resident(architecture, dtype):
 
 @pytest.mark.parametrize(("architecture", "dtype"), [*TARGETS, ("sm_80", torch.bfloat16)])
 def test_scatter(architecture, dtype):
-    variant = Scatter(7, 7, 128, 32, 1).variant(conv_problem(dtype))
+    variant = Scatter(7, 7, 128, 32, 1, 2).variant(conv_problem(dtype))
     assert_compiles_cleanly(variant, architecture, "ATOMS.ADD")
 
 

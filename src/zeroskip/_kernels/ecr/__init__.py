@@ -3,6 +3,7 @@
 listed    lists the nonzeros of each window; serves every convolution, and linear layers
 masked    keeps them as a bit mask, and the weights in registers; serves 3 x 3 at stride 1, and 1 x 1
 resident  lists each pixel's own, with the weights in shared memory; serves 1 x 1 at stride 1
+tiled     lists the channels that a tile needs, for tensor cores; serves 16 bits, and float32 as TF32
 """
 
 from functools import lru_cache, partial
@@ -11,12 +12,13 @@ from zeroskip._formats import DenseWeight, StoredWeight
 from zeroskip._kernels.ecr.listed import Listed, listed_configs
 from zeroskip._kernels.ecr.masked import Masked, masked_configs
 from zeroskip._kernels.ecr.resident import Resident, resident_configs
+from zeroskip._kernels.ecr.tiled import Tiled, tiled_configs
 from zeroskip._kernels.ecr.weight import input_major, input_major_elements
 from zeroskip._kernels.output_tile import microseconds_at, prepare_tiled, tiled_problem, why_not_tiled
 from zeroskip._kernels.problem import Family, Problem, Step, why_not_dense
 from zeroskip._kernels.ranking import shortlist
 
-Config = Listed | Masked | Resident
+Config = Listed | Masked | Resident | Tiled
 
 # The share of nonzero inputs that the guesses assume. It is typical after a ReLU.
 _DENSITY = 0.4
@@ -50,5 +52,6 @@ class EcrFamily(Family):
 @lru_cache(maxsize=1024)
 def _ranked(problem: Problem) -> tuple[Config, ...]:
     configs: list[Config] = [*listed_configs(problem), *masked_configs(problem), *resident_configs(problem)]
+    configs += tiled_configs(problem)
     guesses = ((config.guess_microseconds(problem, _DENSITY), config) for config in configs)
     return tuple(config for _, config in shortlist(guesses, _MOST_CONFIGS, kind=lambda config: config.shape))
