@@ -39,7 +39,9 @@ def in_faster_layouts(layers):
 
 
 def mean_over_products(layers, share):
-    products = [each.weight.numel() * each.x[0, 0].numel() / each.convolution.stride[0] ** 2 for each in layers]
+    products = [
+        each.weight.numel() * each.x[0, 0].numel() / each.convolution.stride[0] ** 2 for each in layers
+    ]
     return round(sum(n * share(each) for n, each in zip(products, layers, strict=True)) / sum(products), 3)
 
 

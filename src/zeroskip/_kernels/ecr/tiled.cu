@@ -10,7 +10,8 @@
 // A block is `teams` sets of pixels, times `strips` sets of filters, times `splits` warps that share out the list.
 //
 // Constants: RUNS (of 32 filters) and TILES (of 8 pixels) for a warp; a thread copies ITEMS times SPAN channels
-// of one pixel, four with each load if READS_QUADS.
+// of one pixel, four with each load if READS_QUADS. HAS_CHUNKS is whether a block has more than one, and
+// MOST_WARPS bounds the registers.
 #include "weight.cuh"
 
 constexpr int ROWS_AT_ONCE = 8, READ = READS_QUADS ? 4 : 1;
@@ -21,7 +22,8 @@ struct Arguments {
   const Element* weight;
   Layer layer;
   Tiling tiling;
-  int pitch, prefetched_bytes, block_channels, chunk, taps, splits, word_shift;
+  int pitch, prefetched_bytes, block_channels, chunk, taps, splits;
+  int word_shift;                   // 2^word_shift warps share out a chunk's words of 32 channels, and the others its taps.
   int row_shift, stage_bytes;       // of the weights in shared memory
   int patch_at, list_at, masks_at;  // in shared memory, after a row of zeros and the weights
   int patch_pixels, row_step, column_step;  // The patch takes every step-th row and column of x.
@@ -141,32 +143,14 @@ struct Item {
   }
 };
 
-// Lists the rows tap by tap, and counts them. A channel's banks follow from its number modulo four, so the
-// four classes take turns in the list for as long as each lasts.
+// Lists the rows tap by tap, so that neighbouring entries are mostly on different banks, and counts them.
 INLINE int list_rows(const Arguments& a, Entry* list, const u32* masks, u32 stage, int channels) {
-  constexpr u32 CLASS = 0x11111111;
-  const int lane = threadIdx.x % 32, warp = warp_index(), own_class = lane % 4;
-  const u32 own_mask = masks[lane];
-#if NATURAL
-  const int in_word = __popc(own_mask), kept = __reduce_add_sync(ALL_LANES, in_word);
-#else
-  u32 in_word = 0;  // A byte for each class.
-#pragma unroll
-  for (int c = 0; c < 4; c++) in_word |= __popc(own_mask & CLASS << c) << 8 * c;
-  const u32 in_chunk = __reduce_add_sync(ALL_LANES, in_word);
-  const int kept = __dp4a(in_chunk, 0x01010101u, 0u);
-#endif
+  const int lane = threadIdx.x % 32, warp = warp_index();
+  const int in_word = __popc(masks[lane]), kept = __reduce_add_sync(ALL_LANES, in_word);
 #pragma unroll 1
   for (int word = warp & (1 << a.word_shift) - 1; 32 * word < channels; word += 1 << a.word_shift) {
     const u32 mask = masks[word], channel = 32 * word + lane, before = __reduce_add_sync(ALL_LANES, lane < word ? in_word : 0);
-#if NATURAL
     const int rank = before + __popc(mask & (1u << lane) - 1);
-#else
-    const int turn = (before >> 8 * own_class & 255) + __popc(mask & CLASS << own_class & (1u << lane) - 1);
-    int rank = 0;
-#pragma unroll
-    for (int c = 0; c < 4; c++) rank += min((int)(in_chunk >> 8 * c & 255), turn + (c < own_class));
-#endif
 #pragma unroll 1
     for (int tap = warp >> a.word_shift; tap < a.taps; tap += blockDim.x / 32 >> a.word_shift) {
       const Quotient at = a.layer.by_filter_width.divide(tap);
@@ -223,7 +207,7 @@ struct Sums {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, BLOCKS) kernel(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, 1) kernel(const __grid_constant__ Arguments a) {
   // The partial sums take the place of everything else in the end.
   extern __shared__ __align__(128) char memory[];
   const Tile tile = tile_of(a.tiling);
@@ -254,17 +238,14 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, BLOCKS) kernel(con
   if (warp == 0) masks[lane] = 0;
   prefetch_weight(a.weight, a.prefetched_bytes);
   __syncthreads();
-  STAMP(0)
 
-  Output output = first_output(a.layer, a.tiling, tile, filters);
-  if (BLOCKS == 1) ready |= output.filter | output.corner | output.rows | output.columns | output.y_offset | output.residual_offset;
+  const Output output = first_output(a.layer, a.tiling, tile, filters);
+  ready |= output.filter | output.corner | output.rows | output.columns | output.y_offset | output.residual_offset;
   Sums sums = {};
   u32 stage = first_stage;
   copy_weights(a, tile, shared_address(memory) + stage, first, min(a.chunk, end - first));
-  STAMP(1)
   asm volatile("" : "+r"(ready));  // As in `await_previous_kernel_after`.
   if (ready) await_previous_kernel_only();
-  STAMP(2)
 #pragma unroll
   for (Item& item : items) item.load(a, first, min(a.chunk, end - first));
   int start = first;
@@ -273,12 +254,10 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, BLOCKS) kernel(con
 #pragma unroll
     for (const Item& item : items) item.store(memory, masks, channels);
     __syncthreads();
-    if (start == first) { STAMP(3) }
     let_next_kernel_start();  // Any earlier, its weights would compete with these inputs.
     const int count = list_rows(a, list, masks, stage, channels);
     await_copies();
     __syncthreads();
-    if (start == first) { STAMP(4) }
     start += a.chunk, stage = 2 * first_stage + a.stage_bytes - stage;
     if (HAS_CHUNKS && start < end) {
       if (warp == 0) masks[lane] = 0;
@@ -289,7 +268,7 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, BLOCKS) kernel(con
     u32 next = shared_address(list + split * ROWS_AT_ONCE + lane % 4);
     const u32 last = shared_address(list + count + lane % 4), own = own_filter * sizeof(Element), jump = a.splits * ROWS_AT_ONCE * sizeof(Entry);
     Entry low = load_entry(next), high = load_entry(next + 4 * sizeof(Entry));
-#if RUNS * TILES > 8
+#if RUNS * TILES > 8  // With so few warps, each loads one step ahead.
     if (next < last) {
       Step even, odd;
       auto advance = [&](Step& step) {
@@ -309,7 +288,7 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, BLOCKS) kernel(con
       }
     }
 #else
-#pragma unroll UNROLL
+#pragma unroll 1
     while (next < last) {
       const Entry own_low = low, own_high = high;
       next += jump;
@@ -321,13 +300,9 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, BLOCKS) kernel(con
 #endif
     __syncthreads();
   } while (HAS_CHUNKS && start < end);
-  STAMP(5)
 
   const int octet_pitch = 8 * pixels, own_pixel = first_pixel + lane % 4;
   float* const copy = (float*)memory + split * pixels * filters;
   sums.store(copy + own_filter / 8 * octet_pitch + 8 * own_pixel + own_filter % 8, octet_pitch, pixels - own_pixel);
-  STAMP(6)
-  write_tile<QUADS_>(a.operands, a.layer, a.tiling, tile, {(float*)memory, a.splits, pixels * filters, filters, 8, octet_pitch},
-                     BLOCKS > 1 ? first_output(a.layer, a.tiling, tile, filters) : output);
-  STAMP(9)
+  write_tile<2>(a.operands, a.layer, a.tiling, tile, {(float*)memory, a.splits, pixels * filters, filters, 8, octet_pitch}, output);
 }

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -27,8 +27,9 @@ class Warp(NamedTuple):
     """Inputs that each of its threads holds for the next chunk."""
 
 
-SHAPES = (Warp(1, 2, 16), Warp(1, 4, 16), Warp(2, 7, 32), Warp(2, 2, 32), Warp(1, 2, 32), Warp(1, 4, 32), Warp(1, 7, 32), Warp(2, 4, 48))
-_MOST_CHANNELS = 512  # A quarter of them is counted in a byte.
+SHAPES = (Warp(1, 4, 32), Warp(1, 7, 32), Warp(2, 7, 32), Warp(2, 7, 48))
+_MOST_CHANNELS = 1024  # A warp has a lane for each word of a chunk's mask.
+_MOST_FILTERS = 128
 
 
 class _Memory(NamedTuple):
@@ -79,17 +80,23 @@ class Tiled(KernelConfig):
         return self._memory(problem).total
 
     def guess_microseconds(self, problem: Problem, density: float) -> float:
+        """A launch, the busiest multiprocessor's work, and each wave's waits. From timings on an H200.
+
+        The last line's constants are microseconds, and the others clocks for one of what they multiply.
+        `density` does not count, since few channels are zero all over a tile.
+        """
         gpu, (tile, patch), (runs, tiles, _) = problem.target, self._tile(problem), self.shape
-        blocks, channels = self.tiling(problem).busiest, _block_channels(problem, self.cluster)
-        resident = min(gpu.shared_bytes // self.shared_bytes(problem), self.most_warps(problem) * (2 if self.shape.loads == 16 else 1) // self.warps)
-        waves, chunks = math.ceil(blocks / resident), math.ceil(channels / self.chunk)
-        steps = chunks * math.ceil(min(channels, self.chunk) * math.prod(problem.filter) / (8 * self.splits))
-        product = steps * max(self.warps, 6) * max(3.2 * runs * tiles, 8 * runs + 2.6 * tiles + 2)
-        weights = channels * math.prod(problem.filter) * self.filters * problem.dtype.itemsize / 40
-        inputs = channels * math.prod(patch) / 8
-        epilogue = math.prod(tile) * self.filters * (0.07 * self.splits + 0.3)
-        busy = product + inputs + epilogue + weights * (1 if blocks >= resident else 0.3)
-        return 1.5 + 0.7 * (self.cluster > 1) + (blocks * busy + waves * (1500 + 600 * chunks)) / CLOCKS
+        tiling, channels = self.tiling(problem), _block_channels(problem, self.cluster)
+        resident = min(gpu.shared_bytes // self.shared_bytes(problem), self.most_warps(problem) // self.warps)
+        rows, inputs = channels * math.prod(problem.filter), channels * math.prod(patch)
+        steps, outputs = math.ceil(rows / (8 * self.splits)), math.prod(tile) * self.filters
+        product = 2.4 * steps * self.warps * (4 * runs + tiles)
+        busy = product + 1.5 * channels * patch[0] + outputs * (0.11 + 0.105 * self.splits) + 50 * self.warps
+        chunks, waves = math.ceil(channels / self.chunk), math.ceil(tiling.busiest / resident)
+        waiting = 12.4 * steps * runs * tiles + (inputs + 0.8 * outputs) / self.warps + 1540 * (chunks - 1)
+        read = tiling.blocks * (rows * self.filters + inputs) * problem.dtype.itemsize / gpu.multiprocessors
+        cycles = tiling.busiest * busy + waves * waiting + 3400 * (waves - 1) + 0.012 * read
+        return 1.7 + 0.66 * (self.cluster > 1) + cycles / CLOCKS
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
         x, span = problem.x, _span(problem)
@@ -99,7 +106,6 @@ class Tiled(KernelConfig):
             "TILES": self.shape.tiles,
             "HAS_CHUNKS": int(self.has_chunks(problem)),
             "MOST_WARPS": self.most_warps(problem),
-            "BLOCKS": 2 if self.shape.loads == 16 else 1,
             "SPAN": span,
             "ITEMS": _items(self.shape, span),
             "READS_QUADS": int(x.aligned and x.strides[1] == 1 and is_in_quads),
@@ -107,7 +113,11 @@ class Tiled(KernelConfig):
 
     def prepare(self, problem: Problem, weight: Tensor) -> Step:
         tiling, memory, patch = self.tiling(problem), self._memory(problem), self._tile(problem)[1]
-        (stride, _, dilation, _), steps, taps = problem.convolution, _steps(problem), math.prod(problem.filter)
+        (stride, _, dilation, _), steps, taps = (
+            problem.convolution,
+            _steps(problem),
+            math.prod(problem.filter),
+        )
         channels, pitches = _block_channels(problem, self.cluster), (memory.row, memory.pixel)
         prefetched = prefetched_bytes(problem, weight.nbytes) if self.has_chunks(problem) else 0
         word_shift = (min(self.warps, -(-self.chunk // 32)) - 1).bit_length()
@@ -172,7 +182,8 @@ def _tile_and_patch(problem: Problem, pixels: int) -> tuple[Pair, Pair]:
         pool_stride, sides = problem.pool.stride if problem.pool else 1, (tiling.rows, tiling.columns)
         needed = (-(-problem.y.shape[2 + axis] // tiling.counts[1 - axis]) for axis in (0, 1))
         rows, columns = (
-            side - (has - needs) * pool_stride for side, has, needs in zip(sides, tiling.pooled, needed, strict=True)
+            side - (has - needs) * pool_stride
+            for side, has, needs in zip(sides, tiling.pooled, needed, strict=True)
         )
         return rows, columns
 
@@ -185,26 +196,45 @@ def _tile_and_patch(problem: Problem, pixels: int) -> tuple[Pair, Pair]:
     return tile, patch(tile)
 
 
+def has_tensor_cores(problem: Problem) -> bool:
+    """Whether the GPU has them, and the problem may use them."""
+    is_allowed = problem.dtype != torch.float32 or problem.allow_tf32
+    return is_allowed and problem.gpu is not None and problem.gpu.capability >= (8, 0)
+
+
 def tiled_configs(problem: Problem) -> Iterator[Tiled]:
-    gpu, span = problem.target, _span(problem)
-    if gpu.capability < (8, 0) or (problem.dtype == torch.float32 and not problem.allow_tf32):
+    if not has_tensor_cores(problem):
         return
+    most_filters = min(_MOST_FILTERS, max(32, 2 * problem.group_filters - 1))
     for shape, teams, strips in itertools.product(SHAPES, (1, 2, 4, 8), (1, 2, 4)):
-        (tile, patch), filters = _tile_and_patch(problem, 8 * shape.tiles * teams), 32 * shape.runs * strips
-        if 2 * math.prod(tile) <= 8 * shape.tiles * teams or filters > min(128, max(32, 2 * problem.group_filters - 1)):
+        pixels = 8 * shape.tiles * teams
+        if (
+            2 * math.prod(_tile_and_patch(problem, pixels)[0]) <= pixels
+            or 32 * shape.runs * strips > most_filters
+        ):
             continue
-        for warps, cluster in itertools.product((4, 8, 16), cluster_sizes(gpu)):
-            splits, channels = warps // (teams * strips), _block_channels(problem, cluster)
-            most = min(_MOST_CHANNELS, warps * _items(shape, span) // -(-math.prod(patch) // 32) * span)
+        for warps, cluster in itertools.product((4, 8, 16), cluster_sizes(problem.target)):
+            channels = _block_channels(problem, cluster)
             has_work = cluster == 1 or (channels >= 16 and (cluster - 1) * channels < problem.group_channels)
-            if not (splits and most and has_work):
-                continue
-            # The largest chunk that fits, and the largest that leaves room for a second block.
-            room = gpu.shared_bytes
-            for chunk in sorted({round_up(-(-channels // count), span) for count in (1, 2, 3, 4, 6, 8, 16)} | {span, 2 * span}, reverse=True):
-                config = Tiled(shape, teams, strips, splits, cluster, chunk)
-                if not (shape.loads == 16 and config.has_chunks(problem)) and warps <= config.most_warps(problem) and chunk <= min(most, round_up(channels, span)) and (size := config.shared_bytes(problem)) <= room:
-                    yield config
-                    room = gpu.shared_bytes // 2 - 1024
-                    if size <= room:
-                        break
+            if has_work and warps >= teams * strips:
+                yield from _with_chunks(
+                    problem, Tiled(shape, teams, strips, warps // (teams * strips), cluster, 0)
+                )
+
+
+def _with_chunks(problem: Problem, config: Tiled) -> Iterator[Tiled]:
+    """With the largest chunk that fits, and with the largest that leaves room for a second block."""
+    span, channels = _span(problem), _block_channels(problem, config.cluster)
+    patch = _tile_and_patch(problem, 8 * config.shape.tiles * config.teams)[1]
+    spans = config.warps * _items(config.shape, span) // -(-math.prod(patch) // 32)
+    most, room = min(_MOST_CHANNELS, spans * span, round_up(channels, span)), problem.target.shared_bytes
+    even = (round_up(-(-channels // count), span) for count in (1, 2, 3, 4, 6, 8, 16))
+    for chunk in sorted({*even, span, 2 * span}, reverse=True):
+        if chunk > most:
+            continue
+        config = replace(config, chunk=chunk)
+        if config.warps <= config.most_warps(problem) and (size := config.shared_bytes(problem)) <= room:
+            yield config
+            room = problem.target.shared_bytes // 2 - 1024
+            if size <= room:
+                return

@@ -5,18 +5,6 @@
 // Every tensor has fewer than 2^31 elements.
 #pragma once
 #include "layer.cuh"
-#ifdef STAMPS //LAB
-#define STAMP(i) if (threadIdx.x == 0) { u64 t; asm volatile("mov.u64 %0, %%clock64;" : "=l"(t) :: "memory"); ((u64*)(a.operands.y + STAMPS))[blockIdx.x * 16 + i] = t; } //LAB
-#else //LAB
-#define STAMP(i) //LAB
-#endif //LAB
-#ifndef UNROLL_ //LAB
-#define UNROLL_ 1 //LAB
-#endif //LAB
-constexpr int UNROLL = UNROLL_; //LAB
-#ifndef QUADS_ //LAB
-#define QUADS_ (BLOCKS > 1 ? 1 : 2) //LAB
-#endif //LAB
 
 // Written by `Tiling.to_bytes` in _kernels/output_tile.py. Without a pool, its size and stride are 1.
 struct Tiling {
@@ -217,8 +205,6 @@ INLINE void write_quads(const Operands& operands, const Layer& layer, const Tili
 template <int QUADS, typename Sum>
 INLINE void write_share(const Operands& operands, const Layer& layer, const Tiling& tiling, const Tile& tile,
                         const PartialSums& sums, Pairs pairs, Output output, Sum sum_at) {
-  struct {const Operands& operands;} a{operands}; //LAB
-  STAMP(7)
   const int step = 8 * pairs.at_pixel;
 #pragma unroll 1
   while (true) {
@@ -235,7 +221,6 @@ INLINE void write_share(const Operands& operands, const Layer& layer, const Tili
     if ((pairs.own += pairs.count) >= pairs.end) break;
     output = output_of(layer, tiling, tile, pairs);
   }
-  STAMP(8)
 }
 
 // What a thread writes first. A kernel with registers to spare can work it out while it waits.

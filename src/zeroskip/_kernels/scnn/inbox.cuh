@@ -13,7 +13,7 @@ struct Inbox {
 
   __device__ int own_octets(const Tile& tile, int filters) const { return min(octets, filters / 8 - tile.rank * octets); }
 
-  // Every thread calls it, once the block has no other use for the memory.
+  // Every thread calls it, and later `await_others` before it sends.
   __device__ void open(const Tiling& tiling, const Tile& tile, int filters) const {
     if (threadIdx.x == 0) {
       barrier_init(shared_address(memory), 1);
@@ -22,8 +22,9 @@ struct Inbox {
     }
     __syncwarp();
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-    asm volatile("barrier.cluster.wait;" ::: "memory");
   }
+
+  __device__ void await_others() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
   __device__ void send(const Tile& tile, Quotient octet, int at, float4 totals) const {
     const float* target = memory + 4 + (tile.rank * octets + octet.rest) * octet_pitch + at;

@@ -115,7 +115,7 @@ def second_slot(filter: Tensor, filters: int) -> Tensor:
 
 
 def _balanced(owner: Tensor, choices: tuple[Tensor, Tensor], turn: Tensor, lists: int) -> Tensor:
-    """Gives each entry the slot whose bank has less of its list. A list's entries of one turn share no bank."""
+    """Gives each entry the slot whose bank has less of its list. The entries of one turn choose together."""
     first, second = (owner * _BANKS + each % _BANKS for each in choices)
     taken, ones = first.clone(), torch.ones_like(first)
     loads = first.new_zeros(lists * _BANKS).index_add_(0, first, ones)

@@ -4,22 +4,23 @@
 // phases, each of which is a convolution at stride 1; a *plane* is one phase of one channel. A block lists
 // the nonzeros of a chunk of planes around its tile. A warp then takes a plane, puts its weights across the
 // lanes, and for each activation scatters the products into sums in shared memory. Those have a margin
-// that nothing reads, so a product that falls outside the tile needs no test.
+// that nothing reads, so a product that falls outside the tile needs no test. Where each sum has two copies,
+// on different banks, lists.py sends each weight to the one that evens out the banks.
 //
 // Shared memory adds integers atomically, but not floats. So a chunk is summed in 32-bit fixed point,
 // scaled by its largest activation and by a bound for each filter, and the order of the sums does not
 // matter. A chunk whose values are too far apart for that, or not finite, is summed in floats by one warp.
 //
-// Constant: WORDS, the most pixels of a plane's patch in units of 32.
+// Constants: WORDS, the most pixels of a plane's patch in units of 32, and HAS_PHASES.
+#include "fixed_point.cuh"
 #include "output_tile.cuh"
 #if __CUDA_ARCH__ >= 900
 #include "inbox.cuh"
 #endif
 
-#ifndef ABLATE //LAB
-#define HAS_FAST_DOUBLES (__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900)
-#endif //LAB
-
+#ifndef LATE_ROUNDS
+#define LATE_ROUNDS 0
+#endif
 constexpr int MOST_THREADS = 1024, ROUNDS = 4, MOST_PHASES = 16, PLANES_AT_ONCE = WORDS <= 2 ? 6 : WORDS == 3 ? 4 : 2;
 // Biased exponents between which fixed point's scales are normal floats.
 constexpr int LOWEST_EXPONENT = 40, HIGHEST_EXPONENT = 220;
@@ -38,25 +39,8 @@ struct Arguments {
   int filter_shift, slot_shift, planes, block_planes, chunk, list_size, suits_fixed_point, prefetched_entries;
   int patch, patch_top, patch_left;  // the pixels of a plane that a tile reads, and the first inside the image
   int reach_rows, reach_columns;
-  int sums_row, sums_size;  // in words
+  int sums_row, sums_size, inbox_size, totals_size;  // in words
   Divisor by_patch_columns, by_phases, by_phase_columns, by_octets;
-};
-
-// An input, and the offset of its pixel among the sums, in bytes.
-struct alignas(8) Nonzero {
-  u32 low, high;
-#if HAS_FAST_DOUBLES
-  // The two words are the input as a double, whose last bits lie far below what a sum keeps and hold the offset.
-  __device__ static Nonzero of(float value, int offset) {
-    return {(DTYPE == 2 ? __double2loint(value) & ~0xfffffu : 0) | offset, (u32)__double2hiint(value)};
-  }
-  __device__ int offset() const { return DTYPE == 2 ? low & 0xfffff : low; }
-  __device__ float value() const { return __hiloint2double(high, low - offset()); }
-#else
-  __device__ static Nonzero of(float value, int offset) { return {(u32)offset, __float_as_uint(value)}; }
-  __device__ int offset() const { return low; }
-  __device__ float value() const { return __uint_as_float(high); }
-#endif
 };
 
 // Of a chunk's nonzeros.
@@ -66,13 +50,14 @@ struct Exponents {
 
 struct Memory {
   int* sums;             // a chunk's: [rows + 2 reach, columns + reach, slots], and `reach` pixels more
-  float* totals;         // [filters / 8, pixels of the tile made odd, 8]
+  float* inbox;          // only in a cluster
+  float* totals;         // [filters / 8, pixels of the tile made odd, 8], unless they go straight to the inboxes
   Nonzero* lists;        // [chunk, list_size]
   int* counts;           // [chunk]
   Exponents* exponents;
 
-  __device__ Memory(const Arguments& a, int* memory, int totals_size) {
-    sums = memory, totals = (float*)sums + a.sums_size, lists = (Nonzero*)(totals + totals_size);
+  __device__ Memory(const Arguments& a, int* memory) {
+    sums = memory, inbox = (float*)sums + a.sums_size, totals = inbox + a.inbox_size, lists = (Nonzero*)(totals + a.totals_size);
     counts = (int*)(lists + a.chunk * a.list_size), exponents = (Exponents*)(counts + a.chunk);
   }
 };
@@ -102,7 +87,8 @@ struct Patch {
       const bool is_read = (index < a.patch) & (down < a.tiling.rows + a.reach_rows) & (across < a.tiling.columns + a.reach_columns);
       x_offsets[w] = Position{tile.sample, row, column}.offset<int>(layer.x);
       sums_offsets[w] = 4 * (down * a.sums_row + (across << a.slot_shift));
-      phases[w] = is_read ? phases_inside(row, layer.height) | phases_inside(column, layer.width) << MOST_PHASES : 0;
+      if (HAS_PHASES) phases[w] = is_read ? phases_inside(row, layer.height) | phases_inside(column, layer.width) << MOST_PHASES : 0;
+      else phases[w] = is_read & is_below(row, layer.height) & is_below(column, layer.width);
     }
   }
 };
@@ -121,27 +107,29 @@ INLINE void add_exponents(Exponents* total, Exponents own) {
 
 // Lists this warp's planes of the chunk [first, first + planes). It calls `meanwhile` once, while x is on its way.
 template <typename Work>
-INLINE void list_nonzeros(const Arguments& a, const Tile& tile, const Patch& patch, const Memory& memory, int first, int planes,
-                          Work meanwhile) {
+INLINE void list_nonzeros(const Arguments& a, const Tile& tile, const Memory& memory, int first, int planes, Work meanwhile) {
   const Layer& layer = a.layer;
   const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
+  const Patch patch(a, tile);
+  const Element* x = opaque(a.operands.x + tile.group * layer.group_channels * (int)layer.x.channel);
+  await_previous_kernel_after(patch.phases[WORDS - 1] | patch.x_offsets[WORDS - 1] | 1);
   Exponents seen = {};
 #pragma unroll 1
   for (int base = warp_index(); base < max(planes, warps); base += PLANES_AT_ONCE * warps) {
     // Each lane works out where one plane is.
     const Quotient channel = a.by_phases.divide(first + base + lane * warps), phase = a.by_phase_columns.divide(channel.rest);
-    const int own_offset = (tile.group * layer.group_channels + channel.whole) * (int)layer.x.channel +
-                           Position{0, phase.whole, phase.rest}.offset<int>(layer.x);
+    const int own_offset = channel.whole * (int)layer.x.channel + Position{0, phase.whole, phase.rest}.offset<int>(layer.x);
     const u32 own_phase = 1u << phase.whole | 1u << MOST_PHASES << phase.rest;
     Element values[PLANES_AT_ONCE][WORDS] = {};
+    int own_count = 0;
 #pragma unroll
     for (int i = 0; i < PLANES_AT_ONCE; i++) {
       if (i == PLANES_AT_ONCE / 2 && base + i * warps >= planes) break;
-      const int offset = __shfl_sync(ALL_LANES, own_offset, i);
-      const u32 bits = __shfl_sync(ALL_LANES, own_phase, i);
+      const int offset = HAS_PHASES ? __shfl_sync(ALL_LANES, own_offset, i) : (first + base + i * warps) * (int)layer.x.channel;
+      const u32 bits = HAS_PHASES ? __shfl_sync(ALL_LANES, own_phase, i) : 1;
 #pragma unroll
       for (int w = 0; w < WORDS; w++)
-        if (!(bits & ~patch.phases[w]) & (base + i * warps < planes)) values[i][w] = a.operands.x[offset + patch.x_offsets[w]];
+        if (!(bits & ~patch.phases[w]) & (base + i * warps < planes)) values[i][w] = __ldca(x + (offset + patch.x_offsets[w]));
     }
     if (base < warps) meanwhile();
 #pragma unroll
@@ -157,9 +145,10 @@ INLINE void list_nonzeros(const Arguments& a, const Tile& tile, const Patch& pat
         count += __popc(kept);
         seen.sum += exponent, seen.highest = max(seen.highest, (int)exponent);
       }
-      if (lane == 0 && base + i * warps < planes) memory.counts[base + i * warps] = count;
+      if (lane == i) own_count = count;
       seen.count += count;
     }
+    if (lane < PLANES_AT_ONCE && base + lane * warps < planes) memory.counts[base + lane * warps] = own_count;
   }
   add_exponents(memory.exponents, seen);
 }
@@ -182,36 +171,6 @@ struct Weights {
   __device__ char* target(const Arguments& a, int* sums, int i) const {
     return (char*)(sums + (int)(codes[i] + (codes[i] >> 12) * (a.sums_row - 4096)));
   }
-};
-
-// A weight whose products with inputs come out in fixed point, rounded. Inputs times `scale` fill 31 bits, and the
-// sum of a filter's weights 32. Of their products' 64 bits the upper half is kept, so no sum overflows.
-struct Factor {
-#if HAS_FAST_DOUBLES
-  double weight;
-  __device__ static Factor of(float weight, float scale) { return {(double)weight * (scale * 0x1p-32)}; }
-  // In a double of this size, the lower word is the integer part.
-  __device__ int times(Nonzero input) const { return __double2loint(fma(__hiloint2double(input.high, input.low), weight, 0x1.8p52)); }
-#elif ABLATE == 1
-  float weight;
-  __device__ static Factor of(float weight, float scale) { return {weight * 0x1p-32f * scale}; }
-  __device__ int times(Nonzero input) const { return __float_as_int(fmaf(input.value(), weight, 0x1.8p23f)) - 0x4b400000; }
-#elif ABLATE == 2
-  int weight;
-  __device__ static Factor of(float weight, float scale) { return {__float_as_int(weight)}; }
-  __device__ int times(Nonzero input) const { return input.high * weight; }
-#else
-  int weight;
-  float scale;
-  __device__ static Factor of(float weight, float scale) { return {__float2int_rn(weight), scale}; }
-  __device__ int times(Nonzero input) const {
-    int high;  // Written this way it is one instruction.
-    asm("{.reg .b32 low; mad.lo.cc.s32 low, %1, %2, 0x80000000; madc.hi.s32 %0, %1, %2, 0;}"
-        : "=r"(high)
-        : "r"(__float2int_rn(input.value() * scale)), "r"(weight));
-    return high;
-  }
-#endif
 };
 
 template <int COUNT>
@@ -239,7 +198,7 @@ struct Rounds {
   int first, end;
 };
 
-// Takes the planes that this warp has listed. `next` holds the first weights of its first.
+// Takes the chunk's planes in turn with the other warps. `next` holds the first weights of its first.
 INLINE void sum_in_fixed_point(const Arguments& a, const Memory& memory, Rounds own, Weights next, int planes, float scale) {
   const int warps = blockDim.x / 32;
   int plane = warp_index(), index = 0;
@@ -301,41 +260,48 @@ INLINE void for_each_pixel(const Arguments& a, const Memory& memory, Visit visit
 extern "C" __global__ void __launch_bounds__(MOST_THREADS) kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(16) int shared[];
   const int filters = 1 << a.filter_shift, warp = warp_index(), filter = own_quad(a);
-  const int octet_pitch = 8 * (a.tiling.rows * a.tiling.columns | 1), totals_size = filters / 8 * octet_pitch;
+  const int octet_pitch = 8 * (a.tiling.rows * a.tiling.columns | 1);
   const bool has_copies = a.slot_shift > a.filter_shift;
-  const Memory memory(a, shared, totals_size);
+  const Memory memory(a, shared);
   const Tile tile = tile_of(a.tiling);
   const int strip = tile.group * a.tiling.by_filter_tiles.value + tile.filter_tile;
   const int first = tile.rank * a.block_planes, end = min(a.planes, first + a.block_planes);
 
-  STAMP(0)
   prefetch_weight(a.values, a.prefetched_entries * sizeof(float));
   prefetch_weight(a.codes, a.prefetched_entries * sizeof(u16));
-  const float4 units = __ldg((const float4*)(a.units + strip * filters + filter));
-  const Patch patch(a, tile);
-#if PUSH
-  const Inbox inbox = {(float*)memory.lists, a.by_octets.value, octet_pitch};
+#if PREFETCH_X
+  if (warp == blockDim.x / 32 - 1) { await_previous_kernel_only(); prefetch_weight(a.operands.x, PREFETCH_X); }
+#endif
+#if __CUDA_ARCH__ >= 900
+  const Inbox inbox = {memory.inbox, a.by_octets.value, octet_pitch};
 #endif
 
   for (int start = first; start < end || start == first; start += a.chunk) {
-    const int planes = min(a.chunk, end - start), own_plane = warp + threadIdx.x % 32 * (blockDim.x / 32);
+    const int planes = min(a.chunk, end - start);
     const int* starts = a.starts + strip * a.planes + start;
     Rounds rounds = {};
-    if (own_plane < planes) rounds = {__ldg(starts + own_plane), __ldg(starts + own_plane + 1)};
-    if (threadIdx.x == 0) *memory.exponents = {};
-    __syncthreads();
-    if (start == first) { STAMP(1) await_previous_kernel(); STAMP(2) }
     Weights weights = {};
-    list_nonzeros(a, tile, patch, memory, start, planes, [&] {
+    float4 units;
+    auto load_rounds = [&] {
+      if (const int plane = warp + threadIdx.x % 32 * (blockDim.x / 32); plane < planes) rounds = {__ldg(starts + plane), __ldg(starts + plane + 1)};
+    };
+    if (!LATE_ROUNDS) load_rounds();
+    list_nonzeros(a, tile, memory, start, planes, [&] {
+      if (LATE_ROUNDS) load_rounds();
+      if (threadIdx.x == 0) *memory.exponents = {};
+#if __CUDA_ARCH__ >= 900
+      if (a.inbox_size && start == first) inbox.open(a.tiling, tile, filters);
+#endif
+      __syncthreads();
       for_each_pixel(a, memory, [&](int, int* sums) {
         *(int4*)(sums + filter) = {};
         if (has_copies) *(int4*)(sums + filters + filter) = {};
       });
+      units = __ldg((const float4*)(a.units + strip * filters + filter));
       weights.load(a, __shfl_sync(ALL_LANES, rounds.first, 0), __shfl_sync(ALL_LANES, rounds.end, 0));
     });
     __syncthreads();
 
-    if (start == first) { STAMP(3) }
     const Exponents seen = *memory.exponents;
     const bool is_fixed = a.suits_fixed_point && LOWEST_EXPONENT <= seen.highest && seen.highest <= HIGHEST_EXPONENT &&
                           (seen.highest - WIDEST_SPREAD) * seen.count <= seen.sum;
@@ -343,12 +309,11 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) kernel(const __grid_c
     else if (warp == 0 && seen.count) sum_in_floats(a, memory, starts, a.units + strip * filters, planes);
     __syncthreads();
 
-    if (start == first) { STAMP(4) }
     const float scale = power_of_two(127 + 32 - 157 + seen.highest);
-#if PUSH
+#if __CUDA_ARCH__ >= 900
     const bool sends = a.tiling.by_cluster.value > 1 && start + a.chunk >= end;
     const Quotient octet = a.by_octets.divide(filter / 8);
-    if (sends) inbox.open(a.tiling, tile, filters);
+    if (sends) inbox.await_others();
 #endif
     for_each_pixel(a, memory, [&](int pixel, const int* sums) {
       float4& totals = *(float4*)(memory.totals + filter / 8 * octet_pitch + 8 * pixel + filter % 8);
@@ -358,17 +323,14 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) kernel(const __grid_c
         return is_fixed ? (one + two) * unit * scale : __int_as_float(one) + __int_as_float(two);
       };
       add_to(total, {value(one.x, two.y, units.x), value(one.y, two.z, units.y), value(one.z, two.w, units.z), value(one.w, two.x, units.w)});
-#if PUSH
+#if __CUDA_ARCH__ >= 900
       if (sends) return inbox.send(tile, octet, 8 * pixel + filter % 8, total);
 #endif
       totals = total;
     });
   }
-  STAMP(5)
-  STAMP(6)
-#if PUSH
-  if (a.tiling.by_cluster.value > 1) inbox.write(a.operands, a.layer, a.tiling, tile, filters); else
+#if __CUDA_ARCH__ >= 900
+  if (a.tiling.by_cluster.value > 1) return inbox.write(a.operands, a.layer, a.tiling, tile, filters);
 #endif
-  write_tile(a.operands, a.layer, a.tiling, tile, {memory.totals, 1, totals_size, filters, 8, octet_pitch});
-  STAMP(9)
+  write_tile(a.operands, a.layer, a.tiling, tile, {memory.totals, 1, a.totals_size, filters, 8, octet_pitch});
 }

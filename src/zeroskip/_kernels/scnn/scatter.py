@@ -29,8 +29,8 @@ class _Plan(NamedTuple):
     chunk: int
     """0 if not even one plane has room."""
     list_size: int
-    sums_row: int
-    sums_size: int
+    sizes: tuple[int, int, int, int]
+    """In words: a row of the sums, the sums, the inbox and the totals."""
     shared_bytes: int
 
 
@@ -59,13 +59,17 @@ class Scatter(KernelConfig):
         slots = self.copies * self.filters
         sums_row = (self.columns + reach_columns) * slots
         sums_size = (self.rows + 2 * reach_rows) * sums_row + reach_columns * slots
-        fixed = 4 * (sums_size + (self.rows * self.columns | 1) * self.filters + 4)
-        room = min(MOST_PLANES, (problem.target.shared_bytes - fixed) // (8 * list_size + 4))
-        planes = -(-_planes(problem) // self.cluster)
+        pixels, planes = self.rows * self.columns | 1, -(-_planes(problem) // self.cluster)
+        inbox_size = 4 + 8 * self.cluster * self._octets * pixels if self.cluster > 1 else 0
+        # In a cluster, the totals of the last chunk go straight to the inboxes.
+        for totals_size in (0, pixels * self.filters)[self.cluster == 1 :]:
+            fixed = 4 * (sums_size + inbox_size + totals_size + 4)
+            room = min(MOST_PLANES, (problem.target.shared_bytes - fixed) // (8 * list_size + 4))
+            if room >= planes:
+                break
         chunk = -(-planes // -(-planes // room)) if room > 0 else 0
-        inbox = 32 * self.cluster * self._octets * (self.rows * self.columns | 1) if self.cluster > 1 else 0
-        shared_bytes = fixed + max(chunk * (8 * list_size + 4), inbox)
-        return _Plan(patch, planes, chunk, list_size, sums_row, sums_size, shared_bytes)
+        sizes = (sums_row, sums_size, inbox_size, totals_size)
+        return _Plan(patch, planes, chunk, list_size, sizes, fixed + chunk * (8 * list_size + 4))
 
     def shared_bytes(self, problem: Problem) -> int:
         return self.plan(problem).shared_bytes
@@ -73,7 +77,9 @@ class Scatter(KernelConfig):
     def fits(self, problem: Problem) -> bool:
         plan = self.plan(problem)
         has_bits = (reach(problem)[1] + 1) * self.copies * self.filters <= 4096
-        return has_bits and plan.shared_bytes <= problem.target.shared_bytes and math.prod(plan.patch) <= 32 * _WORDS[-1] and plan.chunk >= min(plan.block_planes, 16)
+        return (
+            has_bits and math.prod(plan.patch) <= 32 * _WORDS[-1] and plan.chunk >= min(plan.block_planes, 16)
+        )
 
     def guess_microseconds(self, problem: Problem, density: float, weight_density: float) -> float:
         """A launch, then each block's scattering, epilogue and waits for chunks. From timings on an H200.
@@ -88,14 +94,17 @@ class Scatter(KernelConfig):
         load = _entries(problem, self.filters, weight_density) / 32
         scattering = density * pixels * (load + (2.1 if self.copies == 1 else 0.5) * math.sqrt(load) + 1.5)
         chunks = -(-plan.block_planes // plan.chunk)
-        busy = plan.block_planes * (scattering + 25 + pixels / 4) + chunks * (0.15 * size * self.copies + 40 * self.warps)
+        busy = plan.block_planes * (scattering + 25 + pixels / 4) + chunks * (
+            0.15 * size * self.copies + 40 * self.warps
+        )
         epilogue = size * (0.3 + 0.5 / self.cluster)
-        waiting = chunks * (2000 + plan.chunk / self.warps * 150)
-        return 2 + 0.7 * (self.cluster > 1) + blocks * (busy + epilogue + waiting / resident) / CLOCKS
+        waiting = chunks * (2000 + plan.chunk / self.warps * 500)
+        return 1 + 0.3 * (self.cluster > 1) + blocks * (busy + epilogue + waiting / resident) / CLOCKS
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
         pixels = math.prod(_patch(problem, self.rows, self.columns))
-        return {"WORDS": next(each for each in _WORDS if 32 * each >= pixels)}
+        words = next(each for each in _WORDS if 32 * each >= pixels)
+        return {"WORDS": words, "HAS_PHASES": int(phases(problem) != (1, 1))}
 
     def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
         lists, tiling = lists_of(problem, weight, self.filters, self.copies), self.tiling(problem)
@@ -111,7 +120,7 @@ class Scatter(KernelConfig):
         weights = (lists.suits_fixed_point, prefetched_bytes(problem, lists.values.nbytes) // 4)
         patch = (math.prod(plan.patch), padding[0] // stride[0], padding[1] // stride[1], *reach(problem))
         divisors = divisor_bytes(plan.patch[1], math.prod(phases(problem)), phases(problem)[1], self._octets)
-        fields = (tiling.to_bytes(), *work, *weights, *patch, plan.sums_row, plan.sums_size, divisors)
+        fields = (tiling.to_bytes(), *work, *weights, *patch, *plan.sizes, divisors)
         return self.step(problem, tiling.grid(self.warps, plan.shared_bytes), *lists[:4], *fields)
 
 
