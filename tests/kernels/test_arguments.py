@@ -37,10 +37,10 @@ from zeroskip._kernels.tokenwise.gpu import prepare_on_gpu, split_for, variant_o
 from zeroskip._kernels.tokenwise.rows import Formula, Rounding, Rows
 from zeroskip._kernels.unstructured import direct as unstructured
 from zeroskip._kernels.unstructured.tiled import Mapping, Tiled
+from zeroskip._kernels.vector import gathered
 from zeroskip._kernels.vector.banded import Banded
 from zeroskip._kernels.vector.clustered import Clustered
 from zeroskip._kernels.vector.direct import Direct
-from zeroskip._kernels.vector.gathered import Gathered
 from zeroskip._kernels.vector.pipelined import Pipelined
 from zeroskip._kernels.vector.streamed import Streamed
 from zeroskip._kernels.vector.transposed import Transposed
@@ -66,7 +66,7 @@ VECTOR_TILES = Tiled(Mapping(True, 8, 1, 1), (8, 1, 8), 4, 1, 16)
 ON_ANY_GPU = {
     "vector/direct.cu": ("vector", "vector:32", TOKENS, "standard", Direct(32, 32, 1, 4, 1)),
     "vector/transposed.cu": ("vector", "vector:32", TOKENS, "standard", Transposed(32, 1, 8, 64, 128)),
-    "vector/gathered.cu": ("vector", "vector:32", TOKENS, "standard", Gathered(32, 64, 32, 32, 2)),
+    "vector/gathered.cu": ("vector", "vector:32", TOKENS, "standard", gathered.Gathered(32, 64, 32, 32, 2)),
     "mma/direct.cu": ("two_four", "2:4", TOKENS, "standard", mma.direct.Direct(16, 8, 4, 1)),
     "mma/tiled.cu": ("two_four", "2:4", TOKENS, "standard", mma.tiled.Tiled(64, 64, 16)),
     "mma/warp.cu": ("two_four", "2:4", TOKENS, "standard", Warp(16, 8, 1, 1, 8, 3)),

@@ -78,7 +78,11 @@ def unfolded_configs(problem: Problem, products: list[Pipelined | Gathered]) -> 
     if batch % ALIGNMENT == 0 or height == width == 1 or problem.convolution.groups > 1:
         return []
     sizes = {False: unfolded_input(problem).span}
-    if problem.filter[0] > 1 and not problem.is_eight_bit and all(isinstance(each, Pipelined) for each in products):
+    if (
+        problem.filter[0] > 1
+        and not problem.is_eight_bit
+        and all(isinstance(each, Pipelined) for each in products)
+    ):
         sizes[True] = (
             channels * problem.filter[1] * height * round_up(batch * problem.unpooled_shape[3], _SECTOR)
         )
