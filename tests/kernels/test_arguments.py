@@ -43,7 +43,6 @@ from zeroskip._kernels.vector.clustered import Clustered
 from zeroskip._kernels.vector.direct import Direct
 from zeroskip._kernels.vector.pipelined import Pipelined
 from zeroskip._kernels.vector.streamed import Streamed
-from zeroskip._kernels.vector.transposed import Transposed
 from zeroskip._kernels.vector.unfolded import Unfolded
 from zeroskip._ops import Operation, refusals
 from zeroskip._ops.operation import describe, output_shape, output_strides
@@ -65,7 +64,6 @@ VECTOR_TILES = Tiled(Mapping(True, 8, 1, 1), (8, 1, 8), 4, 1, 16)
 # Family, pattern, input, its layout and the configuration.
 ON_ANY_GPU = {
     "vector/direct.cu": ("vector", "vector:32", TOKENS, "standard", Direct(32, 32, 1, 4, 1)),
-    "vector/transposed.cu": ("vector", "vector:32", TOKENS, "standard", Transposed(32, 1, 8, 64, 128)),
     "vector/gathered.cu": ("vector", "vector:32", TOKENS, "standard", gathered.Gathered(32, 64, 32, 32, 2)),
     "mma/direct.cu": ("two_four", "2:4", TOKENS, "standard", mma.direct.Direct(16, 8, 4, 1)),
     "mma/tiled.cu": ("two_four", "2:4", TOKENS, "standard", mma.tiled.Tiled(64, 64, 16)),
@@ -216,7 +214,7 @@ def test_a_kernel_takes_the_arguments_that_it_is_given(driver_of, gpu, name):
 )
 def test_each_epilogue_kernel_does(driver_of, gpu, entry, shape, options):
     driver = driver_of(gpu)
-    run("vector", "vector:32", shape, "standard", Transposed(32, 1, 8, 64, 128), **options)
+    run("vector", "vector:32", shape, "standard", gathered.Gathered(32, 64, 32, 32, 2), **options)
     assert driver.launches[-1][:2] == ("epilogue/epilogue.cu", entry)
 
 

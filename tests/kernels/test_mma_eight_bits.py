@@ -58,7 +58,7 @@ def on(monkeypatch):
         (Warpgroup(64, 112, "sliding", alternates=True), ADDING, "sm_90a", "IGMMA.SP"),
         (Warpgroup(64, 64, sparse=False), problem(FP8, torch.float32, sample_scales=8), "sm_90a", "QGMMA"),
         (Warpgroup(64, 16, step_bytes=256), WIDENING, "sm_90a", "HGMMA.SP"),
-        (Tiled(64, 64, 16, blocks=2), ADDING, "sm_80", "IMMA.SP"),
+        (Tiled(64, 64, 32, blocks=2), ADDING, "sm_80", "IMMA.SP"),
         (Warp(16, 8, 1, 1, 4, 2, gathers=True), problem(FP8, HALF), "sm_89", "QMMA.SP"),
         (Direct(16, 8, 8, 1, sparse=False), WIDENING, "sm_80", "HMMA.16816"),
     ],

@@ -40,7 +40,7 @@ def test_warp(config):
     assert_compiles_cleanly(config.variant(problem()), "sm_80", "HMMA.SP.16832")
 
 
-@pytest.mark.parametrize("config", [TILED_CONFIGS[0], TILED_CONFIGS[4], *DIRECT_CONFIGS[3::5]], ids=str)
+@pytest.mark.parametrize("config", [*TILED_CONFIGS, *DIRECT_CONFIGS[3::5]], ids=str)
 def test_tiled_and_direct(config):
     assert_compiles_cleanly(config.variants(problem())[-1], "sm_86", "HMMA.SP.16832")
 

@@ -18,7 +18,6 @@ from zeroskip._kernels.vector.groups import groups_of
 from zeroskip._kernels.vector.pipelined import byte_configs, pipelined_configs, pooling_configs
 from zeroskip._kernels.vector.portable import portable_configs
 from zeroskip._kernels.vector.streamed import streamed_configs
-from zeroskip._kernels.vector.transposed import transposed_configs
 from zeroskip._kernels.vector.unfolded import unfold_variant
 from zeroskip._model.rounding import FP8
 from zeroskip._runtime.gpu import Gpu
@@ -63,8 +62,8 @@ def test_clustered(config):
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("length", [2, 4, 8, *LENGTHS])
-def test_direct_and_transposed(length, architecture):
-    for config in (*direct_configs(length), *transposed_configs(length)):
+def test_direct(length, architecture):
+    for config in direct_configs(length):
         # To stay at 64 registers, the assembler may park two words on the stack across the loop.
         assert_compiles_cleanly(config.variant(conv_problem()), architecture, "HMMA.16816", stack_bytes=8)
 
@@ -88,10 +87,12 @@ def test_direct_in_eight_bits(dtype, architecture, instruction):
     assert_compiles_cleanly(direct_configs(64)[0].variant(conv_problem(dtype)), architecture, instruction)
 
 
-@pytest.mark.parametrize("length", [32, 64])
+@pytest.mark.parametrize("length", [4, 32, 64])
 def test_gathered(length, monkeypatch):
     monkeypatch.setattr("zeroskip._kernels.problem.gpu_of", lambda device: A10)
-    assert all(config.stages(conv_problem()) >= 2 for each in LENGTHS for config in gathered_configs(each))
+    assert all(
+        config.stages(conv_problem()) >= 2 for each in (8, *LENGTHS) for config in gathered_configs(each)
+    )
     assert_compiles_cleanly(gathered_configs(length)[0].variant(conv_problem()), "sm_86", "HMMA.16816")
 
 

@@ -85,7 +85,7 @@ def test_the_portable_kernel(case, length, dtype):
     check(case, length, dtype)
 
 
-@pytest.mark.parametrize("length", [16, 32, 64, 128])
+@pytest.mark.parametrize("length", [2, 8, 16, 32, 64, 128])
 @pytest.mark.parametrize("case", SMALL_CASES)
 def test_small_layers_match_exactly_as_on_ampere(case, length, monkeypatch):
     monkeypatch.setattr(choice, "cuda_configs", lambda length, gpu: gathered_configs(length))

@@ -59,22 +59,24 @@ TILED_CONFIGS = [
     Tiled(256, 128, 64),
     Tiled(128, 128, 64, blocks=2),
     Tiled(128, 64, 32, blocks=2),
-    Tiled(64, 64, 16, blocks=2),
+    Tiled(64, 64, 32, blocks=2),
     Tiled(128, 128, 64, blocks=2, gathers=True),
     Tiled(128, 64, 32, blocks=2, gathers=True),
     Tiled(64, 128, 32, blocks=2, gathers=True),
 ]
 
 DIRECT_CONFIGS = [
-    *(
-        Direct(*shape)
-        for width in (8, 16)
-        for shape in ((32, width, 4, 2), (16, width, 8, 2), (16, width, 16, 2))
-    ),
-    Direct(32, 16, 16, 2),
-    Direct(32, 32, 8, 2, warps=8),
-    Direct(64, 32, 4, 1, warps=8),
-    Direct(64, 32, 8, 1, warps=8),
+    Direct(32, 8, 4, 2),
+    Direct(16, 8, 8, 2),
+    Direct(16, 8, 16, 2),
+    Direct(64, 16, 4, 2),
+    Direct(32, 16, 4, 2),
+    Direct(32, 16, 16, 1),
+    Direct(16, 16, 8, 2),
+    Direct(16, 16, 16, 2),
+    Direct(64, 32, 4, 1),
+    Direct(64, 32, 8, 1),
+    Direct(32, 32, 8, 2),
 ]
 
 WARP_CONFIGS = [

@@ -5,6 +5,8 @@
 //
 // With g = lane / 4 and q = lane % 4, a lane reads piece q of rows 2 g and 2 g + 1. That is not the order of columns in
 // which a product takes its values. Any order will do, so x and the metadata are shuffled to match.
+//
+// Other constants: WARPS (resident on a multiprocessor), HAS_TAPS (whether the filter is larger than 1 x 1).
 #include "warp_products.cuh"
 
 constexpr int THREADS = 32 * SPLITS, ROWS = 16 * ROW_TILES, WIDTH = 8 * COLUMN_TILES;
@@ -12,6 +14,10 @@ constexpr int THREADS = 32 * SPLITS, ROWS = 16 * ROW_TILES, WIDTH = 8 * COLUMN_T
 
 // A piece is 16 bytes of values once they are widened.
 constexpr int PIECES = SPARSE ? 1 : 2, PIECE_VALUES = 16 / X_SIZE;
+// A turn is one pass of a warp's loop. With several tiles of rows it ends in the next turn's loads, or else the assembler
+// would start on the products before all loads are under way. Beyond 8 positions, prefetches only crowd out the loads of x.
+constexpr int TURN = SPLITS * AT_ONCE;
+constexpr bool LOADS_EARLY = ROW_TILES > 1, PREFETCHES = COLUMN_TILES == 1;
 
 struct Step {
   u32 values[ROW_TILES][2][PIECES][4], codes[ROW_TILES][4], x[COLUMN_TILES][2][4];
@@ -129,14 +135,13 @@ INLINE void multiply_half(Sum (&sums)[ROW_TILES][COLUMN_TILES][4], const Step& l
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, (WARPS * 32 + THREADS - 1) / THREADS) kernel(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, WARPS / SPLITS) kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(128) Sum partial_sums[];
   __shared__ Terms terms[ROWS];
   const int warp = warp_index(), lane = threadIdx.x % 32;
   const int first_row = blockIdx.x % a.row_tiles * ROWS, start = blockIdx.x / a.row_tiles * WIDTH;
   const int rows = min(ROWS, a.weight.rows - first_row), first_channel = first_channel_of(a.weight, a.layer, first_row);
-  constexpr int TURN = SPLITS * AT_ONCE;
-  if (AHEAD || IS_HOPPER) prefetch_weights(a.weight, first_row, warp * AT_ONCE);
+  if (PREFETCHES || IS_HOPPER) prefetch_weights(a.weight, first_row, warp * AT_ONCE);
   Window windows[COLUMN_TILES];
 #pragma unroll
   for (int j = 0; j < COLUMN_TILES; j++) windows[j] = window_of<int>(a.layer, start + 8 * j + lane / 4);
@@ -151,26 +156,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, (WARPS * 32 + THREADS - 1)
 #pragma unroll
     for (int s = first; s < end; s++) load_weights(steps[s], a.weight, first_row + lane / 4 * 2, step + s);
   };
-  if (MODE & 2) load(0, AT_ONCE, warp * AT_ONCE);
-#if MODE & 4
-  const int turns = (a.weight.steps - warp * AT_ONCE + TURN - 1) / TURN;
-#pragma unroll 1
-  for (int turn = 0; turn < turns; turn++) {
-    const int step = (turn * SPLITS + warp) * AT_ONCE;
-#else
+  if (LOADS_EARLY) load(0, AT_ONCE, warp * AT_ONCE);
 #pragma unroll 1
   for (int step = warp * AT_ONCE; step < a.weight.steps; step += TURN) {
-#endif
-    if (!(MODE & 2)) load(0, AT_ONCE, step);
-    if (AHEAD) prefetch_weights(a.weight, first_row, step + TURN * (MODE & 2 ? 2 : 1));
-    if (MODE & 16) __syncthreads();
+    if (!LOADS_EARLY) load(0, AT_ONCE, step);
+    if (PREFETCHES) prefetch_weights(a.weight, first_row, step + TURN * (LOADS_EARLY ? 2 : 1));
 #pragma unroll
     for (int s = 0; s < AT_ONCE; s++) {
 #pragma unroll
       for (int j = 0; j < (SPARSE ? COLUMN_TILES : 0); j++) share_inputs(steps[s].x[j]);
       multiply_half<0>(sums, steps[s]), multiply_half<1>(sums, steps[s]);
-      if (MODE & 2) load(s, s + 1, step + TURN);
-      if (MODE & 8) __syncwarp();
+      if (LOADS_EARLY) load(s, s + 1, step + TURN);
     }
   }
 

@@ -1,4 +1,4 @@
-"""Configurations and launcher of direct.cu, the kernel for a few positions on GPUs other than Hopper."""
+"""Configurations and launcher of direct.cu, the kernel for a few positions."""
 
 from dataclasses import dataclass
 
@@ -14,11 +14,13 @@ class Direct(SumsInSharedMemory):
     """Warps that share out the steps."""
     at_once: int
     """Steps that a warp loads before it multiplies."""
-    ahead: int = 0
-    warps: int = 16
-    mode: int = 3
 
-    constants = ("SPLITS", "AT_ONCE", "SPARSE", "AHEAD", "WARPS", "MODE")
+    constants = ("SPLITS", "AT_ONCE", "SPARSE", "WARPS")
+
+    @property
+    def warps(self) -> int:
+        """Resident on one multiprocessor. A large tile needs all the registers that a thread can have."""
+        return 8 if self.rows * self.width >= 1024 else 16
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
         tiles = {"ROW_TILES": self.rows // 16, "COLUMN_TILES": self.width // 8}

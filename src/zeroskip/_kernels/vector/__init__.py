@@ -1,15 +1,15 @@
 """Column vectors on tensor cores: Shfl-BW's long ones as "vector", and CLASP's short ones as "clasp".
 
-"vector" also computes in int8 and fp8, with all but `banded`, `streamed`, `transposed` and `clustered`.
+"vector" also computes in int8 and fp8, with all but `banded`, `streamed`, `gathered` and `clustered`.
 Every kernel reads the packed format as it is, except `banded`, `streamed`, and `pipelined` in eight bits.
 
     pipelined   Hopper, many positions, V of 16 or more
     banded      Hopper, many positions, V of 32 or less, on the sparse tensor cores
     streamed    the same by gathering, for smaller layers
-    transposed  the same on any GPU
+    gathered    many positions on any other GPU, and what the three above cannot take
     clustered   Hopper, up to 32 tokens, V of 64 or more
     direct      few positions, or awkward strides
-    unfolded    a pass that gives a convolution at an odd batch size aligned rows for `pipelined`
+    unfolded    a pass that gives a convolution at an odd batch size aligned rows
     portable    in Triton, for all that the others cannot take
 """
 

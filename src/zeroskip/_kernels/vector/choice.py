@@ -26,13 +26,12 @@ from zeroskip._kernels.vector.groups import Load, WeightSizes
 from zeroskip._kernels.vector.pipelined import Pipelined, byte_configs, pipelined_configs, pooling_configs
 from zeroskip._kernels.vector.portable import Portable, portable_configs
 from zeroskip._kernels.vector.streamed import MOST_TAPS, Streamed, streamed_configs
-from zeroskip._kernels.vector.transposed import Transposed, transposed_configs
 from zeroskip._kernels.vector.unfolded import Unfolded, unfolded_configs
 from zeroskip._runtime import nvrtc
 from zeroskip._runtime.gpu import Gpu
 from zeroskip._runtime.triton_support import why_no_triton
 
-CudaConfig = Pipelined | Gathered | Banded | Streamed | Transposed | Direct | Clustered
+CudaConfig = Pipelined | Gathered | Banded | Streamed | Direct | Clustered
 Config = CudaConfig | StagedDirect | Unfolded | Portable
 
 # A configuration is timed if its guessed time is within this factor of the best guess.
@@ -96,14 +95,15 @@ def staging_for(problem: Problem, config: Config) -> Staging:
 
 @cache
 def cuda_configs(length: int, gpu: Gpu) -> list[CudaConfig]:
-    on_hopper: list[CudaConfig] = [
-        *pipelined_configs(length),
+    if not gpu.is_hopper:
+        return [*gathered_configs(length), *direct_configs(length)]
+    return [
+        *(pipelined_configs(length) or gathered_configs(length)),
         *banded_configs(length),
         *streamed_configs(length),
         *clustered_configs(length),
+        *direct_configs(length),
     ]
-    fitting = [each for each in transposed_configs(length) if each.shared_bytes <= gpu.shared_bytes]
-    return [*(on_hopper if gpu.is_hopper else gathered_configs(length)), *fitting, *direct_configs(length)]
 
 
 def can_pipeline_bytes(problem: Problem, saves_memory: bool = False) -> bool:
@@ -149,10 +149,7 @@ def _able_configs(problem: Problem, weight: WeightSizes) -> list[Config]:
             configs += [StagedDirect(each, transposes) for each in direct for transposes in (False, True)]
             configs += [StagedDirect(each, False) for each in configs if isinstance(each, Clustered)]
     # Triton is slower to compile and to launch, so it waits until no CUDA kernel takes many positions.
-    if (
-        not any(isinstance(config, Pipelined | Gathered | Transposed) for config in configs)
-        and not why_no_triton()
-    ):
+    if not any(isinstance(config, Pipelined | Gathered) for config in configs) and not why_no_triton():
         configs += portable_configs(weight.length, problem.dtype.itemsize)
     return configs
 

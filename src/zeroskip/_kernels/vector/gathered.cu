@@ -2,7 +2,7 @@
 //
 // A block makes one group of rows by WIDTH positions. For DEPTH kept columns at a time it copies their weights,
 // and gathers the rows of x that they meet. Each warp has up to 64 rows by WARP_WIDTH positions of sums.
-// A group of 8 rows fills its products twice over.
+// A group of fewer than 16 rows leaves part of each product unused.
 //
 // Other constants: LENGTH (V), STAGES, BLOCKS (resident on a multiprocessor).
 #include "groups.cuh"
@@ -11,7 +11,8 @@
 
 constexpr int WARP_ROWS = LENGTH < 64 ? LENGTH : 64, ROW_WARPS = LENGTH / WARP_ROWS, ROW_TILES = (WARP_ROWS + 15) / 16;
 constexpr int THREADS = 32 * ROW_WARPS * (WIDTH / WARP_WIDTH), SLICES = DEPTH / 16, PARTS = WARP_WIDTH / 16;
-constexpr int X_BYTES = 2 * DEPTH * WIDTH, STAGE_BYTES = X_BYTES + 2 * DEPTH * LENGTH, PIECES = LENGTH / 8;
+constexpr int X_BYTES = 2 * DEPTH * WIDTH, PIECES = (LENGTH + 7) / 8, STAGE_BYTES = X_BYTES + 16 * DEPTH * PIECES;
+constexpr int PIECE_SIZE = LENGTH / PIECES;
 
 // Where a stage's 16-byte piece of weights lies. The same piece of eight vectors in a row covers all banks.
 INLINE u32 weights_offset(u32 piece) { return (piece ^ piece / max(8, PIECES) % min(8, PIECES)) * 16; }
@@ -35,15 +36,20 @@ struct Product {
   __device__ void copy(int i, int step, u32 stage) const {
     if (i < Inputs::COPIES) return inputs.copy(a.operands, i, stage);
     const u32 base = (i - Inputs::COPIES) * THREADS, piece = base + threadIdx.x;
-    const Element* values = a.values + ((span.first + step * DEPTH) * LENGTH + threadIdx.x * 8);
-    if (THREADS <= DEPTH * PIECES || piece < DEPTH * PIECES)
-      copy_async(stage + X_BYTES + weights_offset(piece), values + 8 * base, step * DEPTH + (int)piece / PIECES < span.count ? 16 : 0);
+    const Element* values = a.values + ((span.first + step * DEPTH) * LENGTH + threadIdx.x * PIECE_SIZE) + base * PIECE_SIZE;
+    const u32 destination = stage + X_BYTES + weights_offset(piece);
+    const int bytes = step * DEPTH + (int)piece / PIECES < span.count ? 2 * PIECE_SIZE : 0;
+    if (THREADS > DEPTH * PIECES && piece >= DEPTH * PIECES) return;
+    if constexpr (PIECE_SIZE == 8)
+      copy_async(destination, values, bytes);
+    else
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(destination), "l"(values), "n"(2 * PIECE_SIZE), "r"(bytes) : "memory");
   }
 
   __device__ void load_weights(int slice, u32 stage) {
     const u32 lane = threadIdx.x % 32, own = weights_offset((lane / 16 * 8 + lane % 8) * PIECES + row / 8 + lane / 8 % 2 % PIECES);
 #pragma unroll
-    for (int i = 0; i < ROW_TILES; i++) load_transposed(weights[slice][i], ((stage + own) ^ 32 * i) + X_BYTES + slice * 32 * LENGTH);
+    for (int i = 0; i < ROW_TILES; i++) load_transposed(weights[slice][i], ((stage + own) ^ 32 * i) + X_BYTES + slice * 256 * PIECES);
   }
 
   __device__ void load_inputs(int part, u32 stage) {
@@ -72,7 +78,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) kernel(const __gri
   Pipeline<STAGE_BYTES, SLICES, PARTS, Product> pipeline = {product, shared_address(shared)};
   pipeline.fill();
   if (threadIdx.x < LENGTH) rows[threadIdx.x] = {row, affine_of(a.operands, a.layer.bias_is_float, max(0, row))};
-  pipeline.run((span.count + DEPTH - 1) / DEPTH);
-  write_feature_major(a.operands, a.layer, product.sums, strip.whole * WIDTH + product.position,
-                      [&](int i, int h) { return 8 * h < LENGTH ? rows[product.row + 16 * i + 8 * h + threadIdx.x % 32 / 4] : OutputRow{-1}; });
+  pipeline.run(max(1, (span.count + DEPTH - 1) / DEPTH));  // An empty group too needs a barrier before it reads `rows`.
+  write_feature_major(a.operands, a.layer, product.sums, strip.whole * WIDTH + product.position, [&](int i, int h) {
+    const u32 slot = 16 * i + 8 * h + threadIdx.x % 32 / 4;
+    return slot < WARP_ROWS ? rows[product.row + slot] : OutputRow{-1};
+  });
 }

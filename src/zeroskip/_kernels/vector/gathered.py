@@ -1,4 +1,4 @@
-"""Configurations and launcher of gathered.cu, the kernel for long vectors on GPUs other than Hopper."""
+"""Configurations and launcher of gathered.cu, the kernel for many positions that needs no Hopper."""
 
 import math
 from dataclasses import dataclass
@@ -11,8 +11,10 @@ from zeroskip._kernels.vector.groups import Load, groups_of
 
 _MOST_STAGES = 5
 _ROW_BYTES = 12
+_SHORTEST_PIECE = 8
 
 _SHAPES_BY_LENGTH = {
+    8: [(256, 64, 16, 4), (128, 32, 32, 4)],
     16: [(128, 32, 32, 4), (64, 32, 64, 3)],
     32: [(256, 64, 16, 3), (128, 32, 32, 3), (64, 32, 64, 3)],
     64: [(256, 64, 32, 2), (128, 32, 32, 3), (64, 32, 32, 4), (64, 32, 64, 2)],
@@ -37,7 +39,7 @@ class Gathered(KernelConfig):
 
     @property
     def _stage_bytes(self) -> int:
-        return 2 * self.depth * (self.width + self.length)
+        return 2 * self.depth * (self.width + max(self.length, _SHORTEST_PIECE))
 
     def stages(self, problem: Problem) -> int:
         room = problem.target.shared_bytes_of(self.blocks) - _ROW_BYTES * self.length
@@ -61,4 +63,4 @@ class Gathered(KernelConfig):
 
 
 def gathered_configs(length: int) -> list[Gathered]:
-    return [Gathered(length, *shape) for shape in _SHAPES_BY_LENGTH.get(length, [])]
+    return [Gathered(length, *shape) for shape in _SHAPES_BY_LENGTH[max(length, _SHORTEST_PIECE)]]
