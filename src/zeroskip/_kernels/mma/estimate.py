@@ -140,10 +140,10 @@ def _tiled_microseconds(config: Tiled, problem: Problem, weight: StoredWeight) -
 
 
 def _direct_microseconds(config: Direct, problem: Problem, weight: StoredWeight) -> float:
-    """The bytes that pass through L1, beside each warp's waits for memory."""
+    """The bytes that pass through L1, beside the waits for memory. An unused position is still shuffled."""
     tiles = math.ceil(weight.shape[0] / config.rows) * math.ceil(problem.y.positions / config.width)
     in_turn, steps = math.ceil(tiles / problem.target.multiprocessors), step_count(problem, weight)
-    x_bytes = STEP_BYTES * min(config.width, problem.y.positions)
+    x_bytes = STEP_BYTES * (3 * min(config.width, problem.y.positions) + config.width) / 4
     loading = (
         in_turn * steps * (config.rows * weight_bytes_in_step(problem, config.sparse) + x_bytes) / _L1_RATE
     )
