@@ -54,7 +54,8 @@ class Decode(UnstructuredConfig):
         chunks = math.ceil(work.columns / (SEGMENT * self.words * self.warps))
         warps = math.ceil(work.columns / (SEGMENT * self.words * chunks))
         in_turn = math.ceil(token_blocks * row_blocks / work.gpu.multiprocessors)
-        unit = (0.02 if self.bulk else 0.04) + self.words * (0.035 + 0.11 * work.density)
+        feed = 0.02 if self.bulk else 0.04 if self.tokens < 8 else 0.06 * self.words
+        unit = feed + self.words * (0.035 + 0.11 * work.density)
         busy = in_turn * tiles * chunks * max(warps, 10 / min(in_turn, self.resident)) * unit
         memory = work.rows * work.columns * (work.density * problem.dtype.itemsize + 0.14) / 2.9e6
         inputs = in_turn * min(self.tokens, work.positions) * work.columns / 3e4
