@@ -28,7 +28,7 @@ POINTWISE = Case((1, 72, 6, 6), (40, 72, 1, 1), bias=True, residual="standard", 
 SMALL = {
     "steps in registers": (IMAGE, Gathered((2, 2), 2, 2, 1, cluster=4)),
     "steps in shared memory": (IMAGE, Gathered((1, 7), 1, 2, 2)),
-    "steps in L2, many outputs": (IMAGE, Gathered((2, 7), 2, 2, 4)),
+    "steps in L2, many outputs": (IMAGE, Gathered((2, 4), 2, 4, 2)),
     "stages, some empty": (IMAGE, Gathered((1, 3), 2, 1, 1, cluster=8, stages=2)),
     "uneven shares": (IMAGE, Gathered((1, 7), 1, 4, 1, cluster=3)),
     "channels-last": (
