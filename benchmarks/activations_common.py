@@ -49,6 +49,7 @@ class Layer:
         return self.finish(F.conv2d(self.x, self.weight, None, *self.convolution))
 
     def sparse_call(self, kernel, *, tuned=True):
+        """Like a dense layer, it may use TF32 whenever PyTorch's switch allows it."""
         packed = store(self.weight, "dense" if kernel == "ecr" else "unstructured")
         operation = Operation(self.convolution, self.activation, self.pool, None, kernel)
         if tuned:
@@ -74,11 +75,11 @@ class Layer:
 
         return call
 
-    def errors(self, call):
-        """The largest errors of this call and of cuDNN in float32, against float64."""
+    def errors(self, call, *, tf32=False):
+        """The largest errors of this call and of cuDNN, against float64."""
         with without_cudnn():
             exact = self.to(dtype=torch.float64).dense()
-        with float32_precision(tf32=False), cudnn_search(True):
+        with float32_precision(tf32=tf32), cudnn_search(True):
             return [float((y - exact).abs().max()) for y in (call(), self.dense())]
 
 

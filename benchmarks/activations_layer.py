@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from activations_common import DEVICE, Layer, cudnn_microseconds, total_microseconds
 
-from zeroskip._bench.timing import copies_for
+from zeroskip._bench.timing import copies_for, float32_precision
 from zeroskip._kernels.problem import Convolution, Pool
 
 ZEROS = (0.0, 0.3, 0.5, 0.7, 0.8, 0.85, 0.9, 0.95)
@@ -31,12 +31,13 @@ def mean(calls):
     return round(total_microseconds(calls) / len(calls), 2)
 
 
-def checked_mean(copies, kernel):
-    calls = [each.sparse_call(kernel) for each in copies]
-    ours, theirs = copies[0].errors(calls[0])
-    if not ours <= 2 * theirs:
-        raise SystemExit(f"{kernel} is off by {ours:.3g}, and cuDNN by {theirs:.3g}")
-    return mean(calls)
+def checked_mean(copies, kernel, *, tf32=False):
+    with float32_precision(tf32=tf32):
+        calls = [each.sparse_call(kernel) for each in copies]
+        ours, theirs = copies[0].errors(calls[0], tf32=tf32)
+        if not ours <= 2 * theirs:
+            raise SystemExit(f"{kernel} is off by {ours:.3g}, and cuDNN by {theirs:.3g}")
+        return mean(calls)
 
 
 def cudnn():
@@ -51,6 +52,7 @@ def cudnn():
     }
 
 
+@float32_precision(tf32=False)
 def pooling():
     copies = layers(0.85, pool=Pool(2, 2, 0), activation="relu")
     bare = [replace(each, pool=None, activation=None).sparse_call("ecr") for each in copies]
@@ -79,6 +81,7 @@ def main():
     arguments = parser.parse_args()
     curves = {
         "ecr": [checked_mean(layers(zeros), "ecr") for zeros in ZEROS],
+        "ecr, TF32": [checked_mean(layers(zeros), "ecr", tf32=True) for zeros in ZEROS],
         "scnn, 90% zero weights": [checked_mean(layers(zeros, 0.9), "scnn") for zeros in ZEROS],
         "tetris, 90% zero weights": [checked_mean(layers(0.8, 0.9), "tetris")] * len(ZEROS),
         "im2col + cuSPARSE": [mean([each.cusparse_call() for each in layers(zeros)]) for zeros in ZEROS],

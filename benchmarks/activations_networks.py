@@ -7,9 +7,11 @@ DATA holds photos/calibration and photos/test. Each side runs the layers one aft
 
 import argparse
 import json
+import statistics
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from activations_common import (
     DEVICE,
     convolutions,
@@ -20,6 +22,8 @@ from activations_common import (
 )
 
 from zeroskip._bench.timing import cudnn_search, float32_precision
+
+PRECISIONS = ("tf32", "float32")
 
 
 def in_faster_layouts(layers):
@@ -34,30 +38,40 @@ def in_faster_layouts(layers):
     return [each.to(memory_format=layouts[each.shape]) for each in layers]
 
 
-def measure(layers):
-    calls = [each.sparse_call("ecr") for each in layers]
-    with float32_precision(tf32=False), cudnn_search(True):
-        fp32 = total_microseconds([each.dense for each in in_faster_layouts(layers)])
-    times = {
-        "ecr": total_microseconds(calls),
-        "ecr, nothing to skip": total_microseconds(
-            [each.without_zeros().sparse_call("ecr", tuned=False) for each in layers]
-        ),
-        "cuDNN fp32": fp32,
-        "cuDNN TF32": cudnn_microseconds(layers, tf32=True),
-        "cuDNN fp16": cudnn_microseconds(layers, torch.float16),
-        "im2col + cuSPARSE": total_microseconds([each.cusparse_call() for each in layers]),
-    }
-    errors = [each.errors(call) for each, call in zip(layers, calls, strict=True)]
+def mean_over_products(layers, share):
     products = [
         each.weight.numel() * each.x[0, 0].numel() / each.convolution.stride[0] ** 2 for each in layers
     ]
+    return round(sum(n * share(each) for n, each in zip(products, layers, strict=True)) / sum(products), 3)
+
+
+def zero_squares(layer):
+    """About the share that the tensor-core kernel skips: a channel must be zero all over a tile's input."""
+    return 1 - float(F.max_pool2d((layer.x != 0).float(), 7, ceil_mode=True).mean())
+
+
+def measure(layers, *, tf32):
+    """Both sides run under the same switch."""
+    with float32_precision(tf32=tf32), cudnn_search(True):
+        calls = [each.sparse_call("ecr") for each in layers]
+        unskipped = [each.without_zeros().sparse_call("ecr", tuned=False) for each in layers]
+        times = {"ecr": total_microseconds(calls), "ecr, nothing to skip": total_microseconds(unskipped)}
+        if tf32:
+            times["cuDNN"] = cudnn_microseconds(layers, tf32=True)
+            times["cuDNN fp16"] = cudnn_microseconds(layers, torch.float16)
+        else:
+            times["cuDNN"] = total_microseconds([each.dense for each in in_faster_layouts(layers)])
+            times["im2col + cuSPARSE"] = total_microseconds([each.cusparse_call() for each in layers])
+    rivals = [each.to(memory_format=torch.channels_last) for each in layers] if tf32 else layers
+    errors = [each.errors(call, tf32=tf32) for each, call in zip(rivals, calls, strict=True)]
     return {
         "layers": len(layers),
-        "zeros": round(
-            sum(n * each.zeros for n, each in zip(products, layers, strict=True)) / sum(products), 3
-        ),
-        "worst error over cuDNN's": round(max(ours / theirs for ours, theirs in errors), 2),
+        "zeros": mean_over_products(layers, lambda each: each.zeros),
+        "zeros in whole 7 x 7 squares": mean_over_products(layers, zero_squares),
+        "error over cuDNN's": {
+            "median": round(statistics.median(ours / theirs for ours, theirs in errors), 2),
+            "worst": round(max(ours / theirs for ours, theirs in errors), 2),
+        },
         "microseconds": {name: round(time, 1) for name, time in times.items()},
         "ecr's speed-up": {name: round(time / times["ecr"], 2) for name, time in times.items()},
     }
@@ -71,12 +85,14 @@ def main():
     parser.add_argument(
         "--weights", help="ResNet-50's, as a safetensors file. By default they are downloaded."
     )
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     arguments = parser.parse_args()
     photograph = photographs(arguments.data / "photos/test", 1)
     for name in arguments.networks:
         layers = convolutions(network(name, arguments.data, arguments.weights), photograph)
-        result = {"network": name, "device": torch.cuda.get_device_name(DEVICE), **measure(layers)}
-        print(json.dumps(result), flush=True)
+        for precision in arguments.precision:
+            result = {"network": name, "precision": precision, "device": torch.cuda.get_device_name(DEVICE)}
+            print(json.dumps(result | measure(layers, tf32=precision == "tf32")), flush=True)
 
 
 if __name__ == "__main__":

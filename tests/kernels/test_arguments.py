@@ -21,7 +21,7 @@ from zeroskip._kernels.csr.gaps import Gaps
 from zeroskip._kernels.csr.token_major import TokenMajor
 from zeroskip._kernels.dense import MatrixProduct
 from zeroskip._kernels.depthwise.depthwise import Depthwise
-from zeroskip._kernels.ecr import listed, masked, resident
+from zeroskip._kernels.ecr import listed, masked, resident, tiled
 from zeroskip._kernels.mma.warp import Warp
 from zeroskip._kernels.mma.warpgroup import Warpgroup
 from zeroskip._kernels.problem import NO_EPILOGUE, Convolution, Pool, Problem
@@ -71,7 +71,8 @@ ON_ANY_GPU = {
     "ecr/listed.cu": ("ecr", "dense", IMAGES, "standard", listed.Listed(1, 8, 4, 1, 1)),
     "ecr/masked.cu": ("ecr", "dense", IMAGES, "standard", masked.Masked(masked.SHAPES[-1], (1, 1), 4, 1)),
     "ecr/resident.cu": ("ecr", "dense", TOKENS, "standard", resident.Resident(1, 8, 1, 8, 1)),
-    "scnn/scatter.cu": ("scnn", "unstructured", IMAGES, "standard", Scatter(4, 4, 32, 16, 1)),
+    "ecr/tiled.cu": ("ecr", "dense", IMAGES, "standard", tiled.Tiled(tiled.SHAPES[0], 1, 1, 4, 1, 16)),
+    "scnn/scatter.cu": ("scnn", "unstructured", IMAGES, "standard", Scatter(4, 4, 32, 16, 1, 2)),
     "stem/stem.cu": ("stem", "dense", (8, 3, 8, 8), "standard", Stem(4, 8)),
     "depthwise/depthwise.cu": ("depthwise", "dense", IMAGES, "channels_last", Depthwise(2, 7)),
 }

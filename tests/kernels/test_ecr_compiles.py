@@ -1,5 +1,7 @@
 """The kernels that skip zero activations compile, and have a configuration, with no GPU here."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from compile_checks import assert_compiles_cleanly
@@ -9,7 +11,7 @@ from layer_cases import cases
 import zeroskip as zs
 from zeroskip._formats import store
 from zeroskip._kernels import FAMILIES
-from zeroskip._kernels.ecr import listed, masked, resident
+from zeroskip._kernels.ecr import listed, masked, resident, tiled
 from zeroskip._kernels.output_tile import tiled_problem
 from zeroskip._kernels.problem import Convolution, Problem
 from zeroskip._kernels.scnn.scatter import Scatter
@@ -47,9 +49,28 @@ def test_resident(architecture, dtype):
     assert_compiles_cleanly(variant, architecture, "VOTE")
 
 
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "shape"),
+    [("sm_90a", torch.float32, tiled.SHAPES[-1]), ("sm_86", torch.float16, tiled.SHAPES[0])],
+)
+def test_tiled(architecture, dtype, shape):
+    variant = tiled.Tiled(shape, 1, 1, 4, 1, 32).variant(conv_problem(dtype))
+    assert_compiles_cleanly(variant, architecture, "HMMA.1688.F32.TF32")
+
+
+@pytest.mark.parametrize("allow_tf32", [False, True])
+def test_float32_reaches_the_tensor_cores_only_where_tf32_is_allowed(monkeypatch, allow_tf32):
+    ampere = Gpu("A10", (8, 6), 72, 99 * 1024, 6 * 2**20)
+    monkeypatch.setattr("zeroskip._kernels.problem.gpu_of", lambda _: ampere)
+    problem = replace(conv_problem(torch.float32), allow_tf32=allow_tf32)
+    configs = list(tiled.tiled_configs(problem))
+    assert bool(configs) == allow_tf32
+    assert all(each.shared_bytes(problem) <= ampere.shared_bytes for each in configs)
+
+
 @pytest.mark.parametrize(("architecture", "dtype"), [*TARGETS, ("sm_80", torch.bfloat16)])
 def test_scatter(architecture, dtype):
-    variant = Scatter(7, 7, 128, 32, 1).variant(conv_problem(dtype))
+    variant = Scatter(7, 7, 128, 32, 1, 2).variant(conv_problem(dtype))
     assert_compiles_cleanly(variant, architecture, "ATOMS.ADD")
 
 

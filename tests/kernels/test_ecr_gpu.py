@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from activation_cases import DEVICE, DTYPES, LAYERS, POOLED_LAYERS, check, sparse_random
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from layer_cases import Case, cases
 from model_cases import dictate_times
 from torch import nn
 
 import zeroskip as zs
+from zeroskip._bench.timing import float32_precision
 from zeroskip._kernels import ecr
 
 pytestmark = pytest.mark.gpu
@@ -63,6 +65,71 @@ def test_as_accurate_as_dense(case, dtype):
 @pytest.mark.parametrize("case", [LAYERS[0], LAYERS[3]])
 def test_dense_and_all_zero_inputs(case, input_zeros):
     check("ecr", case, torch.float32, input_zeros=input_zeros, integers=True)
+
+
+@pytest.fixture
+def tensor_cores(monkeypatch):
+    """Allows TF32, and offers one configuration of each shape with a single chunk and one with several."""
+    ranked = ecr._ranked
+
+    def some(problem):
+        if not (configs := list(ecr.tiled_configs(problem))):  # It has too few positions.
+            return ranked(problem)
+        random.Random(0).shuffle(configs)
+        return list({(each.shape, each.has_chunks(problem)): each for each in configs}.values())
+
+    monkeypatch.setattr(ecr, "_ranked", some)
+    with float32_precision(tf32=True):
+        yield
+
+
+@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.parametrize("case", [*LAYERS, *POOLED_LAYERS])
+def test_small_layers_on_tensor_cores_match_exactly(case):
+    check("ecr", case, torch.float32, input_zeros=0.97, integers=True)
+
+
+@pytest.mark.usefixtures("tensor_cores")
+@settings(max_examples=30)
+@given(cases(), st.sampled_from([0.0, 0.9, 1.0]))
+def test_any_layer_on_tensor_cores_matches_exactly(case, input_zeros):
+    check("ecr", case, torch.float32, input_zeros=input_zeros, integers=True)
+
+
+@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.parametrize("case", LAYERS[:2])
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_half_precision_on_tensor_cores(case, dtype):
+    check("ecr", case, dtype)
+
+
+@pytest.mark.usefixtures("tensor_cores")
+def test_tensor_cores_round_both_operands_to_the_nearest():
+    """Truncation would give 1 for both."""
+    x = torch.zeros(1, 32, 8, 8, device=DEVICE)
+    x[0, 5] = 1 + 3 * 2**-12
+    weight = torch.full((32, 32, 1, 1), 1 + 3 * 2**-12, device=DEVICE)
+    assert (zs.conv2d(x, zs.pack(weight, "dense"), kernel="ecr") == (1 + 2**-10) ** 2).all()
+
+
+@pytest.mark.usefixtures("tensor_cores")
+def test_tensor_cores_skip_the_channels_that_are_zero_in_a_tile():
+    x = torch.randint(1, 3, (2, 70, 14, 14), device=DEVICE).float()
+    weight = torch.randint(-2, 3, (40, 70, 3, 3), device=DEVICE).float()
+    is_dead = torch.rand(70, 1, 1, device=DEVICE) < 0.5
+    x[0] *= ~is_dead
+    y = shared.convolver("ecr", weight.masked_fill(is_dead, torch.nan))(x)
+    assert torch.equal(y[0].double(), F.conv2d(x.double(), weight.double(), padding=1)[0])
+    assert y[1].isnan().all()
+
+
+@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_input_that_is_not_finite_on_tensor_cores(value):
+    x, weight = sparse_random((1, 37, 14, 14), 0.5).round(), sparse_random((40, 37, 3, 3), 0).sign()
+    x[0, 0, 5, 6] = value
+    wanted = F.conv2d(x.cpu().double(), weight.cpu().double(), padding=1).to(x)
+    torch.testing.assert_close(shared.convolver("ecr", weight)(x), wanted, equal_nan=True, atol=0, rtol=0)
 
 
 def test_a_smooth_activation_and_a_wide_filter():

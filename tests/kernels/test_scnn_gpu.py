@@ -37,6 +37,27 @@ def test_fused_pools_match_exactly(case):
     check("scnn", case, torch.float32, density=0.2, integers=True)
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("case", [*LAYERS[:2], LAYERS[4], LAYERS[5], POOLED_LAYERS[2]])
+def test_small_layers_match_exactly_in_any_cluster(monkeypatch, case, copies):
+    def some(problem, _):
+        configs = [each for each in scnn.scatter_configs(problem, 1.0) if each.copies == copies]
+        return list({each.cluster: each for each in configs[::-1]}.values())
+
+    monkeypatch.setattr(scnn, "_ranked", some)
+    check("scnn", case, torch.float32, density=0.1, integers=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_input_that_is_not_finite_in_half_precision(value, dtype):
+    x, weight = sparse_random((1, 32, 9, 9), 0.5).to(dtype), sparse_random((40, 32, 3, 3), 0.8).to(dtype)
+    x[0, 3, 4, 4] = value
+    is_reached = torch.zeros(1, 40, 9, 9, dtype=torch.bool, device=shared.DEVICE)
+    is_reached[0, :, 3:6, 3:6] = weight[:, 3].flip(1, 2) != 0
+    assert torch.equal(~convolver("scnn", weight)(x).isfinite(), is_reached)
+
+
 @pytest.mark.parametrize("case", LAYERS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_as_accurate_as_dense(case, dtype):

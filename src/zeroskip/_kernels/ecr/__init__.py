@@ -3,26 +3,34 @@
 listed    lists the nonzeros of each window; serves every convolution, and linear layers
 masked    keeps them as a bit mask, and the weights in registers; serves 3 x 3 at stride 1, and 1 x 1
 resident  lists each pixel's own, with the weights in shared memory; serves 1 x 1 at stride 1
+tiled     lists the channels that a tile needs, for tensor cores; serves 16 bits, and float32 as TF32
 """
 
+from collections.abc import Iterable
 from functools import lru_cache, partial
+from itertools import chain
 
 from zeroskip._formats import DenseWeight, StoredWeight
 from zeroskip._kernels.ecr.listed import Listed, listed_configs
 from zeroskip._kernels.ecr.masked import Masked, masked_configs
 from zeroskip._kernels.ecr.resident import Resident, resident_configs
+from zeroskip._kernels.ecr.tiled import Tiled, has_tensor_cores, tiled_configs
 from zeroskip._kernels.ecr.weight import input_major, input_major_elements
 from zeroskip._kernels.output_tile import microseconds_at, prepare_tiled, tiled_problem, why_not_tiled
 from zeroskip._kernels.problem import Family, Problem, Step, why_not_dense
 from zeroskip._kernels.ranking import shortlist
 
-Config = Listed | Masked | Resident
+Config = Listed | Masked | Resident | Tiled
 
 # The share of nonzero inputs that the guesses assume. It is typical after a ReLU.
 _DENSITY = 0.4
-_MOST_CONFIGS = 10
+_MOST_CONFIGS, _MOST_TILED_CONFIGS = 10, 6
+# No share of zeros makes up for a guess that is this many times the best.
+_HOPELESS = 4
 # More products of nonzeros than one multiprocessor makes in a microsecond.
 _MOST_PRODUCTS, _MOST_PRODUCTS_3X3 = 4e4, 1e5
+# The same for all products, on tensor cores.
+_MOST_TILED_PRODUCTS = 6e5
 
 
 class EcrFamily(Family):
@@ -37,7 +45,18 @@ class EcrFamily(Family):
 
     def least_microseconds(self, problem: Problem, weight: StoredWeight, input_zeros: float) -> float:
         rate = _MOST_PRODUCTS_3X3 if problem.filter == (3, 3) else _MOST_PRODUCTS
-        return (1 - input_zeros) * microseconds_at(rate, problem)
+        least = (1 - input_zeros) * microseconds_at(rate, problem)
+        return (
+            min(least, microseconds_at(_MOST_TILED_PRODUCTS, problem)) if has_tensor_cores(problem) else least
+        )
+
+    def remark(self, problem: Problem, weight: StoredWeight, config: Config) -> str | None:
+        is_tiled = isinstance(config, Tiled)
+        return (
+            "on tensor cores, which skip only the channels that are zero all over a tile"
+            if is_tiled
+            else None
+        )
 
     def configs(self, problem: Problem, weight: DenseWeight) -> tuple[Config, ...]:
         return _ranked(tiled_problem(problem))
@@ -49,6 +68,11 @@ class EcrFamily(Family):
 
 @lru_cache(maxsize=1024)
 def _ranked(problem: Problem) -> tuple[Config, ...]:
-    configs: list[Config] = [*listed_configs(problem), *masked_configs(problem), *resident_configs(problem)]
-    guesses = ((config.guess_microseconds(problem, _DENSITY), config) for config in configs)
-    return tuple(config for _, config in shortlist(guesses, _MOST_CONFIGS, kind=lambda config: config.shape))
+    def best(configs: Iterable[Config], most: int) -> list[tuple[float, Config]]:
+        guesses = ((config.guess_microseconds(problem, _DENSITY), config) for config in configs)
+        return shortlist(guesses, most, kind=lambda config: config.shape)
+
+    # Only the first kind gains much from more zeros than the guesses assume, so each has places of its own.
+    on_cuda_cores = chain[Config](listed_configs(problem), masked_configs(problem), resident_configs(problem))
+    both = best(on_cuda_cores, _MOST_CONFIGS) + best(tiled_configs(problem), _MOST_TILED_CONFIGS)
+    return tuple(config for _, config in shortlist(both, len(both), within=_HOPELESS))

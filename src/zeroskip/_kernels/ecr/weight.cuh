@@ -5,21 +5,23 @@
 
 // COUNT adjacent weights, as they come from memory.
 template <int COUNT>
-struct WeightRun {
+struct alignas(COUNT * sizeof(Element) < 4 ? 4 : COUNT * sizeof(Element)) WeightRun {
   static constexpr int BYTES = COUNT * sizeof(Element);
   u32 words[(BYTES + 3) / 4];
 
+  template <bool IS_CONSTANT = true>
   __device__ static WeightRun at(const Element* source) {
+    auto load = [](auto* address) { return IS_CONSTANT ? __ldg(address) : __ldca(address); };
     if constexpr (BYTES == 16) {
-      const uint4 run = __ldg((const uint4*)source);
+      const uint4 run = load((const uint4*)source);
       return {{run.x, run.y, run.z, run.w}};
     } else if constexpr (BYTES == 8) {
-      const uint2 run = __ldg((const uint2*)source);
+      const uint2 run = load((const uint2*)source);
       return {{run.x, run.y}};
     } else if constexpr (BYTES == 4) {
-      return {{__ldg((const u32*)source)}};
+      return {{load((const u32*)source)}};
     } else {
-      return {{__ldg((const u16*)source)}};
+      return {{load((const u16*)source)}};
     }
   }
 

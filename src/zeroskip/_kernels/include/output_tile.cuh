@@ -56,19 +56,30 @@ INLINE void prefetch_weight(const void* weight, int bytes) {
 // Added to a pixel's filters, it keeps the reads of neighbouring pixels on different banks.
 constexpr int SUMS_PADDING = 8;
 
-// float32 [copies, tiling.rows * tiling.columns, pitch], of which `filters` columns count. 8 divides both.
+// float32 [copies, tiling.rows * tiling.columns, filters], by `copy_size` and `pitch`. 8 divides these and `filters`.
+// With a pitch of 8 and octets of filters far apart, a warp's reads are contiguous, which suits a cluster.
 struct PartialSums {
   float* values;
-  int copies, copy_size, filters, pitch;
+  int copies, copy_size, filters, pitch, octet_pitch = 8;
 };
 
 INLINE void add_to(float4& sum, const float4 part) { sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w; }
 
-INLINE float4 sum_of_copies(const PartialSums& sums, int at) {
-  float4 sum = *(const float4*)(sums.values + at);
-#pragma unroll 4
-  for (int copy = 1; copy < sums.copies; copy++) add_to(sum, *(const float4*)(sums.values + copy * sums.copy_size + at));
-  return sum;
+// Of the first `count` quads, `step` apart.
+template <int QUADS>
+INLINE void sum_copies(float4 (&totals)[QUADS], const PartialSums& sums, int at, int step, int count) {
+  const float* values = sums.values + at;
+#pragma unroll
+  for (int q = 0; q < QUADS; q++) totals[q] = q == 0 || q < count ? *(const float4*)(values + q * step) : float4{};
+#pragma unroll(QUADS > 1 ? 1 : 4)
+  for (int copy = 1; copy < sums.copies; copy++) {
+    values += sums.copy_size;
+    float4 parts[QUADS];
+#pragma unroll
+    for (int q = 0; q < QUADS; q++) parts[q] = q == 0 || q < count ? *(const float4*)(values + q * step) : float4{};
+#pragma unroll
+    for (int q = 0; q < QUADS; q++) add_to(totals[q], parts[q]);
+  }
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -99,94 +110,139 @@ INLINE void store_quad(Element* y, const float (&values)[4]) {
 #endif
 }
 
-// One pixel of y, and the window of the tile that it is the maximum of.
-struct Output {
-  int top, left, bottom, right;
-  int y_offset, residual_offset;  // the second for the tile's corner
+// Pairs of lanes take eight filters at a time, and neighbouring pairs take neighbouring pixels. That gives
+// runs of 32 bytes or more in shared memory and in y, whatever its layout.
+struct Pairs {
+  int first_filter, filters, own, count, at_pixel, end;
+
+  // `blocks` blocks, of which this is number `rank`, write `most` of a group's filters from `first` on.
+  __device__ Pairs(const Tiling& tiling, const Tile& tile, int first, int most, int blocks, int rank) {
+    first_filter = tile.group * tiling.group_filters + first, filters = min(most, tiling.group_filters - first);
+    own = (threadIdx.x / 32 * blocks + rank) * 16 + threadIdx.x % 32 / 2, count = blocks * blockDim.x / 2;
+    at_pixel = max(1, tiling.by_pooled_pixels.divide(count).whole);
+    end = tiling.by_pooled_pixels.value * min(at_pixel, (filters + 7) / 8);
+  }
+
+  // The cluster writes the whole tile.
+  __device__ Pairs(const Tiling& tiling, const Tile& tile, int tile_filters)
+      : Pairs(tiling, tile, tile.filter_tile * tile_filters, tile_filters, tiling.by_cluster.value, tile.rank) {}
 };
 
-// Makes the outputs of `count` filters, at most four. `sum_at` adds up their partial sums at a pixel.
-template <bool POOLS, typename Sum>
-INLINE void write_quad(const Operands& operands, const Layer& layer, const Tiling& tiling, const Output& output,
-                        int filter, int count, Sum sum_at) {
-  int filters[4];
-  LoadedAffine affines[4];
+// One pixel of y, and the window of the tile that it is the maximum of.
+struct Output {
+  int filter;  // A thread's first in the tile. It is past the last if the thread has nothing to write.
+  int corner, rows, columns;
+  int y_offset, residual_offset;
+};
+
+INLINE Output output_of(const Layer& layer, const Tiling& tiling, const Tile& tile, const Pairs& pairs) {
+  const Quotient octet = tiling.by_pooled_pixels.divide(pairs.own), pixel = tiling.by_pooled_columns.divide(octet.rest);
+  const Position place = {tile.sample, tile.y_row + pixel.whole, tile.y_column + pixel.rest};
+  const bool exists = (pairs.own < pairs.end) & (place.row < tiling.y_height) & (place.column < tiling.y_width);
+  const int row = tile.row + pixel.whole * tiling.pool_stride, column = tile.column + pixel.rest * tiling.pool_stride;
+  const int top = max(row, 0), left = max(column, 0);
+  return {exists ? octet.whole * 8 + (int)threadIdx.x % 2 * 4 : pairs.filters,
+          (top - tile.row) * tiling.columns + left - tile.column,
+          min(row + tiling.pool_size, layer.out_height) - top,
+          min(column + tiling.pool_size, layer.out_width) - left,
+          place.offset<int>(layer.y),
+          Position{tile.sample, top, left}.offset<int>(layer.residual)};
+}
+
+// Makes the outputs of QUADS times four filters, `step` apart, that lie among the `count` from `filter` on.
+// `sum_at` adds up their partial sums at a pixel. Each test of the epilogue serves them all.
+template <bool POOLS, int QUADS, typename Sum>
+INLINE void write_quads(const Operands& operands, const Layer& layer, const Tiling& tiling, const Output& output,
+                        int filter, int step, int count, Sum sum_at) {
+  auto for_each = [&](auto visit) {
 #pragma unroll
-  for (int i = 0; i < 4; i++) filters[i] = filter + min(i, count - 1);
-  if (operands.scale || operands.bias)
-#pragma unroll
-    for (int i = 0; i < 4; i++) affines[i] = load_affine(operands, layer.bias_is_float, filters[i]);
-  float best[4] = {MINUS_INFINITY, MINUS_INFINITY, MINUS_INFINITY, MINUS_INFINITY};
+    for (int i = 0; i < 4 * QUADS; i++) visit(i / 4, i % 4, i / 4 * step + i % 4);
+  };
+  const bool has_affine = operands.scale || operands.bias;
+  LoadedAffine affines[QUADS][4];
+  if (has_affine)
+    for_each([&](int q, int i, int f) { affines[q][i] = load_affine(operands, layer.bias_is_float, filter + min(f, count - 1)); });
+  float best[QUADS][4];
+  for_each([&](int q, int i, int) { best[q][i] = MINUS_INFINITY; });
   auto take = [&](int row, int column) {
-    Element residuals[4] = {};
+    Element residuals[QUADS][4];
     if (operands.residual) {
-      const int first = output.residual_offset + Position{0, row, column}.offset<int>(layer.residual);
-#pragma unroll
-      for (int i = 0; i < 4; i++) residuals[i] = operands.residual[first + filters[i] * (int)layer.residual.channel];
+      const Element* first = operands.residual + (output.residual_offset + Position{0, row, column}.offset<int>(layer.residual));
+      for_each([&](int q, int i, int f) { residuals[q][i] = first[(filter + min(f, count - 1)) * (int)layer.residual.channel]; });
     }
-    const float4 sum = sum_at(row * tiling.columns + column);
-    const float parts[4] = {sum.x, sum.y, sum.z, sum.w};
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const float value = activate(affines[i].widened(layer.bias_is_float)(parts[i]) + to_float(residuals[i]), layer.activation);
-      best[i] = !POOLS || value > best[i] || value != value ? value : best[i];
-    }
+    float4 sums[QUADS];
+    sum_at(sums, output.corner + row * tiling.columns + column);
+    float values[QUADS][4];
+    for_each([&](int q, int i, int) { values[q][i] = (&sums[q].x)[i]; });
+    if (has_affine) for_each([&](int q, int i, int) { values[q][i] = affines[q][i].widened(layer.bias_is_float)(values[q][i]); });
+    if (operands.residual) for_each([&](int q, int i, int) { values[q][i] += to_float(residuals[q][i]); });
+    for_each([&](int q, int i, int) {
+      const float value = activate(values[q][i], layer.activation);
+      best[q][i] = !POOLS || value > best[q][i] || value != value ? value : best[q][i];
+    });
   };
   if constexpr (POOLS) {
 #pragma unroll 1
-    for (int row = output.top; row < output.bottom; row++)
+    for (int row = 0; row < output.rows; row++)
 #pragma unroll 1
-      for (int column = output.left; column < output.right; column++) take(row, column);
+      for (int column = 0; column < output.columns; column++) take(row, column);
   } else {
-    take(output.top, output.left);
+    take(0, 0);
   }
-  Element* y = operands.y + (output.y_offset + filter * (int)layer.y.channel);
-  if (tiling.stores_quads) return store_quad(y, best);
+  const u32 stride = layer.y.channel;
+  Element* y = operands.y + (output.y_offset + filter * stride);
+  if (tiling.stores_quads) {
 #pragma unroll
-  for (int i = 0; i < 4; i++)
-    if (i < count) y[i * (int)layer.y.channel] = to_element(best[i]);
+    for (int q = 0; q < QUADS; q++)
+      if (q * step < count) store_quad(y + q * step, best[q]);
+  } else {
+    for_each([&](int q, int i, int f) {
+      if (f < count) y[(u64)stride * (u32)f] = to_element(best[q][i]);
+    });
+  }
 }
 
-// Pairs of lanes take eight filters at a time, and neighbouring pairs take neighbouring pixels. That gives
-// runs of 32 bytes or more in shared memory and in y, whatever its layout.
-template <typename Sum>
+template <int QUADS, typename Sum>
 INLINE void write_share(const Operands& operands, const Layer& layer, const Tiling& tiling, const Tile& tile,
-                         const PartialSums& sums, Sum sum_at) {
-  const int first_filter = tile.filter_tile * sums.filters, filters = min(sums.filters, tiling.group_filters - first_filter);
-  const int cluster = tiling.by_cluster.value, pairs = cluster * blockDim.x / 2;
-  const int pairs_at_pixel = max(1, tiling.by_pooled_pixels.divide(pairs).whole);
-  const int end = tiling.by_pooled_pixels.value * min(pairs_at_pixel, (filters + 7) / 8);
+                        const PartialSums& sums, Pairs pairs, Output output, Sum sum_at) {
+  const int step = 8 * pairs.at_pixel;
 #pragma unroll 1
-  for (int pair = (threadIdx.x / 32 * cluster + tile.rank) * 16 + threadIdx.x % 32 / 2; pair < end; pair += pairs) {
-    const Quotient octet = tiling.by_pooled_pixels.divide(pair), pixel = tiling.by_pooled_columns.divide(octet.rest);
-    const Position place = {tile.sample, tile.y_row + pixel.whole, tile.y_column + pixel.rest};
-    if (place.row >= tiling.y_height || place.column >= tiling.y_width) continue;
-    const int top = pixel.whole * tiling.pool_stride, left = pixel.rest * tiling.pool_stride;
-    const Output output = {max(top, -tile.row),
-                           max(left, -tile.column),
-                           min(top + tiling.pool_size, layer.out_height - tile.row),
-                           min(left + tiling.pool_size, layer.out_width - tile.column),
-                           place.offset<int>(layer.y),
-                           Position{tile.sample, tile.row, tile.column}.offset<int>(layer.residual)};
+  while (true) {
 #pragma unroll 1
-    for (int f = octet.whole * 8 + threadIdx.x % 2 * 4; f < filters; f += 8 * pairs_at_pixel) {
-      const int filter = tile.group * tiling.group_filters + first_filter + f;
-      auto sum_of = [&](int pixel) { return sum_at(pixel * sums.pitch + f); };
-      if (tiling.pool_size > 1) write_quad<true>(operands, layer, tiling, output, filter, filters - f, sum_of);
-      else write_quad<false>(operands, layer, tiling, output, filter, filters - f, sum_of);
+    for (int f = output.filter; f < pairs.filters; f += tiling.pool_size > 1 ? step : QUADS * step) {
+      const int at = (f >> 3) * sums.octet_pitch + (f & 4), count = pairs.filters - f;
+      int quads = 1;
+#pragma unroll
+      for (int q = 1; q < QUADS; q++) quads += q * step < count;
+      auto sum_of = [&](auto& totals, int pixel) { sum_at(totals, at + pixel * sums.pitch, pairs.at_pixel * sums.octet_pitch, quads); };
+      if (tiling.pool_size > 1) write_quads<true, 1>(operands, layer, tiling, output, pairs.first_filter + f, step, count, sum_of);
+      else write_quads<false, QUADS>(operands, layer, tiling, output, pairs.first_filter + f, step, count, sum_of);
     }
+    if ((pairs.own += pairs.count) >= pairs.end) break;
+    output = output_of(layer, tiling, tile, pairs);
   }
+}
+
+// What a thread writes first. A kernel with registers to spare can work it out while it waits.
+INLINE Output first_output(const Layer& layer, const Tiling& tiling, const Tile& tile, int filters) {
+  return output_of(layer, tiling, tile, Pairs(tiling, tile, filters));
 }
 
 // Adds up, applies the epilogue, pools and stores. Every thread calls it, last, once it has written its sums.
+// Outside a cluster, a thread makes QUADS times four outputs at once.
+template <int QUADS = 1>
 INLINE void write_tile(const Operands& operands, const Layer& layer, const Tiling& tiling, const Tile& tile,
-                        const PartialSums& sums) {
+                       const PartialSums& sums, const Output& first) {
 #if __CUDA_ARCH__ >= 900
   if (const int cluster = tiling.by_cluster.value; cluster > 1) {
     if (sums.copies > 1) {
       __syncthreads();
-      for (int at = 4 * threadIdx.x; at < sums.copy_size; at += 4 * blockDim.x)
-        *(float4*)(sums.values + at) = sum_of_copies(sums, at);
+#pragma unroll 1
+      for (int at = 4 * threadIdx.x; at < sums.copy_size; at += 4 * blockDim.x) {
+        float4 total[1];
+        sum_copies(total, sums, at, 0, 1);
+        *(float4*)(sums.values + at) = total[0];
+      }
     }
 #if __CUDACC_VER_MAJOR__ >= 13  // Only shared memory is passed on, and a full release waits for global memory too.
     asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
@@ -195,7 +251,8 @@ INLINE void write_tile(const Operands& operands, const Layer& layer, const Tilin
     asm volatile("barrier.cluster.arrive.release;" ::: "memory");
 #endif
     asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
-    write_share(operands, layer, tiling, tile, sums, [&](int at) { return sum_of_blocks(sums.values + at, cluster); });
+    write_share<1>(operands, layer, tiling, tile, sums, Pairs(tiling, tile, sums.filters), first,
+                   [&](float4(&total)[1], int at, int, int) { total[0] = sum_of_blocks(sums.values + at, cluster); });
     // A block's memory goes when it does, and the others may still be reading it.
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
     asm volatile("barrier.cluster.wait;" ::: "memory");
@@ -203,5 +260,11 @@ INLINE void write_tile(const Operands& operands, const Layer& layer, const Tilin
   }
 #endif
   __syncthreads();
-  write_share(operands, layer, tiling, tile, sums, [&](int at) { return sum_of_copies(sums, at); });
+  write_share<QUADS>(operands, layer, tiling, tile, sums, Pairs(tiling, tile, sums.filters), first,
+                     [&](auto& totals, int at, int step, int count) { sum_copies(totals, sums, at, step, count); });
+}
+
+INLINE void write_tile(const Operands& operands, const Layer& layer, const Tiling& tiling, const Tile& tile,
+                       const PartialSums& sums) {
+  write_tile(operands, layer, tiling, tile, sums, first_output(layer, tiling, tile, sums.filters));
 }

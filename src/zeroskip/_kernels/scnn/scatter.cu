@@ -4,16 +4,21 @@
 // phases, each of which is a convolution at stride 1; a *plane* is one phase of one channel. A block lists
 // the nonzeros of a chunk of planes around its tile. A warp then takes a plane, puts its weights across the
 // lanes, and for each activation scatters the products into sums in shared memory. Those have a margin
-// that nothing reads, so a product that falls outside the tile needs no test.
+// that nothing reads, so a product that falls outside the tile needs no test. Where each sum has two copies,
+// on different banks, lists.py sends each weight to the one that evens out the banks.
 //
 // Shared memory adds integers atomically, but not floats. So a chunk is summed in 32-bit fixed point,
 // scaled by its largest activation and by a bound for each filter, and the order of the sums does not
 // matter. A chunk whose values are too far apart for that, or not finite, is summed in floats by one warp.
 //
-// Constant: WORDS, the most pixels of a plane's patch in units of 32.
+// Constants: WORDS, the most pixels of a plane's patch in units of 32, and HAS_PHASES.
+#include "fixed_point.cuh"
 #include "output_tile.cuh"
+#if __CUDA_ARCH__ >= 900
+#include "inbox.cuh"
+#endif
 
-constexpr int MOST_THREADS = 1024, ROUNDS = 4, MOST_PHASES = 16, PLANES_AT_ONCE = WORDS <= 3 ? 4 : 2;
+constexpr int MOST_THREADS = 1024, ROUNDS = 4, MOST_PHASES = 16, PLANES_AT_ONCE = WORDS <= 2 ? 6 : WORDS == 3 ? 4 : 2;
 // Biased exponents between which fixed point's scales are normal floats.
 constexpr int LOWEST_EXPONENT = 40, HIGHEST_EXPONENT = 220;
 // How far the largest activation's exponent may lie above the mean.
@@ -28,16 +33,11 @@ struct Arguments {
   const float* units;
   Layer layer;
   Tiling tiling;
-  int filter_shift, planes, block_planes, chunk, list_size, suits_fixed_point, prefetched_entries;
+  int filter_shift, slot_shift, planes, block_planes, chunk, list_size, suits_fixed_point, prefetched_entries;
   int patch, patch_top, patch_left;  // the pixels of a plane that a tile reads, and the first inside the image
   int reach_rows, reach_columns;
-  int sums_row, sums_size;  // in words
-  Divisor by_patch_columns, by_phases, by_phase_columns;
-};
-
-struct alignas(8) Nonzero {
-  float value;
-  int offset;  // of its pixel among the sums, in bytes
+  int sums_row, sums_size, inbox_size, totals_size;  // in words
+  Divisor by_patch_columns, by_phases, by_phase_columns, by_octets;
 };
 
 // Of a chunk's nonzeros.
@@ -46,18 +46,16 @@ struct Exponents {
 };
 
 struct Memory {
-  int* sums;             // a chunk's: [rows + 2 reach, columns + reach, filters], and `reach` pixels more
-  float* totals;         // [rows, columns, filters + SUMS_PADDING]
-  float* units;          // [filters]
+  int* sums;             // a chunk's: [rows + 2 reach, columns + reach, slots], and `reach` pixels more
+  float* inbox;          // only in a cluster
+  float* totals;         // [filters / 8, pixels of the tile made odd, 8], unless they go straight to the inboxes
   Nonzero* lists;        // [chunk, list_size]
-  int *counts, *starts;  // [chunk] and [chunk + 1]
+  int* counts;           // [chunk]
   Exponents* exponents;
 
-  __device__ Memory(const Arguments& a, int* memory, int totals_size) {
-    sums = memory, totals = (float*)sums + a.sums_size, units = totals + totals_size;
-    lists = (Nonzero*)(units + (1 << a.filter_shift));
-    counts = (int*)(lists + a.chunk * a.list_size), starts = counts + a.chunk;
-    exponents = (Exponents*)(starts + a.chunk + 1);
+  __device__ Memory(const Arguments& a, int* memory) {
+    sums = memory, inbox = (float*)sums + a.sums_size, totals = inbox + a.inbox_size, lists = (Nonzero*)(totals + a.totals_size);
+    counts = (int*)(lists + a.chunk * a.list_size), exponents = (Exponents*)(counts + a.chunk);
   }
 };
 
@@ -85,8 +83,9 @@ struct Patch {
       const int column = (tile.column + across) * layer.stride_columns - layer.padding_columns;
       const bool is_read = (index < a.patch) & (down < a.tiling.rows + a.reach_rows) & (across < a.tiling.columns + a.reach_columns);
       x_offsets[w] = Position{tile.sample, row, column}.offset<int>(layer.x);
-      sums_offsets[w] = 4 * (down * a.sums_row + (across << a.filter_shift));
-      phases[w] = is_read ? phases_inside(row, layer.height) | phases_inside(column, layer.width) << MOST_PHASES : 0;
+      sums_offsets[w] = 4 * (down * a.sums_row + (across << a.slot_shift));
+      if (HAS_PHASES) phases[w] = is_read ? phases_inside(row, layer.height) | phases_inside(column, layer.width) << MOST_PHASES : 0;
+      else phases[w] = is_read & is_below(row, layer.height) & is_below(column, layer.width);
     }
   }
 };
@@ -103,43 +102,50 @@ INLINE void add_exponents(Exponents* total, Exponents own) {
   if (threadIdx.x % 32 == 0) atomicAdd(&total->count, own.count), atomicAdd(&total->sum, own.sum), atomicMax(&total->highest, own.highest);
 }
 
-// Lists this warp's planes of the chunk [first, first + planes).
-INLINE void list_nonzeros(const Arguments& a, const Tile& tile, const Patch& patch, const Memory& memory, int first, int planes) {
+// Lists this warp's planes of the chunk [first, first + planes). It calls `meanwhile` once, while x is on its way.
+template <typename Work>
+INLINE void list_nonzeros(const Arguments& a, const Tile& tile, const Memory& memory, int first, int planes, Work meanwhile) {
   const Layer& layer = a.layer;
   const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
+  const Patch patch(a, tile);
+  const Element* x = opaque(a.operands.x + tile.group * layer.group_channels * (int)layer.x.channel);
+  await_previous_kernel_after(patch.phases[WORDS - 1] | patch.x_offsets[WORDS - 1] | 1);
   Exponents seen = {};
-  for (int base = warp_index(); base < planes; base += PLANES_AT_ONCE * warps) {
+#pragma unroll 1
+  for (int base = warp_index(); base < max(planes, warps); base += PLANES_AT_ONCE * warps) {
     // Each lane works out where one plane is.
     const Quotient channel = a.by_phases.divide(first + base + lane * warps), phase = a.by_phase_columns.divide(channel.rest);
-    const int own_offset = (tile.group * layer.group_channels + channel.whole) * (int)layer.x.channel +
-                           Position{0, phase.whole, phase.rest}.offset<int>(layer.x);
+    const int own_offset = channel.whole * (int)layer.x.channel + Position{0, phase.whole, phase.rest}.offset<int>(layer.x);
     const u32 own_phase = 1u << phase.whole | 1u << MOST_PHASES << phase.rest;
     Element values[PLANES_AT_ONCE][WORDS] = {};
+    int own_count = 0;
 #pragma unroll
     for (int i = 0; i < PLANES_AT_ONCE; i++) {
-      if (base + i * warps >= planes) break;
-      const int offset = __shfl_sync(ALL_LANES, own_offset, i);
-      const u32 bits = __shfl_sync(ALL_LANES, own_phase, i);
+      if (i == PLANES_AT_ONCE / 2 && base + i * warps >= planes) break;
+      const int offset = HAS_PHASES ? __shfl_sync(ALL_LANES, own_offset, i) : (first + base + i * warps) * (int)layer.x.channel;
+      const u32 bits = HAS_PHASES ? __shfl_sync(ALL_LANES, own_phase, i) : 1;
 #pragma unroll
       for (int w = 0; w < WORDS; w++)
-        if (!(bits & ~patch.phases[w])) values[i][w] = a.operands.x[offset + patch.x_offsets[w]];
+        if (!(bits & ~patch.phases[w]) & (base + i * warps < planes)) values[i][w] = __ldca(x + (offset + patch.x_offsets[w]));
     }
+    if (base < warps) meanwhile();
 #pragma unroll
     for (int i = 0; i < PLANES_AT_ONCE; i++) {
-      if (base + i * warps >= planes) break;
+      if (i == PLANES_AT_ONCE / 2 && base + i * warps >= planes) break;
       Nonzero* list = memory.lists + (base + i * warps) * a.list_size;
       int count = 0;
 #pragma unroll
       for (int w = 0; w < WORDS; w++) {
         const float value = to_float(values[i][w]);
         const u32 kept = __ballot_sync(ALL_LANES, value != 0.f), exponent = __float_as_uint(value) << 1 >> 24;
-        if (value != 0.f) list[count + __popc(kept & (1u << lane) - 1)] = {value, patch.sums_offsets[w]};
+        if (value != 0.f) list[count + __popc(kept & (1u << lane) - 1)] = Nonzero::of(value, patch.sums_offsets[w]);
         count += __popc(kept);
         seen.sum += exponent, seen.highest = max(seen.highest, (int)exponent);
       }
-      if (lane == 0) memory.counts[base + i * warps] = count;
+      if (lane == i) own_count = count;
       seen.count += count;
     }
+    if (lane < PLANES_AT_ONCE && base + lane * warps < planes) memory.counts[base + lane * warps] = own_count;
   }
   add_exponents(memory.exponents, seen);
 }
@@ -164,47 +170,48 @@ struct Weights {
   }
 };
 
-// The upper half of a product, rounded. Written this way it is one instruction.
-INLINE int upper_half(int a, int b) {
-  int high;
-  asm("{.reg .b32 low; mad.lo.cc.s32 low, %1, %2, 0x80000000; madc.hi.s32 %0, %1, %2, 0;}" : "=r"(high) : "r"(a), "r"(b));
-  return high;
-}
-
-// Scaled activations fill 31 bits, and the sum of a filter's weights 32, so no sum overflows.
 template <int COUNT>
 INLINE void scatter(const Arguments& a, const Weights& weights, const Nonzero* list, int count, float scale, int* sums) {
-  int values[COUNT];
+  Factor factors[COUNT];
   char* targets[COUNT];
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) values[i] = __float2int_rn(weights.values[i]), targets[i] = weights.target(a, sums, i);
-  auto add = [&](int value_bits, int offset) {
-    const int input = __float2int_rn(__int_as_float(value_bits) * scale);
+  for (int i = 0; i < COUNT; i++) factors[i] = Factor::of(weights.values[i], scale), targets[i] = weights.target(a, sums, i);
+  auto add = [&](Nonzero input) {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) atomicAdd((int*)(targets[i] + offset), upper_half(input, values[i]));
+    for (int i = 0; i < COUNT; i++) atomicAdd((int*)(targets[i] + input.offset()), factors[i].times(input));
   };
-  int4 next = *(const int4*)list;
-#pragma unroll 1
+  uint4 next = *(const uint4*)list;
+#pragma unroll 2
   for (int i = 2; i <= count; i += 2) {
-    const int4 two = next;
-    next = *(const int4*)(list + i);
-    add(two.x, two.y), add(two.z, two.w);
+    const uint4 two = next;
+    next = *(const uint4*)(list + i);
+    add({two.x, two.y}), add({two.z, two.w});
   }
-  if (count & 1) add(next.x, next.y);
+  if (count & 1) add({next.x, next.y});
+}
+
+// Lane i holds the rounds of the warp's i-th plane.
+struct Rounds {
+  int first, end;
+};
+
+INLINE Rounds rounds_of(const int* starts, int planes) {
+  const int plane = threadIdx.x / 32 + threadIdx.x % 32 * (blockDim.x / 32);
+  return plane < planes ? Rounds{__ldg(starts + plane), __ldg(starts + plane + 1)} : Rounds{};
 }
 
 // Takes the chunk's planes in turn with the other warps. `next` holds the first weights of its first.
-INLINE void sum_in_fixed_point(const Arguments& a, const Memory& memory, Weights next, int planes, float scale) {
-  int plane = warp_index();
-  if (plane >= planes) return;
-  int round = memory.starts[plane], end = memory.starts[plane + 1];
+INLINE void sum_in_fixed_point(const Arguments& a, const Memory& memory, Rounds own, Weights next, int planes, float scale) {
+  const int warps = blockDim.x / 32;
+  int plane = warp_index(), index = 0;
+  int round = __shfl_sync(ALL_LANES, own.first, 0), end = __shfl_sync(ALL_LANES, own.end, 0);
 #pragma unroll 1
   while (plane < planes) {
     const Weights weights = next;
     const Nonzero* list = memory.lists + plane * a.list_size;
     const int rounds = end - round, count = memory.counts[plane];
     round += ROUNDS;
-    if (round >= end && (plane += blockDim.x / 32) < planes) round = memory.starts[plane], end = memory.starts[plane + 1];
+    if (round >= end) plane += warps, index++, round = __shfl_sync(ALL_LANES, own.first, index), end = __shfl_sync(ALL_LANES, own.end, index);
     next.load(a, round, end);
     if (count == 0) continue;
     if (rounds >= ROUNDS) scatter<ROUNDS>(a, weights, list, count, scale, memory.sums);
@@ -214,81 +221,110 @@ INLINE void sum_in_fixed_point(const Arguments& a, const Memory& memory, Weights
   }
 }
 
+// A filter's second sum lies in another quad, and one place further round in it. `second_slot` in lists.py.
+INLINE int other_quad(int filter) { return filter & ~3 ^ filter >> 3 & 28; }
+
 // For one warp. The products of one activation all go to different sums.
-INLINE void sum_in_floats(const Arguments& a, const Memory& memory, int planes) {
+INLINE void sum_in_floats(const Arguments& a, const Memory& memory, const int* starts, const float* units, int planes) {
 #pragma unroll 1
   for (int plane = 0; plane < planes; plane++)
 #pragma unroll 1
-    for (int round = memory.starts[plane]; round < memory.starts[plane + 1]; round++) {
+    for (int round = starts[plane]; round < starts[plane + 1]; round++) {
       Weights weights;
       weights.load(a, round, round + 1);
-      const float weight = weights.values[0] * memory.units[weights.codes[0] & (1 << a.filter_shift) - 1];
+      const int slot = weights.codes[0] & (1 << a.slot_shift) - 1, second = slot - (1 << a.filter_shift);
+      const float weight = weights.values[0] * units[second < 0 ? slot : other_quad(second) + (second + 3) % 4];
 #pragma unroll 1
       for (int i = 0; i < memory.counts[plane]; i++) {
         const Nonzero input = memory.lists[plane * a.list_size + i];
-        float* sum = (float*)(weights.target(a, memory.sums, 0) + input.offset);
-        if (weight != 0.f) *sum = fmaf(input.value, weight, *sum);
+        float* sum = (float*)(weights.target(a, memory.sums, 0) + input.offset());
+        if (weight != 0.f) *sum = fmaf(input.value(), weight, *sum);
         __syncwarp();
       }
     }
 }
 
-// Calls `visit` with four of the tile's sums, their totals, and their first filter.
+// The first of a thread's four filters. A warp takes 32 filters of four pixels at once.
+INLINE int own_quad(const Arguments& a) { return (threadIdx.x & ~31 | threadIdx.x % 8 * 4) & (1 << a.filter_shift) - 1; }
+
+// Calls `visit` with each of the thread's pixels of the tile, and that pixel's sums.
 template <typename Visit>
-INLINE void for_each_quad(const Arguments& a, const Memory& memory, Visit visit) {
-  const int filters = 1 << a.filter_shift, filter = 4 * threadIdx.x & filters - 1;
-  int* corner = memory.sums + a.reach_rows * a.sums_row + a.reach_columns * filters + filter;
+INLINE void for_each_pixel(const Arguments& a, const Memory& memory, Visit visit) {
+  int* corner = memory.sums + a.reach_rows * a.sums_row + (a.reach_columns << a.slot_shift);
 #pragma unroll 1
-  for (int pixel = 4 * threadIdx.x >> a.filter_shift; pixel < a.tiling.rows * a.tiling.columns; pixel += 4 * blockDim.x >> a.filter_shift) {
+  for (int pixel = 4 * (threadIdx.x >> a.filter_shift) + threadIdx.x / 8 % 4; pixel < a.tiling.rows * a.tiling.columns;
+       pixel += 4 * blockDim.x >> a.filter_shift) {
     const Quotient place = a.tiling.by_columns.divide(pixel);
-    visit(*(int4*)(corner + place.whole * a.sums_row + place.rest * filters),
-          *(float4*)(memory.totals + pixel * (filters + SUMS_PADDING) + filter), filter);
+    visit(pixel, corner + place.whole * a.sums_row + (place.rest << a.slot_shift));
   }
 }
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS) kernel(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(16) int shared[];
-  const int filters = 1 << a.filter_shift, pitch = filters + SUMS_PADDING, warp = warp_index();
-  const int totals_size = a.tiling.rows * a.tiling.columns * pitch;
-  const Memory memory(a, shared, totals_size);
+  const int filters = 1 << a.filter_shift, warp = warp_index(), filter = own_quad(a);
+  const int octet_pitch = 8 * (a.tiling.rows * a.tiling.columns | 1);
+  const bool has_copies = a.slot_shift > a.filter_shift;
+  const Memory memory(a, shared);
   const Tile tile = tile_of(a.tiling);
   const int strip = tile.group * a.tiling.by_filter_tiles.value + tile.filter_tile;
   const int first = tile.rank * a.block_planes, end = min(a.planes, first + a.block_planes);
 
   prefetch_weight(a.values, a.prefetched_entries * sizeof(float));
   prefetch_weight(a.codes, a.prefetched_entries * sizeof(u16));
-  const float unit = __ldg(a.units + strip * filters + (threadIdx.x & filters - 1));
-  for_each_quad(a, memory, [](int4& sums, float4& totals, int) { sums = {}, totals = {}; });
-  const Patch patch(a, tile);
+#if __CUDA_ARCH__ >= 900
+  const Inbox inbox = {memory.inbox, a.by_octets.value, octet_pitch};
+#endif
 
   for (int start = first; start < end || start == first; start += a.chunk) {
     const int planes = min(a.chunk, end - start);
-    if ((int)threadIdx.x <= planes) memory.starts[threadIdx.x] = __ldg(a.starts + strip * a.planes + start + threadIdx.x);
-    if (threadIdx.x == 0) *memory.exponents = {};
-    if (threadIdx.x < filters && start == first) memory.units[threadIdx.x] = unit;
-    __syncthreads();
+    const int* starts = a.starts + strip * a.planes + start;
     Weights weights = {};
-    if (warp < planes) weights.load(a, memory.starts[warp], memory.starts[warp + 1]);
-    if (start == first) await_previous_kernel();
-    list_nonzeros(a, tile, patch, memory, start, planes);
+    float4 units;
+    const Rounds rounds = rounds_of(starts, planes);
+    list_nonzeros(a, tile, memory, start, planes, [&] {
+      if (threadIdx.x == 0) *memory.exponents = {};
+#if __CUDA_ARCH__ >= 900
+      if (a.inbox_size && start == first) inbox.open(a.tiling, tile, filters);
+#endif
+      __syncthreads();
+      for_each_pixel(a, memory, [&](int, int* sums) {
+        *(int4*)(sums + filter) = {};
+        if (has_copies) *(int4*)(sums + filters + filter) = {};
+      });
+      units = __ldg((const float4*)(a.units + strip * filters + filter));
+      weights.load(a, __shfl_sync(ALL_LANES, rounds.first, 0), __shfl_sync(ALL_LANES, rounds.end, 0));
+    });
     __syncthreads();
 
     const Exponents seen = *memory.exponents;
     const bool is_fixed = a.suits_fixed_point && LOWEST_EXPONENT <= seen.highest && seen.highest <= HIGHEST_EXPONENT &&
                           (seen.highest - WIDEST_SPREAD) * seen.count <= seen.sum;
-    if (is_fixed) sum_in_fixed_point(a, memory, weights, planes, power_of_two(127 + 157 - seen.highest));
-    else if (warp == 0 && seen.count) sum_in_floats(a, memory, planes);
+    if (is_fixed) sum_in_fixed_point(a, memory, rounds, weights, planes, power_of_two(127 + 157 - seen.highest));
+    else if (warp == 0 && seen.count) sum_in_floats(a, memory, starts, a.units + strip * filters, planes);
     __syncthreads();
 
     const float scale = power_of_two(127 + 32 - 157 + seen.highest);
-    for_each_quad(a, memory, [&](int4& sums, float4& totals, int filter) {
-      const float4 units = *(const float4*)(memory.units + filter);
-      const int4 own = sums;
-      float4 total = totals;
-      auto value = [&](int sum, float unit) { return is_fixed ? sum * unit * scale : __int_as_float(sum); };
-      add_to(total, {value(own.x, units.x), value(own.y, units.y), value(own.z, units.z), value(own.w, units.w)});
-      totals = total, sums = {};
+#if __CUDA_ARCH__ >= 900
+    const bool sends = a.tiling.by_cluster.value > 1 && start + a.chunk >= end;
+    const Quotient octet = a.by_octets.divide(filter / 8);
+    if (sends) inbox.await_others();
+#endif
+    for_each_pixel(a, memory, [&](int pixel, const int* sums) {
+      float4& totals = *(float4*)(memory.totals + filter / 8 * octet_pitch + 8 * pixel + filter % 8);
+      const int4 one = *(const int4*)(sums + filter), two = has_copies ? *(const int4*)(sums + filters + other_quad(filter)) : int4{};
+      float4 total = start == first ? float4{} : totals;
+      auto value = [&](int one, int two, float unit) {
+        return is_fixed ? (one + two) * unit * scale : __int_as_float(one) + __int_as_float(two);
+      };
+      add_to(total, {value(one.x, two.y, units.x), value(one.y, two.z, units.y), value(one.z, two.w, units.z), value(one.w, two.x, units.w)});
+#if __CUDA_ARCH__ >= 900
+      if (sends) return inbox.send(tile, octet, 8 * pixel + filter % 8, total);
+#endif
+      totals = total;
     });
   }
-  write_tile(a.operands, a.layer, a.tiling, tile, {memory.totals, 1, totals_size, filters, pitch});
+#if __CUDA_ARCH__ >= 900
+  if (a.tiling.by_cluster.value > 1) return inbox.write(a.operands, a.layer, a.tiling, tile, filters);
+#endif
+  write_tile(a.operands, a.layer, a.tiling, tile, {memory.totals, 1, a.totals_size, filters, 8, octet_pitch});
 }

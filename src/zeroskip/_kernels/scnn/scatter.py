@@ -10,7 +10,7 @@ from typing import NamedTuple
 from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.cuda import KernelConfig, divisor_bytes
 from zeroskip._kernels.layout import round_up
-from zeroskip._kernels.output_tile import CLOCKS, SUMS_PADDING, Tiling, cluster_sizes, prefetched_bytes
+from zeroskip._kernels.output_tile import CLOCKS, Tiling, cluster_sizes, prefetched_bytes
 from zeroskip._kernels.problem import NO_POOL, Problem, Step
 from zeroskip._kernels.scnn.lists import MOST_PLANES, lists_of, phases, reach
 
@@ -29,8 +29,8 @@ class _Plan(NamedTuple):
     chunk: int
     """0 if not even one plane has room."""
     list_size: int
-    sums_row: int
-    sums_size: int
+    sizes: tuple[int, int, int, int]
+    """In words: a row of the sums, the sums, the inbox and the totals."""
     shared_bytes: int
 
 
@@ -41,6 +41,13 @@ class Scatter(KernelConfig):
     filters: int
     warps: int
     cluster: int
+    copies: int
+    """Of each sum. With two, a weight goes to the one whose bank is less busy."""
+
+    @property
+    def _octets(self) -> int:
+        """Of filters, that one block of the cluster writes."""
+        return -(-self.filters // (8 * self.cluster))
 
     def tiling(self, problem: Problem) -> Tiling:
         return Tiling(problem, self.rows, self.columns, self.filters, self.cluster)
@@ -49,21 +56,30 @@ class Scatter(KernelConfig):
         (reach_rows, reach_columns), patch = reach(problem), _patch(problem, self.rows, self.columns)
         # A list is read two entries at a time, and one pair ahead.
         list_size = round_up(math.prod(patch) + 1, 2)
-        sums_row = (self.columns + reach_columns) * self.filters
-        sums_size = (self.rows + 2 * reach_rows) * sums_row + reach_columns * self.filters
-        fixed = 4 * (sums_size + self.rows * self.columns * (self.filters + SUMS_PADDING) + self.filters + 4)
-        room = min(MOST_PLANES, (problem.target.shared_bytes - fixed) // (8 * list_size + 8))
-        planes = -(-_planes(problem) // self.cluster)
+        slots = self.copies * self.filters
+        sums_row = (self.columns + reach_columns) * slots
+        sums_size = (self.rows + 2 * reach_rows) * sums_row + reach_columns * slots
+        pixels, planes = self.rows * self.columns | 1, -(-_planes(problem) // self.cluster)
+        inbox_size = 4 + 8 * self.cluster * self._octets * pixels if self.cluster > 1 else 0
+        # In a cluster, the totals of the last chunk go straight to the inboxes.
+        for totals_size in (0, pixels * self.filters)[self.cluster == 1 :]:
+            fixed = 4 * (sums_size + inbox_size + totals_size + 4)
+            room = min(MOST_PLANES, (problem.target.shared_bytes - fixed) // (8 * list_size + 4))
+            if room >= planes:
+                break
         chunk = -(-planes // -(-planes // room)) if room > 0 else 0
-        shared_bytes = fixed + chunk * (8 * list_size + 8)
-        return _Plan(patch, planes, chunk, list_size, sums_row, sums_size, shared_bytes)
+        sizes = (sums_row, sums_size, inbox_size, totals_size)
+        return _Plan(patch, planes, chunk, list_size, sizes, fixed + chunk * (8 * list_size + 4))
 
     def shared_bytes(self, problem: Problem) -> int:
         return self.plan(problem).shared_bytes
 
     def fits(self, problem: Problem) -> bool:
         plan = self.plan(problem)
-        return math.prod(plan.patch) <= 32 * _WORDS[-1] and plan.chunk >= min(plan.block_planes, 16)
+        has_bits = (reach(problem)[1] + 1) * self.copies * self.filters <= 4096
+        return (
+            has_bits and math.prod(plan.patch) <= 32 * _WORDS[-1] and plan.chunk >= min(plan.block_planes, 16)
+        )
 
     def guess_microseconds(self, problem: Problem, density: float, weight_density: float) -> float:
         """A launch, then each block's scattering, epilogue and waits for chunks. From timings on an H200.
@@ -76,22 +92,26 @@ class Scatter(KernelConfig):
         pixels, size = math.prod(plan.patch), self.rows * self.columns * self.filters
         # An activation takes a cycle for each weight on its busiest bank.
         load = _entries(problem, self.filters, weight_density) / 32
-        scattering = density * pixels * (load + 2.1 * math.sqrt(load) + 1.5)
+        scattering = density * pixels * (load + (2.1 if self.copies == 1 else 0.5) * math.sqrt(load) + 1.5)
         chunks = -(-plan.block_planes // plan.chunk)
-        busy = plan.block_planes * (scattering + 25 + pixels / 4) + chunks * (0.15 * size + 40 * self.warps)
+        busy = plan.block_planes * (scattering + 25 + pixels / 4) + chunks * (
+            0.15 * size * self.copies + 40 * self.warps
+        )
         epilogue = size * (0.3 + 0.5 / self.cluster)
-        waiting = chunks * (2000 + plan.chunk / self.warps * 150)
-        return 2 + 0.7 * (self.cluster > 1) + blocks * (busy + epilogue + waiting / resident) / CLOCKS
+        waiting = chunks * (2000 + plan.chunk / self.warps * 500)
+        return 1 + 0.3 * (self.cluster > 1) + blocks * (busy + epilogue + waiting / resident) / CLOCKS
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
         pixels = math.prod(_patch(problem, self.rows, self.columns))
-        return {"WORDS": next(each for each in _WORDS if 32 * each >= pixels)}
+        words = next(each for each in _WORDS if 32 * each >= pixels)
+        return {"WORDS": words, "HAS_PHASES": int(phases(problem) != (1, 1))}
 
     def prepare(self, problem: Problem, weight: BitmaskWeight) -> Step:
-        lists, tiling = lists_of(problem, weight, self.filters), self.tiling(problem)
+        lists, tiling = lists_of(problem, weight, self.filters, self.copies), self.tiling(problem)
         plan, (stride, padding, _, _) = self.plan(problem), problem.convolution
         work = (
             self.filters.bit_length() - 1,
+            (self.copies * self.filters).bit_length() - 1,
             _planes(problem),
             plan.block_planes,
             plan.chunk,
@@ -99,8 +119,8 @@ class Scatter(KernelConfig):
         )
         weights = (lists.suits_fixed_point, prefetched_bytes(problem, lists.values.nbytes) // 4)
         patch = (math.prod(plan.patch), padding[0] // stride[0], padding[1] // stride[1], *reach(problem))
-        divisors = divisor_bytes(plan.patch[1], math.prod(phases(problem)), phases(problem)[1])
-        fields = (tiling.to_bytes(), *work, *weights, *patch, plan.sums_row, plan.sums_size, divisors)
+        divisors = divisor_bytes(plan.patch[1], math.prod(phases(problem)), phases(problem)[1], self._octets)
+        fields = (tiling.to_bytes(), *work, *weights, *patch, *plan.sizes, divisors)
         return self.step(problem, tiling.grid(self.warps, plan.shared_bytes), *lists[:4], *fields)
 
 
@@ -108,7 +128,7 @@ def is_within_reach(problem: Problem) -> bool:
     """Whether a code has bits for every tap, and a block has room for one output."""
     side = problem.pool.size if problem.pool else 1
     has_bits = max(reach(problem)) <= _LONGEST_REACH and max(phases(problem)) <= _MOST_PHASES
-    return has_bits and Scatter(side, side, 32, 16, 1).fits(problem)
+    return has_bits and Scatter(side, side, 32, 16, 1, 1).fits(problem)
 
 
 def scatter_configs(problem: Problem, weight_density: float) -> Iterator[Scatter]:
@@ -129,8 +149,8 @@ def scatter_configs(problem: Problem, weight_density: float) -> Iterator[Scatter
         if is_served and _entries(problem, filters, weight_density) < _FEWEST_ENTRIES:
             return
         if filters == 32 or filters < 2 * problem.group_filters:
-            for tile, warps, cluster in itertools.product(tiles, (16, 32), clusters):
-                if (config := Scatter(*tile, filters, warps, cluster)).fits(problem):
+            for tile, *others in itertools.product(tiles, (16, 32), clusters, (1, 2)):
+                if (config := Scatter(*tile, filters, *others)).fits(problem):
                     is_served = True
                     yield config
 
