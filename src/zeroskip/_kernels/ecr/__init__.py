@@ -73,6 +73,6 @@ def _ranked(problem: Problem) -> tuple[Config, ...]:
         return shortlist(guesses, most, kind=lambda config: config.shape)
 
     # Only the first kind gains much from more zeros than the guesses assume, so each has places of its own.
-    on_cuda_cores = chain(listed_configs(problem), masked_configs(problem), resident_configs(problem))
+    on_cuda_cores = chain[Config](listed_configs(problem), masked_configs(problem), resident_configs(problem))
     both = best(on_cuda_cores, _MOST_CONFIGS) + best(tiled_configs(problem), _MOST_TILED_CONFIGS)
     return tuple(config for _, config in shortlist(both, len(both), within=_HOPELESS))

@@ -1,5 +1,6 @@
 """The weight as scatter.cu reads it: a list of nonzeros for each strip of filters and each plane."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -119,9 +120,12 @@ def _balanced(owner: Tensor, choices: tuple[Tensor, Tensor], turn: Tensor, lists
     first, second = (owner * _BANKS + each % _BANKS for each in choices)
     taken, ones = first.clone(), torch.ones_like(first)
     loads = first.new_zeros(lists * _BANKS).index_add_(0, first, ones)
-    for entries in 2 * turn.argsort().split(turn.bincount().tolist()):
+    turns = turn.argsort().split(turn.bincount().tolist())
+    # Ties go one way and then the other, which lets a surplus travel on to an emptier bank.
+    for tie, entries in itertools.product((0, 1, 0), turns):
         loads.index_add_(0, taken[entries], ones[entries], alpha=-1)
-        taken[entries] = second[entries].where(loads[second[entries]] < loads[first[entries]], first[entries])
+        one, other = first[entries], second[entries]
+        taken[entries] = other.where(loads[other] < loads[one] + tie, one)
         loads.index_add_(0, taken[entries], ones[entries])
     return choices[0].where(taken == first, choices[1])
 

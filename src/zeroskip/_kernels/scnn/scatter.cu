@@ -18,9 +18,6 @@
 #include "inbox.cuh"
 #endif
 
-#ifndef LATE_ROUNDS
-#define LATE_ROUNDS 0
-#endif
 constexpr int MOST_THREADS = 1024, ROUNDS = 4, MOST_PHASES = 16, PLANES_AT_ONCE = WORDS <= 2 ? 6 : WORDS == 3 ? 4 : 2;
 // Biased exponents between which fixed point's scales are normal floats.
 constexpr int LOWEST_EXPONENT = 40, HIGHEST_EXPONENT = 220;
@@ -184,7 +181,7 @@ INLINE void scatter(const Arguments& a, const Weights& weights, const Nonzero* l
     for (int i = 0; i < COUNT; i++) atomicAdd((int*)(targets[i] + input.offset()), factors[i].times(input));
   };
   uint4 next = *(const uint4*)list;
-#pragma unroll 1
+#pragma unroll 2
   for (int i = 2; i <= count; i += 2) {
     const uint4 two = next;
     next = *(const uint4*)(list + i);
@@ -197,6 +194,11 @@ INLINE void scatter(const Arguments& a, const Weights& weights, const Nonzero* l
 struct Rounds {
   int first, end;
 };
+
+INLINE Rounds rounds_of(const int* starts, int planes) {
+  const int plane = threadIdx.x / 32 + threadIdx.x % 32 * (blockDim.x / 32);
+  return plane < planes ? Rounds{__ldg(starts + plane), __ldg(starts + plane + 1)} : Rounds{};
+}
 
 // Takes the chunk's planes in turn with the other warps. `next` holds the first weights of its first.
 INLINE void sum_in_fixed_point(const Arguments& a, const Memory& memory, Rounds own, Weights next, int planes, float scale) {
@@ -269,9 +271,6 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) kernel(const __grid_c
 
   prefetch_weight(a.values, a.prefetched_entries * sizeof(float));
   prefetch_weight(a.codes, a.prefetched_entries * sizeof(u16));
-#if PREFETCH_X
-  if (warp == blockDim.x / 32 - 1) { await_previous_kernel_only(); prefetch_weight(a.operands.x, PREFETCH_X); }
-#endif
 #if __CUDA_ARCH__ >= 900
   const Inbox inbox = {memory.inbox, a.by_octets.value, octet_pitch};
 #endif
@@ -279,15 +278,10 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) kernel(const __grid_c
   for (int start = first; start < end || start == first; start += a.chunk) {
     const int planes = min(a.chunk, end - start);
     const int* starts = a.starts + strip * a.planes + start;
-    Rounds rounds = {};
     Weights weights = {};
     float4 units;
-    auto load_rounds = [&] {
-      if (const int plane = warp + threadIdx.x % 32 * (blockDim.x / 32); plane < planes) rounds = {__ldg(starts + plane), __ldg(starts + plane + 1)};
-    };
-    if (!LATE_ROUNDS) load_rounds();
+    const Rounds rounds = rounds_of(starts, planes);
     list_nonzeros(a, tile, memory, start, planes, [&] {
-      if (LATE_ROUNDS) load_rounds();
       if (threadIdx.x == 0) *memory.exponents = {};
 #if __CUDA_ARCH__ >= 900
       if (a.inbox_size && start == first) inbox.open(a.tiling, tile, filters);
