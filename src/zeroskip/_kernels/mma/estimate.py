@@ -3,6 +3,7 @@
 import math
 
 from zeroskip._formats import StoredWeight
+from zeroskip._kernels.layout import round_up
 from zeroskip._kernels.mma.direct import Direct
 from zeroskip._kernels.mma.tiled import Tiled
 from zeroskip._kernels.mma.warp import Warp
@@ -140,10 +141,12 @@ def _tiled_microseconds(config: Tiled, problem: Problem, weight: StoredWeight) -
 
 
 def _direct_microseconds(config: Direct, problem: Problem, weight: StoredWeight) -> float:
-    """The bytes that pass through L1, beside the waits for memory. An unused position is still shuffled."""
+    """The bytes that pass through L1, beside the waits for memory."""
+    if config.width >= 2 * round_up(problem.y.positions, 8):  # A narrower tile does less for the same.
+        return math.inf
     tiles = math.ceil(weight.shape[0] / config.rows) * math.ceil(problem.y.positions / config.width)
     in_turn, steps = math.ceil(tiles / problem.target.multiprocessors), step_count(problem, weight)
-    x_bytes = STEP_BYTES * (3 * min(config.width, problem.y.positions) + config.width) / 4
+    x_bytes = STEP_BYTES * min(config.width, problem.y.positions)
     loading = (
         in_turn * steps * (config.rows * weight_bytes_in_step(problem, config.sparse) + x_bytes) / _L1_RATE
     )
