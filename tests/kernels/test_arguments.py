@@ -304,7 +304,7 @@ def test_without_a_c_compiler_triton_is_passed_over(driver_of, monkeypatch, requ
     assert choose(describe(Operation(), x, weight), weight, None)[0].name == "dense"
     weight = weight.to(torch.half)
     _, config = choose(describe(Operation(), x.half(), weight), weight, "vector")
-    assert type(config).__module__.endswith("direct")
+    assert type(config).__module__.endswith("gathered")
 
 
 @pytest.mark.parametrize("size", [24, 36])
