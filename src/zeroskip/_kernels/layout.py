@@ -45,6 +45,11 @@ class Strided(NamedTuple):
     def stride_along(self, axes: Sequence[int]) -> int | None:
         return merged_stride([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 
+    def is_in_runs(self, axis: int, run: int) -> bool:
+        """Whether elements are adjacent along the axis, and every row of them starts on an aligned run."""
+        others = (stride for other, stride in enumerate(self.strides) if other != axis)
+        return self.aligned and self.strides[axis] == 1 and not any(stride % run for stride in others)
+
     def as_tokens(self) -> "Strided | None":
         """The same memory with every position a token, if they run (height, width, batch) in a row."""
         if self.stride_along((2, 3, 0)) != 1:
@@ -119,6 +124,11 @@ def alignment_of(dtype: torch.dtype) -> int:
 
 def round_up(count: int, multiple: int) -> int:
     return (count + multiple - 1) // multiple * multiple
+
+
+def even_share(count: int, most: int) -> int:
+    """The size of the fewest equal pieces of `count` that are at most `most`."""
+    return math.ceil(count / math.ceil(count / most))
 
 
 def next_power_of_two(least: int) -> int:

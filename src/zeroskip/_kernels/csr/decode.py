@@ -36,7 +36,7 @@ class Decode(UnstructuredConfig):
 
     def staging(self, problem: Problem) -> Staging:
         x, run = problem.x, 16 // problem.dtype.itemsize
-        is_in_runs = x.aligned and x.strides[1] == 1 and x.strides[0] % run == 0
+        is_in_runs = x.is_in_runs(1, run)
         needs_copy = _has_whole_words(problem) and not is_in_runs
         return Staging(x=buffer(x.shape, "standard") if needs_copy else None)
 

@@ -32,8 +32,7 @@ class Scattered(UnstructuredConfig):
 
     def staging(self, problem: Problem) -> Staging:
         x = problem.x
-        is_in_runs = x.aligned and x.strides[1] == 1 and x.strides[0] % 8 == 0
-        return Staging(x=None if is_in_runs else buffer(x.shape, "standard"))
+        return Staging(x=None if x.is_in_runs(1, 8) else buffer(x.shape, "standard"))
 
     def guess_microseconds(self, work: Work) -> float:
         """A launch, each block's x, and its units beside streaming the weight. From timings on an H200.

@@ -48,7 +48,7 @@ def suits_token_major(problem: Problem) -> bool:
 
 
 def _is_in_runs(place: Strided, run: int) -> bool:
-    return place.aligned and place.strides[1] == 1 and place.strides[0] % run == place.shape[1] % run == 0
+    return place.is_in_runs(1, run) and place.shape[1] % run == 0
 
 
 def _steps_and_starts(weight: BitmaskWeight) -> tuple[Tensor, Tensor]:

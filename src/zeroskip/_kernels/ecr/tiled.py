@@ -99,8 +99,7 @@ class Tiled(KernelConfig):
         return 1.7 + 0.66 * (self.cluster > 1) + cycles / CLOCKS
 
     def other_constants(self, problem: Problem) -> dict[str, int]:
-        x, span = problem.x, _span(problem)
-        is_in_quads = all(each % 4 == 0 for each in (problem.group_channels, x.strides[0], *x.strides[2:]))
+        span = _span(problem)
         return {
             "RUNS": self.shape.runs,
             "TILES": self.shape.tiles,
@@ -108,7 +107,7 @@ class Tiled(KernelConfig):
             "MOST_WARPS": self.most_warps(problem),
             "SPAN": span,
             "ITEMS": _items(self.shape, span),
-            "READS_QUADS": int(x.aligned and x.strides[1] == 1 and is_in_quads),
+            "READS_QUADS": int(problem.x.is_in_runs(1, 4) and problem.group_channels % 4 == 0),
         }
 
     def prepare(self, problem: Problem, weight: Tensor) -> Step:

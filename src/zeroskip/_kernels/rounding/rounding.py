@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from zeroskip._kernels.cuda import divisor_bytes, type_constants, variant_for
-from zeroskip._kernels.layout import Strided, next_power_of_two
+from zeroskip._kernels.layout import Strided, even_share, next_power_of_two
 from zeroskip._kernels.problem import Problem
 from zeroskip._runtime.arguments import Long, lay_out
 from zeroskip._runtime.launch import Launch
@@ -64,8 +64,8 @@ class Tiling:
             *self.tile,
             tiles,
             self.run_lanes,
-            _is_in_runs(problem.x, self.run_axis, 16 // problem.dtype.itemsize),
-            _is_in_runs(problem.y, self.row_axis if self.transposes else self.run_axis, _RUN),
+            problem.x.is_in_runs(self.run_axis, 16 // problem.dtype.itemsize),
+            problem.y.is_in_runs(self.row_axis if self.transposes else self.run_axis, _RUN),
             divisor_bytes(parts, self.run_warps, counts[2], counts[1]),
         )
         entries = ["kernel"] if self.cluster else ["clear", "measure", *([] if is_static else ["divide"])]
@@ -128,8 +128,8 @@ def _tiling(problem: Problem, warps: int) -> Tiling:
     lanes = min(next_power_of_two(runs), 4 if run_axis == _SAMPLE else 8 if transposes else 32)
     if run_axis != _SAMPLE:
         lanes = max(lanes, 32 // next_power_of_two(patches))
-    run_warps = 1 if run_axis == _SAMPLE else _evenly(math.ceil(runs / lanes), warps)
-    row_warps = _evenly(math.ceil(patches * lanes / 32), warps // run_warps)
+    run_warps = 1 if run_axis == _SAMPLE else even_share(math.ceil(runs / lanes), warps)
+    row_warps = even_share(math.ceil(patches * lanes / 32), warps // run_warps)
     if row_axis == _SAMPLE:
         row_warps = min(row_warps, max(1, 4 // run_warps), _MOST_SAMPLES * lanes // (32 * rows))
     return Tiling(run_axis, row_axis, transposes, rows, lanes, run_warps, row_warps)
@@ -139,13 +139,3 @@ def _fastest_axes(place: Strided) -> list[int]:
     """Those too short for a run come last."""
     sizes = place.shape
     return sorted(range(4), key=lambda axis: (-min(sizes[axis], _RUN), place.strides[axis]))
-
-
-def _is_in_runs(place: Strided, axis: int, multiple: int) -> bool:
-    others = [stride for other, stride in enumerate(place.strides) if other != axis]
-    return place.aligned and place.strides[axis] == 1 and not any(stride % multiple for stride in others)
-
-
-def _evenly(count: int, most: int) -> int:
-    """The size of the fewest equal pieces of `count` that are at most `most`."""
-    return math.ceil(count / math.ceil(count / most))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.cuda import KernelConfig, divisor_bytes
-from zeroskip._kernels.layout import round_up
+from zeroskip._kernels.layout import even_share, round_up
 from zeroskip._kernels.output_tile import CLOCKS, Tiling, cluster_sizes, prefetched_bytes
 from zeroskip._kernels.problem import NO_POOL, Problem, Step
 from zeroskip._kernels.scnn.lists import MOST_PLANES, lists_of, phases, reach
@@ -67,7 +67,7 @@ class Scatter(KernelConfig):
             room = min(MOST_PLANES, (problem.target.shared_bytes - fixed) // (8 * list_size + 4))
             if room >= planes:
                 break
-        chunk = -(-planes // -(-planes // room)) if room > 0 else 0
+        chunk = even_share(planes, room) if room > 0 else 0
         sizes = (sums_row, sums_size, inbox_size, totals_size)
         return _Plan(patch, planes, chunk, list_size, sizes, fixed + chunk * (8 * list_size + 4))
 

@@ -19,7 +19,7 @@ from zeroskip._kernels.mma.estimate import Config, microseconds
 from zeroskip._kernels.mma.family import prepare_product
 from zeroskip._kernels.mma.weight import WORD_COLUMNS, meta_weight
 from zeroskip._kernels.problem import Problem, Step
-from zeroskip._kernels.quads import conflict_free_quads
+from zeroskip._kernels.split.quads import conflict_free_quads
 
 _LENGTHS = (64, 128, 256)
 
@@ -60,9 +60,8 @@ def regrouped_guesses(problem: Problem, shape: torch.Size, density: float) -> li
         columns = math.prod(shape[1:]) * _column_share(density, min(length, shape[0]))
         sizes = _sizes(shape, length, max(1, math.ceil(columns / WORD_COLUMNS)), problem.dtype)
         for config in able_configs(problem, sizes):
-            if (
-                max(config.rows, _LENGTHS[0]) == length
-            ):  # More rows than a tile has would only crowd the quads.
+            # More rows than a tile has would only crowd the quads.
+            if max(config.rows, _LENGTHS[0]) == length:
                 guesses.append((microseconds(config, problem, sizes), Regrouped(length, config)))
     return guesses
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from zeroskip._formats import BitmaskWeight
 from zeroskip._kernels.cuda import Grid, cuda_step, divisor_bytes, layer_bytes
-from zeroskip._kernels.layout import ALIGNMENT, round_up
+from zeroskip._kernels.layout import ALIGNMENT, even_share, round_up
 from zeroskip._kernels.problem import Pair, Problem, Step
 from zeroskip._kernels.staging import Staging, pool_staging
 from zeroskip._kernels.tetris.octets import steps_of
@@ -115,7 +115,7 @@ class Gathered(UnstructuredConfig):
             return max(1, min(steps, (free - max(cells * cell, 0 if is_staged else sums)) // fragment))
 
         def cells_in(registers: int) -> int:
-            return ALIGNMENT if loads.channels > 1 else _evenly(own_cells, max(2, registers // cell))
+            return ALIGNMENT if loads.channels > 1 else even_share(own_cells, max(2, registers // cell))
 
         cells = cells_in(free - 2 * fragment)
         held, room = held_beside(cells, free), shared_room(problem) - self.shared_bytes(planes)
@@ -172,11 +172,6 @@ def shared_room(problem: Problem) -> int:
     """The bytes for a block. Where there are many, half is left for a block of the next kernel."""
     most = problem.target.shared_bytes
     return most // 2 - 1024 if most > 128 * 1024 else most
-
-
-def _evenly(count: int, most: int) -> int:
-    """The least share that needs no more turns than shares of `most`."""
-    return math.ceil(count / math.ceil(count / most))
 
 
 def _steps(weight: BitmaskWeight, planes: Planes, parts: int, groups: int, filters: int) -> torch.Tensor:

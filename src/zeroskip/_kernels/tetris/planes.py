@@ -91,6 +91,4 @@ def in_rows(problem: Problem) -> Problem:
 
 def has_runs(place: Strided, channels: int, run: int) -> bool:
     """Whether groups of so many channels come in aligned runs of adjacent ones."""
-    batch_stride, channel_stride, *others = place.strides
-    is_whole = all(each % run == 0 for each in (channels, batch_stride, *others))
-    return place.aligned and channel_stride == 1 and is_whole
+    return place.is_in_runs(1, run) and channels % run == 0

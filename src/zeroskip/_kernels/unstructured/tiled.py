@@ -44,7 +44,7 @@ class Mapping(NamedTuple):
         x, staging = problem.x, lane_staging(problem)
         if not self.vector:
             return staging
-        fits = _is_in_cells(x, self.wide(problem.dtype))
+        fits = x.is_in_runs(0, self.wide(problem.dtype))
         return Staging(None if fits else Strided.of(x.shape, aligned_buffer(x.shape).strides), staging.y)
 
 
@@ -128,7 +128,7 @@ class Tiled(UnstructuredConfig):
         y_strides = [problem.y.strides[axis] for axis in (0, 2, 3)]
         slowest, middle, fastest = sorted(range(3), key=lambda axis: -y_strides[axis])
         wide = mapping.wide(problem.dtype)
-        is_in_cells = problem.y.shape[0] % wide == 0 and all(_is_in_cells(y, wide) for y in problem.outputs)
+        is_in_cells = problem.y.shape[0] % wide == 0 and all(y.is_in_runs(0, wide) for y in problem.outputs)
         return Tiling(
             self.tile,
             *tile_axes(problem, self.tile),
@@ -171,10 +171,6 @@ class Tiled(UnstructuredConfig):
                 return units, starts, rows, packing.stage_channels, stage_bytes
             assert packing.stage_channels > 1, "a configuration must fit one fully dense channel"
             packing = replace(packing, stage_channels=max(1, int(0.9 * packing.stage_channels / excess)))
-
-
-def _is_in_cells(place: Strided, wide: int) -> bool:
-    return place.aligned and place.strides[0] == 1 and not any(stride % wide for stride in place.strides[1:])
 
 
 def _on_device(tables: Tables, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
